@@ -1,0 +1,1 @@
+"""One model replica: its engine, cache, models and kernels."""

@@ -1,0 +1,62 @@
+"""The few functions that models are written in. `reference` defines what each must compute."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class Matrix:
+    """A weight matrix, in whatever order the kernels that packed it read fastest."""
+
+    data: Tensor
+    outputs: int
+    bias: Tensor | None
+
+
+@dataclass(frozen=True, slots=True)
+class Pages:
+    """One attention layer's view of a pool. A head's keys are transposed within a block."""
+
+    keys: Tensor  # [block, kv head, head dim, token]
+    values: Tensor  # [block, kv head, token, head dim]
+
+
+@dataclass(frozen=True, slots=True)
+class Spans:
+    """Where the rows of a step belong. A span is one sequence's consecutive tokens. All int32."""
+
+    starts: Tensor  # [span + 1] the first row of each span
+    positions: Tensor  # [row] each token's position in its sequence
+    tables: Tensor  # [span, block position] the block that holds each position
+
+
+class Kernels(Protocol):
+    def pack(self, weight: Tensor, bias: Tensor | None) -> Matrix:
+        """Prepare an [outputs, inputs] weight for `linear` and `embed`."""
+
+    def embed(self, tokens: Tensor, matrix: Matrix) -> Tensor:
+        """Return the matrix's rows for these tokens."""
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor: ...
+
+    def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """Add `x` to `residual` in place, and return the sum's RMS norm."""
+
+    def norm_heads(self, qkv: Tensor, weight: Tensor, eps: float) -> None:
+        """RMS-norm the leading heads of each row in place. `weight` is [head, head dim]."""
+
+    def gate(self, gate_up: Tensor) -> Tensor:
+        """Multiply the second half of each row by the SiLU of the first."""
+
+    def rotate_and_store(self, qkv: Tensor, angles: Tensor, pages: Pages, spans: Spans) -> Tensor:
+        """Apply RoPE, write keys and values to their blocks, and return [row, head, dim] queries.
+
+        `angles` holds, for each row, the cosines and then the sines of its position.
+        """
+
+    def attend(
+        self, queries: Tensor, pages: Pages, spans: Spans, scale: float, window: int | None
+    ) -> Tensor:
+        """Causal attention over the last `window` tokens, or all. Returns [row, head * dim]."""

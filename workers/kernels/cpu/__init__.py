@@ -1,0 +1,22 @@
+"""CPU kernels, compiled by Numba for the machine that they run on.
+
+Activations are contiguous float32; weights and blocks are in the model's dtype. A row's result
+does not depend on the rows beside it, so batching and chunking change no bit of an answer.
+"""
+
+from workers.kernels.cpu.attention import attend, rotate_and_store
+from workers.kernels.cpu.elementwise import add_norm, gate, norm_heads
+from workers.kernels.cpu.jit import use_threads
+from workers.kernels.cpu.matmul import embed, linear, pack
+
+__all__ = [
+    "add_norm",
+    "attend",
+    "embed",
+    "gate",
+    "linear",
+    "norm_heads",
+    "pack",
+    "rotate_and_store",
+    "use_threads",
+]

@@ -1,0 +1,60 @@
+"""Norms and activations, each one pass over its rows."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from workers.kernels.cpu.jit import Array, inline, kernel
+from workers.kernels.cpu.simd import exp
+
+
+def add_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+    out = torch.empty_like(x)
+    _add_norm(x.numpy(), residual.numpy(), weight.numpy(), eps, out.numpy())
+    return out
+
+
+def norm_heads(qkv: Tensor, weight: Tensor, eps: float) -> None:
+    _norm_heads(qkv.numpy(), weight.numpy(), eps)
+
+
+def gate(gate_up: Tensor) -> Tensor:
+    rows, width = gate_up.shape
+    out = torch.empty(rows, width // 2)
+    _gate(gate_up.numpy(), out.numpy())
+    return out
+
+
+@inline
+def _norm(x: Array, weight: Array, eps: float, out: Array) -> None:
+    squares = np.float32(0)
+    for i in range(len(weight)):
+        squares += x[i] * x[i]
+    scale = np.float32(1 / np.sqrt(squares / len(weight) + eps))
+    for i in range(len(weight)):
+        out[i] = x[i] * scale * weight[i]
+
+
+@kernel()
+def _add_norm(x: Array, residual: Array, weight: Array, eps: float, out: Array) -> None:
+    for row in range(len(x)):
+        for i in range(len(weight)):
+            residual[row, i] += x[row, i]
+        _norm(residual[row], weight, eps, out[row])
+
+
+@kernel()
+def _norm_heads(qkv: Array, weight: Array, eps: float) -> None:
+    for row in range(len(qkv)):
+        for head in range(len(weight)):
+            values = qkv[row, head * weight.shape[1] :]
+            _norm(values, weight[head], eps, values)
+
+
+@kernel()
+def _gate(gate_up: Array, out: Array) -> None:
+    rows, width = out.shape
+    for row in range(rows):
+        first, second = gate_up[row], gate_up[row, width:]
+        for i in range(width):
+            out[row, i] = first[i] / (np.float32(1) + exp(-first[i])) * second[i]

@@ -1,0 +1,49 @@
+"""How the CPU kernels are compiled, cached and threaded."""
+
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+
+Array = np.ndarray[Any, Any]
+Kernel = Callable[..., Any]
+
+# Numba notices an edit only in a kernel's own file, and ours inline code from their neighbours.
+_HERE = Path(__file__).parent
+_SOURCES = hashlib.sha256(b"".join(p.read_bytes() for p in sorted(_HERE.glob("*.py"))))
+numba.config.CACHE_DIR = str(
+    Path(numba.config.CACHE_DIR or _HERE / "__pycache__") / _SOURCES.hexdigest()[:16]
+)
+
+# Sums may be reordered, so that they vectorize. Infinities and NaNs keep their meaning.
+_OPTIONS = {"fastmath": {"reassoc", "contract", "nsz", "arcp"}, "error_model": "numpy"}
+
+inline = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
+
+
+def kernel(*constants: object, parallel: bool = False) -> Callable[[Kernel], Kernel]:
+    """Compile a function on first use. A closure names the `constants` that it was made for."""
+
+    def compile_(function: Kernel) -> Kernel:
+        # Symbols and cache files go by name, so each specialization needs its own.
+        function.__qualname__ += "".join(f"_{constant}" for constant in constants)
+        return numba.njit(
+            function,
+            cache=True,
+            nogil=True,
+            no_cfunc_wrapper=True,
+            parallel=numba.core.cpu.ParallelOptions({"prange": True}) if parallel else False,
+            **_OPTIONS,
+        )
+
+    return compile_
+
+
+def use_threads(count: int) -> None:
+    """Let the kernels that this thread calls use `count` cores."""
+    numba.set_num_threads(min(count, numba.config.NUMBA_NUM_THREADS))
+    torch.set_num_threads(count)
