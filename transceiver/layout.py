@@ -1,0 +1,79 @@
+"""What state a model keeps, and where each piece of it lies in an arena."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+import numpy.typing as npt
+from msgspec import Struct
+
+Integers = npt.NDArray[np.int64]
+
+# Page 0 of every pool is scratch memory. In a table it marks a position that has no block.
+SCRATCH = 0
+
+
+class Part(Struct, frozen=True):
+    """One array of a layer's state, such as its keys."""
+
+    name: str
+    heads: int
+    head_bytes: int
+
+
+class Group(Struct, frozen=True):
+    """Layers whose state is kept alike, in one pool.
+
+    A page is ordered by layer, part and head. It is a block of tokens or, if the group is
+    recurrent, a slot that sums up the whole sequence.
+    """
+
+    layers: tuple[int, ...]
+    parts: tuple[Part, ...]
+    window: int | None = None
+    recurrent: bool = False
+
+    @property
+    def page_bytes(self) -> int:
+        return len(self.layers) * sum(part.heads * part.head_bytes for part in self.parts)
+
+    def needed(self, tokens: int, block_tokens: int) -> range:
+        """The positions in a table that a sequence needs in order to go on after `tokens`."""
+        if self.recurrent:
+            return range(1)
+        oldest = max(0, tokens + 1 - self.window) if self.window else 0
+        return range(oldest // block_tokens, -(-tokens // block_tokens))
+
+
+class Layout(Struct, frozen=True, dict=True):
+    """An arena is a row of equal extents, each holding whole pages of one pool at a time.
+
+    A page's number names its extent, so an extent can change pools and no address changes.
+    """
+
+    groups: tuple[Group, ...]
+    block_tokens: int
+
+    @cached_property
+    def pages_per_extent(self) -> tuple[int, ...]:
+        largest = max(group.page_bytes for group in self.groups)
+        return tuple(largest // group.page_bytes for group in self.groups)
+
+    @cached_property
+    def page_bytes(self) -> tuple[int, ...]:
+        return tuple(group.page_bytes for group in self.groups)
+
+    @cached_property
+    def extent_bytes(self) -> int:
+        return max(self.page_bytes)
+
+    @cached_property
+    def alignment(self) -> int:
+        """Every page starts at a multiple of this many bytes."""
+        return math.gcd(*self.page_bytes)
+
+    def offsets(self, group: int, pages: Sequence[int] | Integers) -> Integers:
+        """Where these pages start, in bytes from the start of the arena."""
+        extents, places = np.divmod(np.asarray(pages, np.int64), self.pages_per_extent[group])
+        return extents * self.extent_bytes + places * self.page_bytes[group]

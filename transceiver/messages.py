@@ -1,0 +1,85 @@
+"""What the two ends of a transfer tell each other, and what they tell their transports."""
+
+from enum import Enum
+
+from msgspec import Struct
+
+from transceiver.layout import Group, Layout
+
+
+class Fingerprint(Struct, frozen=True):
+    """All that must agree before one worker's state means anything to another."""
+
+    protocol: int
+    dtype: str
+    tokens_per_block: int
+    weights: str
+    tokenizer: str
+    state: tuple[Group, ...]
+
+    def mismatch(self, other: "Fingerprint") -> str | None:
+        for field in self.__struct_fields__:
+            ours, theirs = getattr(self, field), getattr(other, field)
+            if ours != theirs:
+                return f"{field} differs ({ours}, {theirs})"
+        return None
+
+
+class Endpoint(Struct, frozen=True):
+    """How to write into an arena. A name is never used twice, so it cannot outlive its agent."""
+
+    name: str
+    metadata: bytes
+    address: int
+    layout: Layout
+
+
+class Grant(Struct, frozen=True):
+    """Permission to write into some private pages, until the sender says that it has stopped."""
+
+    transfer: str
+    fingerprint: Fingerprint
+    endpoint: Endpoint
+    pages: tuple[dict[int, int], ...]  # for each group, position in the table -> page
+
+
+class Progress(Enum):
+    SENDING = "sending"  # every write is posted; repeated as they land
+    DONE = "done"  # everything has landed
+    FAILED = "failed"  # do not wait any longer, but a write may still land
+    STOPPED = "stopped"  # it is incomplete, and nothing more will land
+
+
+class Notice(Struct, frozen=True):
+    """From sender to receiver. Each grant is answered by exactly one DONE or STOPPED."""
+
+    transfer: str
+    progress: Progress
+    sent_bytes: int = 0
+    reason: str = ""
+
+
+class Write(Struct, frozen=True, tag=True):
+    """Asks the transport to copy pages of one group. Answered by one `Written`."""
+
+    transfer: str
+    endpoint: Endpoint
+    group: int
+    sources: list[int]
+    targets: list[int]
+
+
+class Written(Struct, frozen=True, tag=True):
+    transfer: str
+    sent_bytes: int
+    error: str = ""
+
+
+class Reopen(Struct, frozen=True, tag=True):
+    """Asks the transport for a new agent. Nothing else stops a write that is under way."""
+
+
+class Opened(Struct, frozen=True, tag=True):
+    """Writes to any earlier endpoint can no longer arrive over the network."""
+
+    endpoint: Endpoint

@@ -1,0 +1,102 @@
+"""NIXL over UCX. We only ever WRITE: a READ over TCP aborts the source if the reader dies.
+
+This uses NIXL's bindings rather than its Python agent, which has no way to stop the progress
+thread from spinning, and which unpickles.
+"""
+
+import contextlib
+import importlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from transceiver.layout import Integers
+from transceiver.messages import Endpoint
+
+# How long the progress thread sleeps when no event wakes it. At zero it takes a whole core.
+_PROGRESS_DELAY_US = 10_000
+
+
+class TransportError(Exception):
+    pass
+
+
+class Agent:
+    """One registered arena and its connections. Use it from one thread at a time."""
+
+    def __init__(self, name: str, address: int, size: int) -> None:
+        # UCX reads its environment when it is loaded, which must be after the launcher sets it.
+        self._nixl: Any = importlib.import_module("nixl_cu13._bindings")
+        self._errors = tuple(
+            kind
+            for kind in vars(self._nixl).values()
+            if isinstance(kind, type) and issubclass(kind, Exception)
+        )
+        config = self._nixl.nixlAgentConfig()
+        config.useProgThread = True
+        config.pthrDelay = _PROGRESS_DELAY_US
+        config.useListenThread = config.captureTelemetry = False
+        self._address = address
+        self._peers: set[str] = set()
+        self._handles: dict[int, str] = {}
+        with self._translated():
+            self._agent = self._nixl.nixlAgent(name, config)
+            # Without peer error handling, a write to a dead process never ends.
+            self._agent.createBackend("UCX", {"ucx_error_handling_mode": "peer"})
+            arena = self._nixl.nixlRegDList(self._nixl.DRAM_SEG, [(address, size, 0, "")])
+            self._agent.registerMem(arena)
+
+    def metadata(self) -> bytes:
+        return self._agent.getLocalMD()
+
+    def write(self, peer: Endpoint, pieces: Integers) -> int:
+        """Start to copy rows of (our offset, their offset, bytes). Returns a handle."""
+        ours = self._ranges(pieces[:, 0] + self._address, pieces[:, 2])
+        theirs = self._ranges(pieces[:, 1] + peer.address, pieces[:, 2])
+        with self._translated():
+            if peer.name not in self._peers:
+                self._agent.loadRemoteMD(peer.metadata)
+                self._peers.add(peer.name)
+        with self._translated(peer.name):
+            handle = self._agent.createXferReq(self._nixl.NIXL_WRITE, ours, theirs, peer.name)
+        self._handles[handle] = peer.name
+        with self._translated(peer.name, handle):
+            self._agent.postXferReq(handle)
+        return handle
+
+    def landed(self, handle: int) -> bool:
+        """Whether the data is in the peer's memory. True, or an error, ends the handle."""
+        with self._translated(self._handles[handle], handle):
+            if self._agent.getXferStatus(handle) == self._nixl.NIXL_IN_PROG:
+                return False
+        self._release(handle)
+        return True
+
+    def close(self) -> None:
+        for handle in list(self._handles):
+            self._release(handle)
+        del self._agent
+
+    def _ranges(self, addresses: Integers, sizes: Integers) -> Any:
+        rows = np.stack([addresses, sizes, np.zeros_like(sizes)], axis=1)
+        return self._nixl.nixlXferDList(self._nixl.DRAM_SEG, rows)
+
+    def _release(self, handle: int) -> None:
+        del self._handles[handle]
+        with contextlib.suppress(*self._errors):
+            self._agent.releaseXferReq(handle)
+
+    @contextlib.contextmanager
+    def _translated(self, peer: str | None = None, handle: int | None = None) -> Iterator[None]:
+        """Raise NIXL's errors as ours, and drop the handle and the connection that failed."""
+        try:
+            yield
+        except self._errors as error:
+            if handle is not None:
+                self._release(handle)
+            if peer in self._peers and peer not in self._handles.values():
+                self._peers.remove(peer)
+                with contextlib.suppress(*self._errors):
+                    self._agent.invalidateRemoteMD(peer)
+            raise TransportError(str(error)) from None
