@@ -1,0 +1,62 @@
+"""Copies between pages, and the fences that keep everything else out of their way."""
+
+from collections.abc import Iterable
+from enum import Enum
+
+from msgspec import Struct
+
+
+class Route(Enum):
+    WITHIN = "within"
+    TO_HOST = "to host"
+    FROM_HOST = "from host"
+
+
+class PageCopy(Struct, frozen=True, array_like=True):
+    route: Route
+    group: int
+    source: int
+    target: int
+
+
+class Copy(Struct, frozen=True, tag=True):
+    """Asks the runner to copy pages, in order, after every step that was launched before."""
+
+    number: int
+    pages: list[PageCopy]
+
+
+class Copied(Struct, frozen=True, tag=True):
+    number: int
+
+
+class Copies:
+    """Batches of copies run one after another, so a fence is just the number of a batch.
+
+    Whoever gets a page in an extent that a pending copy touches must wait for that copy before a
+    step or a peer uses the page. Only copies touch the host tier, so it needs no fences.
+    """
+
+    def __init__(self) -> None:
+        self.finished = 0
+        self._number = 1
+        self._batch: list[PageCopy] = []
+        self._busy: dict[int, int] = {}  # extent -> the last batch that touches it
+
+    def add(self, copy: PageCopy, extents: Iterable[int]) -> None:
+        self._batch.append(copy)
+        self._busy.update(dict.fromkeys(extents, self._number))
+
+    def fence(self, extent: int) -> int:
+        return self._busy.get(extent, 0)
+
+    def flush(self) -> list[Copy]:
+        if not self._batch:
+            return []
+        copy = Copy(self._number, self._batch)
+        self._number, self._batch = self._number + 1, []
+        return [copy]
+
+    def finish(self, event: Copied) -> None:
+        self.finished = event.number
+        self._busy = {extent: last for extent, last in self._busy.items() if last > event.number}

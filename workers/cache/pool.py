@@ -1,0 +1,94 @@
+"""The pages of one group, and the index of what they contain."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Iterable
+
+
+class Pool:
+    """Each page is free, held, or cached: no one holds it, but it can be found by its key."""
+
+    def __init__(self, pages_per_extent: int, extents: Iterable[int]) -> None:
+        self.pages_per_extent = pages_per_extent
+        self.index: dict[bytes, int] = {}
+        self.holders: dict[int, int] = {}
+        self.idle_extents: dict[int, None] = {}  # those with no held page, longest idle first
+        self._keys: dict[int, bytes] = {}
+        self._free: dict[int, None] = {}  # taken from the end, where memory is warm
+        self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._held_in: Counter[int] = Counter()
+        for extent in sorted(extents, reverse=True):
+            self.add_extent(extent)
+
+    def __len__(self) -> int:
+        return self.available + len(self.holders)
+
+    @property
+    def available(self) -> int:
+        return len(self._free) + len(self._cached)
+
+    def extent(self, page: int) -> int:
+        return page // self.pages_per_extent
+
+    def pages(self, extent: int) -> range:
+        return range(extent * self.pages_per_extent, (extent + 1) * self.pages_per_extent)
+
+    def take(self) -> tuple[int, bytes | None]:
+        """Hold a page for new contents. Also returns the key of any that this evicts."""
+        page = next(reversed(self._free)) if self._free else next(iter(self._cached))
+        self.hold(page)
+        return page, self._forget(page)
+
+    def hold(self, page: int) -> None:
+        if page not in self.holders:
+            del (self._cached if page in self._keys else self._free)[page]
+            self._held_in[self.extent(page)] += 1
+            self.idle_extents.pop(self.extent(page), None)
+        self.holders[page] = self.holders.get(page, 0) + 1
+
+    def release(self, page: int) -> None:
+        self.holders[page] -= 1
+        if self.holders[page]:
+            return
+        del self.holders[page]
+        (self._cached if page in self._keys else self._free)[page] = None
+        self._held_in[self.extent(page)] -= 1
+        if not self._held_in[self.extent(page)]:
+            self.idle_extents[self.extent(page)] = None
+
+    def publish(self, page: int, key: bytes) -> None:
+        """Let a held page be found. It must never be written again."""
+        if key not in self.index:
+            self.index[key] = page
+            self._keys[page] = key
+
+    def add_extent(self, extent: int) -> None:
+        self._free.update(dict.fromkeys(reversed(self.pages(extent))))
+        self.idle_extents[extent] = None
+
+    def remove_extent(self, extent: int) -> list[tuple[int, bytes]]:
+        """Give up an idle extent. Returns the pages that this evicts, with their keys."""
+        del self.idle_extents[extent]
+        evicted = []
+        for page in self.pages(extent):
+            if key := self._forget(page):
+                del self._cached[page]
+                evicted.append((page, key))
+            else:
+                del self._free[page]
+        return evicted
+
+    def check(self) -> list[int]:
+        """Assert that each page has exactly one status, and return the pool's extents."""
+        pages = sorted([*self._free, *self._cached, *self.holders])
+        extents = sorted({self.extent(page) for page in pages})
+        assert pages == [page for extent in extents for page in self.pages(extent)]
+        assert self._cached.keys() == self._keys.keys() - self.holders.keys()
+        assert self.index == {key: page for page, key in self._keys.items()}
+        assert self.idle_extents.keys() == set(extents) - set(map(self.extent, self.holders))
+        return extents
+
+    def _forget(self, page: int) -> bytes | None:
+        key = self._keys.pop(page, None)
+        if key:
+            del self.index[key]
+        return key

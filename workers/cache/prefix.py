@@ -1,0 +1,28 @@
+"""Names for prefixes. Two blocks have one key only if all the tokens up to their ends agree."""
+
+import hashlib
+from array import array
+
+
+class Prefix:
+    """A sequence's tokens, which only ever grow, and the keys of their blocks."""
+
+    def __init__(self, tokens: list[int], block_tokens: int) -> None:
+        self.tokens = tokens
+        self._block_tokens = block_tokens
+        self._keys: list[bytes] = []
+
+    def key(self, position: int) -> bytes:
+        """The key of a full block, and of a recurrent state taken at its end."""
+        while len(self._keys) <= position:
+            start = len(self._keys) * self._block_tokens
+            block = array("I", self.tokens[start : start + self._block_tokens])
+            assert len(block) == self._block_tokens
+            before = self._keys[-1] if self._keys else b""
+            self._keys.append(hashlib.blake2b(before + block.tobytes(), digest_size=16).digest())
+        return self._keys[position]
+
+    def copy(self) -> "Prefix":
+        other = Prefix(self.tokens.copy(), self._block_tokens)
+        other._keys = self._keys.copy()
+        return other

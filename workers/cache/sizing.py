@@ -1,0 +1,79 @@
+"""How a quota in tokens becomes pools."""
+
+import bisect
+from dataclasses import dataclass
+
+from transceiver.layout import Group, Layout
+from workers.settings import WorkerSettings
+
+# One cached recurrent state is allowed for each so many tokens of quota.
+_TOKENS_PER_SNAPSHOT = 256
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """Each tuple has a number of extents for each group."""
+
+    max_seq_len: int
+    extents: tuple[int, ...]
+    floors: tuple[int, ...]  # what rebalancing leaves, so that the oldest request can always end
+    host_extents: tuple[int, ...]
+
+    @property
+    def arena_extents(self) -> int:
+        return 1 + sum(self.extents)  # The first is scratch.
+
+
+def size_pools(layout: Layout, settings: WorkerSettings, quota_tokens: int, longest: int) -> Sizes:
+    """Size the pools. `longest` is the longest sequence that the model and the user allow."""
+    block_tokens, batch = layout.block_tokens, settings.max_batch_size
+    blocks = -(-quota_tokens // block_tokens)
+    if any(_grows(group, blocks, block_tokens) for group in layout.groups):
+        longest = min(longest, blocks * block_tokens)
+
+    def pages(group: Group) -> tuple[int, int]:
+        """The pool's size, and its floor."""
+        if group.recurrent:
+            snapshots = min(batch, quota_tokens // _TOKENS_PER_SNAPSHOT) + 2
+            return batch + 1 + snapshots * settings.block_reuse, batch + 1
+        one_request = -(-longest // block_tokens)
+        if group.window is None:
+            return blocks, one_request
+        window = _window_blocks(group.window, block_tokens)
+        busiest = (batch + 1) * window + -(-2 * settings.max_num_tokens // block_tokens)
+        return min(blocks, busiest), min(one_request, window)
+
+    pools = list(zip(map(pages, layout.groups), layout.pages_per_extent, strict=True))
+    extents = tuple(-(-size // each) for (size, _), each in pools)
+    floors = tuple(-(-floor // each) for (_, floor), each in pools)
+    return Sizes(longest, extents, floors, _host_extents(layout, settings, extents))
+
+
+def largest_quota(layout: Layout, settings: WorkerSettings, arena_bytes: int, most: int) -> int:
+    """The largest quota in tokens, up to `most`, whose pools fit. Zero if none does."""
+
+    def cost(blocks: int) -> int:
+        sizes = size_pools(layout, settings, blocks * layout.block_tokens, most)
+        return sizes.arena_extents * layout.extent_bytes
+
+    choices = range(1, -(-most // layout.block_tokens) + 1)
+    return bisect.bisect_right(choices, arena_bytes, key=cost) * layout.block_tokens
+
+
+def _window_blocks(window: int, block_tokens: int) -> int:
+    """The most blocks that a window touches, wherever it starts."""
+    return -(-(window - 1) // block_tokens) + 1
+
+
+def _grows(group: Group, blocks: int, block_tokens: int) -> bool:
+    """Whether a long enough sequence would need more than `blocks` of this group."""
+    if group.recurrent:
+        return False
+    return group.window is None or _window_blocks(group.window, block_tokens) > blocks
+
+
+def _host_extents(
+    layout: Layout, settings: WorkerSettings, extents: tuple[int, ...]
+) -> tuple[int, ...]:
+    total = settings.host_cache_bytes // layout.extent_bytes * settings.block_reuse
+    return tuple(total * share // sum(extents) for share in extents)

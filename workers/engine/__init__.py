@@ -1,0 +1,1 @@
+"""The loop that decides what a worker does, and the runner that does it."""

@@ -1,0 +1,145 @@
+"""The generation worker's half of a handoff: grant pages, and decode once the state is in them."""
+
+import itertools
+import logging
+from dataclasses import dataclass, field
+
+from transceiver.messages import Fingerprint, Grant
+from transceiver.receiver import Receiver, Verdict
+from workers.cache.manager import Cache, Lease
+from workers.engine.scheduler import Scheduler
+from workers.engine.sequence import Sequence
+from workers.protocol import CallOff, Handoff, Peer, Post, Prefill, Request, Retry, Token
+
+log = logging.getLogger(__name__)
+
+# Even a batch of one keeps a few context workers busy.
+_MIN_GRANTS = 4
+
+
+@dataclass(slots=True)
+class _Job:
+    sequence: Sequence
+    sender: Peer
+    lease: Lease
+    tokens: list[Token] = field(default_factory=list)
+
+
+class Inbound:
+    def __init__(
+        self,
+        receiver: Receiver,
+        scheduler: Scheduler,
+        cache: Cache,
+        fingerprint: Fingerprint,
+        me: Peer,
+    ) -> None:
+        self.receiver = receiver
+        self.failures = 0
+        self._scheduler = scheduler
+        self._cache = cache
+        self._fingerprint = fingerprint
+        self._me = me
+        self._numbers = itertools.count()
+        self._jobs: dict[str, _Job] = {}
+        self._unsent: dict[str, list[dict[int, int]]] = {}  # grants that wait for a copy
+
+    def __len__(self) -> int:
+        return len(self._jobs)
+
+    def grant(self) -> list[Post]:
+        """Reserve pages for waiting prompts, in order, and ask their context workers to begin."""
+        if self.receiver.endpoint is None:
+            return []
+        while self._may_grant() and self._reserve(self._scheduler.waiting[0]):
+            self._scheduler.waiting.popleft()
+        posts = []
+        for transfer, pages in list(self._unsent.items()):
+            job = self._jobs[transfer]
+            # A peer's write waits for nothing, so what these pages held must be saved first.
+            if not self._cache.is_copying(job.lease):
+                del self._unsent[transfer]
+                self.receiver.expect(transfer, job.sender.incarnation)
+                grant = Grant(transfer, self._fingerprint, self.receiver.endpoint, tuple(pages))
+                posts.append(Post(job.sender, Prefill(_restate(job.sequence), grant, self._me)))
+        return posts
+
+    def hear(self, message: Handoff, now: float) -> None:
+        if job := self._jobs.get(message.notice.transfer):
+            job.tokens = message.tokens
+            self.receiver.hear(message.notice, now)
+
+    def call_off(self, transfer: str) -> list[Post]:
+        """Give up a transfer whose sequence has ended."""
+        if self._unsent.pop(transfer, None) is not None:
+            self._cache.release(self._jobs.pop(transfer).lease)
+            return []
+        self.receiver.abandon(transfer)
+        return [Post(self._jobs[transfer].sender, CallOff(transfer))]
+
+    def lose(self, peer: Peer) -> list[Retry]:
+        """Return to the router whatever has yet to be asked of a context worker that is gone."""
+        unsent = [self._jobs[transfer].sequence for transfer in self._unsent]
+        retries = []
+        for sequence in self._scheduler.sequences():
+            if sequence.context == peer and sequence in unsent:
+                assert sequence.inbound is not None
+                self.call_off(sequence.inbound)
+                retries.append(self._retry(sequence, "the context worker is gone"))
+            elif sequence.context == peer:
+                sequence.context = None
+        return retries
+
+    def settle(self, tokens: list[Token], retries: list[Retry]) -> list[Post]:
+        """Act on what the receiver has concluded, and add to what the router will be told."""
+        posts = []
+        for outcome in self.receiver.outcomes:
+            job = self._jobs[outcome.transfer]
+            sequence = job.sequence
+            if outcome.verdict is Verdict.FAILED:
+                log.warning("request %s: transfer failed: %s", sequence.request.id, outcome.reason)
+                self.failures += 1
+                posts.append(Post(job.sender, CallOff(outcome.transfer)))
+                retries.append(self._retry(sequence, outcome.reason))
+                continue
+            del self._jobs[outcome.transfer]
+            if not sequence.ended:
+                tokens += job.tokens
+                if outcome.verdict is Verdict.ARRIVED:
+                    self._cache.commit(job.lease, len(sequence.tokens))
+                    sequence.inbound, sequence.scheduled = None, len(sequence.tokens)
+                    self._scheduler.running.append(sequence)
+                # Without the state, these can only be tokens that end their samples.
+                self._scheduler.advance(sequence, job.tokens)
+            self._cache.release(job.lease)
+        self.receiver.outcomes.clear()
+        return posts
+
+    def _may_grant(self) -> bool:
+        scheduler = self._scheduler
+        if not scheduler.waiting or scheduler.waiting[0].context is None or scheduler.starved:
+            return False
+        unseated = max(0, len(scheduler.running) - scheduler.seats)
+        return len(self._jobs) + unseated < max(_MIN_GRANTS, scheduler.seats)
+
+    def _reserve(self, sequence: Sequence) -> bool:
+        reservation = self._cache.reserve_to_receive(sequence.prefix)
+        if reservation is None:
+            return False
+        assert sequence.context is not None
+        sequence.inbound = f"{self._me.incarnation}/{next(self._numbers)}"
+        sequence.lease, self._unsent[sequence.inbound] = reservation
+        self._cache.hold(sequence.lease)
+        self._jobs[sequence.inbound] = _Job(sequence, sequence.context, sequence.lease)
+        return True
+
+    def _retry(self, sequence: Sequence, reason: str) -> Retry:
+        self._scheduler.end(sequence)
+        return Retry(sequence.request.id, sequence.samples, reason)
+
+
+def _restate(sequence: Sequence) -> Request:
+    old = sequence.request
+    return Request(
+        old.id, sequence.tokens.copy(), old.prompt_tokens, old.sampling, sequence.samples
+    )

@@ -1,0 +1,164 @@
+"""The one engine loop. Events and the time go in, commands come out, and nothing blocks.
+
+A role is only what a worker is asked to do: the same loop reads prompts for peers, decodes
+what peers have read, and does both itself.
+"""
+
+from collections import deque
+
+from transceiver.layout import Layout
+from transceiver.messages import Opened, Reopen, Write, Written
+from transceiver.receiver import Receiver
+from transceiver.sender import Sender
+from workers.cache.copies import Copied, Copy
+from workers.cache.manager import Cache
+from workers.cache.prefix import Prefix
+from workers.cache.sizing import Sizes
+from workers.engine.inbound import Inbound
+from workers.engine.outbound import Outbound
+from workers.engine.scheduler import Scheduler, Step
+from workers.engine.sequence import Sequence
+from workers.engine.steps import Forward, Sample, Sampled
+from workers.protocol import (
+    CallOff,
+    Cancel,
+    Handoff,
+    PeerGone,
+    Post,
+    Prefill,
+    Report,
+    Retry,
+    Status,
+    Submit,
+    Token,
+    ToWorker,
+    WorkerInfo,
+)
+from workers.settings import TransferMode, WorkerSettings
+
+Event = ToWorker | Sampled | Copied | Written | Opened
+Work = Forward | Sample | Copy | Write | Reopen
+Command = Work | Post | Report
+
+
+class Engine:
+    def __init__(
+        self, info: WorkerInfo, layout: Layout, sizes: Sizes, settings: WorkerSettings
+    ) -> None:
+        self.info = info
+        self.cache = Cache(layout, sizes, settings)
+        self._overlaps_transfers = settings.transfer_mode is TransferMode.ASYNC
+        self._scheduler = scheduler = Scheduler(self.cache, settings)
+        self._sender = Sender(layout, self._overlaps_transfers, settings.transfer_timeout_s)
+        self._receiver = Receiver(settings.transfer_timeout_s)
+        self._outbound = Outbound(self._sender, scheduler, self.cache, info.fingerprint)
+        self._inbound = Inbound(self._receiver, scheduler, self.cache, info.fingerprint, info.peer)
+        self._depth = 2 if settings.overlap else 1
+        self._in_flight: deque[Step] = deque()
+        self._commands: list[Command] = []
+        self._tokens: list[Token] = []
+        self._retries: list[Retry] = []
+        self._reported: Status | None = None
+
+    def turn(self, events: list[Event], now: float) -> list[Command]:
+        """Call this whenever there are events, and no later than `next_deadline`."""
+        for event in events:
+            self._receive(event, now)
+            self._settle_transfers()
+        self._receiver.expire(now)
+        self._settle_transfers()
+        self._commands += self._outbound.poll(now)
+        self._launch_steps()
+        self._commands += self._inbound.grant()
+        self._commands += self.cache.store.copies.flush()
+        self._report()
+        commands, self._commands = self._commands, []
+        return commands
+
+    def next_deadline(self) -> float | None:
+        deadlines = (self._sender.next_deadline(), self._receiver.next_deadline())
+        return min((deadline for deadline in deadlines if deadline is not None), default=None)
+
+    def status(self) -> Status:
+        blocks_total, blocks_in_use = self.cache.count(recurrent=False)
+        return Status(
+            running=len(self._scheduler.running),
+            waiting=len(self._scheduler.waiting),
+            blocks_total=blocks_total,
+            blocks_in_use=blocks_in_use,
+            slots_in_use=self.cache.count(recurrent=True)[1],
+            transfers_in_flight=len(self._outbound) + len(self._inbound),
+            transfers_failed=self._inbound.failures,
+            bytes_sent=self._sender.sent_bytes,
+            bytes_received=self._receiver.received_bytes,
+            tokens_computed=self._scheduler.tokens_computed,
+            preemptions=self._scheduler.preemptions,
+        )
+
+    def _receive(self, event: Event, now: float) -> None:
+        match event:
+            case Sampled():
+                self._settle_step(event, now)
+            case Submit(request, context):
+                prefix = Prefix(request.tokens.copy(), self.cache.block_tokens)
+                self._scheduler.add(Sequence(request, prefix, request.samples, context))
+            case Cancel():
+                self._cancel(event)
+            case Prefill():
+                self._outbound.accept(event)
+            case CallOff(transfer):
+                self._outbound.call_off(transfer)
+            case Written():
+                self._outbound.written(event, now)
+            case Handoff():
+                self._inbound.hear(event, now)
+            case Copied():
+                self.cache.store.copies.finish(event)
+            case Opened(endpoint):
+                self._receiver.opened(endpoint)
+            case PeerGone(peer):
+                self._outbound.lose(peer)
+                self._retries += self._inbound.lose(peer)
+                if self._receiver.lose(peer.incarnation):
+                    self._commands.append(Reopen())
+
+    def _launch_steps(self) -> None:
+        if self._receiver.landing and not self._overlaps_transfers:
+            return
+        while len(self._in_flight) < self._depth:
+            step = self._scheduler.next_step(self._in_flight[-1] if self._in_flight else None)
+            self._commands += self.cache.store.copies.flush()
+            if step is None:
+                return
+            self._commands.append(step.forward)
+            self._in_flight.append(step)
+            if len(self._in_flight) == 1:
+                self._commands.append(self._scheduler.sample(step))
+
+    def _settle_step(self, result: Sampled, now: float) -> None:
+        for sequence, tokens in self._scheduler.settle(self._in_flight.popleft(), result):
+            self._tokens += tokens
+            if sequence.outbound is not None:
+                self._outbound.progress(sequence, tokens, now)
+            elif tokens:
+                self._scheduler.advance(sequence, tokens)
+        if self._in_flight:
+            self._commands.append(self._scheduler.sample(self._in_flight[0]))
+
+    def _settle_transfers(self) -> None:
+        self._commands += self._inbound.settle(self._tokens, self._retries)
+
+    def _cancel(self, cancel: Cancel) -> None:
+        for sequence in self._scheduler.find(cancel.request):
+            sequence.samples = tuple(s for s in sequence.samples if s not in cancel.samples)
+            if not sequence.samples:
+                self._scheduler.end(sequence)
+                if sequence.inbound is not None:
+                    self._commands += self._inbound.call_off(sequence.inbound)
+
+    def _report(self) -> None:
+        status = self.status()
+        if self._tokens or self._retries or status != self._reported:
+            me = self.info.peer.incarnation
+            self._commands.append(Report(me, status, self._tokens, self._retries))
+            self._tokens, self._retries, self._reported = [], [], status

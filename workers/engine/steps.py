@@ -1,0 +1,53 @@
+"""What the engine asks of the runner, and what it hears back."""
+
+from msgspec import Struct
+
+from workers.protocol import Sampling, Score
+
+
+class Span(Struct, frozen=True, array_like=True):
+    """Consecutive tokens of one sequence."""
+
+    start: int
+    tokens: list[int]
+    tables: list[list[int]]
+    # The step before is still drawing the one token. This is the sequence's span in that step.
+    carried_from: int | None = None
+
+
+class Forward(Struct, frozen=True, tag=True):
+    """Run the model, after the steps before and after the copy numbered `fence`."""
+
+    spans: list[Span]
+    fence: int
+
+
+class Draw(Struct, frozen=True, array_like=True):
+    """Pick the token that follows a span."""
+
+    span: int
+    sampling: Sampling
+    sample: int
+    position: int
+    history: list[int]  # the prompt and the output, if a penalty needs them
+
+
+class Scoring(Struct, frozen=True, array_like=True):
+    """Report how likely `targets` are, one after each of a span's leading tokens."""
+
+    span: int
+    targets: list[int]
+    alternatives: int
+
+
+class Sample(Struct, frozen=True, tag=True):
+    """Finish the oldest forward that has not been sampled. Answered by one `Sampled`."""
+
+    draws: list[Draw]
+    scorings: list[Scoring]
+
+
+class Sampled(Struct, frozen=True, tag=True):
+    tokens: list[int]  # for each draw
+    scores: list[Score | None]  # for each draw
+    prompt_scores: list[list[Score]]  # for each scoring

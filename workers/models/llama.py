@@ -1,0 +1,51 @@
+"""Llama, and the families that differ from it only in attention: Mistral, Qwen2 and Qwen3."""
+
+from typing import Any
+
+from workers.models import rope
+from workers.models.architecture import Architecture, Attention, Mlp, Sublayer
+from workers.settings import SetupError
+
+
+def describe(config: Any) -> Architecture:
+    if config.hidden_act != "silu":
+        raise SetupError(f"config.json: hidden_act {config.hidden_act!r} is not supported.")
+    family = config.model_type
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    frequencies = rope.frequencies(config.rope_parameters, head_dim)
+    bias = family in ("llama", "qwen3") and config.attention_bias
+    sublayers = []
+    for index in range(config.num_hidden_layers):
+        layer = f"model.layers.{index}"
+        attention = Attention(
+            f"{layer}.self_attn",
+            config.num_attention_heads,
+            config.num_key_value_heads,
+            head_dim,
+            frequencies,
+            scale=head_dim**-0.5,
+            window=_window(config, index),
+            qkv_bias=bias or family == "qwen2",
+            out_bias=bias,
+            head_norms=family == "qwen3",
+        )
+        mlp = Mlp(f"{layer}.mlp", config.intermediate_size, family == "llama" and config.mlp_bias)
+        sublayers.append(Sublayer(f"{layer}.input_layernorm", attention))
+        sublayers.append(Sublayer(f"{layer}.post_attention_layernorm", mlp))
+    return Architecture(
+        tuple(sublayers),
+        config.hidden_size,
+        config.vocab_size,
+        config.max_position_embeddings,
+        config.rms_norm_eps,
+        config.tie_word_embeddings,
+    )
+
+
+def _window(config: Any, layer: int) -> int | None:
+    match config.model_type:
+        case "mistral":
+            return config.sliding_window
+        case "qwen2" | "qwen3" if config.layer_types[layer] == "sliding_attention":
+            return config.sliding_window
+    return None

@@ -1,0 +1,162 @@
+"""The messages between the router and the workers, and from one worker to another."""
+
+from enum import StrEnum
+
+import msgspec
+from msgspec import Struct
+
+from transceiver.messages import Fingerprint, Grant, Notice
+
+VERSION = 1
+
+
+class Role(StrEnum):
+    CONTEXT = "context"
+    GENERATION = "generation"
+
+
+class Finish(StrEnum):
+    STOP = "stop"
+    LENGTH = "length"
+
+
+class Sampling(Struct, frozen=True, omit_defaults=True):
+    max_tokens: int
+    seed: int = 0
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = {}
+    min_tokens: int = 0
+    stop_tokens: frozenset[int] = frozenset()
+    logprobs: int | None = None  # how many alternatives to report; None reports nothing
+    score_prompt: bool = False
+
+
+class Request(Struct, frozen=True):
+    """A prompt and the tokens written after it so far. Nothing else is needed to go on."""
+
+    id: str
+    tokens: list[int]
+    prompt_tokens: int
+    sampling: Sampling
+    samples: tuple[int, ...] = (0,)
+
+
+class Peer(Struct, frozen=True):
+    """One life of a worker. Its successor has another incarnation, whatever its address."""
+
+    incarnation: str
+    address: str
+    max_seq_len: int
+
+
+class WorkerInfo(Struct, frozen=True):
+    peer: Peer
+    fingerprint: Fingerprint
+    pids: tuple[int, ...]
+
+
+class Score(Struct, frozen=True, array_like=True):
+    """A token's log-probability, and the likeliest tokens in its place with theirs."""
+
+    logprob: float
+    top: list[tuple[int, float]]
+
+
+class Token(Struct, frozen=True, array_like=True, omit_defaults=True):
+    request: str
+    sample: int
+    position: int  # counted from the end of the prompt
+    token: int
+    finish: Finish | None = None
+    score: Score | None = None
+    cached_tokens: int = 0
+    prompt_scores: list[Score] | None = None  # of every prompt token but the first
+
+
+class Retry(Struct, frozen=True):
+    """The worker has dropped these samples, and the router should submit them again."""
+
+    request: str
+    samples: tuple[int, ...]
+    reason: str
+
+
+class Status(Struct, frozen=True):
+    running: int = 0
+    waiting: int = 0
+    blocks_total: int = 0
+    blocks_in_use: int = 0
+    slots_in_use: int = 0
+    transfers_in_flight: int = 0
+    transfers_failed: int = 0
+    bytes_sent: int = 0
+    bytes_received: int = 0
+    tokens_computed: int = 0
+    preemptions: int = 0
+
+
+class Report(Struct, frozen=True):
+    """From a worker to the router: everything that one turn of its loop has to say."""
+
+    incarnation: str
+    status: Status
+    tokens: list[Token]
+    retries: list[Retry]
+
+
+class Submit(Struct, frozen=True, tag=True):
+    """From the router: answer this, and have `context` read the prompt if one is named."""
+
+    request: Request
+    context: Peer | None = None
+
+
+class Cancel(Struct, frozen=True, tag=True):
+    request: str
+    samples: tuple[int, ...]
+
+
+class PeerGone(Struct, frozen=True, tag=True):
+    """From the router, once it is certain that the peer's processes have exited."""
+
+    peer: Peer
+
+
+class Prefill(Struct, frozen=True, tag=True):
+    """From a generation worker: read this prompt into the granted pages."""
+
+    request: Request
+    grant: Grant
+    receiver: Peer
+
+
+class CallOff(Struct, frozen=True, tag=True):
+    transfer: str
+
+
+class Handoff(Struct, frozen=True, tag=True):
+    """From a context worker. Its last notice brings the first token of each sample."""
+
+    notice: Notice
+    tokens: list[Token]
+
+
+ToWorker = Submit | Cancel | PeerGone | Prefill | CallOff | Handoff
+
+
+class Post(Struct, frozen=True):
+    """A message for a worker, on its way out of a decision and into a socket."""
+
+    peer: Peer
+    message: ToWorker
+
+
+encode = msgspec.msgpack.Encoder().encode
+decode_for_worker = msgspec.msgpack.Decoder(ToWorker).decode
+decode_report = msgspec.msgpack.Decoder(Report).decode
