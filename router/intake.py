@@ -1,0 +1,163 @@
+"""Checks a request against the model and the workers, and says it in tokens."""
+
+import secrets
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from router import schema
+from router.errors import ApiError
+from router.tokenizer import Prompt, Tokenizer
+from workers.protocol import Sampling
+
+_COMPLETION_TOKENS = 16  # OpenAI's default
+
+
+@dataclass(frozen=True)
+class Order:
+    """One prompt, and how to continue it."""
+
+    prompt: Prompt
+    sampling: Sampling
+
+
+@dataclass(frozen=True)
+class Intake:
+    """Its methods may take long, and are safe to call from other threads."""
+
+    model_name: str
+    tokenizer: Tokenizer
+    defaults: schema.Defaults
+    vocabulary: int
+    max_seq_len: int
+    max_prompt_len: int
+
+    def completion(self, body: schema.Completion) -> list[Order]:
+        if len(body.prompt) * body.n > schema.MAX_CHOICES:
+            raise ApiError(f"prompts times n must be at most {schema.MAX_CHOICES}.", "n")
+        if _max_tokens(body) == 0 and not body.echo:
+            raise ApiError("max_tokens must be at least 1, unless echo is set.", "max_tokens")
+        self.check_model(body.model)
+        orders = []
+        for given in body.prompt:
+            if isinstance(given, str):
+                prompt = self._encode(given, body.add_special_tokens, "prompt")
+            else:
+                prompt = Prompt(given)
+            scored = body.echo and body.logprobs is not None
+            sampling = self._sampling(body, prompt, "prompt", body.logprobs, scored)
+            orders.append(Order(prompt, sampling))
+        return orders
+
+    def chat(self, body: schema.Chat) -> list[Order]:
+        if body.top_logprobs and not body.logprobs:
+            raise ApiError("top_logprobs needs logprobs to be true.", "top_logprobs")
+        if _max_tokens(body) == 0:
+            raise ApiError("max_tokens must be at least 1.", "max_tokens")
+        self.check_model(body.model)
+        prompt = self._converse(body.messages, body)
+        logprobs = body.top_logprobs if body.logprobs else None
+        return [Order(prompt, self._sampling(body, prompt, "messages", logprobs, False))]
+
+    def tokenize(self, body: schema.Tokenize) -> list[int]:
+        self.check_model(body.model)
+        if body.messages is not None and body.prompt is None:
+            return self._converse(body.messages, body).tokens
+        if body.prompt is not None and body.messages is None:
+            return self._encode(body.prompt, body.add_special_tokens, "prompt").tokens
+        raise ApiError("Give either prompt or messages.", "prompt")
+
+    def detokenize(self, body: schema.Detokenize) -> str:
+        self.check_model(body.model)
+        self._check_tokens(body.tokens, "tokens")
+        return self.tokenizer.decode(body.tokens, skip_special_tokens=False)
+
+    def check_model(self, name: str | None) -> None:
+        if name and name != self.model_name:
+            message = f"The model {name[:200]!r} is not served here. {self.model_name!r} is."
+            raise ApiError(message, "model", 404, "model_not_found")
+
+    def _converse(self, messages: list[schema.Message], body: schema.Conversation) -> Prompt:
+        turns = [message.model_dump() for message in messages]
+        for turn in turns:
+            # It is OpenAI's newer name for the same thing, and chat templates do not know it.
+            if turn["role"] == "developer":
+                turn["role"] = "system"
+        options = {
+            "add_generation_prompt": body.add_generation_prompt and not body.continue_final_message,
+            "continue_final_message": body.continue_final_message,
+        }
+        # The template writes the special tokens itself.
+        return self._encode(self.tokenizer.render_chat(turns, options), False, "messages")
+
+    def _encode(self, text: str, add_special_tokens: bool, field: str) -> Prompt:
+        # Tokenizing is slow, so first refuse what could not fit whatever its tokens are.
+        if len(text) > self.max_seq_len * self.tokenizer.longest_token_chars:
+            raise _too_long(f"{len(text)} characters", self.max_seq_len, field)
+        return self.tokenizer.encode(text, add_special_tokens)
+
+    def _check_tokens(self, tokens: Collection[int], field: str) -> None:
+        if tokens and not 0 <= min(tokens) <= max(tokens) < self.vocabulary:
+            raise ApiError(f"{field}: token ids must be from 0 to {self.vocabulary - 1}.", field)
+
+    def _length(self, body: schema.Generation, prompt_tokens: int, field: str) -> int:
+        """How many tokens to write, given that all of them must fit."""
+        if not prompt_tokens:
+            raise ApiError(f"{field} must not be empty.", field)
+        if prompt_tokens > self.max_prompt_len:
+            raise _too_long(f"{prompt_tokens} prompt tokens", self.max_prompt_len, field)
+        room, asked = self.max_seq_len - prompt_tokens, _max_tokens(body)
+        if asked is None:
+            usual = _COMPLETION_TOKENS if isinstance(body, schema.Completion) else room
+            asked = min(room, max(body.min_tokens, self.defaults.max_new_tokens or usual))
+        if asked > room:
+            size = f"{prompt_tokens} prompt tokens and max_tokens of {asked}"
+            raise _too_long(size, self.max_seq_len, "max_tokens")
+        if body.min_tokens > asked:
+            raise ApiError(f"min_tokens must be at most max_tokens, here {asked}.", "min_tokens")
+        return max(1, asked)  # Reading a prompt draws a token, even if no one wants it.
+
+    def _sampling(
+        self,
+        body: schema.Generation,
+        prompt: Prompt,
+        field: str,
+        logprobs: int | None,
+        scored: bool,
+    ) -> Sampling:
+        max_tokens = self._length(body, len(prompt.tokens), field)
+        self._check_tokens(prompt.tokens, field)
+        self._check_tokens(body.logit_bias, "logit_bias")
+        self._check_tokens(body.stop_token_ids, "stop_token_ids")
+        defaults = self.defaults
+        eos = () if body.ignore_eos else (*defaults.eos_token_id, self.tokenizer.eos)
+        stops = {t for t in eos if t is not None and 0 <= t < self.vocabulary}
+        temperature = 0.0 if defaults.do_sample is False else defaults.temperature
+        return Sampling(
+            max_tokens,
+            seed=secrets.randbits(63) if body.seed is None else body.seed,
+            temperature=_given(body.temperature, temperature),
+            top_p=_given(body.top_p, defaults.top_p),
+            top_k=defaults.top_k if body.top_k is None else body.top_k,
+            min_p=_given(body.min_p, defaults.min_p),
+            presence_penalty=body.presence_penalty,
+            frequency_penalty=body.frequency_penalty,
+            repetition_penalty=_given(body.repetition_penalty, defaults.repetition_penalty),
+            logit_bias=body.logit_bias,
+            min_tokens=body.min_tokens,
+            stop_tokens=frozenset(stops.union(body.stop_token_ids)),
+            logprobs=logprobs,
+            score_prompt=scored,
+        )
+
+
+def _max_tokens(body: schema.Generation) -> int | None:
+    return body.max_completion_tokens or body.max_tokens
+
+
+def _given(value: float | None, default: float) -> float:
+    return default if value is None else value
+
+
+def _too_long(size: str, limit: int, field: str) -> ApiError:
+    message = f"{field}: {size} exceed this server's maximum context length of {limit} tokens."
+    return ApiError(message, field, code="context_length_exceeded")

@@ -1,0 +1,117 @@
+"""Writes an answer in OpenAI's formats, whole or as server-sent events."""
+
+import time
+import uuid
+from collections.abc import AsyncIterator
+from typing import Any
+
+import msgspec
+
+from router import schema
+from router.answer import Answer, Piece, Scored
+from router.errors import ApiError
+from router.tokenizer import Tokenizer
+
+Json = dict[str, Any]
+
+_LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+
+
+class Reply:
+    def __init__(
+        self, answer: Answer, body: schema.Generation, model_name: str, tokenizer: Tokenizer
+    ) -> None:
+        self._answer, self._body, self._tokenizer = answer, body, tokenizer
+        self._chat = isinstance(body, schema.Chat)
+        chat_object = "chat.completion.chunk" if body.stream else "chat.completion"
+        self._head = {
+            "id": f"{'chatcmpl' if self._chat else 'cmpl'}-{uuid.uuid4().hex}",
+            "object": chat_object if self._chat else "text_completion",
+            "created": int(time.time()),
+            "model": model_name,
+        }
+
+    async def whole(self) -> bytes:
+        choices = [Piece(index) for index in range(len(self._answer.choices))]
+        async for piece in self._answer.pieces():
+            choices[piece.index].extend(piece)
+        written = [self._choice(choice, first=True) for choice in choices]
+        return msgspec.json.encode(self._head | {"choices": written, "usage": self._usage()})
+
+    async def events(self) -> AsyncIterator[bytes]:
+        options, started = self._body.stream_options, set()
+        try:
+            async for piece in self._answer.pieces():
+                chunk: Json = {"choices": [self._choice(piece, piece.index not in started)]}
+                started.add(piece.index)
+                if options.include_usage:
+                    chunk["usage"] = self._usage() if options.continuous_usage_stats else None
+                yield _event(self._head | chunk)
+            if options.include_usage:
+                yield _event(self._head | {"choices": [], "usage": self._usage()})
+        except ApiError as error:
+            yield _event(error.body())
+        yield b"data: [DONE]\n\n"
+
+    def _usage(self) -> Json:
+        answer = self._answer
+        return {
+            "prompt_tokens": answer.prompt_tokens,
+            "completion_tokens": answer.completion_tokens,
+            "total_tokens": answer.prompt_tokens + answer.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": answer.cached_tokens},
+        }
+
+    def _choice(self, piece: Piece, first: bool) -> Json:
+        choice: Json = {"index": piece.index, "logprobs": None, "finish_reason": piece.finish}
+        if self._chat:
+            message = ({"role": "assistant"} if first else {}) | {"content": piece.text}
+            choice["delta" if self._body.stream else "message"] = message
+        else:
+            choice["text"] = piece.text
+        if piece.scored:
+            write = self._chat_logprobs if self._chat else self._completion_logprobs
+            choice["logprobs"] = write(piece.scored)
+        if self._body.return_token_ids:
+            choice["token_ids"] = piece.tokens
+        return choice
+
+    def _chat_logprobs(self, scored: list[Scored]) -> Json:
+        def entry(token: int, logprob: float) -> Json:
+            spelled = list(self._tokenizer.token_bytes(token))
+            return {"token": self._name(token), "logprob": _finite(logprob), "bytes": spelled}
+
+        return {
+            "content": [
+                entry(s.token, s.score.logprob) | {"top_logprobs": [entry(*t) for t in s.score.top]}
+                for s in scored
+                if s.score
+            ]
+        }
+
+    def _completion_logprobs(self, scored: list[Scored]) -> Json:
+        def top(s: Scored) -> dict[str, float] | None:
+            if s.score is None:
+                return None
+            named: dict[str, float] = {}
+            for token, logprob in (*s.score.top, (s.token, s.score.logprob)):
+                named.setdefault(self._name(token), _finite(logprob))
+            return named
+
+        return {
+            "tokens": [self._name(s.token) for s in scored],
+            "token_logprobs": [s.score and _finite(s.score.logprob) for s in scored],
+            "top_logprobs": [top(s) for s in scored],
+            "text_offset": [s.offset for s in scored],
+        }
+
+    def _name(self, token: int) -> str:
+        return self._tokenizer.token_bytes(token).decode(errors="backslashreplace")
+
+
+def _finite(logprob: float) -> float:
+    return max(_LEAST_LOGPROB, logprob)
+
+
+def _event(content: Json) -> bytes:
+    return b"data: " + msgspec.json.encode(content) + b"\n\n"

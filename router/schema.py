@@ -1,0 +1,211 @@
+"""The bodies of requests. A field that we would not honour is refused, never ignored."""
+
+import difflib
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StrictInt,
+    ValidationError,
+    model_validator,
+)
+from pydantic_core import from_json
+
+from router.errors import ApiError
+
+MAX_CHOICES = 1024
+MAX_LOGPROBS = 20
+
+# These label a request, or tune a service that we are not. None changes the answer.
+_LABELS = frozenset(
+    {
+        "include_obfuscation",
+        "metadata",
+        "parallel_tool_calls",
+        "prediction",
+        "prompt_cache_key",
+        "prompt_cache_options",
+        "prompt_cache_retention",
+        "request_id",
+        "safety_identifier",
+        "service_tier",
+        "store",
+        "user",
+    }
+)
+# Features that we lack, with the values that ask for nothing.
+_UNSUPPORTED: dict[str, tuple[object, ...]] = {
+    "best_of": (1,),
+    "function_call": ("none", "auto"),
+    "functions": ([],),
+    "length_penalty": (1,),
+    "modalities": (["text"],),
+    "response_format": ({"type": "text"},),
+    "suffix": ("",),
+    "tool_choice": ("none", "auto"),
+    "tools": ([],),
+    "use_beam_search": (False,),
+}
+
+
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+def _prompts(value: object) -> object:
+    """One prompt, as text or tokens, is a list of one."""
+    tokens = isinstance(value, list) and value and not isinstance(value[0], str | list)
+    return [value] if tokens else _listed(value)
+
+
+def _joined(content: object) -> object:
+    if not isinstance(content, list):
+        return content
+    for part in content:
+        if not (isinstance(part, dict) and part.get("type") == "text"):
+            raise ValueError("only parts of type 'text' are supported")
+        if not isinstance(part.get("text"), str):
+            raise ValueError("a text part needs a string as its 'text'")
+    return "\n".join(part["text"] for part in content)
+
+
+Tokens = Annotated[list[StrictInt], Field(fail_fast=True)]
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_what_asks_for_nothing(cls, data: object) -> object:
+        if not isinstance(data, dict):
+            return data
+        return {
+            key: value
+            for key, value in data.items()
+            if not (value is None or key in _LABELS or value in _UNSUPPORTED.get(key, ()))
+        }
+
+    @classmethod
+    def parse(cls, raw: bytes) -> Self:
+        try:
+            data = from_json(raw.decode("utf-8-sig"))
+        except ValueError as error:
+            raise ApiError(f"The body is not valid JSON: {error}") from None
+        if not isinstance(data, dict):
+            raise ApiError("The body must be a JSON object.")
+        try:
+            return cls.model_validate(data)
+        except ValidationError as invalid:
+            first = invalid.errors(include_url=False)[0]
+        param = ".".join(str(part) for part in first["loc"] if part != "str")[:200]
+        if first["type"] != "extra_forbidden":
+            raise ApiError(f"{param}: {first['msg'].removeprefix('Value error, ')}", param)
+        near = difflib.get_close_matches(param, cls.model_fields, 1, 0.8)
+        raise ApiError(
+            f"{param} is not supported." + (f" Did you mean {near[0]}?" if near else ""), param
+        )
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class Generation(Body):
+    """What both kinds of completion take. None stands for the model's default."""
+
+    model: str | None = None
+    n: int = Field(1, ge=1, le=128)
+    max_tokens: int | None = Field(None, ge=0)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    min_tokens: int = Field(0, ge=0)
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    temperature: float | None = Field(None, ge=0, le=100)
+    top_p: float | None = Field(None, ge=0, le=1)
+    top_k: int | None = Field(None, ge=-1, lt=2**31)
+    min_p: float | None = Field(None, ge=0, le=1)
+    presence_penalty: float = Field(0, ge=-2, le=2)
+    frequency_penalty: float = Field(0, ge=-2, le=2)
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
+    stop: Annotated[list[Annotated[str, Field(max_length=256)]], BeforeValidator(_listed)] = Field(
+        [], max_length=64
+    )
+    stop_token_ids: Tokens = []
+    include_stop_str_in_output: bool = False
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    return_token_ids: bool = False
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+
+
+class Completion(Generation):
+    prompt: Annotated[list[str | Tokens], BeforeValidator(_prompts)] = Field(
+        min_length=1, max_length=MAX_CHOICES
+    )
+    add_special_tokens: bool = True
+    echo: bool = False
+    logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
+
+
+class Message(Body):
+    """Other fields, such as a name, are for the chat template to read."""
+
+    model_config = ConfigDict(extra="allow")
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[str, BeforeValidator(_joined)] = ""
+
+    @model_validator(mode="after")
+    def _has_content(self) -> Self:
+        if self.role != "assistant" and "content" not in self.model_fields_set:
+            raise ValueError("content is required")
+        return self
+
+
+class Conversation(Body):
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+
+
+class Chat(Generation, Conversation):
+    messages: list[Message] = Field(min_length=1, fail_fast=True)
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
+
+
+class Tokenize(Conversation):
+    model: str | None = None
+    prompt: str | None = None
+    messages: list[Message] | None = Field(None, min_length=1, fail_fast=True)
+    add_special_tokens: bool = True
+
+
+class Detokenize(Body):
+    model: str | None = None
+    tokens: Tokens
+
+
+class Defaults(BaseModel):
+    """The part of a model's generation_config.json that we follow."""
+
+    do_sample: bool | None = None
+    temperature: float = Field(1.0, ge=0)
+    top_p: float = Field(1.0, ge=0, le=1)
+    top_k: int = 0
+    min_p: float = Field(0.0, ge=0, le=1)
+    repetition_penalty: float = Field(1.0, gt=0)
+    max_new_tokens: int | None = Field(None, ge=1)
+    eos_token_id: Annotated[
+        list[int], BeforeValidator(lambda ids: [ids] if isinstance(ids, int) else ids)
+    ] = []
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, data: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in data.items() if value is not None}

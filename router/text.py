@@ -1,0 +1,68 @@
+"""Turns a stream of tokens into a stream of text that never has to be taken back."""
+
+from collections.abc import Sequence
+
+from router.tokenizer import Tokenizer
+
+_CONTEXT_TOKENS = 6
+
+
+class Detokenizer:
+    """How a token reads depends on those before it, and a character may span several."""
+
+    def __init__(self, tokenizer: Tokenizer, before: Sequence[int], skip_special: bool) -> None:
+        self._tokenizer, self._skip_special = tokenizer, skip_special
+        self._context = list(before[-_CONTEXT_TOKENS:])
+        # Starting inside a character would garble the byte tokens after it.
+        while self._context and 0x80 <= (tokenizer.token_bytes(self._context[0]) or b" ")[0] < 0xC0:
+            del self._context[0]
+        self._context_text = self._decode(self._context)
+        self._pending: list[int] = []
+
+    def add(self, token: int) -> str:
+        self._pending.append(token)
+        text = self.rest()
+        if not text or text.endswith("\ufffd"):
+            return ""
+        self._context, self._pending = self._pending, []
+        self._context_text = self._decode(self._context)
+        return text
+
+    def rest(self) -> str:
+        """The text of the tokens that `add` has held back."""
+        whole = self._decode(self._context + self._pending)
+        if whole.startswith(self._context_text):
+            return whole[len(self._context_text) :]
+        return self._decode(self._pending)  # A stray byte spoiled the character before it.
+
+    def _decode(self, tokens: list[int]) -> str:
+        return self._tokenizer.decode(tokens, self._skip_special)
+
+
+class StopStrings:
+    """Holds back any text that may turn out to begin a stop string."""
+
+    def __init__(self, stops: Sequence[str], include: bool) -> None:
+        self.found = False
+        self.held = ""
+        self._stops, self._include = stops, include
+        self._longest = max(map(len, stops), default=0)
+
+    def add(self, new: str, armed: bool) -> str:
+        """Returns the text that is safe to send. A stop string counts only while `armed`."""
+        text = self.held + new
+        matches = [
+            (at + len(stop), at)
+            for stop in self._stops
+            if armed and (at := text.find(stop, max(0, len(self.held) + 1 - len(stop)))) >= 0
+        ]
+        if matches:
+            # The first to end wins, however the text was cut into tokens.
+            end, start = min(matches)
+            self.found, self.held = True, ""
+            return text[: end if self._include else start]
+        starts = range(max(0, len(text) + 1 - self._longest), len(text))
+        doubtful = (at for at in starts if any(s.startswith(text[at:]) for s in self._stops))
+        safe = next(doubtful, len(text))
+        self.held = text[safe:]
+        return text[:safe]
