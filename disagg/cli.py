@@ -1,0 +1,84 @@
+"""The `disagg` command."""
+
+import argparse
+import json
+import logging
+import sys
+from importlib.metadata import version
+
+import httpx
+
+from disagg import client
+from disagg.config import CHOICES, Flags, load
+from workers.settings import SetupError
+
+_HELP = {
+    "dtype": "of weights and cache; auto is the checkpoint's own",
+    "device": "where the model runs",
+    "transfer": "async sends blocks while the prompt is being read; sync, only afterwards",
+    "split": "always sends every request through a context and a generation worker",
+}
+
+
+def main() -> None:
+    options = vars(_parser().parse_args())
+    command = options.pop("command")
+    _show_progress()
+    try:
+        if command == "serve":
+            config = load(Flags(**options))
+            from disagg import launch  # It is slow to import, and only this command needs it.
+
+            launch.run(config, _announce)
+            return
+        with client.connect(options["url"]) as server:
+            if command == "status":
+                client.status(server)
+            else:
+                client.chat(server, " ".join(options["message"]))
+    except (SetupError, client.Refused) as error:
+        sys.exit(f"disagg: {error}")
+    except (httpx.TransportError, httpx.InvalidURL) as error:
+        sys.exit(f"disagg: no answer from {options['url']} ({error}). Is `disagg serve` running?")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("disagg", description="A disaggregated LLM server.")
+    parser.add_argument("--version", action="version", version=version("disagg"))
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    serve = commands.add_parser("serve", help="start a server")
+    serve.add_argument("model", nargs="?", metavar="MODEL", help="a hub name or a folder")
+    serve.add_argument("-c", "--config", metavar="FILE", help="a YAML file; flags override it")
+    serve.add_argument("--context", type=int, metavar="N", help="context workers (1); 0 for none")
+    serve.add_argument("--generation", type=int, metavar="N", help="generation workers (1)")
+    serve.add_argument("--host", metavar="H", help="the address to listen on (127.0.0.1)")
+    serve.add_argument("--port", type=int, metavar="P", help="(8000); 0 takes any free one")
+    for name, choices in CHOICES.items():
+        serve.add_argument(f"--{name}", choices=choices, help=_HELP[name])
+
+    status = commands.add_parser("status", help="show a running server's workers")
+    chat = commands.add_parser("chat", help="talk to a running server")
+    chat.add_argument("message", nargs="*", help="ask this, and exit")
+    for command in (status, chat):
+        command.add_argument("--url", default="http://127.0.0.1:8000", help="(%(default)s)")
+    return parser
+
+
+def _show_progress() -> None:
+    log = logging.getLogger("disagg")
+    log.addHandler(logging.StreamHandler())
+    log.setLevel(logging.INFO)
+    log.propagate = False
+
+
+def _announce(url: str) -> None:
+    body = json.dumps({"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64})
+    print(
+        f"\nServing at {url}. Try:\n\n"
+        f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json' \\\n"
+        f"    -d '{body}'\n",
+        flush=True,
+    )

@@ -1,0 +1,132 @@
+"""Merges the file, the environment and the flags into each package's own settings."""
+
+import logging
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from disagg import config_file
+from disagg.config_keys import File, Servers, WorkerKeys
+from router.settings import Pairing, RouterSettings
+from workers.protocol import Role
+from workers.settings import SetupError, TransferMode, WorkerSettings
+
+log = logging.getLogger(__name__)
+
+CHOICES = {
+    "dtype": ("auto", "float32", "bfloat16", "float16"),
+    "device": ("auto", "cpu", "cuda"),
+    "transfer": ("async", "sync"),
+    "split": ("auto", "always"),
+}
+
+
+@dataclass(frozen=True)
+class Flags:
+    """The options of `disagg serve` and `disagg.serve`. None leaves the choice to the file."""
+
+    model: str | os.PathLike[str] | None = None
+    config: str | os.PathLike[str] | Mapping[str, Any] | None = None
+    context: int | None = None
+    generation: int | None = None
+    host: str | None = None
+    port: int | None = None
+    dtype: str | None = None
+    device: str | None = None
+    transfer: str | None = None
+    split: str | None = None
+
+
+@dataclass(frozen=True)
+class Config:
+    model: str
+    host: str
+    port: int
+    router: RouterSettings
+    counts: Mapping[Role, int]
+    workers: Mapping[Role, WorkerSettings]
+
+
+def load(flags: Flags) -> Config:
+    _check(flags)
+    if isinstance(flags.config, Mapping | None):
+        file = config_file.check(flags.config, "config")
+    else:
+        file = config_file.check(config_file.read(Path(flags.config)), str(flags.config))
+    model = flags.model or file.model
+    if not model:
+        raise SetupError("no model was named. Give a hub name or a folder, or set `model`.")
+    context = _role_keys(file, file.context_servers, flags.context, flags)
+    generation = _role_keys(file, file.generation_servers, flags.generation, flags)
+    if not generation.num_instances:
+        raise SetupError("there must be a generation worker. For no split, use --context 0.")
+    if "kv_cache_aware" in (context.router.type, generation.router.type):
+        log.warning("kv_cache_aware pairing is not built yet, so workers are paired by load")
+    if any(keys.kv_cache_config.use_fabric_memory is True for keys in (context, generation)):
+        log.warning("fabric memory needs a GPU, so the cache is in ordinary memory")
+    local_tokens = file.conditional_disagg_config.max_local_prefill_length
+    return Config(
+        os.fspath(model),
+        flags.host or file.hostname,
+        file.port if flags.port is None else flags.port,
+        RouterSettings(
+            _pairing(context), _pairing(generation), 0 if flags.split == "always" else local_tokens
+        ),
+        {Role.CONTEXT: context.num_instances, Role.GENERATION: generation.num_instances},
+        {Role.CONTEXT: _worker(context), Role.GENERATION: _worker(generation)},
+    )
+
+
+def _check(flags: Flags) -> None:
+    for name, choices in CHOICES.items():
+        if (value := getattr(flags, name)) not in (None, *choices):
+            raise SetupError(f"{name} cannot be {value!r}. Choose from {', '.join(choices)}.")
+    for name, most in (("context", 1024), ("generation", 1024), ("port", 65535)):
+        if (value := getattr(flags, name)) is not None and value not in range(most + 1):
+            raise SetupError(f"{name} cannot be {value!r}. Choose from 0 to {most}.")
+    if flags.device == "cuda":
+        raise SetupError("this version runs on CPUs only. Use --device cpu.")
+
+
+def _role_keys(file: File, role: Servers, count: int | None, flags: Flags) -> Servers:
+    """Later sources win: the top of the file, the role, the environment, the flags."""
+    keys = file.model_dump(include=set(WorkerKeys.model_fields), exclude_unset=True)
+    for key, value in role.model_dump(exclude_unset=True).items():
+        both_sections = isinstance(value, dict) and isinstance(keys.get(key), dict)
+        keys[key] = keys[key] | value if both_sections else value
+    merged = Servers.model_validate(keys)
+    if os.environ.get("TRTLLM_DISABLE_KV_CACHE_TRANSFER_OVERLAP") == "1":
+        merged.cache_transceiver_config.mode = "sync"
+    if os.environ.get("TRTLLM_KVCACHE_POOL_USE_FABRIC_MEMORY") == "1":
+        merged.kv_cache_config.use_fabric_memory = True
+    keys = merged.model_dump()
+    keys["cache_transceiver_config"]["mode"] = (
+        flags.transfer or merged.cache_transceiver_config.mode
+    )
+    keys["dtype"] = flags.dtype or merged.dtype
+    keys["num_instances"] = merged.num_instances if count is None else count
+    return Servers.model_validate(keys)
+
+
+def _pairing(keys: Servers) -> Pairing:
+    return Pairing.ROUND_ROBIN if keys.router.type == "round_robin" else Pairing.LOAD_BALANCING
+
+
+def _worker(keys: Servers) -> WorkerSettings:
+    cache, transceiver = keys.kv_cache_config, keys.cache_transceiver_config
+    return WorkerSettings(
+        dtype=keys.dtype,
+        max_batch_size=keys.max_batch_size,
+        max_num_tokens=keys.max_num_tokens,
+        max_seq_len=keys.max_seq_len,
+        overlap=not keys.disable_overlap_scheduler,
+        cache_tokens=cache.max_tokens,
+        tokens_per_block=cache.tokens_per_block,
+        block_reuse=cache.enable_block_reuse,
+        host_cache_bytes=cache.host_cache_size,
+        rebalance=cache.enable_kv_pool_rebalance,
+        transfer_mode=TransferMode(transceiver.mode),
+        transfer_timeout_s=transceiver.kv_transfer_timeout_ms / 1000,
+    )

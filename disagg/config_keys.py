@@ -1,0 +1,105 @@
+"""The keys of the config file. They follow TensorRT-LLM's disaggregated server."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, PositiveInt
+
+# TensorRT-LLM's keys that cannot change an answer, and have nothing to tune here.
+MEANINGLESS = frozenset(
+    {
+        "allreduce_strategy",
+        "attn_backend",
+        "backend",
+        "disable_flashinfer_sampling",
+        "enable_autotuner",
+        "enable_chunked_prefill",
+        "enable_iter_perf_stats",
+        "enable_partial_reuse",
+        "event_buffer_max_size",
+        "gpus_per_node",
+        "kv_transfer_sender_future_timeout_ms",
+        "max_retries",
+        "max_tokens_in_buffer",
+        "num_postprocess_workers",
+        "perf_metrics_max_requests",
+        "print_iter_log",
+        "return_perf_metrics",
+        "scheduler_config",
+        "stream_interval",
+        "torch_compile_config",
+        "transceiver_runtime",
+        "trust_remote_code",
+        "urls",
+        "use_cuda_graph",
+        "use_kv_cache_manager_v2",
+    }
+)
+
+Fraction = Annotated[float, Field(gt=0, le=1)]
+Lower = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False)
+
+
+class KvCache(Section):
+    max_tokens: PositiveInt | None = None
+    tokens_per_block: int = Field(default=32, ge=1, le=1024)
+    free_gpu_memory_fraction: Fraction = 0.9
+    enable_block_reuse: bool = True
+    host_cache_size: NonNegativeInt = 0
+    enable_kv_pool_rebalance: bool = False
+    use_fabric_memory: Literal["auto"] | bool = "auto"
+    dtype: Literal["auto"] = "auto"
+
+
+class Transceiver(Section):
+    backend: Annotated[Literal["default", "nixl"], Lower] = "default"
+    mode: Annotated[Literal["async", "sync"], Lower] = "async"
+    kv_transfer_timeout_ms: PositiveInt = 60_000
+
+
+class CudaGraphs(Section):
+    enable_padding: bool = True
+    batch_sizes: list[PositiveInt] | None = None
+    max_batch_size: NonNegativeInt = 0
+
+
+class Router(Section):
+    type: Literal["load_balancing", "round_robin", "kv_cache_aware"] = "load_balancing"
+
+
+class WorkerKeys(Section):
+    """These stand at the top for both roles, or under one role, which wins."""
+
+    router: Router = Router()
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    tensor_parallel_size: Literal[1] = 1
+    pipeline_parallel_size: Literal[1] = 1
+    enable_attention_dp: Literal[False] = False
+    max_batch_size: PositiveInt = 64
+    max_num_tokens: PositiveInt = 256
+    max_seq_len: int | None = Field(default=None, ge=2)
+    disable_overlap_scheduler: bool = False
+    free_gpu_memory_fraction: Fraction = 0.9
+    cuda_graph_config: CudaGraphs | None = CudaGraphs()
+    kv_cache_config: KvCache = KvCache()
+    cache_transceiver_config: Transceiver = Transceiver()
+
+
+class Servers(WorkerKeys):
+    num_instances: NonNegativeInt = 1
+
+
+class Conditional(Section):
+    max_local_prefill_length: NonNegativeInt = 0
+
+
+class File(WorkerKeys):
+    model: str | None = None
+    hostname: str = "127.0.0.1"
+    port: int = Field(8000, ge=0, le=65535)
+    conditional_disagg_config: Conditional = Conditional()
+    context_servers: Servers = Servers()
+    generation_servers: Servers = Servers()

@@ -1,0 +1,60 @@
+"""Finds a model's folder, and fetches it from the hub if it is not on this machine."""
+
+import contextlib
+import logging
+import os
+from pathlib import Path
+
+from workers.models.catalog import check_supported, weight_files
+from workers.settings import SetupError
+
+log = logging.getLogger(__name__)
+
+_FILES = ["*.json", "*.jinja", "tokenizer.model", "merges.txt", "model*.safetensors"]
+
+
+def find(model: str) -> Path:
+    folder = Path(model).expanduser()
+    if not folder.is_dir():
+        if folder.exists() or model.startswith((".", "/", "~")) or model.count("/") > 1:
+            raise SetupError(f"there is no model folder at {model}.")
+        folder = _from_hub(model)
+    check_supported(folder / "config.json")
+    if missing := _missing(folder):
+        raise SetupError(f"the model {model} lacks {missing}.")
+    return folder.absolute()
+
+
+def _missing(folder: Path) -> str | None:
+    for path in weight_files(folder):
+        if not path.exists():
+            return f"{path.name} (weights are read only from safetensors files)"
+    if not any(
+        (folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")
+    ):
+        return "tokenizer.json"
+    return None
+
+
+def _from_hub(name: str) -> Path:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    # The library reads its environment when it is imported.
+    import huggingface_hub as hub
+
+    try:
+        # A model that is already here starts with no network at all.
+        with contextlib.suppress(FileNotFoundError):
+            folder = Path(hub.snapshot_download(name, allow_patterns=_FILES, local_files_only=True))
+            if (folder / "config.json").exists() and not _missing(folder):
+                return folder
+        check_supported(Path(hub.hf_hub_download(name, "config.json")))
+        log.info("Downloading %s", name)
+        return Path(hub.snapshot_download(name, allow_patterns=_FILES, ignore_patterns=["*/*"]))
+    except SetupError:
+        raise
+    except Exception as error:  # The hub, its HTTP client and the disk each have their own kinds.
+        reason = str(error).strip().partition("\n")[0]
+        raise SetupError(
+            f"{name} is not a folder, and the hub did not give it. Check the name, and for a "
+            f"private or gated model run `hf auth login`. ({reason})"
+        ) from None

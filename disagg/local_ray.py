@@ -1,0 +1,58 @@
+"""Starts a Ray of our own, which talks to nothing outside this machine."""
+
+import contextlib
+import logging
+import os
+import secrets
+import shutil
+import tempfile
+from collections.abc import Iterator
+
+import psutil
+
+LOOPBACK = "127.0.0.1"
+
+_ENVIRONMENT = {
+    # Otherwise Ray finds its address by looking up a route to a public one.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # At Ray's usual low priority, any busy program on the machine would stall every stream.
+    "RAY_worker_niceness": "0",
+    # The data port has no authentication.
+    "UCX_NET_DEVICES": "lo",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
+_SMALLEST_OBJECT_STORE_BYTES = 80 << 20
+
+
+@contextlib.contextmanager
+def local_ray() -> Iterator[None]:
+    """Call this before Ray is imported, from the main thread: Ray's processes die with it."""
+    # Without a token of ours, Ray would write one into the user's home.
+    os.environ.update(_ENVIRONMENT, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex())
+    import ray
+    from ray._private.node import Node
+
+    # The dashboard's process starts even when it is switched off, and asks the cloud's metadata
+    # servers where it runs. Ray has no setting against that.
+    Node.start_api_server = lambda *args, **kwargs: None
+    # Unix sockets live in here, and their paths must be short.
+    folder = tempfile.mkdtemp(prefix="disagg-", dir="/tmp")
+    try:
+        ray.init(
+            address="local",
+            include_dashboard=False,
+            num_cpus=0,  # Ray would start an idle process for each, and we place by core ourselves.
+            object_store_memory=_SMALLEST_OBJECT_STORE_BYTES,
+            logging_level=logging.ERROR,
+            _temp_dir=folder,
+        )
+        yield
+    finally:
+        started = psutil.Process().children(recursive=True)
+        ray.shutdown()
+        # Ray returns before the children of its own processes have gone.
+        for process in started:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        shutil.rmtree(folder, ignore_errors=True)
