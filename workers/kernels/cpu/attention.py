@@ -4,7 +4,7 @@ from functools import cache
 
 import numpy as np
 import torch
-from numba import prange
+from numba import get_num_threads, prange
 from torch import Tensor
 
 from workers.kernels import Pages, Spans
@@ -31,7 +31,7 @@ def attend(queries: Tensor, pages: Pages, spans: Spans, scale: float, window: in
     _, kv_heads, block_tokens, dim = pages.values.shape
     rows, heads, _ = queries.shape
     out = torch.empty(rows, heads * dim)
-    scratch = (torch.get_num_threads(), max(_QUERIES_AT_ONCE, heads // kv_heads))
+    scratch = (get_num_threads(), max(_QUERIES_AT_ONCE, heads // kv_heads))
     _attention(simd.FORMATS[pages.keys.dtype], kv_heads, heads // kv_heads, block_tokens, dim)(
         queries.numpy(),
         out.numpy(),

@@ -45,5 +45,6 @@ def kernel(*constants: object, parallel: bool = False) -> Callable[[Kernel], Ker
 
 def use_threads(count: int) -> None:
     """Let the kernels that this thread calls use `count` cores."""
+    # torch has a thread pool of its own, whose idle threads would spin on the same cores.
+    torch.set_num_threads(1)
     numba.set_num_threads(min(count, numba.config.NUMBA_NUM_THREADS))
-    torch.set_num_threads(count)
