@@ -66,7 +66,7 @@ def assemble(
     """`emit` is called from other threads, with what must be passed to the engine."""
     dtype_name = model.dtype if settings.dtype == "auto" else settings.dtype
     dtype: torch.dtype = getattr(torch, dtype_name)
-    checkpoint = Checkpoint(model.folder)
+    checkpoint = Checkpoint(model.folder, model.architecture.trunk)
     layout = state.layout(model.architecture, dtype, settings.tokens_per_block)
     weight_bytes = checkpoint.parameters * dtype.itemsize
     sizes = _fit(model, layout, settings, weight_bytes, allowance.memory_bytes)
@@ -112,7 +112,9 @@ def _fit(
     cache_bytes = sizes.arena_extents * layout.extent_bytes
     if cache_bytes > room:
         fits = largest_quota(layout, settings, room, quota)
-        advice = f"Set kv_cache_config.max_tokens to at most {fits}" if fits else "Free some memory"
+        slots = any(group.recurrent for group in layout.groups)
+        advice = "Lower max_batch_size" if slots else "Free some memory"
+        advice = f"Set kv_cache_config.max_tokens to at most {fits}" if fits else advice
         raise SetupError(
             f"too little memory: a worker's share is {_gib(memory_bytes)}, and it needs "
             f"{_gib(weight_bytes)} for weights, {_gib(cache_bytes + settings.host_cache_bytes)} "

@@ -6,9 +6,6 @@ from dataclasses import dataclass
 from transceiver.layout import Group, Layout
 from workers.settings import WorkerSettings
 
-# One cached recurrent state is allowed for each so many tokens of quota.
-_TOKENS_PER_SNAPSHOT = 256
-
 
 @dataclass(frozen=True)
 class Sizes:
@@ -28,13 +25,15 @@ def size_pools(layout: Layout, settings: WorkerSettings, quota_tokens: int, long
     """Size the pools. `longest` is the longest sequence that the model and the user allow."""
     block_tokens, batch = layout.block_tokens, settings.max_batch_size
     blocks = -(-quota_tokens // block_tokens)
+    block_bytes = sum(group.page_bytes for group in layout.groups if not group.recurrent)
     if any(_grows(group, blocks, block_tokens) for group in layout.groups):
         longest = min(longest, blocks * block_tokens)
 
     def pages(group: Group) -> tuple[int, int]:
         """The pool's size, and its floor."""
         if group.recurrent:
-            snapshots = min(batch, quota_tokens // _TOKENS_PER_SNAPSHOT) + 2
+            # Cached states are large, so they get no more memory than the blocks do.
+            snapshots = 2 + blocks * block_bytes // group.page_bytes
             return batch + 1 + snapshots * settings.block_reuse, batch + 1
         one_request = -(-longest // block_tokens)
         if group.window is None:

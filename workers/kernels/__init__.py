@@ -5,6 +5,8 @@ from typing import Protocol
 
 from torch import Tensor
 
+from workers.models.architecture import Activation
+
 
 @dataclass(frozen=True, slots=True)
 class Matrix:
@@ -32,6 +34,17 @@ class Spans:
     tables: Tensor  # [span, block position] the block that holds each position
 
 
+@dataclass(frozen=True, slots=True)
+class Ssm:
+    """One Mamba-2 layer's constants for each head, and its view of the slots."""
+
+    rates: Tensor  # A: the state decays by exp(rate * step)
+    skips: Tensor  # D
+    step_bias: Tensor
+    step_limits: tuple[float, float]
+    states: Tensor  # [slot, head, state dim, head dim]
+
+
 class Kernels(Protocol):
     def pack(self, weight: Tensor, bias: Tensor | None) -> Matrix:
         """Prepare an [outputs, inputs] weight for `linear` and `embed`."""
@@ -47,8 +60,8 @@ class Kernels(Protocol):
     def norm_heads(self, qkv: Tensor, weight: Tensor, eps: float) -> None:
         """RMS-norm the leading heads of each row in place. `weight` is [head, head dim]."""
 
-    def gate(self, gate_up: Tensor) -> Tensor:
-        """Multiply the second half of each row by the SiLU of the first."""
+    def activate(self, x: Tensor, kind: Activation) -> Tensor:
+        """A gated kind multiplies each row's second half by its activated first half."""
 
     def rotate_and_store(self, qkv: Tensor, angles: Tensor, pages: Pages, spans: Spans) -> Tensor:
         """Apply RoPE, write keys and values to their blocks, and return [row, head, dim] queries.
@@ -60,3 +73,18 @@ class Kernels(Protocol):
         self, queries: Tensor, pages: Pages, spans: Spans, scale: float, window: int | None
     ) -> Tensor:
         """Causal attention over the last `window` tokens, or all. Returns [row, head * dim]."""
+
+    def convolve(
+        self, x: Tensor, weight: Tensor, bias: Tensor, states: Tensor, spans: Spans
+    ) -> Tensor:
+        """The SiLU of a causal convolution over each channel. `weight` is [tap, channel].
+
+        `states` is [slot, channel, tap - 1]: each sequence's last inputs, updated in place. Here
+        and in `scan`, a span's table is its slot, and position 0 starts from zeros.
+        """
+
+    def scan(self, xbc: Tensor, steps: Tensor, gates: Tensor, ssm: Ssm, spans: Spans) -> Tensor:
+        """Advance each span's state in place. Returns its outputs times the SiLU of `gates`.
+
+        A row of `xbc` is x for each head, then B for each group of heads, then C for each.
+        """

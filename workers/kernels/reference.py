@@ -6,7 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from workers.kernels import Matrix, Pages, Spans
+from workers.kernels import Matrix, Pages, Spans, Ssm
+from workers.models.architecture import Activation
+
+_SCANNED_AT_ONCE = 64
 
 
 def pack(weight: Tensor, bias: Tensor | None) -> Matrix:
@@ -30,9 +33,13 @@ def norm_heads(qkv: Tensor, weight: Tensor, eps: float) -> None:
     heads.copy_(F.rms_norm(heads, weight.shape[1:], None, eps) * weight)
 
 
-def gate(gate_up: Tensor) -> Tensor:
-    first, second = gate_up.chunk(2, dim=1)
-    return F.silu(first) * second
+def activate(x: Tensor, kind: Activation) -> Tensor:
+    if kind is Activation.SQUARED_RELU:
+        return F.relu(x).square()
+    gate, up = x.chunk(2, dim=1)
+    return up * (
+        F.silu(gate) if kind is Activation.GATED_SILU else F.gelu(gate, approximate="tanh")
+    )
 
 
 def rotate_and_store(qkv: Tensor, angles: Tensor, pages: Pages, spans: Spans) -> Tensor:
@@ -67,6 +74,44 @@ def attend(queries: Tensor, pages: Pages, spans: Spans, scale: float, window: in
             enable_gqa=True,
         ).transpose(0, 1)
     return out.flatten(1)
+
+
+def convolve(x: Tensor, weight: Tensor, bias: Tensor, states: Tensor, spans: Spans) -> Tensor:
+    out = torch.empty_like(x)
+    for rows, table in _each(spans):
+        inputs = torch.cat([_resume(states, table, spans, rows), x[rows].T], dim=1)
+        out[rows] = F.silu(F.conv1d(inputs, weight.T[:, None], bias, groups=len(bias))).T
+        states[int(table[0])] = inputs[:, rows.stop - rows.start :]
+    return out
+
+
+def scan(xbc: Tensor, steps: Tensor, gates: Tensor, ssm: Ssm, spans: Spans) -> Tensor:
+    _, heads, size, dim = ssm.states.shape
+    x = xbc[:, : heads * dim].unflatten(1, (heads, dim))
+    b_and_c = xbc[:, heads * dim :].unflatten(1, (2, -1, size))
+    b, c = b_and_c.repeat_interleave(heads // b_and_c.shape[2], dim=2).unbind(1)
+    steps = F.softplus(steps + ssm.step_bias).clamp(*ssm.step_limits)
+    out = x * ssm.skips[:, None]
+    for rows, table in _each(spans):
+        state = _resume(ssm.states, table, spans, rows)
+        for start in range(rows.start, rows.stop, _SCANNED_AT_ONCE):
+            # Within a chunk, the recurrence unrolls into a masked attention.
+            at = slice(start, min(start + _SCANNED_AT_ONCE, rows.stop))
+            decay = (steps[at] * ssm.rates).double().cumsum(0).T
+            kept = (decay[:, :, None] - decay[:, None]).exp().tril().float()  # [head, to, from]
+            carried, inputs = decay.exp().float(), x[at] * steps[at, :, None]
+            scores = torch.einsum("thn,shn->hts", c[at], b[at]) * kept
+            out[at] += torch.einsum("hts,shd->thd", scores, inputs)
+            out[at] += torch.einsum("thn,ht,hnd->thd", c[at], carried, state)
+            added = torch.einsum("shn,hs,shd->hnd", b[at], kept[:, -1], inputs)
+            state = state * carried[:, -1, None, None] + added
+        ssm.states[int(table[0])] = state
+    return out.flatten(1) * F.silu(gates)
+
+
+def _resume(states: Tensor, table: Tensor, spans: Spans, rows: slice) -> Tensor:
+    state = states[int(table[0])]
+    return state if spans.positions[rows.start] else torch.zeros_like(state)
 
 
 def _each(spans: Spans) -> Iterator[tuple[slice, Tensor]]:

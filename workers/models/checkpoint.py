@@ -16,9 +16,9 @@ _FLOATS = ("F16", "BF16", "F32", "F64")
 
 
 class Checkpoint:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._files: dict[str, Path] = {}
+    def __init__(self, folder: Path, trunk: str) -> None:
+        self._folder, self._trunk = folder, trunk
+        self._files: dict[str, tuple[Path, str]] = {}  # with the name that the file uses
         self._shapes: dict[str, tuple[int, ...]] = {}
         self._samples: dict[str, bytes] = {}
         for path in weight_files(folder):
@@ -43,8 +43,9 @@ class Checkpoint:
                 f"the weight {name} has shape {list(self._shapes[name])}, "
                 f"but config.json calls for {list(shape)}."
             )
-        with safe_open(self._files[name], "pt") as file:
-            tensor: Tensor = file.get_tensor(name)
+        path, stored_name = self._files[name]
+        with safe_open(path, "pt") as file:
+            tensor: Tensor = file.get_tensor(stored_name)
         values = tensor.flatten()[:: tensor.numel() // _SAMPLED_VALUES | 1]
         self._samples[name] = values.to(torch.float32).numpy().tobytes()
         return tensor
@@ -62,11 +63,18 @@ class Checkpoint:
 
     def _list(self, path: Path) -> None:
         with safe_open(path, "pt") as file:
-            for name in file.keys():  # noqa: SIM118
+            for stored_name in file.keys():  # noqa: SIM118
                 # Older checkpoints store this buffer, which follows from the config.
-                if name.endswith("rotary_emb.inv_freq"):
+                if stored_name.endswith("rotary_emb.inv_freq"):
                     continue
-                header = file.get_slice(name)
+                header, name = file.get_slice(stored_name), self._rename(stored_name)
                 if header.get_dtype() not in _FLOATS:
                     raise SetupError(f"the weight {name} is quantized, which is not supported.")
-                self._files[name], self._shapes[name] = path, tuple(header.get_shape())
+                if name in self:
+                    raise SetupError(f"the checkpoint in {self._folder} has {name} twice.")
+                self._files[name] = path, stored_name
+                self._shapes[name] = tuple(header.get_shape())
+
+    def _rename(self, name: str) -> str:
+        """transformers calls a model's trunk `model`, whatever its makers called it."""
+        return self._trunk + name.removeprefix("model") if name.startswith("model.") else name

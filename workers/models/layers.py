@@ -7,7 +7,7 @@ from torch import Tensor
 
 from workers.arena import Arena
 from workers.kernels import Pages, Spans
-from workers.models.architecture import Attention, Mlp
+from workers.models.architecture import Activation, Attention, Mlp
 from workers.models.loader import Loader
 from workers.models.state import group_of
 
@@ -56,12 +56,13 @@ class AttentionLayer:
 
 class MlpLayer:
     def __init__(self, spec: Mlp, loader: Loader) -> None:
-        self._kernels = loader.kernels
+        self._kernels, self._activation = loader.kernels, spec.activation
         hidden, name = loader.architecture.hidden, spec.prefix
-        sizes = {f"{name}.gate_proj": spec.width, f"{name}.up_proj": spec.width}
-        self._up = loader.matrix(sizes, hidden, spec.bias)
+        parts = ("up",) if spec.activation is Activation.SQUARED_RELU else ("gate", "up")
+        self._up = loader.matrix({f"{name}.{p}_proj": spec.width for p in parts}, hidden, spec.bias)
         self._down = loader.matrix({f"{name}.down_proj": hidden}, spec.width, spec.bias)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         kernels = self._kernels
-        return kernels.linear(kernels.gate(kernels.linear(x, self._up)), self._down)
+        activated = kernels.activate(kernels.linear(x, self._up), self._activation)
+        return kernels.linear(activated, self._down)

@@ -3,13 +3,11 @@
 from typing import Any
 
 from workers.models import rope
-from workers.models.architecture import Architecture, Attention, Mlp, Sublayer
-from workers.settings import SetupError
+from workers.models.architecture import Activation, Architecture, Attention, Mlp, Sublayer, require
 
 
 def describe(config: Any) -> Architecture:
-    if config.hidden_act != "silu":
-        raise SetupError(f"config.json: hidden_act {config.hidden_act!r} is not supported.")
+    require(config, hidden_act="silu")
     family = config.model_type
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     frequencies = rope.frequencies(config.rope_parameters, head_dim)
@@ -29,7 +27,12 @@ def describe(config: Any) -> Architecture:
             out_bias=bias,
             head_norms=family == "qwen3",
         )
-        mlp = Mlp(f"{layer}.mlp", config.intermediate_size, family == "llama" and config.mlp_bias)
+        mlp = Mlp(
+            f"{layer}.mlp",
+            config.intermediate_size,
+            Activation.GATED_SILU,
+            family == "llama" and config.mlp_bias,
+        )
         sublayers.append(Sublayer(f"{layer}.input_layernorm", attention))
         sublayers.append(Sublayer(f"{layer}.post_attention_layernorm", mlp))
     return Architecture(

@@ -22,7 +22,7 @@ class Loader:
         return self.checkpoint.read(name, *shape).to(torch.float32, copy=True)
 
     def norm(self, name: str, size: int) -> Tensor:
-        return self.vector(f"{name}.weight", size)
+        return self.vector(f"{name}.weight", size) + self.architecture.norm_offset
 
     def matrix(self, outputs: Mapping[str, int], inputs: int, bias: bool = False) -> Matrix:
         """Stack projections of one input, given by name and size, into a single product."""

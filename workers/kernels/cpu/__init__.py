@@ -5,18 +5,21 @@ does not depend on the rows beside it, so batching and chunking change no bit of
 """
 
 from workers.kernels.cpu.attention import attend, rotate_and_store
-from workers.kernels.cpu.elementwise import add_norm, gate, norm_heads
+from workers.kernels.cpu.elementwise import activate, add_norm, norm_heads
 from workers.kernels.cpu.jit import use_threads
+from workers.kernels.cpu.mamba import convolve, scan
 from workers.kernels.cpu.matmul import embed, linear, pack
 
 __all__ = [
+    "activate",
     "add_norm",
     "attend",
+    "convolve",
     "embed",
-    "gate",
     "linear",
     "norm_heads",
     "pack",
     "rotate_and_store",
+    "scan",
     "use_threads",
 ]

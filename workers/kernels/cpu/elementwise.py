@@ -1,11 +1,20 @@
 """Norms and activations, each one pass over its rows."""
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from workers.kernels.cpu.jit import Array, inline, kernel
 from workers.kernels.cpu.simd import exp
+from workers.models.architecture import Activation
+
+# Both gates are x * sigmoid(a * x + b * x**3). GELU's is its tanh approximation.
+_GATES = {
+    Activation.GATED_SILU: (1.0, 0.0),
+    Activation.GATED_GELU: (math.sqrt(8 / math.pi), math.sqrt(8 / math.pi) * 0.044715),
+}
 
 
 def add_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -18,11 +27,18 @@ def norm_heads(qkv: Tensor, weight: Tensor, eps: float) -> None:
     _norm_heads(qkv.numpy(), weight.numpy(), eps)
 
 
-def gate(gate_up: Tensor) -> Tensor:
-    rows, width = gate_up.shape
+def activate(x: Tensor, kind: Activation) -> Tensor:
+    if kind is Activation.SQUARED_RELU:
+        return x.relu().square_()
+    rows, width = x.shape
     out = torch.empty(rows, width // 2)
-    _gate(gate_up.numpy(), out.numpy())
+    _gate(x.numpy(), *_GATES[kind], out.numpy())
     return out
+
+
+@inline
+def sigmoid(x: np.float32) -> np.float32:
+    return np.float32(1) / (np.float32(1) + exp(-x))
 
 
 @inline
@@ -52,9 +68,10 @@ def _norm_heads(qkv: Array, weight: Array, eps: float) -> None:
 
 
 @kernel()
-def _gate(gate_up: Array, out: Array) -> None:
+def _gate(x: Array, linear: float, cubic: float, out: Array) -> None:
     rows, width = out.shape
+    a, b = np.float32(linear), np.float32(cubic)
     for row in range(rows):
-        first, second = gate_up[row], gate_up[row, width:]
+        gate, up = x[row], x[row, width:]
         for i in range(width):
-            out[row, i] = first[i] / (np.float32(1) + exp(-first[i])) * second[i]
+            out[row, i] = gate[i] * sigmoid(gate[i] * (a + b * gate[i] * gate[i])) * up[i]

@@ -211,3 +211,13 @@ def exp(_: Any, x: Any) -> Any:
         return b.fmul(series, b.bitcast(exponent, _F32))
 
     return types.float32(types.float32), generate
+
+
+@intrinsic
+def pointer(_: Any, address: Any) -> Any:
+    """An address, as a pointer to float32."""
+
+    def generate(context: Any, b: Any, signature: Any, values: Any) -> Any:
+        return b.inttoptr(values[0], _F32.as_pointer())
+
+    return types.CPointer(types.float32)(types.int64), generate

@@ -1,0 +1,130 @@
+"""Tiny seeded checkpoints, saved as a user would have them, and what transformers says of them."""
+
+import functools
+import random
+import tempfile
+from pathlib import Path
+
+import tokenizers
+import torch
+import transformers
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VOCABULARY = 259  # three special tokens, then every byte
+EOS = 2
+WINDOW = 20
+
+_COMMON = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 48,
+    "intermediate_size": 80,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 512,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": EOS,
+}
+FAMILIES = {
+    "llama": {
+        "attention_bias": True,
+        "mlp_bias": True,
+        "rope_parameters": {
+            "rope_type": "llama3",
+            "rope_theta": 500.0,
+            "factor": 8.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 64,
+        },
+    },
+    "mistral": {"sliding_window": WINDOW},
+    "qwen2": {"tie_word_embeddings": True},
+    "qwen3": {},
+    "gemma3_text": {
+        "sliding_window": WINDOW,
+        "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+        "query_pre_attn_scalar": 24,
+    },
+    "nemotron_h": {
+        "hybrid_override_pattern": "M-M*-M",
+        "num_hidden_layers": 6,
+        "mamba_num_heads": 8,
+        "mamba_head_dim": 8,
+        "n_groups": 4,
+        "ssm_state_size": 8,
+        "chunk_size": 16,
+        "use_bias": True,
+    },
+}
+_FOLDERS = tempfile.TemporaryDirectory(prefix="disagg-checkpoints-")
+
+
+@functools.cache
+def tiny(family, seed=0):
+    config = transformers.AutoConfig.for_model(family, **_COMMON | FAMILIES[family])
+    folder = Path(_FOLDERS.name, f"{family}-{seed}")
+    randomized(config, seed).save_pretrained(folder, max_shard_size="100KB")
+    save_tokenizer(folder)
+    return folder
+
+
+def randomized(config, seed=0):
+    """Norms, biases and convolutions are random too, or a fault in them would not show."""
+    torch.manual_seed(seed)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for name, weight in model.named_parameters():
+        if weight.dim() > 1:
+            weight.data.normal_(0, 1.5 * weight.shape[-1] ** -0.5)
+        elif name.endswith(("A_log", "dt_bias")):
+            weight.data.uniform_(-3, 0)  # slow decay, so that the state matters for long
+        else:
+            weight.data.add_(torch.randn_like(weight) * 0.2)
+    return model
+
+
+def save_tokenizer(folder):
+    specials = ["<pad>", "<s>", "</s>"]
+    pieces = specials + sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    core = tokenizers.Tokenizer(tokenizers.models.BPE({p: i for i, p in enumerate(pieces)}, []))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core,
+        pad_token="<pad>",
+        bos_token="<s>",
+        eos_token="</s>",
+        unk_token="<pad>",
+    )
+    tokenizer.chat_template = (
+        "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}</s>{% endfor %}"
+        "{% if add_generation_prompt %}<s>assistant:{% endif %}"
+    )
+    tokenizer.save_pretrained(folder)
+
+
+def prompt(length, seed=0):
+    return random.Random(f"{length} {seed}").choices(range(3, VOCABULARY), k=length)
+
+
+@functools.cache
+def reference(folder, dtype=torch.float32):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+
+
+@torch.no_grad()
+def logprobs(folder, tokens, dtype=torch.float32):
+    """Row i is the distribution of the token after tokens[i]."""
+    logits = reference(folder, dtype)(torch.tensor([tokens]), use_cache=False).logits
+    return logits[0].float().log_softmax(1)
+
+
+def assert_matches(folder, prompt_tokens, output, reported, greedy=True):
+    """The log-probabilities are transformers', and so are the tokens unless they were sampled."""
+    rows = logprobs(folder, prompt_tokens + output)[len(prompt_tokens) - 1 : -1]
+    expected = rows[range(len(output)), output]
+    torch.testing.assert_close(torch.tensor(reported), expected, atol=2e-3, rtol=0)
+    if greedy:
+        torch.testing.assert_close(expected, rows.max(1).values, atol=1e-5, rtol=0)

@@ -1,0 +1,172 @@
+"""Real engines, models, UCX and dispatcher in one process, with the messages in the test's hands."""
+
+import dataclasses
+import functools
+import queue
+import time
+
+from router.dispatcher import Dispatcher, Job
+from router.errors import ApiError
+from router.roster import Member, Roster
+from router.settings import RouterSettings
+from tests import checkpoints
+from workers import protocol
+from workers.assemble import Allowance, assemble
+from workers.models.catalog import identify
+from workers.protocol import Post, Report, Role, Sampling
+from workers.settings import WorkerSettings
+
+BLOCK = 8
+DEFAULTS = {"dtype": "float32", "tokens_per_block": BLOCK, "cache_tokens": 1024}
+DEFAULTS |= {"max_num_tokens": 32, "max_batch_size": 8}
+_STUCK_S = 60
+
+_identify = functools.cache(identify)
+
+
+@dataclasses.dataclass
+class Ask:
+    prompt: list
+    job: Job = None
+    received: list = dataclasses.field(default_factory=list)
+
+    @property
+    def outputs(self):
+        return self.job.outputs
+
+    def tokens(self, sample=0):
+        errors = [item for item in self.received if isinstance(item, ApiError)]
+        assert not errors
+        return [token for token in self.received if token.sample == sample]
+
+
+class Rig:
+    """`hold(role, event)` may return True to keep an event from its engine until `release`."""
+
+    def __init__(self, folder, context=(), generation=(), aggregated=False, **both):
+        self.folder = folder
+        self.hold = lambda role, event: False
+        self.held = []
+        self.trace = []  # (role, command or event), in order
+        self.skew_s = 0.0
+        self.dispatcher = Dispatcher(Roster(RouterSettings()))
+        self.replicas, self.members = {}, {}
+        self._events = queue.SimpleQueue()
+        self._asks = []
+        roles = {Role.CONTEXT: context, Role.GENERATION: generation}
+        for role in [Role.GENERATION] if aggregated else roles:
+            settings = WorkerSettings(**DEFAULTS | both | dict(roles[role]))
+            emit = functools.partial(self._emit, role)
+            replica = assemble(_identify(folder), settings, Allowance(1, 8 << 30), role, emit)
+            self.replicas[role] = replica
+            self.members[role] = Member(role, 0, replica.engine.info)
+            self.dispatcher.roster.members[replica.engine.info.peer.incarnation] = self.members[
+                role
+            ]
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, failure, *_):
+        try:
+            if failure is None:
+                self.drain()
+        finally:
+            for replica in self.replicas.values():
+                replica.close()
+
+    def ask(self, prompt, max_tokens=8, n=1, **sampling):
+        ask = Ask(prompt)
+        sampling = Sampling(max_tokens, **{"logprobs": 0} | sampling)
+        ask.job = Job(prompt, sampling, n, ask.received.append)
+        self._asks.append(ask)
+        self.dispatcher.submit(ask.job)
+        return ask
+
+    def answer(self, prompt, max_tokens=8, **options):
+        ask = self.ask(prompt, max_tokens, **options)
+        self.finish()
+        return ask
+
+    def cancel(self, ask):
+        self.dispatcher.cancel(ask.job, range(ask.job.n))
+
+    def status(self, role):
+        return self.replicas[Role(role)].engine.status()
+
+    def seen(self, role, kind):
+        return [item for who, item in self.trace if who == role and isinstance(item, kind)]
+
+    def check(self, ask, greedy=True):
+        for sample, output in enumerate(ask.outputs):
+            tokens = ask.tokens(sample)
+            assert [token.token for token in tokens] == output and tokens[-1].finish
+            scores = [token.score.logprob for token in tokens]
+            checkpoints.assert_matches(self.folder, ask.prompt, output, scores, greedy)
+
+    def release(self):
+        self.hold = lambda role, event: False
+        held, self.held = self.held, []
+        for role, event in held:
+            self._turn(role, [event])
+
+    def skip(self, seconds):
+        self.skew_s += seconds
+        for role in self.replicas:
+            self._turn(role, [])
+
+    def finish(self):
+        self.run(lambda: not any(ask.job.attempts for ask in self._asks))
+
+    def drain(self):
+        """With no further request, every block, slot and transfer is released."""
+
+        def idle():
+            statuses = map(self.status, self.replicas)
+            return self._events.empty() and not any(
+                s.running or s.waiting or s.blocks_in_use or s.slots_in_use or s.transfers_in_flight
+                for s in statuses
+            )
+
+        self.finish()
+        self.run(idle)
+        for replica in self.replicas.values():
+            replica.engine.cache.store.check()
+
+    def run(self, until):
+        while True:
+            for post in self.dispatcher.posts:
+                self._post(post)
+            self.dispatcher.posts.clear()
+            if until():
+                return
+            try:
+                role, event = self._events.get(timeout=_STUCK_S)
+            except queue.Empty:
+                raise AssertionError(f"stuck: {list(map(self.status, self.replicas))}") from None
+            if isinstance(event, BaseException):
+                raise event
+            if self.hold(role, event):
+                self.held.append((role, event))
+            else:
+                self._turn(role, [event])
+
+    def _emit(self, role, event):
+        self._events.put((role, event))
+
+    def _post(self, post):
+        message = protocol.decode_for_worker(protocol.encode(post.message))
+        self._emit(Role(post.peer.address), message)
+
+    def _turn(self, role, events):
+        replica = self.replicas[role]
+        commands = replica.engine.turn(events, time.monotonic() + self.skew_s)
+        self.trace += [(role, item) for item in events + commands]
+        for command in commands:
+            match command:
+                case Report():
+                    self.dispatcher.receive(protocol.decode_report(protocol.encode(command)))
+                case Post():
+                    self._post(command)
+                case _:
+                    replica.submit(command)

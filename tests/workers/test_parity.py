@@ -1,0 +1,107 @@
+"""Every family gives transformers' answer, whatever features are combined."""
+
+import itertools
+import random
+
+import pytest
+
+from tests.checkpoints import FAMILIES, WINDOW, logprobs, prompt, tiny
+from tests.rig import BLOCK, Rig
+from workers.settings import TransferMode
+
+STATES = ["llama", "mistral", "gemma3_text", "nemotron_h"]  # one family for each mix of state
+
+FACTORS = {
+    "transfer_mode": list(TransferMode),
+    "overlap": [False, True],
+    "block_reuse": [False, True],
+    "host_cache_bytes": [0, 1 << 20],
+    "rebalance": [False, True],
+    "max_num_tokens": [5, 64],
+    "n": [1, 3],
+    "tight": [False, True],
+}
+
+
+def covering(factors, strength):
+    """A few combinations, among which any `strength` factors take all their values together."""
+
+    def covers(row):
+        return set(itertools.combinations(enumerate(row), strength))
+
+    rows = list(itertools.product(*factors.values()))
+    random.Random(0).shuffle(rows)
+    missing = set().union(*map(covers, rows))
+    while missing:
+        best = max(rows, key=lambda row: len(covers(row) & missing))
+        missing -= covers(best)
+        yield pytest.param(dict(zip(factors, best, strict=True)), id="-".join(map(str, best)))
+
+
+@pytest.mark.parametrize("features", list(covering(FACTORS, 3)))
+@pytest.mark.parametrize("family", STATES)
+def test_features_work_together(family, features):
+    features = dict(features)
+    n, tight = features.pop("n"), features.pop("tight")
+    pools = {"cache_tokens": 96 if family != "mistral" else 64} if tight else {}
+    shared = prompt(29)
+    with Rig(tiny(family), max_seq_len=96, **pools, **features) as rig:
+        for turn in range(2):
+            prompts = [shared + prompt(11, turn), prompt(5), prompt(3, turn), prompt(50), shared]
+            asks = [rig.ask(p, 40, n=n, temperature=float(n > 1), seed=turn) for p in prompts]
+            rig.drain()
+            for ask in asks:
+                rig.check(ask, greedy=n == 1)
+        status = rig.status("generation")
+        assert status.bytes_received == rig.status("context").bytes_sent > 0
+        assert not status.transfers_failed
+        assert bool(status.preemptions) == tight or features["rebalance"] or family == "mistral"
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_prompts_around_block_and_window_edges_cold_and_warm(family):
+    lengths = [1, 2, WINDOW - 1, WINDOW, WINDOW + 1]
+    lengths += [k * BLOCK + d for k in (1, 3) for d in (-1, 0, 1)]
+    with Rig(tiny(family)) as pair, Rig(tiny(family), aggregated=True) as alone:
+        for length, warm in itertools.product(lengths, [False, True]):
+            before = pair.status("generation").bytes_received
+            ask, expected = pair.answer(prompt(length)), alone.answer(prompt(length))
+            pair.check(ask)
+            # On one kind of CPU the answers agree to the bit.
+            assert [t.score for t in ask.tokens()] == [t.score for t in expected.tokens()]
+            assert ask.tokens()[0].cached_tokens == warm * (length - 1) // BLOCK * BLOCK
+            assert pair.status("generation").bytes_received > before
+
+
+@pytest.mark.parametrize("family", STATES)
+def test_the_prompt_is_scored_in_full_even_when_it_is_cached(family):
+    tokens = prompt(75)
+    with Rig(tiny(family)) as rig:
+        rig.answer(tokens)
+        scores = rig.answer(tokens, score_prompt=True, logprobs=2).tokens()[0].prompt_scores
+    expected = logprobs(tiny(family), tokens)[:-1]
+    chosen = expected[range(74), tokens[1:]].tolist()
+    assert [score.logprob for score in scores] == pytest.approx(chosen, abs=2e-3)
+    assert [[token for token, _ in s.top] for s in scores] == expected.topk(2).indices.tolist()
+
+
+@pytest.mark.parametrize(
+    "sampling",
+    [
+        {"temperature": 1.0, "seed": 5},
+        {"temperature": 1.0, "top_k": 5},
+        {"temperature": 1.0, "top_p": 0.3},
+        {"temperature": 1.0, "min_p": 0.5},
+        {"presence_penalty": 2.0},
+        {"frequency_penalty": 2.0},
+        {"repetition_penalty": 2.0},
+        {"logit_bias": {7: 4.0}},
+    ],
+    ids=str,
+)
+def test_each_sampling_option_takes_effect_alike_in_a_pair_and_alone(sampling):
+    plain = {"temperature": sampling.get("temperature", 0.0)}
+    with Rig(tiny("llama")) as pair, Rig(tiny("llama"), aggregated=True, overlap=False) as alone:
+        without = pair.ask(prompt(20), 40, **plain)
+        ask = pair.answer(prompt(20), 40, **sampling)
+        assert ask.outputs == alone.answer(prompt(20), 40, **sampling).outputs != without.outputs

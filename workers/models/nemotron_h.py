@@ -1,0 +1,55 @@
+"""Nemotron-H: each layer is one of Mamba-2, attention without positions, or an MLP."""
+
+from typing import Any
+
+from workers.models.architecture import (
+    Activation,
+    Architecture,
+    Attention,
+    Mamba,
+    Mlp,
+    Sublayer,
+    require,
+)
+from workers.settings import SetupError
+
+
+def describe(config: Any) -> Architecture:
+    require(config, mamba_hidden_act="silu", mlp_hidden_act="relu2", sliding_window=None)
+    sublayers = (
+        Sublayer(f"backbone.layers.{i}.norm", _mixer(config, kind, f"backbone.layers.{i}.mixer"))
+        for i, kind in enumerate(config.layer_types)
+    )
+    return Architecture(
+        tuple(sublayers),
+        config.hidden_size,
+        config.vocab_size,
+        config.max_position_embeddings,
+        config.layer_norm_epsilon,
+        config.tie_word_embeddings,
+        trunk="backbone",
+        embedding="backbone.embeddings",
+        final_norm="backbone.norm_f",
+    )
+
+
+def _mixer(config: Any, kind: str, prefix: str) -> Attention | Mlp | Mamba:
+    match kind:
+        case "linear_attention":
+            return Mamba(
+                prefix,
+                config.mamba_num_heads,
+                config.mamba_head_dim,
+                config.n_groups,
+                config.ssm_state_size,
+                config.conv_kernel,
+                tuple(config.time_step_limit),
+                config.use_bias,
+                config.use_conv_bias,
+            )
+        case "full_attention":
+            heads, dim = (config.num_attention_heads, config.num_key_value_heads), config.head_dim
+            return Attention(prefix, *heads, dim, (0.0,) * (dim // 2), scale=dim**-0.5)
+        case "mlp":
+            return Mlp(prefix, config.intermediate_size, Activation.SQUARED_RELU, config.mlp_bias)
+    raise SetupError(f"config.json: Nemotron-H layers of type {kind!r} are not supported.")
