@@ -1,8 +1,17 @@
 """The keys of the config file. They follow TensorRT-LLM's disaggregated server."""
 
+from collections.abc import Callable
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, PositiveInt
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    field_validator,
+)
 
 # TensorRT-LLM's keys that cannot change an answer, and have nothing to tune here.
 MEANINGLESS = frozenset(
@@ -41,6 +50,17 @@ Lower = BeforeValidator(lambda value: value.lower() if isinstance(value, str) el
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False)
+
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def _no_truth_value_for_a_number(
+        cls, value: object, convert: Callable[[object], object]
+    ) -> object:
+        """YAML reads `no` and `off` as false, which must not pass for 0."""
+        converted = convert(value)
+        if isinstance(value, bool) and not isinstance(converted, bool):
+            raise ValueError("it should be a number")
+        return converted
 
 
 class KvCache(Section):

@@ -1,0 +1,98 @@
+import pytest
+
+from disagg.config import Flags, load
+from router.settings import Pairing
+from workers.protocol import Role
+from workers.settings import SetupError, TransferMode
+
+FILE = """\
+# A café's server
+model: some/model
+port: 9000
+max_batch_size: 8
+free_gpu_memory_fraction: 0.25
+kv_cache_config: {tokens_per_block: 16, max_tokens: 1024}
+context_servers:
+  num_instances: 2
+  router:
+    type: round_robin
+  disable_overlap_scheduler: True
+  cuda_graph_config:
+  kv_cache_config:
+    max_tokens: 4096
+  cache_transceiver_config:
+    backend: DEFAULT
+generation_servers:
+"""
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, **flags):
+        path = tmp_path / "config.yaml"
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return load(Flags(config=path, **flags))
+
+    return read
+
+
+def test_a_role_wins_over_the_top_and_a_flag_over_both(read):
+    config = read(FILE, port=1, transfer="sync", generation=3)
+    context, generation = config.workers[Role.CONTEXT], config.workers[Role.GENERATION]
+    assert (context.cache_tokens, generation.cache_tokens) == (4096, 1024)
+    assert (context.tokens_per_block, context.max_batch_size) == (16, 8)
+    assert (context.overlap, generation.overlap) == (False, True)
+    assert context.transfer_mode is generation.transfer_mode is TransferMode.SYNC
+    assert (config.port, list(config.counts.values())) == (1, [2, 3])
+    assert config.router.context_pairing is Pairing.ROUND_ROBIN
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        FILE.encode("utf-8-sig"),
+        FILE.encode("utf-16"),
+        FILE.replace("\n", "\r\n"),
+        "---\n" + FILE + "...\n",
+        FILE.replace("9000", '"9000"').replace("True", "yes").replace("DEFAULT", "nixl"),
+        FILE.replace("1024", "1_024").replace("4096", "4.096e+3"),
+    ],
+)
+def test_a_file_reads_the_same_however_it_was_saved(read, saved):
+    assert read(saved) == read(FILE)
+
+
+def test_keys_without_meaning_are_named_in_one_warning(read, caplog):
+    assert read(FILE + "  urls: [localhost:8002]\nbackend: pytorch\n") == read(FILE)
+    (warning,) = caplog.messages
+    assert warning.endswith("generation_servers.urls, backend")
+
+
+def test_the_environment_can_switch_overlap_off(read, monkeypatch):
+    monkeypatch.setenv("TRTLLM_DISABLE_KV_CACHE_TRANSFER_OVERLAP", "1")
+    assert read(FILE).workers[Role.CONTEXT].transfer_mode is TransferMode.SYNC
+    assert load(Flags("m", transfer="async")).workers[Role.CONTEXT].transfer_mode == "async"
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (FILE + "  max_bach_size: 1", "nearest is generation_servers.max_batch_size"),
+        (FILE + "max_tokens: 1", "nearest is kv_cache_config.max_tokens"),
+        (FILE + "speculative_config: {}", "'speculative_config' is not a supported key"),
+        (FILE + "  kv_cache_config: {dtype: fp8}", "kv_cache_config.dtype cannot be 'fp8'"),
+        (FILE + "  max_batch_size: 0", "generation_servers.max_batch_size cannot be 0"),
+        (FILE + "  max_batch_size: yes", "generation_servers.max_batch_size cannot be True"),
+        (FILE + "  num_instances: 0", "must be a generation worker"),
+        (FILE + "port: 1", "line 18: port is set twice"),
+        (FILE + "\tdtype: auto", "line 18.*spaces"),
+        (FILE.encode("latin-1"), "not UTF-8"),
+        ("model: !!python/object/apply:os.getcwd []", "line 1"),
+        ("- model", "keys and values"),
+        ("", "no model"),
+    ],
+)
+def test_a_wrong_file_gets_one_line_that_names_the_cause(read, content, message):
+    with pytest.raises(SetupError, match=message) as refusal:
+        read(content)
+    assert "\n" not in str(refusal.value)

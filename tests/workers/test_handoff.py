@@ -1,0 +1,165 @@
+"""What happens between a context worker and a generation worker, at awkward moments."""
+
+import pytest
+
+from tests.checkpoints import prompt, tiny
+from tests.rig import BLOCK, Rig
+from transceiver.messages import Progress, Write, Written
+from workers.engine.steps import Forward, Sampled
+from workers.protocol import Finish, Handoff, Prefill
+from workers.settings import TransferMode
+
+both_modes = pytest.mark.parametrize("mode", TransferMode)
+
+
+def holding(kind, role=None):
+    return lambda who, event: isinstance(event, kind) and role in (None, who)
+
+
+@both_modes
+@pytest.mark.parametrize("family", ["llama", "nemotron_h"])
+def test_idle_context_worker_reaps_finished_sends(family, mode):
+    # The context worker has room for one prompt, and nothing to run while it sends it.
+    with Rig(tiny(family), {"cache_tokens": 48}, max_batch_size=1, transfer_mode=mode) as rig:
+        asks = [rig.ask(prompt(40, seed)) for seed in range(2)]
+        rig.drain()
+        for ask in asks:
+            rig.check(ask)
+
+
+@both_modes
+def test_only_async_mode_writes_during_the_prefill(mode):
+    with Rig(tiny("nemotron_h"), transfer_mode=mode) as rig:
+        rig.answer(prompt(100))
+        order = [type(item) for item in rig.seen("context", Write | Sampled)]
+    assert (Sampled in order[order.index(Write) :]) == (mode is TransferMode.ASYNC)
+
+
+@both_modes
+def test_only_async_mode_decodes_while_a_transfer_lands(mode):
+    with Rig(tiny("llama"), transfer_mode=mode) as rig:
+        stream = rig.ask(prompt(5), 400)
+        rig.run(lambda: len(stream.outputs[0]) > 1)
+        rig.hold = holding(Written)
+        rig.ask(prompt(9))
+        rig.run(lambda: len(rig.seen("generation", Handoff)) == 3)
+        assert rig.seen("generation", Handoff)[-1].notice.progress is Progress.SENDING
+        launched = len(rig.seen("generation", Forward))
+        rig.run(lambda: len(rig.seen("generation", Sampled)) == launched)
+        assert (len(rig.seen("generation", Forward)) > launched) == (mode is TransferMode.ASYNC)
+        rig.release()
+
+
+@both_modes
+def test_four_times_more_prompts_than_fit_all_finish(mode):
+    with Rig(tiny("llama"), cache_tokens=256, max_batch_size=2, transfer_mode=mode) as rig:
+        asks = [rig.ask(prompt(110, seed)) for seed in range(10)]
+        rig.finish()
+        for ask in asks:
+            rig.check(ask)
+
+
+def test_blocks_of_a_cancelled_transfer_are_kept_until_its_sender_has_stopped():
+    with Rig(tiny("llama"), cache_tokens=128) as rig:
+        rig.hold = holding(Written)
+        leavers = [rig.ask(prompt(40, seed)) for seed in range(2)]
+        stayers = [rig.ask(prompt(40, seed)) for seed in range(2, 4)]
+        rig.run(lambda: all(ask.outputs[0] for ask in leavers))
+        for ask in leavers:
+            rig.cancel(ask)
+        rig.run(lambda: stayers[0].outputs[0])
+        rig.skip(1)
+        assert rig.status("generation").blocks_in_use == 15
+        assert rig.status("generation").waiting == 1
+        rig.release()
+        rig.finish()
+        for ask in stayers:
+            rig.check(ask)
+
+
+@both_modes
+@pytest.mark.parametrize("stalled", [Written, Handoff])
+def test_a_stalled_transfer_is_recomputed_and_its_blocks_stay_in_quarantine(mode, stalled):
+    with Rig(tiny("llama"), transfer_mode=mode, transfer_timeout_s=500) as rig:
+        rig.hold = lambda _, event: (
+            isinstance(event, stalled)
+            and (stalled is Written or event.notice.progress is Progress.DONE)
+        )
+        ask = rig.ask(prompt(30))
+        rig.run(lambda: rig.held and rig.seen("generation", Handoff))
+        rig.skip(501)
+        rig.finish()
+        rig.check(ask)
+        rig.skip(10**6)
+        status = rig.status("generation")
+        assert (status.transfers_failed, status.blocks_in_use) == (1, 4)
+        rig.release()
+
+
+def test_queueing_is_never_late():
+    with Rig(tiny("llama"), transfer_timeout_s=500) as rig:
+        rig.hold = holding(Sampled, "context")
+        ask = rig.ask(prompt(30))
+        rig.run(lambda: rig.held)
+        rig.skip(10**6)
+        rig.release()
+        rig.finish()
+        rig.check(ask)
+        assert not rig.status("generation").transfers_failed
+
+
+@both_modes
+def test_a_first_token_that_ends_the_request_calls_the_transfer_off(mode):
+    with Rig(tiny("llama"), transfer_mode=mode) as rig:
+        (first,) = rig.answer(prompt(20), 1).tokens()
+        (again,) = rig.answer(prompt(20), stop_tokens=frozenset([first.token])).tokens()
+        rig.drain()
+        assert (first.finish, again.finish) == (Finish.LENGTH, Finish.STOP)
+        assert rig.status("context").bytes_sent == rig.status("generation").tokens_computed == 0
+        rig.check(rig.answer(prompt(20), 2))
+
+
+@pytest.mark.parametrize("family", ["llama", "nemotron_h"])
+def test_samples_share_one_prefill_and_one_transfer(family):
+    with Rig(tiny(family), max_batch_size=16) as rig:
+        asks = [rig.ask(prompt(length), 6, n=4, temperature=1.0) for length in (24, 29, 1)]
+        rig.drain()
+        for ask in asks:
+            rig.check(ask, greedy=False)
+            assert len(set(map(tuple, ask.outputs))) == 4
+        assert len(rig.seen("context", Prefill)) == 3
+        assert rig.status("context").tokens_computed == 24 + 29 + 1
+        assert rig.status("generation").tokens_computed == 3 * 4 * 5
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "nemotron_h"])
+def test_preempted_requests_finish_with_the_same_tokens(family):
+    options = {"temperature": 1.0, "frequency_penalty": 1.0, "n": 2}
+    outputs = []
+    for generation in ({"cache_tokens": 80}, {}):
+        with Rig(tiny(family), generation=generation) as rig:
+            asks = [rig.ask(prompt(6, seed), 70, **options) for seed in range(4)]
+            rig.finish()
+            outputs.append([ask.outputs for ask in asks])
+            assert bool(rig.status("generation").preemptions) == bool(generation)
+    assert outputs[0] == outputs[1]
+
+
+def test_a_long_local_prompt_leaves_room_for_every_stream():
+    with Rig(tiny("llama"), aggregated=True, max_num_tokens=16) as rig:
+        streams = [rig.ask(prompt(3, seed), 100) for seed in range(3)]
+        rig.run(lambda: all(stream.outputs[0] for stream in streams))
+        long, before = rig.ask(prompt(400)), len(rig.seen("generation", Forward))
+        rig.run(lambda: long.outputs[0])
+        assert all(len(step.spans) >= 3 for step in rig.seen("generation", Forward)[before:])
+
+
+@pytest.mark.parametrize(
+    ("other", "field"),
+    [({"dtype": "bfloat16"}, "dtype"), ({"tokens_per_block": 2 * BLOCK}, "tokens_per_block")],
+)
+def test_a_grant_with_another_fingerprint_gets_no_byte(other, field, caplog):
+    with Rig(tiny("llama"), other) as rig:
+        rig.check(rig.answer(prompt(20)))
+        assert rig.status("context").bytes_sent == 0
+    assert f"{field} differs" in caplog.text

@@ -1,0 +1,185 @@
+"""Checkpoints load as they are published, and a wrong one is refused by name."""
+
+import json
+import shutil
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from tests.checkpoints import prompt, tiny
+from tests.rig import Rig
+from workers.assemble import Allowance, assemble
+from workers.models import state
+from workers.models.catalog import identify
+from workers.settings import SetupError, WorkerSettings
+
+# The keys and values that these two models' config.json files use for their architecture.
+GEMMA_3_1B = {
+    "architectures": ["Gemma3ForCausalLM"],
+    "model_type": "gemma3_text",
+    "attention_bias": False,
+    "attn_logit_softcapping": None,
+    "cache_implementation": "hybrid",
+    "eos_token_id": [1, 106],
+    "final_logit_softcapping": None,
+    "head_dim": 256,
+    "hidden_activation": "gelu_pytorch_tanh",
+    "hidden_size": 1152,
+    "intermediate_size": 6912,
+    "max_position_embeddings": 32768,
+    "num_attention_heads": 4,
+    "num_hidden_layers": 26,
+    "num_key_value_heads": 1,
+    "query_pre_attn_scalar": 256,
+    "rms_norm_eps": 1e-06,
+    "rope_local_base_freq": 10000,
+    "rope_scaling": None,
+    "rope_theta": 1000000,
+    "sliding_window": 512,
+    "sliding_window_pattern": 6,
+    "torch_dtype": "bfloat16",
+    "vocab_size": 262144,
+}
+NEMOTRON_NANO_9B = {
+    "architectures": ["NemotronHForCausalLM"],
+    "auto_map": {"AutoConfig": "configuration_nemotron_h.NemotronHConfig"},
+    "model_type": "nemotron_h",
+    "conv_kernel": 4,
+    "head_dim": 128,
+    "hidden_size": 4480,
+    "hybrid_override_pattern": "M-M-M-MM-M-M-M*-M-M-M*-M-M-M-M*-M-M-M-M*-M-MM-M-M-M-M-M-",
+    "intermediate_size": 15680,
+    "mamba_head_dim": 80,
+    "mamba_hidden_act": "silu",
+    "mamba_num_groups": 8,
+    "mamba_num_heads": 128,
+    "mamba_proj_bias": False,
+    "mamba_state_dim": 128,
+    "max_position_embeddings": 131072,
+    "mlp_hidden_act": "relu2",
+    "n_groups": 8,
+    "num_attention_heads": 40,
+    "num_hidden_layers": 56,
+    "num_key_value_heads": 8,
+    "sliding_window": None,
+    "ssm_state_size": 128,
+    "time_step_limit": [0.0, float("inf")],
+    "torch_dtype": "bfloat16",
+    "vocab_size": 131072,
+}
+SMALL = {"hidden_size": 32, "intermediate_size": 48, "head_dim": 16, "vocab_size": 259}
+SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 2, "torch_dtype": "float32"}
+SMALL_MAMBA = {"mamba_num_heads": 8, "mamba_head_dim": 8, "ssm_state_size": 8}
+
+
+def configure(folder, config):
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "configuration_nemotron_h.py").write_text("raise SystemExit('this must not run')")
+    return folder
+
+
+def load(folder, memory=8 << 30, **settings):
+    chosen = WorkerSettings(**{"tokens_per_block": 8} | settings)
+    replica = assemble(identify(folder), chosen, Allowance(1, memory), "", lambda event: None)
+    replica.close()
+    return replica.engine.info
+
+
+def edited(tmp_path, edit=lambda weights: None, family="llama", **config):
+    """A copy of a tiny checkpoint, in one file."""
+    source = tiny(family)
+    shutil.copytree(source, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("model*"))
+    weights = {k: v for path in source.glob("*.safetensors") for k, v in load_file(path).items()}
+    edit(weights)
+    save_file(weights, tmp_path / "model.safetensors")
+    return configure(tmp_path, json.loads((source / "config.json").read_text()) | config)
+
+
+def test_published_configs_give_the_published_shapes(tmp_path):
+    gemma = identify(configure(tmp_path, GEMMA_3_1B))
+    groups = state.layout(gemma.architecture, torch.bfloat16, 32).groups
+    assert [(len(g.layers), g.window) for g in groups] == [(22, 512), (4, None)]
+    nemotron = identify(configure(tmp_path, NEMOTRON_NANO_9B))
+    mamba, attention = state.layout(nemotron.architecture, torch.bfloat16, 32).groups
+    assert mamba.page_bytes == 27 * 4 * (128 * 80 * 128 + 3 * 12288)
+    assert attention.page_bytes == 4 * 2 * 8 * 128 * 32 * 2
+    assert gemma.dtype == nemotron.dtype == "bfloat16"
+
+
+@pytest.mark.parametrize(
+    ("config", "trunk"),
+    [
+        (GEMMA_3_1B | SMALL | {"sliding_window": 12}, "model."),
+        (NEMOTRON_NANO_9B | SMALL | SMALL_MAMBA, "backbone."),
+        (NEMOTRON_NANO_9B | SMALL | SMALL_MAMBA, "model."),
+    ],
+)
+def test_published_keys_and_weight_names_load_with_parity(tmp_path, config, trunk):
+    torch.manual_seed(0)
+    parsed = transformers.AutoConfig.from_pretrained(
+        configure(tmp_path, config), trust_remote_code=False
+    )
+    model = transformers.AutoModelForCausalLM.from_config(parsed, trust_remote_code=False)
+    weights = {name.replace("model.", trunk): w.data for name, w in model.named_parameters()}
+    save_file(weights, tmp_path / "model.safetensors")
+    with Rig(tmp_path) as rig:
+        rig.check(rig.answer(prompt(40)))
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda w: w.pop("model.norm.weight"), "lacks the weight model.norm.weight"),
+        (lambda w: w.update(surplus=torch.zeros(1)), "does not call for: surplus"),
+        (
+            lambda w: w.update({"lm_head.weight": torch.zeros(2, 48)}),
+            r"lm_head.weight .* \[2, 48\]",
+        ),
+        (lambda w: w.update(packed=torch.zeros(1, dtype=torch.int8)), "packed is quantized"),
+    ],
+)
+def test_a_missing_extra_or_misshapen_weight_is_refused_by_name(tmp_path, edit, message):
+    with pytest.raises(SetupError, match=message):
+        load(edited(tmp_path, edit))
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel is not"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "Classification is not"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantized"),
+        ({"hidden_act": "gelu"}, "hidden_act"),
+        (
+            {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},
+            "dynamic",
+        ),
+        ({"hidden_size": "wide"}, "hidden_size"),
+    ],
+)
+def test_a_variant_that_we_would_get_wrong_is_refused(tmp_path, config, message):
+    with pytest.raises(SetupError, match=message):
+        load(edited(tmp_path, **config))
+
+
+def test_a_cut_off_download_is_refused(tmp_path):
+    weights = edited(tmp_path) / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-100])
+    with pytest.raises(SetupError, match="cannot read the weights"):
+        load(tmp_path)
+
+
+def test_the_fingerprint_follows_the_weights_and_not_their_files(tmp_path):
+    assert len(list(tiny("llama").glob("*.safetensors"))) > 1
+    sharded = load(tiny("llama")).fingerprint
+    assert sharded.mismatch(load(edited(tmp_path)).fingerprint) is None
+    assert sharded.mismatch(load(tiny("llama", 1)).fingerprint).startswith("weights differs")
+
+
+def test_too_little_memory_is_refused_with_a_quota_that_fits():
+    with pytest.raises(SetupError, match=r"too little memory.* at most \d+") as refusal:
+        load(tiny("llama"), 600 << 20, cache_tokens=10**9)
+    fits = int(str(refusal.value).split("at most ")[1].split(",")[0])
+    assert load(tiny("llama"), 600 << 20, cache_tokens=fits).peer.max_seq_len == 512

@@ -1,0 +1,128 @@
+"""Windows, Mamba state, the host tier and rebalancing."""
+
+import threading
+
+import pytest
+
+from tests.checkpoints import WINDOW, prompt, tiny
+from tests.rig import BLOCK, Rig
+from transceiver.messages import Write, Written
+from workers.cache.copies import Copy, Route
+from workers.engine.runner import Runner
+from workers.engine.steps import Forward
+from workers.protocol import Handoff, Prefill, Role
+
+
+def granted(rig):
+    return [sorted(pages) for pages in rig.seen("context", Prefill)[-1].grant.pages]
+
+
+@pytest.mark.parametrize("chunk", [7, 256])
+def test_a_prompt_longer_than_the_window_pool_sends_only_its_last_window(chunk):
+    with Rig(tiny("mistral"), cache_tokens=4 * BLOCK, max_num_tokens=chunk) as rig:
+        asks = [rig.ask(prompt(300, seed), 40) for seed in range(2)]
+        rig.finish()
+        for ask in asks:
+            rig.check(ask)
+        assert granted(rig) == [list(range((301 - WINDOW) // BLOCK, 38))]
+
+
+@pytest.mark.parametrize(
+    ("family", "expected"),
+    [
+        ("llama", [[8, 9]]),
+        ("gemma3_text", [[8, 9], [8, 9]]),
+        ("nemotron_h", [[0], [8, 9]]),
+    ],
+)
+def test_the_next_turn_of_a_chat_moves_only_its_new_blocks(family, expected):
+    with Rig(tiny(family)) as rig:
+        first = rig.answer(prompt(50), 20)
+        second = rig.answer(first.prompt + first.outputs[0] + prompt(5))
+        rig.check(second)
+        assert second.tokens()[0].cached_tokens == 48
+        assert granted(rig) == expected
+
+
+def test_a_shared_system_prompt_gets_a_mamba_snapshot_where_requests_part():
+    with Rig(tiny("nemotron_h")) as rig:
+        asks = [rig.answer(prompt(43) + prompt(30, seed)) for seed in range(3)]
+        rig.check(asks[2])
+        assert [ask.tokens()[0].cached_tokens for ask in asks] == [0, 0, 40]
+
+
+@pytest.mark.parametrize("group", [0, 1])
+def test_parity_notices_lost_mamba_state_or_blocks(group):
+    with Rig(tiny("nemotron_h")) as rig:
+        transport = rig.replicas[Role.CONTEXT].transport
+        submit = transport.submit
+        # Aim the writes of one group at the scratch page.
+        transport.submit = lambda w: submit(
+            Write(w.transfer, w.endpoint, group, w.sources, [0] * len(w.targets))
+            if w.group == group
+            else w
+        )
+        with pytest.raises(AssertionError, match="not close"):
+            rig.check(rig.answer(prompt(30)))
+
+
+def test_a_full_batch_leaves_a_slot_to_receive_into():
+    with Rig(tiny("nemotron_h"), max_batch_size=2, block_reuse=False) as rig:
+        asks = [rig.ask(prompt(9, seed), 200) for seed in range(4)]
+        rig.run(lambda: len(rig.seen("generation", Handoff)) >= 6 and asks[2].outputs[0])
+        assert rig.status("generation").slots_in_use == 3
+        assert not any(ask.tokens()[-1].finish for ask in asks[:2])
+        rig.finish()
+        for ask in asks:
+            rig.check(ask)
+
+
+@pytest.fixture(params=["prompt", "late steps", "late copies"])
+def lateness(request, monkeypatch):
+    """Like a GPU, start work well after it was queued, while the loop and the peer go on."""
+    if request.param != "prompt":
+        name = "_forward" if request.param == "late steps" else "_copy"
+        work = getattr(Runner, name)
+        monkeypatch.setattr(Runner, name, lambda *a: (threading.Event().wait(0.003), work(*a))[1])
+
+
+@pytest.mark.parametrize("family", ["gemma3_text", "nemotron_h"])
+def test_prefixes_that_overflow_into_the_host_tier_keep_their_answers(family, lateness):
+    prompts = [prompt(60, seed) for seed in range(12)]
+    with Rig(tiny(family), cache_tokens=288, max_batch_size=4, host_cache_bytes=8 << 20) as rig:
+        expected = {}
+        for round_ in range(100):
+            chosen = [(5 * round_ + i) % 12 for i in range(4)]
+            asks = [rig.ask(prompts[i], 6) for i in chosen]
+            rig.finish()
+            for i, ask in zip(chosen, asks, strict=True):
+                if i not in expected:
+                    rig.check(ask)
+                assert ask.tokens()[0].cached_tokens == 56 * (i in expected)
+                scores = [(token.token, token.score) for token in ask.tokens()]
+                assert scores == expected.setdefault(i, scores)
+        for role in Role:
+            routes = {page.route for copy in rig.seen(role, Copy) for page in copy.pages}
+            assert {Route.TO_HOST, Route.FROM_HOST} <= routes
+
+
+def test_a_step_is_fenced_only_while_a_copy_is_pending():
+    with Rig(tiny("llama"), aggregated=True, host_cache_bytes=1 << 20) as rig:
+        rig.answer(prompt(100), 50)
+        assert not any(step.fence for step in rig.seen("generation", Forward))
+
+
+@pytest.mark.parametrize("rebalance", [False, True])
+def test_pools_follow_the_load_while_transfers_are_in_flight(rebalance):
+    with Rig(tiny("gemma3_text"), cache_tokens=256, max_seq_len=160, rebalance=rebalance) as rig:
+        short = [rig.ask(prompt(18, seed)) for seed in range(8)]
+        rig.drain()
+        rig.hold = lambda _, event: isinstance(event, Written)
+        long = [rig.ask(prompt(130, seed), 20) for seed in range(3)]
+        rig.run(lambda: long[0].outputs[0])
+        assert rig.status("generation").transfers_in_flight == (3 if rebalance else 1)
+        rig.release()
+        short += [rig.ask(prompt(18, seed), 30) for seed in range(8, 16)]
+        rig.finish()
+        for ask in short + long:
+            rig.check(ask)
