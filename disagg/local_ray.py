@@ -5,6 +5,7 @@ import logging
 import os
 import secrets
 import shutil
+import subprocess
 import tempfile
 from collections.abc import Iterator
 
@@ -36,6 +37,7 @@ def local_ray() -> Iterator[None]:
     # The dashboard's process starts even when it is switched off, and asks the cloud's metadata
     # servers where it runs. Ray has no setting against that.
     Node.start_api_server = lambda *args, **kwargs: None
+    Node.start_monitor = lambda *args, **kwargs: None  # One machine needs no autoscaler.
     # Unix sockets live in here, and their paths must be short.
     folder = tempfile.mkdtemp(prefix="disagg-", dir="/tmp")
     try:
@@ -47,7 +49,8 @@ def local_ray() -> Iterator[None]:
             logging_level=logging.ERROR,
             _temp_dir=folder,
         )
-        yield
+        with _cleaned_up_if_we_are_killed(folder):
+            yield
     finally:
         started = psutil.Process().children(recursive=True)
         ray.shutdown()
@@ -56,3 +59,15 @@ def local_ray() -> Iterator[None]:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
         shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def _cleaned_up_if_we_are_killed(folder: str) -> Iterator[None]:
+    """Ray's agents would outlive us by a minute, trying to report our death."""
+    pids = [str(child.pid) for child in psutil.Process().children(recursive=True)]
+    command = ["sh", "-c", 'read _; kill -9 "$@" 2>/dev/null; rm -rf "$0"', folder, *pids]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, process_group=0) as reaper:
+        try:
+            yield
+        finally:
+            reaper.kill()

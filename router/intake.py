@@ -131,6 +131,9 @@ class Intake:
         defaults = self.defaults
         eos = () if body.ignore_eos else (*defaults.eos_token_id, self.tokenizer.eos)
         stops = {t for t in eos if t is not None and 0 <= t < self.vocabulary}
+        stops.update(body.stop_token_ids)
+        if body.min_tokens and len(stops) == self.vocabulary:
+            raise ApiError("stop_token_ids leave no token for min_tokens.", "stop_token_ids")
         temperature = 0.0 if defaults.do_sample is False else defaults.temperature
         return Sampling(
             max_tokens,
@@ -144,7 +147,7 @@ class Intake:
             repetition_penalty=_given(body.repetition_penalty, defaults.repetition_penalty),
             logit_bias=body.logit_bias,
             min_tokens=body.min_tokens,
-            stop_tokens=frozenset(stops.union(body.stop_token_ids)),
+            stop_tokens=frozenset(stops),
             logprobs=logprobs,
             score_prompt=scored,
         )

@@ -1,0 +1,162 @@
+"""Starting and stopping."""
+
+import contextlib
+import ipaddress
+import json
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import uuid
+
+import psutil
+import pytest
+
+import disagg
+from tests.checkpoints import prompt, tiny
+from tests.live import Live, until
+
+SERVE = [sys.executable, "-m", "disagg", "serve"]
+
+
+@contextlib.contextmanager
+def launched(*arguments):
+    """Yields the command's process, and a function that lists all that it has started."""
+    mark = uuid.uuid4().hex
+
+    def descendants():
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                # Ray's workers overwrite their environment with their title, but keep our folder.
+                if process.cwd().endswith(mark):
+                    found.append(process)
+        return found
+
+    folder = tiny("llama").parent / mark
+    folder.mkdir()
+    command = [*SERVE, tiny("llama"), "--port", "0", *arguments]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen(command, cwd=folder, process_group=0, **pipes) as process:
+        try:
+            yield process, descendants
+        finally:
+            process.kill()
+
+
+def read_until(process, pattern):
+    return next(match for line in process.stdout if (match := re.search(pattern, line)))
+
+
+@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_lets_streams_finish_and_leaves_no_process(sent):
+    with launched() as (process, descendants):
+        server = Live(read_until(process, r"Serving at (\S+)\. ")[1], tiny("llama"))
+        assert {pid for w in server.workers().values() for pid in w["pids"]} < {
+            p.pid for p in descendants()
+        }
+        stream = server.stream(prompt(5), max_tokens=500, ignore_eos=True)
+        next(stream)
+        # A terminal sends Ctrl-C to the whole group.
+        (os.killpg if sent == signal.SIGINT else os.kill)(process.pid, sent)
+        assert len(list(stream)) == 499
+        assert process.wait() == 0
+        assert not descendants()
+        assert "Traceback" not in process.stdout.read()
+
+
+@pytest.mark.parametrize("stage", ["Starting Ray", "Loading "])
+def test_ctrl_c_while_starting_leaves_no_process(stage):
+    with launched() as (process, descendants):
+        read_until(process, stage)
+        until(lambda: len(descendants()) > 1)
+        os.killpg(process.pid, signal.SIGINT)
+        assert "Traceback" not in process.stdout.read()
+        process.wait()
+        assert not descendants()
+
+
+def test_killing_the_router_orphans_no_worker():
+    with launched() as (process, descendants):
+        read_until(process, "Serving at")
+        process.kill()
+        until(lambda: not descendants())
+
+
+def test_what_cannot_start_gets_one_line(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"architectures": ["BertModel"]}))
+    (tmp_path / "typo.yaml").write_text("prot: 1")
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        for arguments, cause in [
+            (["./nowhere"], "no model folder"),
+            (["nobody/nothing"], "the hub did not give it"),
+            ([tmp_path], "BertModel is not supported"),
+            ([tiny("llama"), "--port", str(busy.getsockname()[1])], "already in use"),
+            (["-c", tmp_path / "typo.yaml"], "nearest is port"),
+        ]:
+            command, offline = [*SERVE, "--port", "0", *arguments], {"HF_HUB_OFFLINE": "1"}
+            result = subprocess.run(
+                command, capture_output=True, text=True, env=os.environ | offline
+            )
+            (line,) = result.stderr.splitlines()
+            assert result.returncode == 1 and cause in line
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"dtype": "bfloat16"}, r"cannot be paired: dtype differs \(bfloat16, float32\)"),
+        ({"kv_cache_config": {"max_tokens": 10**12}}, "context worker 0: too little memory"),
+    ],
+)
+def test_workers_that_cannot_serve_are_refused_at_start(keys, message):
+    with (
+        pytest.raises(disagg.SetupError, match=message),
+        disagg.serve(tiny("llama"), port=0, config={"context_servers": keys}),
+    ):
+        pass
+
+
+def can_isolate():
+    tools = all(map(shutil.which, ["strace", "unshare", "ip"]))
+    return tools and subprocess.run(["unshare", "-n", "true"], capture_output=True).returncode == 0
+
+
+@pytest.mark.skipif(not can_isolate(), reason="needs strace, ip and the right to make namespaces")
+def test_a_server_stays_on_loopback_and_out_of_the_home_folder(tmp_path):
+    script = (
+        "import sys, disagg, httpx\n"
+        "with disagg.serve(sys.argv[1], port=0) as server:\n"
+        "    url = server.url + '/v1/completions'\n"
+        "    httpx.post(url, json={'prompt': 'a'}, trust_env=False).raise_for_status()\n"
+    )
+    log, home = tmp_path / "calls", tmp_path / "home"
+    home.mkdir()
+    # The namespace has no way out, so even a failure of this test reaches no one.
+    command = ["unshare", "-n", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
+    command += [
+        "strace",
+        "-f",
+        "--seccomp-bpf",
+        "-o",
+        log,
+        "-e",
+        "connect,bind,sendto,sendmsg,sendmmsg",
+    ]
+    environment = {k: v for k, v in os.environ.items() if k != "UCX_NET_DEVICES"} | {
+        "HOME": str(home)
+    }
+    subprocess.run(
+        [*command, sys.executable, "-c", script, tiny("llama")], env=environment, check=True
+    )
+    calls = re.findall(
+        r'(\w+)\(.*port=htons\((\d+)\).*?(?:inet_addr\(|AF_INET6, )"(.*?)"', log.read_text()
+    )
+    assert len(calls) > 10
+    for call, port, host in calls:
+        address = ipaddress.ip_address(host.removeprefix("::ffff:"))
+        assert address.is_loopback and port != "53", (call, host, port)
+    assert not list(home.iterdir())

@@ -1,0 +1,85 @@
+"""SmolLM2 through Ray actors and UCX, with the official client."""
+
+import pytest
+import torch
+import transformers
+
+from disagg import download
+from tests import checkpoints
+from tests.checkpoints import SMOLLM
+from tests.live import live
+from tests.rig import Rig
+
+MESSAGES = [{"role": "user", "content": "Name three rivers, and say where each of them ends."}]
+TEXT = "A heron stood in the shallows all morning, and the tide came slowly in around it. " * 6
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return transformers.AutoTokenizer.from_pretrained(download.find(SMOLLM))
+
+
+@pytest.fixture(scope="module", params=["async", "sync"])
+def server(request):
+    with live(SMOLLM, dtype="float32", transfer=request.param) as server:
+        yield server
+        server.drains()
+        assert not server.total("transfers_failed")
+
+
+def test_a_streamed_chat_gives_transformers_greedy_tokens(server, tokenizer):
+    prompt = tokenizer.apply_chat_template(MESSAGES, add_generation_prompt=True)["input_ids"]
+    model = checkpoints.reference(download.find(SMOLLM))
+    expected = model.generate(torch.tensor([prompt]), max_new_tokens=32, do_sample=False)
+    expected = expected[0, len(prompt) :].tolist()
+    before = server.workers()
+    *chunks, last = server.openai.chat.completions.create(
+        model=SMOLLM,
+        messages=MESSAGES,
+        max_tokens=32,
+        temperature=0,
+        logprobs=True,
+        stream=True,
+        stream_options={"include_usage": True},
+    )
+    text = "".join(chunk.choices[0].delta.content for chunk in chunks)
+    assert text == tokenizer.decode(expected, skip_special_tokens=True)
+    scores = [chunk.choices[0].logprobs.content[0].logprob for chunk in chunks]
+    checkpoints.assert_matches(download.find(SMOLLM), prompt, expected, scores)
+    assert (last.usage.prompt_tokens, last.usage.completion_tokens) == (len(prompt), len(expected))
+    server.drains()
+    context, generation = server.workers().values()
+    assert context["pids"] != generation["pids"]
+    assert context["tokens_computed"] - before["context-0"]["tokens_computed"] == len(prompt)
+    assert generation["bytes_received"] == context["bytes_sent"] > before["context-0"]["bytes_sent"]
+
+
+def test_echo_gives_the_prompts_log_probabilities(server, tokenizer):
+    tokens = tokenizer(TEXT * 3)["input_ids"]
+    expected = checkpoints.logprobs(download.find(SMOLLM), tokens)[
+        range(len(tokens) - 1), tokens[1:]
+    ]
+    (choice,) = server.openai.completions.create(
+        model=SMOLLM, prompt=TEXT * 3, echo=True, logprobs=1, max_tokens=0
+    ).choices
+    assert choice.text == TEXT * 3 == "".join(choice.logprobs.tokens)
+    assert choice.logprobs.token_logprobs[0] is None
+    assert choice.logprobs.token_logprobs[1:] == pytest.approx(expected.tolist(), abs=2e-3)
+    assert choice.logprobs.text_offset[:3] == [0, 1, 1 + len(choice.logprobs.tokens[1])]
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_sixteen_bits_err_at_most_twice_as_much_as_transformers_bfloat16(tokenizer, dtype):
+    folder, prompt = download.find(SMOLLM), tokenizer(TEXT)["input_ids"]
+    with Rig(folder, dtype=dtype, tokens_per_block=32) as rig:
+        ask = rig.answer(prompt, 64, temperature=1.0, score_prompt=True)
+    scores = ask.tokens()[0].prompt_scores + [token.score for token in ask.tokens()]
+    tokens = prompt + ask.outputs[0]
+    exact, theirs = (
+        checkpoints.logprobs(folder, tokens, precision)[range(len(scores)), tokens[1:]]
+        for precision in (torch.float32, torch.bfloat16)
+    )
+    ours = torch.tensor([score.logprob for score in scores])
+    print(dtype, "mean error", (ours - exact).abs().mean(), "theirs", (theirs - exact).abs().mean())
+    assert (ours - exact).abs().mean() <= 2 * (theirs - exact).abs().mean()
+    assert (ours - exact).abs().max() <= 2 * (theirs - exact).abs().max()
