@@ -19,7 +19,7 @@ ROUNDS = 3
 
 async def mixed(server: httpx.AsyncClient) -> tuple[list[Stream], list[Stream]]:
     """Four long answers, while a long prompt arrives after 1 s and then every 4 s."""
-    answers = asyncio.ensure_future(batch(server, [fresh(32) for _ in range(4)], 300))
+    answers = asyncio.gather(*(stream(server, fresh(32), 300) for _ in range(4)))
     prompts, pause_s = [], 1
     while not (await asyncio.wait([answers], timeout=pause_s))[0]:
         prompts.append(asyncio.ensure_future(stream(server, fresh(1024), 8)))

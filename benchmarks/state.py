@@ -99,7 +99,7 @@ async def rebalancing(folder: str) -> None:
                     streams = await batch(
                         server, [fresh(length, VOCABULARY) for _ in range(24)], 256
                     )
-                    # From a stream's second token to its last, it runs on the generation worker.
+                    # From its second token on, a stream runs on the generation worker.
                     spans = [(s.arrivals_s[1], s.arrivals_s[-1]) for s in streams]
                     most = max(sum(a <= at < b for a, b in spans) for at, _ in spans)
                     print(

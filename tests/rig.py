@@ -1,4 +1,4 @@
-"""Real engines, models, UCX and dispatcher in one process, with the messages in the test's hands."""
+"""Real engines, models, UCX and dispatcher in one process, with messages in the test's hands."""
 
 import dataclasses
 import functools

@@ -85,6 +85,7 @@ def assemble(
     )
     runner = Runner(decoder, arena, host, emit, use_threads)
     runner.warm_up()
+    cpu.keep_freed_memory()
     peer = protocol.Peer(uuid.uuid4().hex[:12], address, sizes.max_seq_len)
     engine = Engine(protocol.WorkerInfo(peer, fingerprint, (os.getpid(),)), layout, sizes, settings)
     return Replica(engine, runner, Transport(arena.address, arena.size, layout, emit))

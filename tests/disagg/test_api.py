@@ -214,8 +214,15 @@ def test_a_bad_request_gets_a_400_that_names_the_field(server, body, param, stre
 
 @pytest.mark.parametrize(
     ("content", "status"),
-    [(b"", 400), (b"[]", 400), (b"\xff", 400), (b"[" * 10**5, 400), (b'{"prompt": "\\ud800"}', 400)]
-    + [(b'{"prompt": "a", "top_p": NaN}', 400), (b" " * (17 << 20), 413)],
+    [
+        (b"", 400),
+        (b"[]", 400),
+        (b"\xff", 400),
+        (b"[" * 10**5, 400),
+        (b'{"prompt": "\\ud800"}', 400),
+        (b'{"prompt": "a", "top_p": NaN}', 400),
+        (b" " * (17 << 20), 413),
+    ],
     ids=lambda value: str(value)[:20],
 )
 def test_a_bad_body_is_refused(server, content, status):

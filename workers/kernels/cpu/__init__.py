@@ -6,7 +6,7 @@ does not depend on the rows beside it, so batching and chunking change no bit of
 
 from workers.kernels.cpu.attention import attend, rotate_and_store
 from workers.kernels.cpu.elementwise import activate, add_norm, norm_heads
-from workers.kernels.cpu.jit import use_threads
+from workers.kernels.cpu.jit import keep_freed_memory, use_threads
 from workers.kernels.cpu.mamba import convolve, scan
 from workers.kernels.cpu.matmul import embed, linear, pack
 
@@ -16,6 +16,7 @@ __all__ = [
     "attend",
     "convolve",
     "embed",
+    "keep_freed_memory",
     "linear",
     "norm_heads",
     "pack",

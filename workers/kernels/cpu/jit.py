@@ -1,5 +1,6 @@
 """How the CPU kernels are compiled, cached and threaded."""
 
+import ctypes
 import hashlib
 from collections.abc import Callable
 from pathlib import Path
@@ -48,3 +49,10 @@ def use_threads(count: int) -> None:
     # torch has a thread pool of its own, whose idle threads would spin on the same cores.
     torch.set_num_threads(1)
     numba.set_num_threads(min(count, numba.config.NUMBA_NUM_THREADS))
+
+
+def keep_freed_memory() -> None:
+    """By default glibc hands each large activation back, and the next step faults it in again."""
+    trim_threshold, mmap_threshold = -1, -3
+    ctypes.CDLL(None).mallopt(trim_threshold, 128 << 20)
+    ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)

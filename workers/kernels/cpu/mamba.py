@@ -14,7 +14,7 @@ from torch import Tensor
 from workers.kernels import Spans, Ssm
 from workers.kernels.cpu.elementwise import sigmoid
 from workers.kernels.cpu.jit import Array, Kernel, kernel
-from workers.kernels.cpu.simd import pointer
+from workers.kernels.cpu.simd import pointer, registers
 
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor, states: Tensor, spans: Spans) -> Tensor:
@@ -88,7 +88,7 @@ def _scanner(size: int, dim: int) -> Kernel:
         for head in prange(heads):
             first = np.int64(head) * dim
             b_at = heads * dim + np.int64(head) // (heads // groups) * size
-            inputs, y = np.empty(dim, np.float32), np.empty(dim, np.float32)
+            inputs, y = registers(dim), registers(dim)
             for span in range(len(slots)):
                 state = carray(pointer(slots[span] + 4 * size * first), (size, dim))
                 for n in range(0 if positions[starts[span]] else size):

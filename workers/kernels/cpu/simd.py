@@ -221,3 +221,15 @@ def pointer(_: Any, address: Any) -> Any:
         return b.inttoptr(values[0], _F32.as_pointer())
 
     return types.CPointer(types.float32)(types.int64), generate
+
+
+@intrinsic(prefer_literal=True)
+def registers(_: Any, count: Any) -> Any:
+    """Room for a constant number of float32 that nothing aliases, so they can stay in registers."""
+
+    def generate(context: Any, b: Any, signature: Any, values: Any) -> Any:
+        room = cgutils.alloca_once(b, ir.ArrayType(_F32, count.literal_value))
+        room.align = _LINE_BYTES
+        return b.bitcast(room, _F32.as_pointer())
+
+    return types.CPointer(types.float32)(count), generate
