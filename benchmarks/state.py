@@ -84,7 +84,8 @@ async def hybrid(folder: str) -> None:
                 step = statistics.mean(streams[-1].gaps_s[:32])
                 their_prefill, their_step = map(min, *map(transformers_times, peers))
                 print(
-                    f"  512-token prefill {prefill * 1e3:.0f} ms against {their_prefill * 1e3:.0f}, "
+                    f"  512-token prefill {prefill * 1e3:.0f} ms "
+                    f"against {their_prefill * 1e3:.0f}, "
                     f"batch-8 step {step * 1e3:.0f} ms against {their_step * 1e3:.0f}"
                 )
 
@@ -99,7 +100,7 @@ async def rebalancing(folder: str) -> None:
                     streams = await batch(
                         server, [fresh(length, VOCABULARY) for _ in range(24)], 256
                     )
-                    # From its second token on, a stream runs on the generation worker.
+                    # From its second token on, a stream is decoding.
                     spans = [(s.arrivals_s[1], s.arrivals_s[-1]) for s in streams]
                     most = max(sum(a <= at < b for a, b in spans) for at, _ in spans)
                     print(

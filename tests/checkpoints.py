@@ -43,6 +43,13 @@ FAMILIES = {
     "mistral": {"sliding_window": WINDOW},
     "qwen2": {"tie_word_embeddings": True},
     "qwen3": {},
+    "qwen3_moe": {
+        "num_experts": 6,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 24,
+        "norm_topk_prob": True,
+        "mlp_only_layers": [1],
+    },
     "gemma3_text": {
         "sliding_window": WINDOW,
         "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],

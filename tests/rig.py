@@ -2,8 +2,12 @@
 
 import dataclasses
 import functools
+import itertools
 import queue
 import time
+from concurrent.futures import ThreadPoolExecutor
+
+import torch.distributed
 
 from router.dispatcher import Dispatcher, Job
 from router.errors import ApiError
@@ -12,8 +16,11 @@ from router.settings import RouterSettings
 from tests import checkpoints
 from workers import protocol
 from workers.assemble import Allowance, assemble
+from workers.engine.loop import Engine
 from workers.models.catalog import identify
-from workers.protocol import Post, Report, Role, Sampling
+from workers.parallel.collectives import Collectives
+from workers.parallel.place import Place
+from workers.protocol import Peer, Post, Report, Role, Sampling, WorkerInfo
 from workers.settings import WorkerSettings
 
 BLOCK = 8
@@ -21,7 +28,19 @@ DEFAULTS = {"dtype": "float32", "tokens_per_block": BLOCK, "cache_tokens": 1024}
 DEFAULTS |= {"max_num_tokens": 32, "max_batch_size": 8}
 _STUCK_S = 60
 
-_identify = functools.cache(identify)
+
+def load(folder, settings, emit=lambda event: None, memory_bytes=8 << 30):
+    """A worker's ranks, joined by gloo as they would be in processes of their own."""
+    model, store = identify(folder), torch.distributed.HashStore()
+
+    def rank(number):
+        place = Place(number, settings, len(model.architecture.sublayers))
+        return assemble(
+            model, Collectives(place, store, "127.0.0.1"), Allowance(1, memory_bytes), emit
+        )
+
+    with ThreadPoolExecutor(settings.ranks) as pool:
+        return list(pool.map(rank, range(settings.ranks)))
 
 
 @dataclasses.dataclass
@@ -50,19 +69,17 @@ class Rig:
         self.trace = []  # (role, command or event), in order
         self.skew_s = 0.0
         self.dispatcher = Dispatcher(Roster(RouterSettings()))
-        self.replicas, self.members = {}, {}
+        self.engines, self.ranks = {}, {}
         self._events = queue.SimpleQueue()
         self._asks = []
         roles = {Role.CONTEXT: context, Role.GENERATION: generation}
         for role in [Role.GENERATION] if aggregated else roles:
             settings = WorkerSettings(**DEFAULTS | both | dict(roles[role]))
-            emit = functools.partial(self._emit, role)
-            replica = assemble(_identify(folder), settings, Allowance(1, 8 << 30), role, emit)
-            self.replicas[role] = replica
-            self.members[role] = Member(role, 0, replica.engine.info)
-            self.dispatcher.roster.members[replica.engine.info.peer.incarnation] = self.members[
-                role
-            ]
+            self.ranks[role] = ranks = load(folder, settings, functools.partial(self._emit, role))
+            first = ranks[0]
+            info = WorkerInfo(Peer(role, role, first.sizes.max_seq_len), first.fingerprint, ())
+            self.engines[role] = Engine(info, first.layout, first.sizes, settings)
+            self.dispatcher.roster.members[role] = Member(role, 0, info)
 
     def __enter__(self):
         return self
@@ -72,8 +89,8 @@ class Rig:
             if failure is None:
                 self.drain()
         finally:
-            for replica in self.replicas.values():
-                replica.close()
+            for rank in itertools.chain(*self.ranks.values()):
+                rank.close()
 
     def ask(self, prompt, max_tokens=8, n=1, **sampling):
         ask = Ask(prompt)
@@ -92,7 +109,7 @@ class Rig:
         self.dispatcher.cancel(ask.job, range(ask.job.n))
 
     def status(self, role):
-        return self.replicas[Role(role)].engine.status()
+        return self.engines[role].status()
 
     def seen(self, role, kind):
         return [item for who, item in self.trace if who == role and isinstance(item, kind)]
@@ -112,7 +129,7 @@ class Rig:
 
     def skip(self, seconds):
         self.skew_s += seconds
-        for role in self.replicas:
+        for role in self.engines:
             self._turn(role, [])
 
     def finish(self):
@@ -122,7 +139,7 @@ class Rig:
         """With no further request, every block, slot and transfer is released."""
 
         def idle():
-            statuses = map(self.status, self.replicas)
+            statuses = map(self.status, self.engines)
             return self._events.empty() and not any(
                 s.running or s.waiting or s.blocks_in_use or s.slots_in_use or s.transfers_in_flight
                 for s in statuses
@@ -130,8 +147,9 @@ class Rig:
 
         self.finish()
         self.run(idle)
-        for replica in self.replicas.values():
-            replica.engine.cache.store.check()
+        for engine in self.engines.values():
+            for store in engine.cache.stores:
+                store.check()
 
     def run(self, until):
         while True:
@@ -143,7 +161,7 @@ class Rig:
             try:
                 role, event = self._events.get(timeout=_STUCK_S)
             except queue.Empty:
-                raise AssertionError(f"stuck: {list(map(self.status, self.replicas))}") from None
+                raise AssertionError(f"stuck: {list(map(self.status, self.engines))}") from None
             if isinstance(event, BaseException):
                 raise event
             if self.hold(role, event):
@@ -159,8 +177,7 @@ class Rig:
         self._emit(Role(post.peer.address), message)
 
     def _turn(self, role, events):
-        replica = self.replicas[role]
-        commands = replica.engine.turn(events, time.monotonic() + self.skew_s)
+        commands = self.engines[role].turn(events, time.monotonic() + self.skew_s)
         self.trace += [(role, item) for item in events + commands]
         for command in commands:
             match command:
@@ -169,4 +186,5 @@ class Rig:
                 case Post():
                     self._post(command)
                 case _:
-                    replica.submit(command)
+                    for rank in self.ranks[role]:
+                        rank.submit(command)

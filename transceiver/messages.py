@@ -25,13 +25,17 @@ class Fingerprint(Struct, frozen=True):
         return None
 
 
-class Endpoint(Struct, frozen=True):
-    """How to write into an arena. A name is never used twice, so it cannot outlive its agent."""
+class Port(Struct, frozen=True):
+    """How to write into a rank's arena. A name is never used twice, so it dies with its agent."""
 
     name: str
     metadata: bytes
     address: int
     layout: Layout
+
+
+# The ranks that together hold a sequence's state.
+Endpoint = tuple[Port, ...]
 
 
 class Grant(Struct, frozen=True):
@@ -44,6 +48,7 @@ class Grant(Struct, frozen=True):
 
 
 class Progress(Enum):
+    QUEUED = "queued"  # a sign of life, repeated until the next stage
     SENDING = "sending"  # every write is posted; repeated as they land
     DONE = "done"  # everything has landed
     FAILED = "failed"  # do not wait any longer, but a write may still land
@@ -51,7 +56,7 @@ class Progress(Enum):
 
 
 class Notice(Struct, frozen=True):
-    """From sender to receiver. Each grant is answered by exactly one DONE or STOPPED."""
+    """From sender to receiver. DONE and STOPPED end a transfer."""
 
     transfer: str
     progress: Progress
@@ -60,9 +65,11 @@ class Notice(Struct, frozen=True):
 
 
 class Write(Struct, frozen=True, tag=True):
-    """Asks the transport to copy pages of one group. Answered by one `Written`."""
+    """Asks the transport to copy pages of one group. Every rank answers with one `Written`."""
 
+    number: int
     transfer: str
+    lane: int  # the cache that the sources are in; only attention data parallel has several
     endpoint: Endpoint
     group: int
     sources: list[int]
@@ -70,6 +77,7 @@ class Write(Struct, frozen=True, tag=True):
 
 
 class Written(Struct, frozen=True, tag=True):
+    number: int
     transfer: str
     sent_bytes: int
     error: str = ""
@@ -80,6 +88,7 @@ class Reopen(Struct, frozen=True, tag=True):
 
 
 class Opened(Struct, frozen=True, tag=True):
-    """Writes to any earlier endpoint can no longer arrive over the network."""
+    """Writes to any earlier port of this rank can no longer arrive over the network."""
 
-    endpoint: Endpoint
+    lane: int
+    port: Port

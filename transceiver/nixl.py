@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from transceiver.layout import Integers
-from transceiver.messages import Endpoint
+from transceiver.messages import Port
 
 # How long the progress thread sleeps when no event wakes it. At zero it takes a whole core.
 _PROGRESS_DELAY_US = 10_000
@@ -50,7 +50,7 @@ class Agent:
     def metadata(self) -> bytes:
         return self._agent.getLocalMD()
 
-    def write(self, peer: Endpoint, pieces: Integers) -> int:
+    def write(self, peer: Port, pieces: Integers) -> int:
         """Start to copy rows of (our offset, their offset, bytes). Returns a handle."""
         ours = self._ranges(pieces[:, 0] + self._address, pieces[:, 2])
         theirs = self._ranges(pieces[:, 1] + peer.address, pieces[:, 2])

@@ -7,7 +7,7 @@ says that it has stopped or, if it is dead, until our agent has been replaced. N
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from transceiver.messages import Endpoint, Notice, Progress
+from transceiver.messages import Notice, Progress
 
 
 class Verdict(Enum):
@@ -44,7 +44,7 @@ class Receiver:
 
     def __init__(self, timeout_s: float) -> None:
         self.outcomes: list[Outcome] = []
-        self.endpoint: Endpoint | None = None  # None while the agent is being made
+        self.is_open = False  # Nothing may be granted while our agents are being made.
         self.received_bytes = 0
         self._timeout_s = timeout_s
         self._receives: dict[str, _Receive] = {}
@@ -87,13 +87,13 @@ class Receiver:
             self._fail(transfer, "the context worker is gone")
             self._move(transfer, _State.ORPHANED)
         # If it is being replaced already, the sender never knew the new one.
-        replace = bool(orphans) and self.endpoint is not None
+        replace = bool(orphans) and self.is_open
         if replace:
-            self.endpoint = None
+            self.is_open = False
         return replace
 
-    def opened(self, endpoint: Endpoint) -> None:
-        self.endpoint = endpoint
+    def opened(self) -> None:
+        self.is_open = True
         for transfer, receive in list(self._receives.items()):
             if receive.state is _State.ORPHANED:
                 self._end(transfer, Verdict.CLEARED)

@@ -1,5 +1,6 @@
 """The sending end: which pages to write when, and when the source may let go of them."""
 
+import itertools
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ _WRITE_BYTES = 64 << 20
 class _Send:
     grant: Grant
     unsent: list[deque[int]]  # for each group, the positions not yet written
+    lane: int = 0
     writes: int = 0
     sent_bytes: int = 0
     posted_all: bool = False
@@ -39,6 +41,7 @@ class Sender:
         self._layout = layout
         self._streaming = streaming
         self._timeout_s = timeout_s
+        self._numbers = itertools.count()
         self._sends: dict[str, _Send] = {}
         self._links: dict[str, _Link] = {}
 
@@ -46,12 +49,19 @@ class Sender:
         self._sends[grant.transfer] = _Send(grant, [deque(sorted(p)) for p in grant.pages])
 
     def offer(
-        self, transfer: str, tables: Sequence[Sequence[int]], tokens: int, last: bool, now: float
+        self,
+        transfer: str,
+        lane: int,
+        tables: Sequence[Sequence[int]],
+        tokens: int,
+        last: bool,
+        now: float,
     ) -> None:
         """The state of the first `tokens` is in memory. Write what is granted and final."""
         send = self._sends.get(transfer)
         if send is None or send.called_off or not (last or self._streaming):
             return
+        send.lane = lane
         for index, (group, unsent) in enumerate(zip(self._layout.groups, send.unsent, strict=True)):
             full_blocks = 0 if group.recurrent else tokens // self._layout.block_tokens
             ready = []
@@ -73,11 +83,11 @@ class Sender:
         send.writes -= 1
         send.sent_bytes += event.sent_bytes
         self.sent_bytes += event.sent_bytes
-        link = self._links[send.grant.endpoint.name]
+        link = self._links[send.grant.endpoint[0].name]
         link.writes -= 1
         link.moved_s = now
         if not link.writes:
-            del self._links[send.grant.endpoint.name]
+            del self._links[send.grant.endpoint[0].name]
         if event.error:
             self.call_off(event.transfer, event.error)
         else:
@@ -107,7 +117,7 @@ class Sender:
 
     def _deadline(self, send: _Send) -> float:
         # A write that queues behind others to the same peer is not late while they move.
-        return self._links[send.grant.endpoint.name].moved_s + self._timeout_s
+        return self._links[send.grant.endpoint[0].name].moved_s + self._timeout_s
 
     def _post(
         self, send: _Send, group: int, table: Sequence[int], positions: list[int], now: float
@@ -115,9 +125,19 @@ class Sender:
         grant = send.grant
         sources = [table[position] for position in positions]
         targets = [grant.pages[group][position] for position in positions]
-        self.writes.append(Write(grant.transfer, grant.endpoint, group, sources, targets))
+        self.writes.append(
+            Write(
+                next(self._numbers),
+                grant.transfer,
+                send.lane,
+                grant.endpoint,
+                group,
+                sources,
+                targets,
+            )
+        )
         send.writes += 1
-        self._links.setdefault(grant.endpoint.name, _Link(now)).writes += 1
+        self._links.setdefault(grant.endpoint[0].name, _Link(now)).writes += 1
 
     def _report(self, send: _Send) -> None:
         transfer = send.grant.transfer

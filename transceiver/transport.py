@@ -4,21 +4,22 @@ import queue
 import threading
 import uuid
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from transceiver.layout import Layout
-from transceiver.messages import Endpoint, Opened, Reopen, Write, Written
+from transceiver.messages import Opened, Port, Reopen, Write, Written
 from transceiver.nixl import Agent, TransportError
 from transceiver.plan import plan
 
 _POLL_S = 0.0005
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class _Posted:
     write: Write
-    handle: int
-    size: int
+    handles: dict[int, int] = field(default_factory=dict)  # with the bytes of each
+    sent_bytes: int = 0
+    error: str = ""
 
 
 class Transport:
@@ -29,9 +30,11 @@ class Transport:
         address: int,
         size: int,
         layout: Layout,
+        lane: int,
         emit: Callable[[Written | Opened | Exception], None],
     ) -> None:
         self._address, self._size, self._layout, self._emit = address, size, layout, emit
+        self._lane = lane
         self._commands: queue.SimpleQueue[Write | Reopen | None] = queue.SimpleQueue()
         self._posted: list[_Posted] = []
         self._agent = self._open()
@@ -70,30 +73,37 @@ class Transport:
     def _open(self) -> Agent:
         name = uuid.uuid4().hex
         agent = Agent(name, self._address, self._size)
-        self._emit(Opened(Endpoint(name, agent.metadata(), self._address, self._layout)))
+        self._emit(Opened(self._lane, Port(name, agent.metadata(), self._address, self._layout)))
         return agent
 
     def _shut(self) -> None:
         self._agent.close()
         for posted in self._posted:
-            self._emit(Written(posted.write.transfer, 0, "the sender's agent was closed"))
+            posted.handles, posted.error = {}, "the sender's agent was closed"
+            self._reap(posted)
         self._posted = []
 
     def _post(self, write: Write) -> None:
-        target = write.endpoint.layout
-        pieces = plan(self._layout, target, write.group, write.sources, write.targets)
-        try:
-            handle = self._agent.write(write.endpoint, pieces)
-        except TransportError as error:
-            self._emit(Written(write.transfer, 0, str(error)))
-        else:
-            self._posted.append(_Posted(write, handle, int(pieces[:, 2].sum())))
+        posted = _Posted(write)
+        self._posted.append(posted)
+        for port in write.endpoint if write.lane == self._lane else ():
+            pieces = plan(self._layout, port.layout, write.group, write.sources, write.targets)
+            try:
+                if len(pieces):
+                    posted.handles[self._agent.write(port, pieces)] = int(pieces[:, 2].sum())
+            except TransportError as error:
+                posted.error = str(error)
 
     def _reap(self, posted: _Posted) -> bool:
-        try:
-            if not self._agent.landed(posted.handle):
-                return False
-            self._emit(Written(posted.write.transfer, posted.size))
-        except TransportError as error:
-            self._emit(Written(posted.write.transfer, 0, str(error)))
-        return True
+        """Report a write if all its parts have ended, well or badly."""
+        for handle in list(posted.handles):
+            try:
+                if self._agent.landed(handle):
+                    posted.sent_bytes += posted.handles.pop(handle)
+            except TransportError as error:
+                del posted.handles[handle]
+                posted.error = str(error)
+        if not posted.handles:
+            write = posted.write
+            self._emit(Written(write.number, write.transfer, posted.sent_bytes, posted.error))
+        return not posted.handles

@@ -13,7 +13,7 @@ from transceiver.layout import Integers, Layout
 class Arena:
     def __init__(self, layout: Layout, extents: int) -> None:
         self.layout = layout
-        self.size = max(1, extents) * layout.extent_bytes
+        self.size = max(mmap.PAGESIZE, extents * layout.extent_bytes)
         # The system backs a page only once it is written, so an unused cache costs nothing.
         memory = mmap.mmap(-1, self.size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         self._bytes = torch.frombuffer(memory, dtype=torch.uint8)
@@ -32,9 +32,7 @@ class Arena:
         self, group: int, layer: int, part: int, dtype: torch.dtype, shape: tuple[int, ...]
     ) -> Tensor:
         """One layer's array that starts at `part`, in every place where a page could lie."""
-        layout, state = self.layout, self.layout.groups[group]
-        sizes = [part.heads * part.head_bytes for part in state.parts]
-        offset = state.layers.index(layer) * sum(sizes) + sum(sizes[:part])
+        layout, offset = self.layout, self.layout.within_page(group, layer, part)
         places = (self.size - layout.page_bytes[group]) // layout.alignment + 1
         strides = torch.empty(shape, device="meta").stride()
         return self._bytes.view(dtype).as_strided(

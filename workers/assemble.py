@@ -1,11 +1,9 @@
-"""Loads a model and builds an engine, with the runner and the transport that work for it."""
+"""Loads one rank of a worker: its share of the model, its arenas, its runner and its transport."""
 
 import hashlib
 import os
-import uuid
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -14,8 +12,8 @@ from transceiver.messages import Fingerprint, Reopen, Write
 from transceiver.transport import Transport
 from workers import protocol
 from workers.arena import Arena
-from workers.cache.sizing import Sizes, largest_quota, size_pools
-from workers.engine.loop import Engine, Event, Work
+from workers.cache.sizing import Sizes, size_pools
+from workers.engine.loop import RankEvent, Work
 from workers.engine.runner import Runner
 from workers.kernels import cpu
 from workers.models import state
@@ -23,25 +21,26 @@ from workers.models.catalog import Model
 from workers.models.checkpoint import Checkpoint
 from workers.models.decoder import Decoder
 from workers.models.loader import Loader
-from workers.settings import SetupError, WorkerSettings
-
-# What a worker needs besides weights and pools: the interpreter, torch, and a step's activations.
-_RUNTIME_BYTES = 512 << 20
-# A CPU's memory is shared with everything else on the machine, so by default we take little.
-_CACHE_SHARE = 1 / 32
+from workers.parallel.collectives import Collectives
+from workers.quota import Budget
+from workers.settings import SetupError
 
 
 @dataclass(frozen=True)
 class Allowance:
-    """A worker's share of its machine."""
+    """A rank's share of its machine."""
 
     threads: int
     memory_bytes: int
+    gpu_share: float = 1.0  # of the one GPU that it sees
 
 
 @dataclass(frozen=True)
-class Replica:
-    engine: Engine
+class Rank:
+    layout: Layout
+    sizes: Sizes
+    fingerprint: Fingerprint
+    weight_bytes: int
     runner: Runner
     transport: Transport
 
@@ -58,71 +57,49 @@ class Replica:
 
 def assemble(
     model: Model,
-    settings: WorkerSettings,
+    ranks: Collectives,
     allowance: Allowance,
-    address: str,
-    emit: Callable[[Event | BaseException], None],
-) -> Replica:
-    """`emit` is called from other threads, with what must be passed to the engine."""
+    emit: Callable[[RankEvent | BaseException], None],
+) -> Rank:
+    """Every rank calls this at once. `emit` is called from other threads, as work ends."""
+    place, settings, trained = ranks.place, ranks.place.settings, model.architecture.max_positions
+    longest = settings.max_seq_len or trained
+    if longest > trained:
+        raise SetupError(f"max_seq_len is {longest}, but this model takes at most {trained}.")
     dtype_name = model.dtype if settings.dtype == "auto" else settings.dtype
     dtype: torch.dtype = getattr(torch, dtype_name)
     checkpoint = Checkpoint(model.folder, model.architecture.trunk)
-    layout = state.layout(model.architecture, dtype, settings.tokens_per_block)
-    weight_bytes = checkpoint.parameters * dtype.itemsize
-    sizes = _fit(model, layout, settings, weight_bytes, allowance.memory_bytes)
-    arena, host = Arena(layout, sizes.arena_extents), Arena(layout, sum(sizes.host_extents))
+    layout = state.layout(model.architecture, dtype, settings.tokens_per_block, place.shard)
+    # An even share of the weights is the least that a rank needs: refuse before loading that.
+    even_share = checkpoint.parameters * dtype.itemsize // settings.ranks
+    budget = Budget(layout, settings, longest, allowance.memory_bytes, even_share)
+    budget.accept(ranks.least(budget.propose()))
 
-    use_threads = partial(cpu.use_threads, allowance.threads)
+    def use_threads() -> None:
+        cpu.use_threads(min(allowance.threads, len(os.sched_getaffinity(0))))
+
     use_threads()
-    decoder = Decoder(Loader(model.architecture, checkpoint, cpu, dtype), arena)
+    loader = Loader(model.architecture, checkpoint, cpu, dtype, place)
+    decoder = Decoder(loader, ranks)
+    checkpoint.check_all_read(ranks.anywhere)
+    budget = replace(budget, weight_bytes=loader.matrix_bytes)
+    sizes = size_pools(layout, settings, budget.accept(ranks.least(budget.propose())), longest)
+    arena, host = Arena(layout, sizes.arena_extents), Arena(layout, sum(sizes.host_extents))
+    decoder.bind(arena)
+    runner = Runner(decoder, arena, host, ranks, emit, use_threads)
+    runner.warm_up()
+    cpu.keep_freed_memory()
     fingerprint = Fingerprint(
         protocol.VERSION,
         dtype_name,
         settings.tokens_per_block,
-        weights=_digest(f"{checkpoint.finish()} {model.architecture}".encode()),
-        tokenizer=_digest(*(p.read_bytes() for p in sorted(model.folder.glob("tokenizer*")))),
+        weights=_digest(f"{checkpoint.digest()} {model.architecture}".encode()),
+        tokenizer=_digest(*(p.read_bytes() for p in sorted(model.folder.glob("tokenizer*.*")))),
         state=layout.groups,
     )
-    runner = Runner(decoder, arena, host, emit, use_threads)
-    runner.warm_up()
-    cpu.keep_freed_memory()
-    peer = protocol.Peer(uuid.uuid4().hex[:12], address, sizes.max_seq_len)
-    engine = Engine(protocol.WorkerInfo(peer, fingerprint, (os.getpid(),)), layout, sizes, settings)
-    return Replica(engine, runner, Transport(arena.address, arena.size, layout, emit))
+    transport = Transport(arena.address, arena.size, layout, place.lane, emit)
+    return Rank(layout, sizes, fingerprint, loader.matrix_bytes, runner, transport)
 
 
 def _digest(*contents: bytes) -> str:
     return hashlib.sha256(b"".join(contents)).hexdigest()[:16]
-
-
-def _fit(
-    model: Model, layout: Layout, settings: WorkerSettings, weight_bytes: int, memory_bytes: int
-) -> Sizes:
-    """Size the pools to the settings or, where they are silent, to the memory."""
-    trained = model.architecture.max_positions
-    longest = settings.max_seq_len or trained
-    if longest > trained:
-        raise SetupError(f"max_seq_len is {longest}, but this model takes at most {trained}.")
-    room = memory_bytes - weight_bytes - settings.host_cache_bytes - _RUNTIME_BYTES
-    quota = settings.cache_tokens
-    if quota is None:
-        fit = partial(largest_quota, layout, settings, most=longest * settings.max_batch_size)
-        one_request = min(longest, fit(room if settings.max_seq_len else room // 2))
-        quota = max(fit(int(room * _CACHE_SHARE)), one_request, layout.block_tokens)
-    sizes = size_pools(layout, settings, quota, longest)
-    cache_bytes = sizes.arena_extents * layout.extent_bytes
-    if cache_bytes > room:
-        fits = largest_quota(layout, settings, room, quota)
-        slots = any(group.recurrent for group in layout.groups)
-        advice = "Lower max_batch_size" if slots else "Free some memory"
-        advice = f"Set kv_cache_config.max_tokens to at most {fits}" if fits else advice
-        raise SetupError(
-            f"too little memory: a worker's share is {_gib(memory_bytes)}, and it needs "
-            f"{_gib(weight_bytes)} for weights, {_gib(cache_bytes + settings.host_cache_bytes)} "
-            f"for cache and {_gib(_RUNTIME_BYTES)} to run. {advice}, or start fewer workers."
-        )
-    return sizes
-
-
-def _gib(size: int) -> str:
-    return f"{size / 2**30:.2f} GiB"

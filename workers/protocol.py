@@ -35,6 +35,7 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     stop_tokens: frozenset[int] = frozenset()
     logprobs: int | None = None  # how many alternatives to report; None reports nothing
     score_prompt: bool = False
+    grammar: str | None = None  # in llguidance's format; the output must follow it
 
 
 class Request(Struct, frozen=True):

@@ -1,6 +1,6 @@
 """What can be chosen about a worker."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 
 
@@ -14,7 +14,17 @@ class TransferMode(StrEnum):
 
 
 @dataclass(frozen=True)
+class Graphs:
+    """Which decoding batches get a CUDA graph."""
+
+    batch_sizes: tuple[int, ...] = ()  # none: choose them, up to `max_batch_size`
+    max_batch_size: int = 0  # zero: the worker's
+    padding: bool = True  # whether a batch may use the graph of a larger one
+
+
+@dataclass(frozen=True)
 class WorkerSettings:
+    device: str = "cpu"
     dtype: str = "auto"
     max_batch_size: int = 64
     max_num_tokens: int = 256
@@ -27,3 +37,18 @@ class WorkerSettings:
     rebalance: bool = False
     transfer_mode: TransferMode = TransferMode.ASYNC
     transfer_timeout_s: float = 60.0
+    tensor_parallel: int = 1
+    pipeline_parallel: int = 1
+    attention_dp: bool = False
+    graphs: Graphs | None = field(default_factory=Graphs)
+    gpu_memory_fraction: float = 0.9
+    fabric_memory: bool | None = None  # None takes it where there is any
+
+    @property
+    def ranks(self) -> int:
+        return self.tensor_parallel * self.pipeline_parallel
+
+    @property
+    def lanes(self) -> int:
+        """How many separate caches the worker has."""
+        return self.tensor_parallel if self.attention_dp else 1

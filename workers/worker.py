@@ -1,11 +1,18 @@
 """A worker's process: the engine, joined to sockets and a clock."""
 
+import os
 import time
+import uuid
+
+from torch._C._distributed_c10d import HashStore
 
 from workers.assemble import Allowance, assemble
+from workers.engine.loop import Engine
 from workers.mailbox import Mailbox
 from workers.models.catalog import Model
-from workers.protocol import PeerGone, Post, Report
+from workers.parallel.collectives import Collectives
+from workers.parallel.place import Place
+from workers.protocol import Peer, PeerGone, Post, Report, WorkerInfo
 from workers.settings import WorkerSettings
 
 
@@ -14,12 +21,17 @@ class Worker:
         self, model: Model, settings: WorkerSettings, allowance: Allowance, host: str
     ) -> None:
         self._mailbox = mailbox = Mailbox(host)
-        self._replica = assemble(model, settings, allowance, mailbox.address, mailbox.emit)
-        self.info = self._replica.engine.info
+        ranks = Collectives(
+            Place(0, settings, len(model.architecture.sublayers)), HashStore(), host
+        )
+        self._replica = rank = assemble(model, ranks, allowance, mailbox.emit)
+        peer = Peer(uuid.uuid4().hex, mailbox.address, rank.sizes.max_seq_len)
+        self.info = WorkerInfo(peer, rank.fingerprint, (os.getpid(),))
+        self._engine = Engine(self.info, rank.layout, rank.sizes, settings)
 
     def run(self, router: str) -> None:
         """Serve until the process ends. An error anywhere in the worker is raised here."""
-        engine, mailbox = self._replica.engine, self._mailbox
+        engine, mailbox = self._engine, self._mailbox
         try:
             while True:
                 deadline = engine.next_deadline()

@@ -23,14 +23,16 @@ class End:
     def __init__(self):
         self.pages = np.zeros((PAGES, PAGE), np.uint8)
         self.events = queue.SimpleQueue()
-        self.transport = Transport(self.pages.ctypes.data, self.pages.size, LAYOUT, self.events.put)
-        self.endpoint = self.next().endpoint
+        self.transport = Transport(
+            self.pages.ctypes.data, self.pages.size, LAYOUT, 0, self.events.put
+        )
+        self.endpoint = self.next().port
 
     def next(self):
         return self.events.get(timeout=60)
 
     def write(self, endpoint, sources, targets):
-        self.transport.submit(Write("t", endpoint, 0, list(sources), list(targets)))
+        self.transport.submit(Write(0, "t", 0, (endpoint,), 0, list(sources), list(targets)))
 
 
 def serve(pipe):
@@ -39,7 +41,7 @@ def serve(pipe):
     while True:
         if pipe.recv() == "reopen":
             end.transport.submit(Reopen())
-            pipe.send(end.next().endpoint)
+            pipe.send(end.next().port)
         else:
             pipe.send((end.pages.min(1).tolist(), end.pages.max(1).tolist()))
 

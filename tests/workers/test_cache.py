@@ -49,7 +49,7 @@ class CacheMachine(RuleBasedStateMachine):
 
     def wait_for(self, lease):
         """Copies run as late as the fences allow."""
-        self.copies += self.cache.store.copies.flush()
+        self.copies += self.cache.copies.flush()
         while self.cache.is_copying(lease):
             self.run_one_copy()
 
@@ -141,12 +141,12 @@ class CacheMachine(RuleBasedStateMachine):
             target = self.host if copy.route is Route.TO_HOST else self.memory
             values = [source.get(cell) for cell in self.cells(copy.group, copy.source)]
             target.update(zip(self.cells(copy.group, copy.target), values, strict=True))
-        self.cache.store.copies.finish(Copied(batch.number))
+        self.cache.copies.finish(Copied(batch.number))
 
     @invariant()
     def each_page_has_one_status_and_is_held_by_exactly_its_leases(self):
-        self.cache.store.check()
-        for index, pool in enumerate(self.cache.store.pools):
+        self.cache.stores[0].check()
+        for index, pool in enumerate(self.cache.stores[0].pools):
             pages = (page for lease in self.leases for page in lease.tables[index])
             assert pool.holders == Counter(page for page in pages if page != SCRATCH)
 

@@ -8,9 +8,10 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from tests import rig
 from tests.checkpoints import prompt, tiny
 from tests.rig import Rig
-from workers.assemble import Allowance, assemble
+from transceiver.layout import Shard
 from workers.models import state
 from workers.models.catalog import identify
 from workers.settings import SetupError, WorkerSettings
@@ -81,10 +82,9 @@ def configure(folder, config):
 
 
 def load(folder, memory=8 << 30, **settings):
-    chosen = WorkerSettings(**{"tokens_per_block": 8} | settings)
-    replica = assemble(identify(folder), chosen, Allowance(1, memory), "", lambda event: None)
-    replica.close()
-    return replica.engine.info
+    (rank,) = rig.load(folder, WorkerSettings(tokens_per_block=8, **settings), memory_bytes=memory)
+    rank.close()
+    return rank
 
 
 def edited(tmp_path, edit=lambda weights: None, family="llama", **config):
@@ -99,10 +99,10 @@ def edited(tmp_path, edit=lambda weights: None, family="llama", **config):
 
 def test_published_configs_give_the_published_shapes(tmp_path):
     gemma = identify(configure(tmp_path, GEMMA_3_1B))
-    groups = state.layout(gemma.architecture, torch.bfloat16, 32).groups
+    groups = state.layout(gemma.architecture, torch.bfloat16, 32, Shard()).groups
     assert [(len(g.layers), g.window) for g in groups] == [(22, 512), (4, None)]
     nemotron = identify(configure(tmp_path, NEMOTRON_NANO_9B))
-    mamba, attention = state.layout(nemotron.architecture, torch.bfloat16, 32).groups
+    mamba, attention = state.layout(nemotron.architecture, torch.bfloat16, 32, Shard()).groups
     assert mamba.page_bytes == 27 * 4 * (128 * 80 * 128 + 3 * 12288)
     assert attention.page_bytes == 4 * 2 * 8 * 128 * 32 * 2
     assert gemma.dtype == nemotron.dtype == "bfloat16"
@@ -124,8 +124,8 @@ def test_published_keys_and_weight_names_load_with_parity(tmp_path, config, trun
     model = transformers.AutoModelForCausalLM.from_config(parsed, trust_remote_code=False)
     weights = {name.replace("model.", trunk): w.data for name, w in model.named_parameters()}
     save_file(weights, tmp_path / "model.safetensors")
-    with Rig(tmp_path) as rig:
-        rig.check(rig.answer(prompt(40)))
+    with Rig(tmp_path) as pair:
+        pair.check(pair.answer(prompt(40)))
 
 
 @pytest.mark.parametrize(
@@ -182,4 +182,4 @@ def test_too_little_memory_is_refused_with_a_quota_that_fits():
     with pytest.raises(SetupError, match=r"too little memory.* at most \d+") as refusal:
         load(tiny("llama"), 600 << 20, cache_tokens=10**9)
     fits = int(str(refusal.value).split("at most ")[1].split(",")[0])
-    assert load(tiny("llama"), 600 << 20, cache_tokens=fits).peer.max_seq_len == 512
+    assert load(tiny("llama"), 600 << 20, cache_tokens=fits).sizes.max_seq_len == 512

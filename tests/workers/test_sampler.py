@@ -10,7 +10,7 @@ from workers.protocol import Sampling
 
 
 def draw(position=0, sample=0, history=(), **sampling):
-    return Draw(0, Sampling(99, **sampling), sample, position, list(history))
+    return Draw(0, "r", Sampling(99, **sampling), sample, position, list(history))
 
 
 def logits(size, seed=0):

@@ -3,10 +3,11 @@
 import threading
 
 import pytest
+from msgspec.structs import replace
 
 from tests.checkpoints import WINDOW, prompt, tiny
 from tests.rig import BLOCK, Rig
-from transceiver.messages import Write, Written
+from transceiver.messages import Written
 from workers.cache.copies import Copy, Route
 from workers.engine.runner import Runner
 from workers.engine.steps import Forward
@@ -54,13 +55,11 @@ def test_a_shared_system_prompt_gets_a_mamba_snapshot_where_requests_part():
 @pytest.mark.parametrize("group", [0, 1])
 def test_parity_notices_lost_mamba_state_or_blocks(group):
     with Rig(tiny("nemotron_h")) as rig:
-        transport = rig.replicas[Role.CONTEXT].transport
+        transport = rig.ranks[Role.CONTEXT][0].transport
         submit = transport.submit
         # Aim the writes of one group at the scratch page.
         transport.submit = lambda w: submit(
-            Write(w.transfer, w.endpoint, group, w.sources, [0] * len(w.targets))
-            if w.group == group
-            else w
+            replace(w, targets=[0] * len(w.targets)) if w.group == group else w
         )
         with pytest.raises(AssertionError, match="not close"):
             rig.check(rig.answer(prompt(30)))

@@ -1,9 +1,9 @@
 """Which pages a sequence needs, finds, shares and lets go of, over its whole life."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from transceiver.layout import SCRATCH, Group, Layout
+from workers.cache.copies import Copies
 from workers.cache.prefix import Prefix
 from workers.cache.sizing import Sizes
 from workers.cache.store import Store
@@ -20,6 +20,7 @@ class Lease:
     The sequence is one holder. Each step in flight and each transfer is another.
     """
 
+    store: Store
     prefix: Prefix
     tables: list[list[int]]  # for each group, the page at each position, or SCRATCH
     computed: int = 0  # the tokens whose state is known to be in the pages
@@ -29,8 +30,14 @@ class Lease:
 
 
 class Cache:
+    """It has one store or, under attention data parallel, a *lane* with a store for each rank."""
+
     def __init__(self, layout: Layout, sizes: Sizes, settings: WorkerSettings) -> None:
-        self.store = Store(layout, sizes, settings.rebalance)
+        self.copies = Copies()
+        self.stores = [
+            Store(layout, sizes, settings.rebalance, lane, self.copies)
+            for lane in range(settings.lanes)
+        ]
         self.block_tokens = layout.block_tokens
         self._groups = layout.groups
         self._reuse = settings.block_reuse
@@ -41,45 +48,13 @@ class Cache:
         A window gets only its next block. It grows with `extend` as it lets old ones go.
         """
         reusable = self._reusable_blocks(prefix) if reuse else 0
-        blocks, in_attention = self._longest_hits(prefix, reusable)
-        start = blocks * self.block_tokens
-        wanted: _Wanted = []
-        for group in self._groups:
-            if group.recurrent:
-                wanted.append({0: None, 1: prefix.key(blocks - 1)} if blocks else {0: None})
-                continue
-            stop = blocks + 1 if group.window else self._blocks(len(prefix.tokens))
-            positions = range(group.needed(start, self.block_tokens).start, stop)
-            wanted.append({p: prefix.key(p) if p < blocks else None for p in positions})
-        lease = Lease(prefix, [[] for _ in self._groups], computed=start)
-        if not self._fill(lease, wanted):
-            return None
-        for index in self._recurrent():
-            if blocks:
-                snapshot = lease.tables[index].pop()
-                self._copy(index, snapshot, lease.tables[index][0], [lease])
-                self.store.pools[index].release(snapshot)
-            # The next turn of a chat resumes at the prompt's end, and a sibling where it parted.
-            ends = {in_attention, self._reusable_blocks(prefix)}
-            lease.snapshots = sorted(end * self.block_tokens for end in ends if end > blocks)
-        return lease
+        attempts = (self._reserve(store, prefix, reusable) for store in self._best_first(prefix))
+        return next(filter(None, attempts), None)
 
     def reserve_to_receive(self, prefix: Prefix) -> tuple[Lease, list[dict[int, int]]] | None:
         """Lease what decoding needs after the prompt. Also returns the pages that are empty."""
-        reusable = self._reusable_blocks(prefix)
-        wanted: _Wanted = []
-        for index, group in enumerate(self._groups):
-            wanted.append(dict.fromkeys(group.needed(len(prefix.tokens), self.block_tokens)))
-            for position in () if group.recurrent else wanted[-1]:
-                if position < reusable and self.store.has(index, prefix.key(position)):
-                    wanted[-1][position] = prefix.key(position)
-        lease = Lease(prefix, [[] for _ in self._groups])
-        if not self._fill(lease, wanted):
-            return None
-        return lease, [
-            {position: table[position] for position, key in keys.items() if key is None}
-            for table, keys in zip(lease.tables, wanted, strict=True)
-        ]
+        attempts = (self._reserve_to_receive(store, prefix) for store in self._best_first(prefix))
+        return next(filter(None, attempts), None)
 
     def extend(self, lease: Lease, start: int, stop: int) -> int:
         """Make room for a step over tokens from `start`. Returns how far it may go."""
@@ -95,7 +70,7 @@ class Cache:
         """The state of the first `tokens` is in place: share it, and let old windows go."""
         before, lease.computed = lease.computed, tokens
         full = range(before // self.block_tokens, tokens // self.block_tokens)
-        for group, pool, table in zip(self._groups, self.store.pools, lease.tables, strict=True):
+        for group, pool, table in zip(self._groups, lease.store.pools, lease.tables, strict=True):
             for position in full if self._reuse and not group.recurrent else ():
                 if table[position] != SCRATCH:
                     pool.publish(table[position], lease.prefix.key(position))
@@ -113,7 +88,14 @@ class Cache:
             last = group.needed(parent.computed, self.block_tokens)[-1:]
             unfinished = group.recurrent or parent.computed % self.block_tokens
             wanted.append(dict.fromkeys(last if unfinished else ()))
-        child = Lease(prefix, [t.copy() for t in parent.tables], parent.computed, 1, parent.fence)
+        child = Lease(
+            parent.store,
+            prefix,
+            [t.copy() for t in parent.tables],
+            parent.computed,
+            1,
+            parent.fence,
+        )
         if not self._fill(child, wanted):
             return None
         for index, table in enumerate(parent.tables):
@@ -121,7 +103,7 @@ class Cache:
                 if position in wanted[index]:
                     self._copy(index, page, child.tables[index][position], [parent, child])
                 elif page != SCRATCH:
-                    self.store.pools[index].hold(page)
+                    parent.store.pools[index].hold(page)
         return child
 
     def hold(self, lease: Lease) -> None:
@@ -131,20 +113,69 @@ class Cache:
         lease.holders -= 1
         if lease.holders:
             return
-        for pool, table in zip(self.store.pools, lease.tables, strict=True):
+        for pool, table in zip(lease.store.pools, lease.tables, strict=True):
             # A block is useless without those before it, so the last is evicted first.
             for page in reversed(table):
                 if page != SCRATCH:
                     pool.release(page)
 
     def is_copying(self, lease: Lease) -> bool:
-        return lease.fence > self.store.copies.finished
+        return lease.fence > self.copies.finished
 
     def count(self, recurrent: bool) -> tuple[int, int]:
         """How many slots, or blocks, there are, and how many of them are held."""
-        pairs = zip(self._groups, self.store.pools, strict=True)
-        pools = [pool for group, pool in pairs if group.recurrent == recurrent]
+        kind = [i for i, group in enumerate(self._groups) if group.recurrent == recurrent]
+        pools = [store.pools[index] for store in self.stores for index in kind]
         return sum(map(len, pools)), sum(len(pool.holders) for pool in pools)
+
+    def _best_first(self, prefix: Prefix) -> list[Store]:
+        def burden(store: Store) -> int:
+            _, found = self._longest_hits(store, prefix, self._reusable_blocks(prefix))
+            return sum(len(pool.holders) for pool in store.pools) - found
+
+        return sorted(self.stores, key=burden) if self.stores[1:] else self.stores
+
+    def _reserve(self, store: Store, prefix: Prefix, reusable: int) -> Lease | None:
+        blocks, in_attention = self._longest_hits(store, prefix, reusable)
+        start = blocks * self.block_tokens
+        wanted: _Wanted = []
+        for group in self._groups:
+            if group.recurrent:
+                wanted.append({0: None, 1: prefix.key(blocks - 1)} if blocks else {0: None})
+                continue
+            stop = blocks + 1 if group.window else self._blocks(len(prefix.tokens))
+            positions = range(group.needed(start, self.block_tokens).start, stop)
+            wanted.append({p: prefix.key(p) if p < blocks else None for p in positions})
+        lease = Lease(store, prefix, [[] for _ in self._groups], computed=start)
+        if not self._fill(lease, wanted):
+            return None
+        for index in self._recurrent():
+            if blocks:
+                snapshot = lease.tables[index].pop()
+                self._copy(index, snapshot, lease.tables[index][0], [lease])
+                store.pools[index].release(snapshot)
+            # The next turn of a chat resumes at the prompt's end, and a sibling where it parted.
+            ends = {in_attention, self._reusable_blocks(prefix)}
+            lease.snapshots = sorted(end * self.block_tokens for end in ends if end > blocks)
+        return lease
+
+    def _reserve_to_receive(
+        self, store: Store, prefix: Prefix
+    ) -> tuple[Lease, list[dict[int, int]]] | None:
+        reusable = self._reusable_blocks(prefix)
+        wanted: _Wanted = []
+        for index, group in enumerate(self._groups):
+            wanted.append(dict.fromkeys(group.needed(len(prefix.tokens), self.block_tokens)))
+            for position in () if group.recurrent else wanted[-1]:
+                if position < reusable and store.has(index, prefix.key(position)):
+                    wanted[-1][position] = prefix.key(position)
+        lease = Lease(store, prefix, [[] for _ in self._groups])
+        if not self._fill(lease, wanted):
+            return None
+        return lease, [
+            {position: table[position] for position, key in keys.items() if key is None}
+            for table, keys in zip(lease.tables, wanted, strict=True)
+        ]
 
     def _blocks(self, tokens: int) -> int:
         return -(-tokens // self.block_tokens)
@@ -156,13 +187,13 @@ class Cache:
         # The last token is always computed, since the next one is drawn from its logits.
         return (len(prefix.tokens) - 1) // self.block_tokens if self._reuse else 0
 
-    def _longest_hits(self, prefix: Prefix, blocks: int) -> tuple[int, int]:
+    def _longest_hits(self, store: Store, prefix: Prefix, blocks: int) -> tuple[int, int]:
         """After how many blocks every group can resume, and after how many attention can."""
         everywhere = in_attention = 0
         runs = [0] * len(self._groups)  # how many positions in a row each group has
         for end in range(1, blocks + 1):
             key = prefix.key(end - 1)
-            runs = [run + 1 if self.store.has(i, key) else 0 for i, run in enumerate(runs)]
+            runs = [run + 1 if store.has(i, key) else 0 for i, run in enumerate(runs)]
             lacking = [
                 g for g, run in zip(self._groups, runs, strict=True) if self._lacks(g, run, end)
             ]
@@ -185,14 +216,14 @@ class Cache:
         return not any(wanted) or self._fill(lease, wanted)
 
     def _fill(self, lease: Lease, wanted: _Wanted) -> bool:
-        pages = self.store.acquire([list(keys.values()) for keys in wanted])
+        pages = lease.store.acquire([list(keys.values()) for keys in wanted])
         if pages is None:
             return False
         for index, table in enumerate(lease.tables):
             for position, page in zip(wanted[index], pages[index], strict=True):
                 table += [SCRATCH] * (position + 1 - len(table))
                 table[position] = page
-                lease.fence = max(lease.fence, self.store.fence(index, page))
+                lease.fence = max(lease.fence, lease.store.fence(index, page))
         return True
 
     def _snapshot(self, lease: Lease, tokens: int) -> None:
@@ -200,13 +231,13 @@ class Cache:
         key = lease.prefix.key(tokens // self.block_tokens - 1)
         for index in self._recurrent():
             wanted = [[None] * (other == index) for other in range(len(self._groups))]
-            if not self.store.has(index, key) and (pages := self.store.acquire(wanted)):
+            if not lease.store.has(index, key) and (pages := lease.store.acquire(wanted)):
                 (snapshot,) = pages[index]
                 self._copy(index, lease.tables[index][0], snapshot, [lease])
-                self.store.pools[index].publish(snapshot, key)
-                self.store.pools[index].release(snapshot)
+                lease.store.pools[index].publish(snapshot, key)
+                lease.store.pools[index].release(snapshot)
 
-    def _copy(self, group: int, source: int, target: int, waiting: Iterable[Lease]) -> None:
-        self.store.copy(group, source, target)
+    def _copy(self, group: int, source: int, target: int, waiting: list[Lease]) -> None:
+        waiting[0].store.copy(group, source, target)
         for lease in waiting:
-            lease.fence = self.store.fence(group, target)
+            lease.fence = lease.store.fence(group, target)

@@ -74,5 +74,7 @@ def _grows(group: Group, blocks: int, block_tokens: int) -> bool:
 def _host_extents(
     layout: Layout, settings: WorkerSettings, extents: tuple[int, ...]
 ) -> tuple[int, ...]:
-    total = settings.host_cache_bytes // layout.extent_bytes * settings.block_reuse
+    # The size is the whole worker's, counted in whole pages, so that every rank gets one answer.
+    whole_extent = settings.lanes * max(group.page_bytes for group in layout.groups)
+    total = settings.host_cache_bytes // whole_extent * settings.block_reuse
     return tuple(total * share // sum(extents) for share in extents)

@@ -1,4 +1,4 @@
-"""All of a worker's pools, on the device and in the host tier, and what moves between them."""
+"""A set of pools, on the device and in the host tier, and what moves between them."""
 
 import itertools
 from collections.abc import Sequence
@@ -10,12 +10,13 @@ from workers.cache.sizing import Sizes
 
 
 class Store:
-    def __init__(self, layout: Layout, sizes: Sizes, rebalance: bool) -> None:
+    def __init__(
+        self, layout: Layout, sizes: Sizes, rebalance: bool, lane: int, copies: Copies
+    ) -> None:
         self.pools = _divide(layout, sizes.extents, first=1)
         self.host = _divide(layout, sizes.host_extents, first=0)
-        self.copies = Copies()
-        self.host_hits = 0
-        self.extents_moved = 0
+        self.lane = lane
+        self._copies = copies
         self._sizes = sizes
         self._rebalance = rebalance
 
@@ -50,7 +51,6 @@ class Store:
             for page, key in self.pools[donor].remove_extent(extent):
                 self._offload(donor, page, key)
             self.pools[taker].add_extent(extent)
-            self.extents_moved += 1
         return [
             [self._get(group, key, found[group], stored[group]) for key in keys]
             for group, keys in enumerate(wanted)
@@ -58,10 +58,10 @@ class Store:
 
     def copy(self, group: int, source: int, target: int) -> None:
         extents = map(self.pools[group].extent, (source, target))
-        self.copies.add(PageCopy(Route.WITHIN, group, source, target), extents)
+        self._copies.add(PageCopy(Route.WITHIN, self.lane, group, source, target), extents)
 
     def fence(self, group: int, page: int) -> int:
-        return self.copies.fence(self.pools[group].extent(page))
+        return self._copies.fence(self.pools[group].extent(page))
 
     def check(self) -> None:
         """Assert that each extent is in exactly one pool, and each page has one status."""
@@ -81,11 +81,10 @@ class Store:
         if evicted:
             self._offload(group, page, evicted)
         if key:
-            copy = PageCopy(Route.FROM_HOST, group, stored[key], page)
-            self.copies.add(copy, [pool.extent(page)])
+            copy = PageCopy(Route.FROM_HOST, self.lane, group, stored[key], page)
+            self._copies.add(copy, [pool.extent(page)])
             self.host[group].release(stored[key])
             pool.publish(page, key)
-            self.host_hits += 1
         return page
 
     def _offload(self, group: int, page: int, key: bytes) -> None:
@@ -96,8 +95,8 @@ class Store:
         elif host.available:
             kept, _ = host.take()
             host.publish(kept, key)
-            copy = PageCopy(Route.TO_HOST, group, page, kept)
-            self.copies.add(copy, [self.pools[group].extent(page)])
+            copy = PageCopy(Route.TO_HOST, self.lane, group, page, kept)
+            self._copies.add(copy, [self.pools[group].extent(page)])
         else:
             return
         host.release(kept)

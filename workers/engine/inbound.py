@@ -4,7 +4,7 @@ import itertools
 import logging
 from dataclasses import dataclass, field
 
-from transceiver.messages import Fingerprint, Grant
+from transceiver.messages import Endpoint, Fingerprint, Grant
 from transceiver.receiver import Receiver, Verdict
 from workers.cache.manager import Cache, Lease
 from workers.engine.scheduler import Scheduler
@@ -47,9 +47,9 @@ class Inbound:
     def __len__(self) -> int:
         return len(self._jobs)
 
-    def grant(self) -> list[Post]:
+    def grant(self, endpoints: list[Endpoint]) -> list[Post]:
         """Reserve pages for waiting prompts, in order, and ask their context workers to begin."""
-        if self.receiver.endpoint is None:
+        if not self.receiver.is_open:
             return []
         while self._may_grant() and self._reserve(self._scheduler.waiting[0]):
             self._scheduler.waiting.popleft()
@@ -60,7 +60,9 @@ class Inbound:
             if not self._cache.is_copying(job.lease):
                 del self._unsent[transfer]
                 self.receiver.expect(transfer, job.sender.incarnation)
-                grant = Grant(transfer, self._fingerprint, self.receiver.endpoint, tuple(pages))
+                grant = Grant(
+                    transfer, self._fingerprint, endpoints[job.lease.store.lane], tuple(pages)
+                )
                 posts.append(Post(job.sender, Prefill(_restate(job.sequence), grant, self._me)))
         return posts
 

@@ -19,6 +19,7 @@ from workers.engine.outbound import Outbound
 from workers.engine.scheduler import Scheduler, Step
 from workers.engine.sequence import Sequence
 from workers.engine.steps import Forward, Sample, Sampled
+from workers.parallel.tally import Tally
 from workers.protocol import (
     CallOff,
     Cancel,
@@ -36,7 +37,8 @@ from workers.protocol import (
 )
 from workers.settings import TransferMode, WorkerSettings
 
-Event = ToWorker | Sampled | Copied | Written | Opened
+RankEvent = Sampled | Copied | Written | Opened
+Event = ToWorker | RankEvent
 Work = Forward | Sample | Copy | Write | Reopen
 Command = Work | Post | Report
 
@@ -53,7 +55,10 @@ class Engine:
         self._receiver = Receiver(settings.transfer_timeout_s)
         self._outbound = Outbound(self._sender, scheduler, self.cache, info.fingerprint)
         self._inbound = Inbound(self._receiver, scheduler, self.cache, info.fingerprint, info.peer)
-        self._depth = 2 if settings.overlap else 1
+        self._tally = Tally(settings.ranks, settings.lanes)
+        self._depth = settings.pipeline_parallel + settings.overlap
+        # In a pipeline, a token is drawn on the last stage and needed on the first.
+        self._runs_ahead = settings.pipeline_parallel == 1
         self._in_flight: deque[Step] = deque()
         self._commands: list[Command] = []
         self._tokens: list[Token] = []
@@ -69,8 +74,8 @@ class Engine:
         self._settle_transfers()
         self._commands += self._outbound.poll(now)
         self._launch_steps()
-        self._commands += self._inbound.grant()
-        self._commands += self.cache.store.copies.flush()
+        self._commands += self._inbound.grant(self._tally.endpoints)
+        self._commands += self.cache.copies.flush()
         self._report()
         commands, self._commands = self._commands, []
         return commands
@@ -108,14 +113,14 @@ class Engine:
                 self._outbound.accept(event)
             case CallOff(transfer):
                 self._outbound.call_off(transfer)
-            case Written():
-                self._outbound.written(event, now)
+            case Written() if whole := self._tally.written(event):
+                self._outbound.written(whole, now)
             case Handoff():
                 self._inbound.hear(event, now)
-            case Copied():
-                self.cache.store.copies.finish(event)
-            case Opened(endpoint):
-                self._receiver.opened(endpoint)
+            case Copied() if self._tally.copied(event):
+                self.cache.copies.finish(event)
+            case Opened() if self._tally.opened(event):
+                self._receiver.opened()
             case PeerGone(peer):
                 self._outbound.lose(peer)
                 self._retries += self._inbound.lose(peer)
@@ -126,13 +131,15 @@ class Engine:
         if self._receiver.landing and not self._overlaps_transfers:
             return
         while len(self._in_flight) < self._depth:
-            step = self._scheduler.next_step(self._in_flight[-1] if self._in_flight else None)
-            self._commands += self.cache.store.copies.flush()
+            previous = self._in_flight[-1] if self._in_flight and self._runs_ahead else None
+            step = self._scheduler.next_step(previous)
+            self._commands += self.cache.copies.flush()
             if step is None:
                 return
             self._commands.append(step.forward)
             self._in_flight.append(step)
-            if len(self._in_flight) == 1:
+            # What is drawn may depend on the token before, so that one has to settle first.
+            if all(span.carried_from is None for span in step.forward.spans):
                 self._commands.append(self._scheduler.sample(step))
 
     def _settle_step(self, result: Sampled, now: float) -> None:
@@ -142,7 +149,7 @@ class Engine:
                 self._outbound.progress(sequence, tokens, now)
             elif tokens:
                 self._scheduler.advance(sequence, tokens)
-        if self._in_flight:
+        if self._in_flight and self._in_flight[0].sample is None:
             self._commands.append(self._scheduler.sample(self._in_flight[0]))
 
     def _settle_transfers(self) -> None:

@@ -50,7 +50,9 @@ class Outbound:
         if tokens and all(token.finish for token in tokens):
             self.sender.call_off(sequence.outbound)
         elif sequence.position + 1 < sequence.request.sampling.max_tokens:
-            self.sender.offer(sequence.outbound, lease.tables, lease.computed, bool(tokens), now)
+            self.sender.offer(
+                sequence.outbound, lease.store.lane, lease.tables, lease.computed, bool(tokens), now
+            )
             if self.sender.is_writing(sequence.outbound):
                 self._cache.hold(lease)
                 job.held.append(lease)

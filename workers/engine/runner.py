@@ -17,6 +17,8 @@ from workers.engine import sampler
 from workers.engine.steps import Forward, Sample, Sampled, Scoring, Span
 from workers.kernels import Spans
 from workers.models.decoder import Decoder
+from workers.models.layers import Batch
+from workers.parallel.collectives import Collectives
 from workers.protocol import Score
 
 # Logits for a whole prompt would take gigabytes.
@@ -37,16 +39,18 @@ class Runner:
         model: Decoder,
         arena: Arena,
         host: Arena,
+        ranks: Collectives,
         emit: Callable[[Sampled | Copied | BaseException], None],
-        prepare_thread: Callable[[], None],
+        prepare_step: Callable[[], None],
     ) -> None:
         self._model, self._arena, self._emit = model, arena, emit
+        self._ranks, self._prepare_step = ranks, prepare_step
         self._routes = {
             Route.WITHIN: (arena, arena),
             Route.TO_HOST: (arena, host),
             Route.FROM_HOST: (host, arena),
         }
-        self._steps = ThreadPoolExecutor(1, "step", prepare_thread)
+        self._steps = ThreadPoolExecutor(1, "step")
         self._copies = ThreadPoolExecutor(1, "copy")
         self._last_forward: Future[None] | None = None
         self._pending_copies: dict[int, Future[None]] = {}
@@ -69,7 +73,8 @@ class Runner:
     def warm_up(self) -> None:
         """Run a token in scratch memory, so that no request waits for a kernel to compile."""
         tables = [[SCRATCH] for _ in self._arena.layout.groups]
-        self._steps.submit(self._forward, Forward([Span(0, [0], tables)], 0), None).result()
+        spans = [Span(0, [0], tables, lane) for lane in range(self._ranks.place.lanes)]
+        self._steps.submit(self._forward, Forward(spans, 0), None).result()
         self._computed.clear()
 
     def close(self) -> None:
@@ -85,19 +90,26 @@ class Runner:
     def _forward(self, step: Forward, copy: Future[None] | None) -> None:
         if copy:
             copy.result()
+        self._prepare_step()
         tokens: list[int] = []
-        positions: list[int] = []
+        rows: list[int] = []
         for span in step.spans:
+            if span.lane == self._ranks.place.lane:
+                rows += range(len(tokens), len(tokens) + len(span.tokens))
             tokens += span.tokens if span.carried_from is None else [self._drawn[span.carried_from]]
-            positions += range(span.start, span.start + len(span.tokens))
-        starts = [0, *itertools.accumulate(len(span.tokens) for span in step.spans)]
-        rows = torch.tensor(starts, dtype=torch.int32), torch.tensor(positions, dtype=torch.int32)
-        groups = range(len(self._arena.layout.groups))
-        spans = [Spans(*rows, self._tables(step, group)) for group in groups]
-        self._computed.append(_Computed(self._model(torch.tensor(tokens), spans), starts))
+        ours = [span for span in step.spans if span.lane == self._ranks.place.lane]
+        batch = Batch(self._locate(ours), None if len(rows) == len(tokens) else rows)
+        hidden = self._model(torch.tensor(tokens), batch)
+        self._computed.append(_Computed(hidden, _starts(step.spans)))
 
-    def _tables(self, step: Forward, group: int) -> Tensor:
-        tables = [span.tables[group] for span in step.spans]
+    def _locate(self, spans: list[Span]) -> list[Spans]:
+        positions = [span.start + i for span in spans for i in range(len(span.tokens))]
+        rows = [torch.tensor(each, dtype=torch.int32) for each in (_starts(spans), positions)]
+        groups = range(len(self._arena.layout.groups)) if spans else ()
+        return [Spans(rows[0], rows[1], self._tables(spans, group)) for group in groups]
+
+    def _tables(self, spans: list[Span], group: int) -> Tensor:
+        tables = [span.tables[group] for span in spans]
         pages = np.full((len(tables), max(map(len, tables))), SCRATCH)
         for row, table in zip(pages, tables, strict=True):
             row[: len(table)] = table
@@ -105,30 +117,31 @@ class Runner:
 
     @torch.inference_mode()
     def _sample(self, sample: Sample) -> None:
+        """Every rank of the last stage has a share of the logits, and the first of them draws."""
         step, draws = self._computed.popleft(), sample.draws
-        tokens: list[int] = []
-        scores: list[Score | None] = [None] * len(draws)
+        if not self._ranks.place.is_last_stage:
+            return
+        tokens = torch.zeros(len(draws), dtype=torch.int64)
+        scores: list[Score | None] = []
         if draws:
             logits = self._model.logits(step.hidden[[step.starts[d.span + 1] - 1 for d in draws]])
-            scored = [row for row, draw in enumerate(draws) if draw.sampling.logprobs is not None]
-            logprobs = logits[scored].log_softmax(1) if scored else None
-            chosen = sampler.choose(logits, draws)
-            tokens = chosen.tolist()
-            if logprobs is not None:
-                counts = [draws[row].sampling.logprobs or 0 for row in scored]
-                described = sampler.score(logprobs, chosen[scored], counts)
-                for row, score in zip(scored, described, strict=True):
-                    scores[row] = score
-        self._drawn = {draw.span: token for draw, token in zip(draws, tokens, strict=True)}
-        self._emit(Sampled(tokens, scores, [self._score(step, s) for s in sample.scorings]))
+            if logits is not None:
+                tokens, scores = sampler.sample(logits, draws)
+            self._ranks.share(tokens)
+        drawn = tokens.tolist()
+        self._drawn = {draw.span: token for draw, token in zip(draws, drawn, strict=True)}
+        prompt_scores = [self._score(step, scoring) for scoring in sample.scorings]
+        if self._ranks.place.index == 0:
+            self._emit(Sampled(drawn, scores, prompt_scores))
 
     def _score(self, step: _Computed, scoring: Scoring) -> list[Score]:
         scores = []
         for done in range(0, len(scoring.targets), _SCORED_AT_ONCE):
             targets = torch.tensor(scoring.targets[done : done + _SCORED_AT_ONCE])
             hidden = step.hidden.narrow(0, step.starts[scoring.span] + done, len(targets))
-            logprobs = self._model.logits(hidden).log_softmax(1)
-            scores += sampler.score(logprobs, targets, [scoring.alternatives] * len(targets))
+            if (logits := self._model.logits(hidden)) is not None:
+                counts = [scoring.alternatives] * len(targets)
+                scores += sampler.score(logits.log_softmax(1), targets, counts)
         return scores
 
     def _copy(self, batch: Copy, forward: Future[None] | None) -> None:
@@ -136,5 +149,10 @@ class Runner:
             forward.result()
         for copy in batch.pages:
             source, target = self._routes[copy.route]
-            np.copyto(target.page(copy.group, copy.target), source.page(copy.group, copy.source))
+            if copy.lane == self._ranks.place.lane:
+                target.page(copy.group, copy.target)[:] = source.page(copy.group, copy.source)
         self._emit(Copied(batch.number))
+
+
+def _starts(spans: list[Span]) -> list[int]:
+    return [0, *itertools.accumulate(len(span.tokens) for span in spans)]

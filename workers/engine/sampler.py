@@ -22,6 +22,20 @@ _COLDEST = 1e-5
 _LARGEST = 1e30
 
 
+def sample(logits: Tensor, draws: Sequence[Draw]) -> tuple[Tensor, list[Score | None]]:
+    """Pick a token from each row, and score those that ask for it. `logits` is overwritten."""
+    scores: list[Score | None] = [None] * len(draws)
+    rows = [row for row, each in enumerate(draws) if each.sampling.logprobs is not None]
+    if not rows:
+        return choose(logits, draws), scores
+    logprobs = logits[rows].log_softmax(1)
+    tokens = choose(logits, draws)
+    counts = [draws[row].sampling.logprobs or 0 for row in rows]
+    for row, described in zip(rows, score(logprobs, tokens[rows], counts), strict=True):
+        scores[row] = described
+    return tokens, scores
+
+
 def choose(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
     """Pick a token from each row. `logits` is overwritten."""
     for row, draw in zip(logits, draws, strict=True):

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from workers.cache.manager import Cache, Lease
 from workers.engine.sequence import Sequence
@@ -25,7 +25,7 @@ class Chunk:
 class Step:
     chunks: list[Chunk]
     forward: Forward
-    sample: Sample = field(init=False)
+    sample: Sample | None = None
 
 
 class Scheduler:
@@ -40,7 +40,8 @@ class Scheduler:
         self.tokens_computed = 0
         self._cache = cache
         self._max_num_tokens = settings.max_num_tokens
-        self.seats = min(settings.max_batch_size, settings.max_num_tokens)
+        self.seats = min(settings.max_batch_size * settings.lanes, settings.max_num_tokens)
+        self._stages = settings.pipeline_parallel
         self._requests: dict[str, list[Sequence]] = {}
 
     def add(self, sequence: Sequence) -> None:
@@ -92,9 +93,14 @@ class Scheduler:
             chunks.append(Chunk(sequence, lease, start, stop))
             tokens = [0] if ahead else sequence.tokens[start:stop]
             tables = [table.copy() for table in lease.tables]
-            spans.append(Span(start, tokens, tables, drawing[sequence] if ahead else None))
+            spans.append(
+                Span(start, tokens, tables, lease.store.lane, drawing[sequence] if ahead else None)
+            )
             budget -= stop - start
-            if not budget:
+            # A pipeline's stages are all busy only if its sequences are spread over as many steps.
+            sequences = min(len(self.running) + len(self.waiting), self.seats)
+            spread = self._stages > 1 and len(chunks) * self._stages >= sequences
+            if spread or not budget:
                 break
         if not chunks:
             return None
@@ -102,7 +108,7 @@ class Scheduler:
         return Step(chunks, Forward(spans, max(fences, default=0)))
 
     def sample(self, step: Step) -> Sample:
-        """What to draw from a step. Every step before it has settled, so histories are whole."""
+        """What to draw from a step. No token that it was fed may be unknown."""
         step.sample = Sample([], [])
         for span, chunk in enumerate(step.chunks):
             sequence = chunk.sequence
@@ -118,6 +124,7 @@ class Scheduler:
 
     def settle(self, step: Step, result: Sampled) -> Iterator[tuple[Sequence, list[Token]]]:
         """Yield each sequence that the step advanced, with the tokens drawn for it."""
+        assert step.sample is not None
         for scoring, scores in zip(step.sample.scorings, result.prompt_scores, strict=True):
             step.chunks[scoring.span].sequence.prompt_scores += scores
         drawn: list[list[Token]] = [[] for _ in step.chunks]
@@ -167,8 +174,11 @@ class Scheduler:
             # A step would wait for the copies that bring this prompt back, and stall the others.
             unstarted = sequence.scheduled == sequence.cached_tokens
             if not (unstarted and self._cache.is_copying(sequence.lease)):
-                yield sequence, min(len(self.running), self.seats) - index - 1
+                yield sequence, self._seated() - index - 1
             reading |= sequence.scheduled < len(sequence.tokens)
+
+    def _seated(self) -> int:
+        return min(len(self.running), self.seats)
 
     def _admit(self) -> bool:
         if not self.waiting or self.waiting[0].context is not None:
@@ -186,7 +196,9 @@ class Scheduler:
         while (
             reached := self._cache.extend(lease, sequence.scheduled, stop)
         ) == sequence.scheduled:
-            victim = self.running[-1]
+            victim = next(
+                s for s in reversed(self.running) if s.lease and s.lease.store is lease.store
+            )
             assert victim.lease is not None
             # A step still uses its pages. It gets no further step, so it can go next time.
             if victim is sequence or victim.lease.computed < victim.scheduled:
@@ -195,6 +207,7 @@ class Scheduler:
             victim.lease = None
             if victim.context and len(victim.tokens) >= victim.context.max_seq_len:
                 victim.context = None
-            self.waiting.appendleft(self.running.pop())
+            self.running.remove(victim)
+            self.waiting.appendleft(victim)
             self.preemptions += 1
         return reached

@@ -47,7 +47,8 @@ class Sequence:
     def draw(self, span: int, sample: int) -> Draw:
         s = self.request.sampling
         penalized = s.presence_penalty or s.frequency_penalty or s.repetition_penalty != 1
-        return Draw(span, s, sample, self.position, self.tokens.copy() if penalized else [])
+        history = self.tokens.copy() if penalized or s.grammar else []
+        return Draw(span, self.request.id, s, sample, self.position, history)
 
     def describe(self, sample: int, token: int, score: Score | None) -> Token:
         """The report of a token that was drawn to come next."""

@@ -11,6 +11,7 @@ class Span(Struct, frozen=True, array_like=True):
     start: int
     tokens: list[int]
     tables: list[list[int]]
+    lane: int = 0
     # The step before is still drawing the one token. This is the sequence's span in that step.
     carried_from: int | None = None
 
@@ -26,10 +27,11 @@ class Draw(Struct, frozen=True, array_like=True):
     """Pick the token that follows a span."""
 
     span: int
+    request: str
     sampling: Sampling
     sample: int
     position: int
-    history: list[int]  # the prompt and the output, if a penalty needs them
+    history: list[int]  # the prompt and the output, if a penalty or a grammar needs them
 
 
 class Scoring(Struct, frozen=True, array_like=True):

@@ -35,6 +35,17 @@ class Mlp:
 
 
 @dataclass(frozen=True)
+class Experts:
+    """Gated SiLU MLPs, of which each token uses a few."""
+
+    prefix: str
+    count: int
+    width: int
+    chosen: int
+    normalized: bool  # whether the chosen experts' weights are scaled to add up to one
+
+
+@dataclass(frozen=True)
 class Mamba:
     prefix: str
     heads: int
@@ -50,7 +61,7 @@ class Mamba:
 @dataclass(frozen=True)
 class Sublayer:
     norm: str
-    mixer: Attention | Mlp | Mamba
+    mixer: Attention | Mlp | Experts | Mamba
     post_norm: str | None = None
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from workers.models import gemma3, llama, nemotron_h
+from workers.models import gemma3, llama, nemotron_h, qwen3_moe
 from workers.models.architecture import Architecture
 from workers.settings import SetupError
 
@@ -15,6 +15,7 @@ FAMILIES: dict[str, Callable[[Any], Architecture]] = {
     "mistral": llama.describe,
     "qwen2": llama.describe,
     "qwen3": llama.describe,
+    "qwen3_moe": qwen3_moe.describe,
     "gemma3_text": gemma3.describe,
     "nemotron_h": nemotron_h.describe,
 }

@@ -2,16 +2,16 @@
 
 import hashlib
 import math
+from collections.abc import Callable
 from pathlib import Path
 
-import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from workers.models.catalog import weight_files
 from workers.settings import SetupError
 
-_SAMPLED_VALUES = 1024
+_SAMPLED_RUNS, _RUN_VALUES = 4, 256
 _FLOATS = ("F16", "BF16", "F32", "F64")
 
 
@@ -20,7 +20,7 @@ class Checkpoint:
         self._folder, self._trunk = folder, trunk
         self._files: dict[str, tuple[Path, str]] = {}  # with the name that the file uses
         self._shapes: dict[str, tuple[int, ...]] = {}
-        self._samples: dict[str, bytes] = {}
+        self._read: set[str] = set()
         for path in weight_files(folder):
             try:
                 self._list(path)
@@ -43,23 +43,31 @@ class Checkpoint:
                 f"the weight {name} has shape {list(self._shapes[name])}, "
                 f"but config.json calls for {list(shape)}."
             )
-        path, stored_name = self._files[name]
-        with safe_open(path, "pt") as file:
-            tensor: Tensor = file.get_tensor(stored_name)
-        values = tensor.flatten()[:: tensor.numel() // _SAMPLED_VALUES | 1]
-        self._samples[name] = values.to(torch.float32).numpy().tobytes()
-        return tensor
+        self._read.add(name)
+        return self._map(name)
 
-    def finish(self) -> str:
-        """Check that nothing was left over. Returns a digest of a sample of every weight."""
-        if extra := sorted(self._files.keys() - self._samples.keys()):
+    def check_all_read(self, on_any_rank: Callable[[list[bool]], list[bool]]) -> None:
+        names = sorted(self._files)
+        read = on_any_rank([name in self._read for name in names])
+        if extra := [name for name, used in zip(names, read, strict=True) if not used]:
             more = f", and {len(extra) - 1} more" if extra[1:] else ""
             raise SetupError(
                 f"the checkpoint in {self._folder} has a weight that config.json "
                 f"does not call for: {extra[0]}{more}."
             )
-        samples = (self._samples[name] for name in sorted(self._samples))
-        return hashlib.sha256(b"".join(samples)).hexdigest()
+
+    def digest(self) -> str:
+        """Of a few runs of values from every weight. Reading it all would take minutes."""
+        digest = hashlib.sha256()
+        for name in sorted(self._files):
+            for part in self._map(name).flatten().chunk(_SAMPLED_RUNS):
+                digest.update(part[:_RUN_VALUES].float().numpy().tobytes())
+        return digest.hexdigest()
+
+    def _map(self, name: str) -> Tensor:
+        path, stored_name = self._files[name]
+        with safe_open(path, "pt") as file:
+            return file.get_tensor(stored_name)
 
     def _list(self, path: Path) -> None:
         with safe_open(path, "pt") as file:

@@ -1,66 +1,99 @@
-"""Runs an architecture."""
+"""Runs one rank's share of an architecture."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from workers.arena import Arena
-from workers.kernels import Matrix, Spans
-from workers.models.architecture import Attention, Mamba, Mlp
-from workers.models.layers import AttentionLayer, Batch, MlpLayer
-from workers.models.loader import Loader
+from workers.kernels import Matrix
+from workers.models.architecture import Attention, Experts, Mamba, Mlp, Sublayer
+from workers.models.layers import AttentionLayer, Batch, ExpertsLayer, MlpLayer, StatefulLayer
+from workers.models.loader import Loader, Rows, elements
 from workers.models.mamba import MambaLayer
+from workers.parallel.collectives import Collectives
 
-Mixer = Callable[[Tensor, Batch], Tensor]
+
+@dataclass(frozen=True, slots=True)
+class _Loaded:
+    norm: Tensor
+    mixer: Callable[[Tensor, Batch], Tensor]
+    post_norm: Tensor | None
 
 
 class Decoder:
-    def __init__(self, loader: Loader, arena: Arena) -> None:
-        model = loader.architecture
-        self._kernels, self._eps = loader.kernels, model.eps
-        self._embedding_scale = model.embedding_scale
-        self._embedding = loader.matrix({model.embedding: model.vocabulary}, model.hidden)
-        self._sublayers = [
-            (
-                loader.norm(sublayer.norm, model.hidden),
-                _mixer(loader, arena, index),
-                loader.norm(sublayer.post_norm, model.hidden)[None] if sublayer.post_norm else None,
+    def __init__(self, loader: Loader, ranks: Collectives) -> None:
+        self._model = model = loader.architecture
+        self._kernels, self._ranks, place = loader.kernels, ranks, loader.place
+        self._tokens = place.share(model.vocabulary)
+        self._embedding = self._table(loader, model.embedding) if place.stage == 0 else None
+        self._sublayers = {layer: _load(model.sublayers[layer], loader) for layer in place.layers}
+        if place.is_last_stage:
+            self._final_norm = loader.norm(model.final_norm, model.hidden)
+            self._head = self._load_head(loader)
+
+    def bind(self, arena: Arena) -> None:
+        for layer, sublayer in self._sublayers.items():
+            if isinstance(sublayer.mixer, StatefulLayer):
+                sublayer.mixer.bind(arena, layer)
+
+    def __call__(self, tokens: Tensor, batch: Batch) -> Tensor:
+        """Write the tokens' state into their pages. The last stage returns their hidden rows."""
+        kernels, ranks, eps = self._kernels, self._ranks, self._model.eps
+        residual = torch.zeros(len(tokens), self._model.hidden)
+        if self._embedding is None:
+            x = ranks.from_previous_stage(torch.empty_like(residual))
+        else:
+            x = ranks.add_up(self._embed(tokens, self._embedding))
+        for sublayer in self._sublayers.values():
+            normed = kernels.add_norm(x, residual, sublayer.norm, eps)
+            x = ranks.add_up(sublayer.mixer(normed, batch))
+            if sublayer.post_norm is not None:
+                kernels.norm_heads(x, sublayer.post_norm, eps)
+        if ranks.place.is_last_stage:
+            return kernels.add_norm(x, residual, self._final_norm, eps)
+        ranks.to_next_stage(residual.add_(x))
+        return residual
+
+    def logits(self, hidden: Tensor) -> Tensor | None:
+        """Every rank of the last stage must call this. Only the first gets the result."""
+        return self._ranks.gather(self._kernels.linear(hidden, self._head), self._model.vocabulary)
+
+    def _embed(self, tokens: Tensor, table: Matrix) -> Tensor:
+        ours = tokens.clamp(self._tokens.start, self._tokens.stop - 1)
+        rows = self._kernels.embed(ours - self._tokens.start, table)
+        return rows.mul_((ours == tokens)[:, None] * self._model.embedding_scale)
+
+    def _table(self, loader: Loader, name: str) -> Matrix:
+        return loader.from_hidden([Rows(name, self._model.vocabulary, elements(self._tokens))])
+
+    def _load_head(self, loader: Loader) -> Matrix:
+        model, checkpoint = self._model, loader.checkpoint
+        tied = model.tied
+        # Some tied checkpoints store the matrix twice. If the two differ, transformers unties them.
+        if tied and "lm_head.weight" in checkpoint:
+            shape, taken = (model.vocabulary, model.hidden), elements(self._tokens)
+            both = (
+                checkpoint.read(f"{name}.weight", *shape) for name in ("lm_head", model.embedding)
             )
-            for index, sublayer in enumerate(model.sublayers)
-        ]
-        self._final_norm = loader.norm(model.final_norm, model.hidden)
-        self._head = _head(loader, self._embedding)
-
-    def __call__(self, tokens: Tensor, spans: Sequence[Spans]) -> Tensor:
-        """Write the tokens' state into their pages, and return a hidden row for each."""
-        kernels, batch = self._kernels, Batch(spans)
-        x = kernels.embed(tokens, self._embedding).mul_(self._embedding_scale)
-        residual = torch.zeros_like(x)
-        for norm, mixer, post_norm in self._sublayers:
-            x = mixer(kernels.add_norm(x, residual, norm, self._eps), batch)
-            if post_norm is not None:
-                kernels.norm_heads(x, post_norm, self._eps)
-        return kernels.add_norm(x, residual, self._final_norm, self._eps)
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self._kernels.linear(hidden, self._head)
+            tied = torch.equal(*(matrix[taken] for matrix in both))
+        if tied:
+            return self._embedding or self._table(loader, model.embedding)
+        return self._table(loader, "lm_head")
 
 
-def _mixer(loader: Loader, arena: Arena, layer: int) -> Mixer:
-    match spec := loader.architecture.sublayers[layer].mixer:
+def _load(sublayer: Sublayer, loader: Loader) -> _Loaded:
+    mixer: Callable[[Tensor, Batch], Tensor]
+    match spec := sublayer.mixer:
         case Attention():
-            return AttentionLayer(spec, loader, arena, layer)
+            mixer = AttentionLayer(spec, loader)
         case Mamba():
-            return MambaLayer(spec, loader, arena, layer)
+            mixer = MambaLayer(spec, loader)
         case Mlp():
-            return MlpLayer(spec, loader)
-
-
-def _head(loader: Loader, embedding: Matrix) -> Matrix:
-    model = loader.architecture
-    if model.tied and "lm_head.weight" not in loader.checkpoint:
-        return embedding
-    head = loader.matrix({"lm_head": model.vocabulary}, model.hidden)
-    # Some tied checkpoints store the matrix twice.
-    return embedding if torch.equal(head.data, embedding.data) else head
+            mixer = MlpLayer(spec, loader, loader.place.share(spec.width))
+        case Experts():
+            mixer = ExpertsLayer(spec, loader)
+    hidden = loader.architecture.hidden
+    post_norm = loader.norm(sublayer.post_norm, hidden)[None] if sublayer.post_norm else None
+    return _Loaded(loader.norm(sublayer.norm, hidden), mixer, post_norm)

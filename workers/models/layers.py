@@ -1,4 +1,4 @@
-"""Attention and the MLP, written in kernels."""
+"""Attention and MLPs, written in kernels. Each returns its rank's part of a sum."""
 
 from collections.abc import Sequence
 
@@ -7,16 +7,17 @@ from torch import Tensor
 
 from workers.arena import Arena
 from workers.kernels import Pages, Spans
-from workers.models.architecture import Activation, Attention, Mlp
-from workers.models.loader import Loader
+from workers.models.architecture import Activation, Attention, Experts, Mlp
+from workers.models.loader import Loader, Rows, elements
 from workers.models.state import group_of
 
 
 class Batch:
     """What the layers of one step share."""
 
-    def __init__(self, spans: Sequence[Spans]) -> None:
+    def __init__(self, spans: Sequence[Spans], rows: list[int] | None) -> None:
         self.spans = spans  # for each group
+        self.rows = rows  # those whose state is on this rank, if not all are
         self._angles: dict[tuple[float, ...], Tensor] = {}
 
     def angles(self, frequencies: tuple[float, ...]) -> Tensor:
@@ -26,25 +27,47 @@ class Batch:
         return known
 
 
-class AttentionLayer:
-    def __init__(self, spec: Attention, loader: Loader, arena: Arena, layer: int) -> None:
-        self._spec, self._kernels, self._eps = spec, loader.kernels, loader.architecture.eps
-        hidden, name, dim = loader.architecture.hidden, spec.prefix, spec.head_dim
-        heads = {"q": spec.heads, "k": spec.kv_heads, "v": spec.kv_heads}
-        sizes = {f"{name}.{part}_proj": count * dim for part, count in heads.items()}
-        self._qkv = loader.matrix(sizes, hidden, spec.qkv_bias)
-        self._out = loader.matrix({f"{name}.o_proj": hidden}, spec.heads * dim, spec.out_bias)
-        self._head_norms = None
-        if spec.head_norms:
-            norms = [loader.norm(f"{name}.{p}_norm", dim).expand(heads[p], dim) for p in "qk"]
-            self._head_norms = torch.cat(norms)
-        self._group, tokens = group_of(arena.layout, layer), arena.layout.block_tokens
-        self._pages = Pages(
-            arena.view(self._group, layer, 0, loader.dtype, (spec.kv_heads, dim, tokens)),
-            arena.view(self._group, layer, 1, loader.dtype, (spec.kv_heads, tokens, dim)),
-        )
+class StatefulLayer:
+    def bind(self, arena: Arena, layer: int) -> None:
+        """Find the layer's state. The arena is sized, and so made, after the weights are loaded."""
+        raise NotImplementedError
+
+    def mix(self, x: Tensor, batch: Batch) -> Tensor:
+        raise NotImplementedError
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        if batch.rows is None:
+            return self.mix(x, batch)
+        out = torch.zeros_like(x)
+        if batch.rows:
+            out[batch.rows] = self.mix(x[batch.rows], batch)
+        return out
+
+
+class AttentionLayer(StatefulLayer):
+    def __init__(self, spec: Attention, loader: Loader) -> None:
+        self._spec, self._kernels, self._eps = spec, loader.kernels, loader.architecture.eps
+        name, dim = spec.prefix, spec.head_dim
+        totals = {"q": spec.heads, "k": spec.kv_heads, "v": spec.kv_heads}
+        heads = {part: loader.place.shard.heads(total) for part, total in totals.items()}
+        rows = [Rows(f"{name}.{p}_proj", totals[p] * dim, elements(heads[p], dim)) for p in "qkv"]
+        self._qkv = loader.from_hidden(rows, spec.qkv_bias)
+        self._out = loader.to_hidden(f"{name}.o_proj", rows[0].total, rows[0].taken, spec.out_bias)
+        self._kv_heads, self._dtype = len(heads["k"]), loader.dtype
+        self._head_norms = None
+        if spec.head_norms:
+            norms = [loader.norm(f"{name}.{p}_norm", dim).expand(len(heads[p]), dim) for p in "qk"]
+            self._head_norms = torch.cat(norms)
+
+    def bind(self, arena: Arena, layer: int) -> None:
+        self._group = group_of(arena.layout, layer)
+        heads, dim, tokens = self._kv_heads, self._spec.head_dim, arena.layout.block_tokens
+        self._pages = Pages(
+            arena.view(self._group, layer, 0, self._dtype, (heads, dim, tokens)),
+            arena.view(self._group, layer, 1, self._dtype, (heads, tokens, dim)),
+        )
+
+    def mix(self, x: Tensor, batch: Batch) -> Tensor:
         kernels, spec, spans = self._kernels, self._spec, batch.spans[self._group]
         qkv = kernels.linear(x, self._qkv)
         if self._head_norms is not None:
@@ -55,14 +78,43 @@ class AttentionLayer:
 
 
 class MlpLayer:
-    def __init__(self, spec: Mlp, loader: Loader) -> None:
+    def __init__(self, spec: Mlp, loader: Loader, taken: range) -> None:
         self._kernels, self._activation = loader.kernels, spec.activation
-        hidden, name = loader.architecture.hidden, spec.prefix
         parts = ("up",) if spec.activation is Activation.SQUARED_RELU else ("gate", "up")
-        self._up = loader.matrix({f"{name}.{p}_proj": spec.width for p in parts}, hidden, spec.bias)
-        self._down = loader.matrix({f"{name}.down_proj": hidden}, spec.width, spec.bias)
+        rows = [Rows(f"{spec.prefix}.{p}_proj", spec.width, elements(taken)) for p in parts]
+        self._up = loader.from_hidden(rows, spec.bias)
+        self._down = loader.to_hidden(
+            f"{spec.prefix}.down_proj", spec.width, elements(taken), spec.bias
+        )
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         kernels = self._kernels
         activated = kernels.activate(kernels.linear(x, self._up), self._activation)
         return kernels.linear(activated, self._down)
+
+
+class ExpertsLayer:
+    """Each rank holds some of the experts, whole."""
+
+    def __init__(self, spec: Experts, loader: Loader) -> None:
+        self._spec, self._kernels = spec, loader.kernels
+        self._gate = loader.from_hidden([Rows(f"{spec.prefix}.gate", spec.count, slice(None))])
+        self._experts = {
+            number: MlpLayer(
+                Mlp(f"{spec.prefix}.experts.{number}", spec.width, Activation.GATED_SILU),
+                loader,
+                range(spec.width),
+            )
+            for number in loader.place.share(spec.count)
+        }
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        weights, chosen = self._kernels.linear(x, self._gate).softmax(1).topk(self._spec.chosen)
+        if self._spec.normalized:
+            weights /= weights.sum(1, keepdim=True)
+        out = torch.zeros_like(x)
+        for number in chosen.unique().tolist():
+            if expert := self._experts.get(number):
+                rows, places = (chosen == number).nonzero(as_tuple=True)
+                out.index_add_(0, rows, expert(x[rows], batch) * weights[rows, places, None])
+        return out

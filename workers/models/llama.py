@@ -11,7 +11,7 @@ def describe(config: Any) -> Architecture:
     family = config.model_type
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     frequencies = rope.frequencies(config.rope_parameters, head_dim)
-    bias = family in ("llama", "qwen3") and config.attention_bias
+    bias = family in ("llama", "qwen3", "qwen3_moe") and config.attention_bias
     sublayers = []
     for index in range(config.num_hidden_layers):
         layer = f"model.layers.{index}"
@@ -25,7 +25,7 @@ def describe(config: Any) -> Architecture:
             window=_window(config, index),
             qkv_bias=bias or family == "qwen2",
             out_bias=bias,
-            head_norms=family == "qwen3",
+            head_norms=family.startswith("qwen3"),
         )
         mlp = Mlp(
             f"{layer}.mlp",
@@ -47,7 +47,7 @@ def describe(config: Any) -> Architecture:
 
 def _window(config: Any, layer: int) -> int | None:
     match config.model_type:
-        case "mistral":
+        case "mistral" | "qwen3_moe":
             return config.sliding_window
         case "qwen2" | "qwen3" if config.layer_types[layer] == "sliding_attention":
             return config.sliding_window

@@ -1,4 +1,4 @@
-"""The Mamba-2 mixer, written in kernels."""
+"""The Mamba-2 mixer, written in kernels. A rank holds whole groups of heads."""
 
 import torch
 from torch import Tensor
@@ -6,40 +6,49 @@ from torch import Tensor
 from workers.arena import Arena
 from workers.kernels import Ssm
 from workers.models.architecture import Mamba
-from workers.models.layers import Batch
-from workers.models.loader import Loader
+from workers.models.layers import Batch, StatefulLayer
+from workers.models.loader import Loader, Rows, elements
 from workers.models.state import group_of
 
 
-class MambaLayer:
-    def __init__(self, spec: Mamba, loader: Loader, arena: Arena, layer: int) -> None:
-        self._kernels, self._eps = loader.kernels, loader.architecture.eps
-        hidden, name = loader.architecture.hidden, spec.prefix
-        inner = spec.heads * spec.head_dim
-        channels = inner + 2 * spec.groups * spec.state_dim
-        self._sizes = [inner, channels, spec.heads]  # the gate, then x, B and C, then the step
-        self._in = loader.matrix({f"{name}.in_proj": sum(self._sizes)}, hidden, spec.bias)
-        self._out = loader.matrix({f"{name}.out_proj": hidden}, inner, spec.bias)
-        self._taps = loader.vector(f"{name}.conv1d.weight", channels, 1, spec.taps)[
-            :, 0
-        ].T.contiguous()
-        self._conv_bias = (
-            loader.vector(f"{name}.conv1d.bias", channels)
-            if spec.conv_bias
-            else torch.zeros(channels)
-        )
-        self._norm = loader.norm(f"{name}.norm", inner).view(spec.groups, -1)
+class MambaLayer(StatefulLayer):
+    def __init__(self, spec: Mamba, loader: Loader) -> None:
+        self._spec, self._kernels, self._eps = spec, loader.kernels, loader.architecture.eps
+        name, shard = spec.prefix, loader.place.shard
+        heads, groups = shard.heads(spec.heads), shard.heads(spec.groups)
+        inner, shared = spec.heads * spec.head_dim, spec.groups * spec.state_dim
+        channels, x = inner + 2 * shared, elements(heads, spec.head_dim)
+
+        def xbc(after: int) -> list[slice]:
+            """This rank's x, B and C, in an array that has all three from `after`."""
+            b, c = (elements(groups, spec.state_dim, after + inner + n * shared) for n in (0, 1))
+            return [elements(heads, spec.head_dim, after), b, c]
+
+        # The input projection gives the gate, then x, B and C, then each head's step.
+        taken = [x, *xbc(inner), elements(heads, 1, inner + channels)]
+        total = inner + channels + spec.heads
+        self._in = loader.from_hidden([Rows(f"{name}.in_proj", total, t) for t in taken], spec.bias)
+        self._out = loader.to_hidden(f"{name}.out_proj", inner, x, spec.bias)
+        taps = loader.vector(f"{name}.conv1d.weight", channels, 1, spec.taps)[:, 0].T
+        bias = loader.vector(f"{name}.conv1d.bias", channels) if spec.conv_bias else 0 * taps[0]
+        self._taps = torch.cat([taps[:, part] for part in xbc(0)], dim=1).contiguous()
+        self._conv_bias = torch.cat([bias[part] for part in xbc(0)])
+        self._norm = loader.norm(f"{name}.norm", inner)[x].view(len(groups), -1)
+        self._sizes = [self._norm.numel(), len(self._conv_bias), len(heads)]
+        self._per_head = [
+            loader.vector(f"{name}.{weight}", spec.heads)[elements(heads)]
+            for weight in ("A_log", "D", "dt_bias")
+        ]
+
+    def bind(self, arena: Arena, layer: int) -> None:
+        spec, (_, channels, heads) = self._spec, self._sizes
         self._group = group = group_of(arena.layout, layer)
         self._inputs = arena.view(group, layer, 0, torch.float32, (channels, spec.taps - 1))
-        self._ssm = Ssm(
-            -loader.vector(f"{name}.A_log", spec.heads).exp(),
-            loader.vector(f"{name}.D", spec.heads),
-            loader.vector(f"{name}.dt_bias", spec.heads),
-            spec.step_limits,
-            arena.view(group, layer, 3, torch.float32, (spec.heads, spec.state_dim, spec.head_dim)),
-        )
+        states = arena.view(group, layer, 3, torch.float32, (heads, spec.state_dim, spec.head_dim))
+        log_rates, skips, step_bias = self._per_head
+        self._ssm = Ssm(-log_rates.exp(), skips, step_bias, spec.step_limits, states)
 
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+    def mix(self, x: Tensor, batch: Batch) -> Tensor:
         kernels, spans = self._kernels, batch.spans[self._group]
         projected = kernels.linear(x, self._in).split(self._sizes, dim=1)
         gates, xbc, steps = (part.contiguous() for part in projected)

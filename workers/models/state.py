@@ -3,11 +3,13 @@
 import torch
 from msgspec.structs import replace
 
-from transceiver.layout import Group, Layout, Part
+from transceiver.layout import Group, Layout, Part, Shard
 from workers.models.architecture import Architecture, Attention, Mamba
 
 
-def layout(architecture: Architecture, dtype: torch.dtype, block_tokens: int) -> Layout:
+def layout(
+    architecture: Architecture, dtype: torch.dtype, block_tokens: int, shard: Shard
+) -> Layout:
     """Sublayers whose state has the same shape and lifetime share a group."""
     members: dict[Group, list[int]] = {}
     for index, sublayer in enumerate(architecture.sublayers):
@@ -22,7 +24,7 @@ def layout(architecture: Architecture, dtype: torch.dtype, block_tokens: int) ->
                 continue
         members.setdefault(kind, []).append(index)
     groups = (replace(kind, layers=tuple(layers)) for kind, layers in members.items())
-    return Layout(tuple(groups), block_tokens)
+    return Layout(tuple(groups), block_tokens, shard)
 
 
 def _mamba_parts(mamba: Mamba) -> tuple[Part, ...]:

@@ -1,0 +1,95 @@
+"""Workers of several ranks, here on threads. tests/disagg runs them as actors."""
+
+import pytest
+
+from tests import rig as rigs
+from tests.checkpoints import FAMILIES, logprobs, prompt, tiny
+from tests.rig import Rig
+from workers.engine.steps import Forward, Sampled
+from workers.models.catalog import identify
+from workers.parallel.place import check_layout
+from workers.settings import SetupError, WorkerSettings
+
+
+def layout(tp=1, pp=1, dp=False):
+    return {"tensor_parallel": tp, "pipeline_parallel": pp, "attention_dp": dp}
+
+
+PAIRS = {
+    "pp2-tp2": (layout(pp=2), layout(tp=2)),
+    "tp2-pp3": (layout(tp=2), layout(pp=3)),
+    "tp1-tp4": (layout(), layout(tp=4)),
+    "tp4-tp1": (layout(tp=4), layout()),
+    "tp2pp2-dp2": (layout(tp=2, pp=2), layout(tp=2, dp=True)),
+    "dp3-dp2pp2": (layout(tp=3, dp=True), layout(tp=2, pp=2, dp=True)),
+}
+ALL_PAIRS = ("gemma3_text", "nemotron_h", "qwen3_moe")
+
+
+@pytest.mark.parametrize(
+    ("family", "pair"),
+    [(f, p) for f in FAMILIES for p in PAIRS if f in ALL_PAIRS or p == "tp2pp2-dp2"],
+)
+def test_any_layout_hands_over_to_any_other(family, pair):
+    features = {"cache_tokens": 96, "host_cache_bytes": 4 << 20, "rebalance": True}
+    with Rig(tiny(family), *PAIRS[pair], **features) as rig:
+        for _ in range(2):
+            asks = [rig.ask(prompt(n), 16, n=2, temperature=1.0) for n in (70, 3, 41)]
+            scored = rig.ask(prompt(9), score_prompt=True)
+            rig.finish()
+            for ask in asks:
+                rig.check(ask, greedy=False)
+        assert asks[0].tokens()[0].cached_tokens == 64 or rig.engines["context"].cache.stores[1:]
+        expected = logprobs(tiny(family), prompt(9))[range(8), prompt(9)[1:]].tolist()
+        assert [s.logprob for s in scored.tokens()[0].prompt_scores] == pytest.approx(
+            expected, abs=2e-3
+        )
+        status = rig.status("generation")
+        assert status.bytes_received > 0 == status.transfers_failed
+
+
+def test_stages_with_unlike_bytes_per_token_agree_on_a_quota_in_tokens():
+    # One stage has only Mamba, one only attention, and some no state at all.
+    settings = WorkerSettings(tokens_per_block=8, **layout(pp=6))
+    ranks = rigs.load(tiny("nemotron_h"), settings, memory_bytes=514 << 20)
+    for rank in ranks:
+        rank.close()
+    assert len({rank.layout.page_bytes for rank in ranks}) == 3
+    assert len({rank.sizes for rank in ranks}) == 1
+    assert all(r.sizes.arena_extents * r.layout.extent_bytes < 2 << 20 for r in ranks)
+
+
+def test_a_lane_with_no_request_takes_part_without_allocating():
+    with Rig(tiny("qwen3_moe"), aggregated=True, **layout(tp=2, dp=True)) as rig:
+        busy, idle = rig.engines["generation"].cache.stores
+        for _ in range(2):
+            ask = rig.ask(prompt(9), 500)
+            rig.run(lambda: any(p.holders for p in idle.pools) or not ask.job.attempts)  # noqa: B023
+            rig.check(ask)
+            rig.drain()
+        assert len(rig.seen("generation", Forward)) >= 1000
+        both = [rig.ask(prompt(9, seed), 50) for seed in (1, 2)]
+        rig.run(lambda: all(ask.outputs[0] for ask in both))
+        assert busy.pools[0].holders and idle.pools[0].holders
+
+
+def test_a_pipeline_has_a_step_in_flight_for_each_stage():
+    with Rig(tiny("llama"), aggregated=True, overlap=False, **layout(pp=3)) as rig:
+        asks = [rig.ask(prompt(4, seed), 40) for seed in range(6)]
+        rig.run(lambda: min(len(ask.outputs[0]) for ask in asks) > 10)
+        launched = rig.seen("generation", Forward)
+        assert len(launched) - len(rig.seen("generation", Sampled)) == 3
+        assert [len(step.spans) for step in launched[-3:]] == [2, 2, 2]
+
+
+@pytest.mark.parametrize(
+    ("family", "wanted", "message"),
+    [
+        ("llama", layout(tp=3), "only by 1, 2, 4[.]"),
+        ("nemotron_h", layout(tp=8), "only by 1, 2, 4[.]"),
+        ("llama", layout(pp=7), "at most 6 stages"),
+    ],
+)
+def test_a_layout_that_the_model_cannot_take_is_refused_with_those_it_can(family, wanted, message):
+    with pytest.raises(SetupError, match=message):
+        check_layout(identify(tiny(family)).architecture, WorkerSettings(**wanted))

@@ -1,0 +1,69 @@
+"""The ranks' exchanges of tensors. With one rank, none of them does anything."""
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+from torch._C._distributed_c10d import Store
+
+from workers.parallel.place import Place, cut
+
+
+class Collectives:
+    def __init__(self, place: Place, store: Store, host: str) -> None:
+        """Returns once every rank has joined. The store is only where they find each other."""
+        self.place = place
+        self._width = width = place.settings.tensor_parallel
+        self._store = store  # torch's C++ side does not keep a Python store alive.
+        self._all = self._join("all", place.rank, place.settings.ranks, host)
+        self._stage = self._join(f"stage {place.stage}", place.index, width, host)
+
+    def add_up(self, part: Tensor) -> Tensor:
+        if self._stage:
+            self._stage.allreduce([part]).wait()
+        return part
+
+    def share(self, tensor: Tensor) -> None:
+        """Overwrite it with the value that the stage's first rank has."""
+        if self._stage:
+            self._stage.broadcast([tensor]).wait()
+
+    def gather(self, columns: Tensor, total: int) -> Tensor | None:
+        """Join each rank's share of `total` columns, on the stage's first rank."""
+        if not self._stage:
+            return columns
+        padded = F.pad(columns, (0, -(-total // self._width) - columns.shape[1]))
+        parts = [torch.empty_like(padded) for _ in range(self._width) if self.place.index == 0]
+        self._stage.gather([parts] if parts else [], [padded]).wait()
+        trimmed = [part[:, : len(cut(total, i, self._width))] for i, part in enumerate(parts)]
+        return torch.cat(trimmed, dim=1) if parts else None
+
+    def to_next_stage(self, tensor: Tensor) -> None:
+        assert self._all
+        self._all.send([tensor], self.place.rank + self._width, 0).wait()
+
+    def from_previous_stage(self, tensor: Tensor) -> Tensor:
+        assert self._all
+        self._all.recv([tensor], self.place.rank - self._width, 0).wait()
+        return tensor
+
+    def least(self, values: list[int]) -> list[int]:
+        """Each value's minimum over all the ranks."""
+        tensor, options = torch.tensor(values), dist.AllreduceOptions()
+        options.reduceOp = dist.ReduceOp.MIN  # type: ignore[assignment]
+        if self._all:
+            self._all.allreduce([tensor], options).wait()
+        return tensor.tolist()
+
+    def anywhere(self, flags: list[bool]) -> list[bool]:
+        return [value < 0 for value in self.least([-flag for flag in flags])]
+
+    def _join(self, name: str, rank: int, size: int, host: str) -> dist.ProcessGroup | None:
+        if size == 1:
+            return None
+        gloo = dist.ProcessGroupGloo
+        options = gloo._Options()  # type: ignore[attr-defined]
+        # Left alone, gloo would listen on whatever the machine's name resolves to.
+        options._devices = [gloo.create_device(hostname=host)]
+        options._threads = 1
+        return gloo(dist.PrefixStore(name, self._store), rank, size, options)  # type: ignore

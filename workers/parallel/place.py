@@ -1,0 +1,81 @@
+"""What each rank holds, and which layouts a model can take."""
+
+from dataclasses import dataclass
+
+from transceiver.layout import Shard
+from workers.models.architecture import Architecture, Attention, Mamba
+from workers.settings import SetupError, WorkerSettings
+
+_MOST_SUGGESTED = 64
+
+
+@dataclass(frozen=True)
+class Place:
+    rank: int
+    settings: WorkerSettings
+    sublayers: int
+
+    @property
+    def stage(self) -> int:
+        return self.rank // self.settings.tensor_parallel
+
+    @property
+    def is_last_stage(self) -> bool:
+        return self.stage == self.settings.pipeline_parallel - 1
+
+    @property
+    def index(self) -> int:
+        """Among the ranks of its stage."""
+        return self.rank % self.settings.tensor_parallel
+
+    @property
+    def lanes(self) -> int:
+        return self.settings.lanes
+
+    @property
+    def lane(self) -> int:
+        return self.index % self.lanes
+
+    @property
+    def layers(self) -> range:
+        return cut(self.sublayers, self.stage, self.settings.pipeline_parallel)
+
+    @property
+    def shard(self) -> Shard:
+        """Its share of attention and Mamba. A lane has all the heads, for its own sequences."""
+        slices = self.settings.tensor_parallel // self.lanes
+        return Shard(self.layers.start, self.layers.stop, self.index % slices, slices)
+
+    def share(self, total: int) -> range:
+        """Its share of the vocabulary, of an MLP's width, or of the experts."""
+        return cut(total, self.index, self.settings.tensor_parallel)
+
+
+def cut(total: int, index: int, count: int) -> range:
+    return range(total * index // count, total * (index + 1) // count)
+
+
+def check_layout(model: Architecture, settings: WorkerSettings) -> None:
+    if settings.pipeline_parallel > len(model.sublayers):
+        raise SetupError(
+            f"pipeline_parallel_size is {settings.pipeline_parallel}, "
+            f"but this model can be cut into at most {len(model.sublayers)} stages."
+        )
+    if not _divides(model, settings.tensor_parallel // settings.lanes):
+        sizes = ", ".join(str(n) for n in range(1, _MOST_SUGGESTED + 1) if _divides(model, n))
+        raise SetupError(
+            f"tensor_parallel_size is {settings.tensor_parallel}, but this model's heads divide "
+            f"only by {sizes}. With enable_attention_dp, any size works."
+        )
+
+
+def _divides(model: Architecture, count: int) -> bool:
+    for sublayer in model.sublayers:
+        match sublayer.mixer:
+            case Attention(heads=heads, kv_heads=kv) if heads % count or (
+                kv % count and count % kv
+            ):
+                return False
+            case Mamba(groups=groups) if groups % count:  # Its norm spans a group.
+                return False
+    return True

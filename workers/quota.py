@@ -1,0 +1,64 @@
+"""How much cache a worker gets. Its ranks agree in tokens, since their bytes per token differ."""
+
+from dataclasses import dataclass
+
+from transceiver.layout import Layout
+from workers.cache.sizing import largest_quota, size_pools
+from workers.settings import SetupError, WorkerSettings
+
+# What a rank needs besides weights and pools: the interpreter, torch, and a step's activations.
+_RUNTIME_BYTES = 512 << 20
+# A CPU's memory is shared with everything else on the machine, so by default we take little.
+_CACHE_SHARE = 1 / 32
+
+
+@dataclass(frozen=True)
+class Budget:
+    """One rank's memory."""
+
+    layout: Layout
+    settings: WorkerSettings
+    longest: int  # the longest sequence that the model and the user allow
+    memory_bytes: int
+    weight_bytes: int
+
+    def propose(self) -> list[int]:
+        """The quota that this rank would choose, and the most that it could hold."""
+        settings, room = self.settings, self._room()
+        most = settings.cache_tokens or self.longest * settings.max_batch_size
+        one_request = min(
+            self.longest, self._fit(room if settings.max_seq_len else room // 2, most)
+        )
+        wanted = max(
+            self._fit(int(room * _CACHE_SHARE), most), one_request, self.layout.block_tokens
+        )
+        return [settings.cache_tokens or wanted, self._fit(room, most)]
+
+    def accept(self, least: list[int]) -> int:
+        """Given each proposal's minimum over the ranks, return the quota or refuse."""
+        quota, fits = least
+        if quota <= fits:
+            return quota
+        extents = size_pools(self.layout, self.settings, quota, self.longest).arena_extents
+        cache_bytes = extents * self.layout.extent_bytes + self._host_bytes()
+        slots = any(group.recurrent for group in self.layout.groups) and self._room() > 0
+        advice = "Lower max_batch_size" if slots else "Free some memory"
+        advice = f"Set kv_cache_config.max_tokens to at most {fits}" if fits else advice
+        raise SetupError(
+            f"too little memory: a process's share is {_gib(self.memory_bytes)}, and it needs "
+            f"{_gib(self.weight_bytes)} for weights, {_gib(cache_bytes)} for cache and "
+            f"{_gib(_RUNTIME_BYTES)} to run. {advice}, or start fewer workers."
+        )
+
+    def _host_bytes(self) -> int:
+        return self.settings.host_cache_bytes // self.settings.ranks
+
+    def _room(self) -> int:
+        return self.memory_bytes - self.weight_bytes - self._host_bytes() - _RUNTIME_BYTES
+
+    def _fit(self, arena_bytes: int, most: int) -> int:
+        return largest_quota(self.layout, self.settings, arena_bytes, most)
+
+
+def _gib(size: int) -> str:
+    return f"{size / 2**30:.2f} GiB"
