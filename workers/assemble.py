@@ -13,6 +13,7 @@ from transceiver.transport import Transport
 from workers import protocol
 from workers.arena import Arena
 from workers.cache.sizing import Sizes, size_pools
+from workers.engine.grammar import Grammars
 from workers.engine.loop import RankEvent, Work
 from workers.engine.runner import Runner
 from workers.kernels import cpu
@@ -86,7 +87,8 @@ def assemble(
     sizes = size_pools(layout, settings, budget.accept(ranks.least(budget.propose())), longest)
     arena, host = Arena(layout, sizes.arena_extents), Arena(layout, sum(sizes.host_extents))
     decoder.bind(arena)
-    runner = Runner(decoder, arena, host, ranks, emit, use_threads)
+    grammars = Grammars(model.folder, model.architecture.vocabulary)
+    runner = Runner(decoder, arena, host, ranks, emit, use_threads, grammars)
     runner.warm_up()
     cpu.keep_freed_memory()
     fingerprint = Fingerprint(

@@ -14,6 +14,7 @@ from transceiver.layout import SCRATCH
 from workers.arena import Arena
 from workers.cache.copies import Copied, Copy, Route
 from workers.engine import sampler
+from workers.engine.grammar import Grammars
 from workers.engine.steps import Forward, Sample, Sampled, Scoring, Span
 from workers.kernels import Spans
 from workers.models.decoder import Decoder
@@ -42,9 +43,10 @@ class Runner:
         ranks: Collectives,
         emit: Callable[[Sampled | Copied | BaseException], None],
         prepare_step: Callable[[], None],
+        grammars: Grammars,
     ) -> None:
         self._model, self._arena, self._emit = model, arena, emit
-        self._ranks, self._prepare_step = ranks, prepare_step
+        self._ranks, self._prepare_step, self._grammars = ranks, prepare_step, grammars
         self._routes = {
             Route.WITHIN: (arena, arena),
             Route.TO_HOST: (arena, host),
@@ -126,7 +128,7 @@ class Runner:
         if draws:
             logits = self._model.logits(step.hidden[[step.starts[d.span + 1] - 1 for d in draws]])
             if logits is not None:
-                tokens, scores = sampler.sample(logits, draws)
+                tokens, scores = sampler.sample(logits, draws, self._grammars.mask(draws))
             self._ranks.share(tokens)
         drawn = tokens.tolist()
         self._drawn = {draw.span: token for draw, token in zip(draws, drawn, strict=True)}

@@ -14,6 +14,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from workers.engine.grammar import Mask
 from workers.engine.steps import Draw
 from workers.protocol import Score
 
@@ -22,24 +23,28 @@ _COLDEST = 1e-5
 _LARGEST = 1e30
 
 
-def sample(logits: Tensor, draws: Sequence[Draw]) -> tuple[Tensor, list[Score | None]]:
+def sample(
+    logits: Tensor, draws: Sequence[Draw], mask: Mask | None = None
+) -> tuple[Tensor, list[Score | None]]:
     """Pick a token from each row, and score those that ask for it. `logits` is overwritten."""
     scores: list[Score | None] = [None] * len(draws)
     rows = [row for row, each in enumerate(draws) if each.sampling.logprobs is not None]
     if not rows:
-        return choose(logits, draws), scores
+        return choose(logits, draws, mask), scores
     logprobs = logits[rows].log_softmax(1)
-    tokens = choose(logits, draws)
+    tokens = choose(logits, draws, mask)
     counts = [draws[row].sampling.logprobs or 0 for row in rows]
     for row, described in zip(rows, score(logprobs, tokens[rows], counts), strict=True):
         scores[row] = described
     return tokens, scores
 
 
-def choose(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+def choose(logits: Tensor, draws: Sequence[Draw], mask: Mask | None = None) -> Tensor:
     """Pick a token from each row. `logits` is overwritten."""
     for row, draw in zip(logits, draws, strict=True):
         _adjust(row, draw)
+    if mask is not None:
+        mask.apply(logits)
     warm = [row for row, draw in enumerate(draws) if draw.sampling.temperature >= _COLDEST]
     best, tokens = logits.max(dim=1)
     if warm:

@@ -1,0 +1,128 @@
+"""Says which tokens a request's grammar allows next.
+
+That is a function of the grammar and the output so far. A parser is kept only to save replaying
+the output, so a handoff, a fork, a preemption and a retry need no care.
+"""
+
+import functools
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from workers.engine.steps import Draw
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+_log = logging.getLogger(__name__)
+
+_COMPILED_GRAMMARS = 64
+# We are not told when a sequence ends, so its parser is dropped after this many steps without it.
+_IDLE_STEPS = 16
+
+
+@dataclass(frozen=True, slots=True)
+class Mask:
+    """For each constrained row of a step, one bit a token."""
+
+    rows: Tensor
+    bits: Tensor
+
+    def apply(self, logits: Tensor) -> None:
+        bits = self.bits.to(logits.device, non_blocking=True).int()
+        bias = torch.embedding(_bias_by_byte(logits.device, logits.dtype), bits).flatten(1)
+        rows = self.rows.to(logits.device, non_blocking=True)
+        logits.index_add_(0, rows, bias[:, : logits.shape[1]])
+
+
+@dataclass(slots=True)
+class _Parse:
+    grammar: str
+    matcher: "LLMatcher"
+    output: list[int] = field(default_factory=list)
+    step: int = 0
+
+
+class Grammars:
+    """Use it from one thread. It loads nothing until a draw has a grammar."""
+
+    def __init__(self, folder: Path, vocabulary: int) -> None:
+        self._folder, self._vocabulary = folder, vocabulary
+        self._compiled = functools.lru_cache(_COMPILED_GRAMMARS)(self._compile)
+        self._parses: dict[tuple[str, int], _Parse] = {}
+        self._step = 0
+
+    def mask(self, draws: Sequence[Draw]) -> Mask | None:
+        """It reads no logits, so a device can be computing them meanwhile."""
+        self._step += 1
+        oldest = self._step - _IDLE_STEPS
+        self._parses = {key: p for key, p in self._parses.items() if p.step >= oldest}
+        rows = [row for row, draw in enumerate(draws) if draw.sampling.grammar]
+        if not rows:
+            return None
+        bits = np.zeros((len(rows), -(-self._vocabulary // 8)), np.uint8)
+        for row, allowed in zip(rows, bits, strict=True):
+            self._fill(allowed, draws[row])
+        return Mask(torch.tensor(rows), torch.from_numpy(bits))
+
+    def _fill(self, allowed: NDArray[np.uint8], draw: Draw) -> None:
+        """A grammar that fails allows only a stop. The router sees that the output is cut short."""
+        try:
+            may_stop = self._follow(allowed, draw)
+        except (OSError, ValueError) as error:
+            _log.warning("request %s: its grammar failed: %.200s", draw.request, error)
+            allowed[:], may_stop = 0, True
+        if may_stop:
+            for token in draw.sampling.stop_tokens:
+                allowed[token >> 3] |= 1 << (token & 7)
+        if not allowed.any():
+            allowed[:] = 0xFF  # Nothing can stop it, and some token has to be drawn.
+
+    def _follow(self, allowed: NDArray[np.uint8], draw: Draw) -> bool:
+        """Set the bits of the tokens that go on with the output. Returns whether it may end."""
+        matcher = self._advance(draw)
+        bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)[: len(allowed)]
+        if matcher.is_error():
+            raise ValueError(matcher.stop_reason())  # Its own message may quote the output.
+        allowed[: len(bits)] = bits
+        complete = matcher.is_accepting()
+        # llguidance guesses at the token that ends an answer, and the request knows.
+        if complete and (guess := self._tokenizer.eos_token) < self._vocabulary:
+            allowed[guess >> 3] &= 0xFF ^ (1 << (guess & 7))
+        return complete or not allowed.any()
+
+    def _advance(self, draw: Draw) -> "LLMatcher":
+        grammar, key = draw.sampling.grammar, (draw.request, draw.sample)
+        assert grammar is not None
+        output = draw.history[len(draw.history) - draw.position :]
+        parse = self._parses.get(key)
+        if parse is None or parse.grammar != grammar or parse.output != output[: len(parse.output)]:
+            parse = self._parses[key] = _Parse(grammar, self._compiled(grammar).deep_copy())
+        parse.matcher.consume_tokens(output[len(parse.output) :])
+        parse.output, parse.step = output, self._step
+        return parse.matcher
+
+    def _compile(self, grammar: str) -> "LLMatcher":
+        from llguidance import LLMatcher
+
+        return LLMatcher(self._tokenizer, grammar, log_level=0)
+
+    @functools.cached_property
+    def _tokenizer(self) -> "LLTokenizer":
+        from llguidance import LLTokenizer
+
+        return LLTokenizer((self._folder / "tokenizer.json").read_text("utf-8"))
+
+
+@functools.cache
+def _bias_by_byte(device: torch.device, dtype: torch.dtype) -> Tensor:
+    """What each value of a mask's byte adds to its eight logits: zero or minus infinity."""
+    bits = torch.arange(256)[:, None] >> torch.arange(8) & 1
+    return bits.to(device, dtype).log()
