@@ -97,6 +97,7 @@ class Answer:
     def __init__(
         self, cluster: Cluster, tokenizer: Tokenizer, body: schema.Generation, orders: list[Order]
     ) -> None:
+        self.orders = orders
         self.prompt_tokens = sum(len(order.prompt.tokens) for order in orders)
         self.completion_tokens = 0
         self.cached_tokens = 0
