@@ -1,36 +1,61 @@
-"""The Ray actor that hosts a worker. Ray starts and watches it, and carries none of its tokens."""
+"""The Ray actor that hosts a rank. Ray starts and watches it, and carries none of its tokens."""
 
-import contextlib
+import dataclasses
 import logging
 import os
 from collections.abc import Sequence
+from dataclasses import dataclass
 
+from disagg import download, machine
 from workers.models.catalog import Model
-from workers.protocol import WorkerInfo
-from workers.settings import SetupError, WorkerSettings
+from workers.protocol import RankCard, WorkerInfo
+from workers.settings import WorkerSettings
 
 
-class WorkerActor:
-    def __init__(self, cores: Sequence[int]) -> None:
-        # Threads keep the cores of their maker, so this comes before any library starts some.
-        for thread in os.listdir("/proc/self/task"):
-            with contextlib.suppress(ProcessLookupError):
-                os.sched_setaffinity(int(thread), cores)
+@dataclass(frozen=True)
+class Greeting:
+    card: RankCard
+    process: machine.ProcessId
+    node: str
+    free_memory_bytes: int
+
+
+class RankActor:
+    def __init__(self, threads: int) -> None:
+        import ray
+        from ray._private.utils import estimate_available_memory
+
+        host = ray.util.get_node_ip_address()
+        machine.use_interface_of(host)
         logging.basicConfig(format="%(levelname)s: %(message)s")
-        self._threads = len(cores)
-        import workers.worker  # noqa: F401  This loads torch while the launcher reads the config.
+        self._threads = threads
+        # This loads torch, while the launcher reads the model's config.
+        from workers.worker import RankProcess
+
+        self._rank = RankProcess(host)
+        node = ray.get_runtime_context().get_node_id()
+        process = machine.identify(os.getpid())
+        # Unlike psutil, Ray knows a container's limit.
+        self._greeting = Greeting(self._rank.card, process, node, estimate_available_memory())
+
+    def greet(self) -> Greeting:
+        return self._greeting
 
     def load(
-        self, model: Model, settings: WorkerSettings, memory_bytes: int, host: str
-    ) -> WorkerInfo | SetupError:
+        self,
+        name: str,
+        model: Model,
+        settings: WorkerSettings,
+        memory_bytes: int,
+        gpu_share: float,
+        cards: Sequence[RankCard],
+    ) -> WorkerInfo:
         from workers.assemble import Allowance
-        from workers.worker import Worker
 
-        try:
-            self._worker = Worker(model, settings, Allowance(self._threads, memory_bytes), host)
-        except SetupError as error:
-            return error
-        return self._worker.info
+        if not model.folder.is_dir():
+            model = dataclasses.replace(model, folder=download.find(name))
+        allowance = Allowance(self._threads, memory_bytes, gpu_share)
+        return self._rank.load(model, settings, allowance, cards)
 
     def run(self, router: str) -> None:
-        self._worker.run(router)
+        self._rank.run(router)

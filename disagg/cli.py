@@ -3,13 +3,14 @@
 import argparse
 import json
 import logging
+import os
 import sys
 from importlib.metadata import version
 
 import httpx
 
 from disagg import client
-from disagg.config import CHOICES, Flags, load
+from disagg.config import API_KEY_VARIABLE, CHOICES, Flags, load
 from workers.settings import SetupError
 
 _HELP = {
@@ -29,11 +30,14 @@ def main() -> None:
             config = load(Flags(**options))
             from disagg import launch  # It is slow to import, and only this command needs it.
 
-            launch.run(config, _announce)
+            launch.run(config, lambda url: _announce(url, bool(config.api_key)))
             return
-        with client.connect(options["url"]) as server:
+        key = options["api_key"] or os.environ.get(API_KEY_VARIABLE)
+        with client.connect(options["url"], key) as server:
             if command == "status":
                 client.status(server)
+            elif command == "scale":
+                client.scale(server, options["context"], options["generation"])
             else:
                 client.chat(server, " ".join(options["message"]))
     except (SetupError, client.Refused) as error:
@@ -58,12 +62,18 @@ def _parser() -> argparse.ArgumentParser:
     serve.add_argument("--port", type=int, metavar="P", help="(8000); 0 takes any free one")
     for name, choices in CHOICES.items():
         serve.add_argument(f"--{name}", choices=choices, help=_HELP[name])
+    serve.add_argument("--ray-address", metavar="A", help="a Ray cluster: HOST:PORT, or auto")
 
     status = commands.add_parser("status", help="show a running server's workers")
     chat = commands.add_parser("chat", help="talk to a running server")
     chat.add_argument("message", nargs="*", help="ask this, and exit")
-    for command in (status, chat):
+    scale = commands.add_parser("scale", help="set how many workers a running server has")
+    for role in ("context", "generation"):
+        scale.add_argument(f"--{role}", type=int, metavar="N", help=f"{role} workers")
+    for command in (status, chat, scale):
         command.add_argument("--url", default="http://127.0.0.1:8000", help="(%(default)s)")
+    for command in (serve, status, chat, scale):
+        command.add_argument("--api-key", metavar="K", help=f"or set {API_KEY_VARIABLE}")
     return parser
 
 
@@ -74,11 +84,12 @@ def _show_progress() -> None:
     log.propagate = False
 
 
-def _announce(url: str) -> None:
+def _announce(url: str, guarded: bool) -> None:
+    key = ' -H "Authorization: Bearer YOUR_KEY"' if guarded else ""
     body = json.dumps({"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64})
     print(
         f"\nServing at {url}. Try:\n\n"
-        f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json' \\\n"
+        f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json'{key} \\\n"
         f"    -d '{body}'\n",
         flush=True,
     )

@@ -1,4 +1,4 @@
-"""`disagg status` and `disagg chat`: small clients of a running server."""
+"""`disagg status`, `scale` and `chat`: small clients of a running server."""
 
 import json
 import sys
@@ -8,6 +8,7 @@ import httpx
 
 _COLUMNS = {
     "WORKER": "{id}",
+    "ROLE": "{role}",
     "STATE": "{state}",
     "RUNNING": "{running}",
     "WAITING": "{waiting}",
@@ -22,9 +23,11 @@ class Refused(Exception):
     """The server answered with an error."""
 
 
-def connect(url: str) -> httpx.Client:
+def connect(url: str, api_key: str | None) -> httpx.Client:
     base = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
-    return httpx.Client(base_url=base, timeout=httpx.Timeout(None, connect=5), trust_env=False)
+    headers = {b"Authorization": f"Bearer {api_key.strip()}".encode()} if api_key else {}
+    timeout = httpx.Timeout(None, connect=5)
+    return httpx.Client(base_url=base, headers=headers, timeout=timeout, trust_env=False)
 
 
 def status(server: httpx.Client) -> None:
@@ -33,6 +36,13 @@ def status(server: httpx.Client) -> None:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def scale(server: httpx.Client, context: int | None, generation: int | None) -> None:
+    if context is None and generation is None:
+        raise Refused("give --context N, --generation N, or both.")
+    _accepted(server.put("/scale", json={"context": context, "generation": generation}))
+    status(server)
 
 
 def chat(server: httpx.Client, message: str | None) -> None:

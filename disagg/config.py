@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,10 +12,11 @@ from disagg import config_file
 from disagg.config_keys import File, Servers, WorkerKeys
 from router.settings import Pairing, RouterSettings
 from workers.protocol import Role
-from workers.settings import SetupError, TransferMode, WorkerSettings
+from workers.settings import Graphs, SetupError, TransferMode, WorkerSettings
 
 log = logging.getLogger(__name__)
 
+API_KEY_VARIABLE = "DISAGG_API_KEY"
 CHOICES = {
     "dtype": ("auto", "float32", "bfloat16", "float16"),
     "device": ("auto", "cpu", "cuda"),
@@ -37,6 +39,8 @@ class Flags:
     device: str | None = None
     transfer: str | None = None
     split: str | None = None
+    ray_address: str | None = None
+    api_key: str | None = None
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,10 @@ class Config:
     model: str
     host: str
     port: int
+    api_key: str | None
+    ray_address: str | None
+    device: str
+    cpus_per_rank: float
     router: RouterSettings
     counts: Mapping[Role, int]
     workers: Mapping[Role, WorkerSettings]
@@ -64,15 +72,23 @@ def load(flags: Flags) -> Config:
         raise SetupError("there must be a generation worker. For no split, use --context 0.")
     if "kv_cache_aware" in (context.router.type, generation.router.type):
         log.warning("kv_cache_aware pairing is not built yet, so workers are paired by load")
-    if any(keys.kv_cache_config.use_fabric_memory is True for keys in (context, generation)):
-        log.warning("fabric memory needs a GPU, so the cache is in ordinary memory")
     local_tokens = file.conditional_disagg_config.max_local_prefill_length
     return Config(
         os.fspath(model),
         flags.host or file.hostname,
         file.port if flags.port is None else flags.port,
+        _api_key(flags),
+        flags.ray_address,
+        flags.device or "auto",
+        file.cpus_per_rank,
         RouterSettings(
-            _pairing(context), _pairing(generation), 0 if flags.split == "always" else local_tokens
+            _pairing(context),
+            _pairing(generation),
+            0 if flags.split == "always" else local_tokens,
+            file.recovery_config.suspect_after_ms / 1000,
+            file.recovery_config.replace_after_ms / 1000,
+            file.recovery_config.wait_for_worker_ms / 1000,
+            file.max_open_choices,
         ),
         {Role.CONTEXT: context.num_instances, Role.GENERATION: generation.num_instances},
         {Role.CONTEXT: _worker(context), Role.GENERATION: _worker(generation)},
@@ -86,8 +102,14 @@ def _check(flags: Flags) -> None:
     for name, most in (("context", 1024), ("generation", 1024), ("port", 65535)):
         if (value := getattr(flags, name)) is not None and value not in range(most + 1):
             raise SetupError(f"{name} cannot be {value!r}. Choose from 0 to {most}.")
-    if flags.device == "cuda":
-        raise SetupError("this version runs on CPUs only. Use --device cpu.")
+
+
+def _api_key(flags: Flags) -> str | None:
+    key = os.environ.get(API_KEY_VARIABLE) if flags.api_key is None else flags.api_key
+    # An empty one is mostly a shell variable that was never set, and must not open the server.
+    if key is not None and not re.fullmatch("[!-~]+", key):
+        raise SetupError("the API key must be printable ASCII without spaces, and not empty.")
+    return key
 
 
 def _role_keys(file: File, role: Servers, count: int | None, flags: Flags) -> Servers:
@@ -116,6 +138,9 @@ def _pairing(keys: Servers) -> Pairing:
 
 def _worker(keys: Servers) -> WorkerSettings:
     cache, transceiver = keys.kv_cache_config, keys.cache_transceiver_config
+    asked, graphs = keys.cuda_graph_config, None
+    if asked:
+        graphs = Graphs(tuple(asked.batch_sizes or ()), asked.max_batch_size, asked.enable_padding)
     return WorkerSettings(
         dtype=keys.dtype,
         max_batch_size=keys.max_batch_size,
@@ -129,4 +154,10 @@ def _worker(keys: Servers) -> WorkerSettings:
         rebalance=cache.enable_kv_pool_rebalance,
         transfer_mode=TransferMode(transceiver.mode),
         transfer_timeout_s=transceiver.kv_transfer_timeout_ms / 1000,
+        tensor_parallel=keys.tensor_parallel_size,
+        pipeline_parallel=keys.pipeline_parallel_size,
+        attention_dp=keys.enable_attention_dp,
+        graphs=graphs,
+        gpu_memory_fraction=cache.free_gpu_memory_fraction or keys.free_gpu_memory_fraction,
+        fabric_memory=None if cache.use_fabric_memory == "auto" else cache.use_fabric_memory,
     )

@@ -17,6 +17,7 @@ from pydantic import (
 MEANINGLESS = frozenset(
     {
         "allreduce_strategy",
+        "attention_dp_config",
         "attn_backend",
         "backend",
         "disable_flashinfer_sampling",
@@ -29,6 +30,9 @@ MEANINGLESS = frozenset(
         "kv_transfer_sender_future_timeout_ms",
         "max_retries",
         "max_tokens_in_buffer",
+        "moe_config",
+        "moe_expert_parallel_size",
+        "moe_tensor_parallel_size",
         "num_postprocess_workers",
         "perf_metrics_max_requests",
         "print_iter_log",
@@ -66,7 +70,7 @@ class Section(BaseModel):
 class KvCache(Section):
     max_tokens: PositiveInt | None = None
     tokens_per_block: int = Field(default=32, ge=1, le=1024)
-    free_gpu_memory_fraction: Fraction = 0.9
+    free_gpu_memory_fraction: Fraction | None = None
     enable_block_reuse: bool = True
     host_cache_size: NonNegativeInt = 0
     enable_kv_pool_rebalance: bool = False
@@ -95,9 +99,9 @@ class WorkerKeys(Section):
 
     router: Router = Router()
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    tensor_parallel_size: Literal[1] = 1
-    pipeline_parallel_size: Literal[1] = 1
-    enable_attention_dp: Literal[False] = False
+    tensor_parallel_size: int = Field(default=1, ge=1, le=1024)
+    pipeline_parallel_size: int = Field(default=1, ge=1, le=1024)
+    enable_attention_dp: bool = False
     max_batch_size: PositiveInt = 64
     max_num_tokens: PositiveInt = 256
     max_seq_len: int | None = Field(default=None, ge=2)
@@ -116,10 +120,19 @@ class Conditional(Section):
     max_local_prefill_length: NonNegativeInt = 0
 
 
+class Recovery(Section):
+    suspect_after_ms: int = Field(default=5000, ge=1000)
+    replace_after_ms: int = Field(default=20_000, ge=1000)
+    wait_for_worker_ms: NonNegativeInt = 120_000
+
+
 class File(WorkerKeys):
     model: str | None = None
     hostname: str = "127.0.0.1"
     port: int = Field(8000, ge=0, le=65535)
+    max_open_choices: PositiveInt = 1024
+    cpus_per_rank: float = Field(default=1, ge=0.01)
+    recovery_config: Recovery = Recovery()
     conditional_disagg_config: Conditional = Conditional()
     context_servers: Servers = Servers()
     generation_servers: Servers = Servers()

@@ -7,6 +7,7 @@ import signal
 import socket
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import uvicorn
 import uvloop
@@ -14,20 +15,25 @@ from pydantic import ValidationError
 
 from disagg import download
 from disagg.config import Config
-from disagg.local_ray import LOOPBACK, local_ray
-from disagg.supervisor import Supervisor
+from disagg.ray_session import joined_ray, local_ray
 from router.app import create_app
 from router.cluster import Cluster
 from router.intake import Intake
 from router.schema import Defaults
 from router.tokenizer import Tokenizer
 from workers.models import catalog
+from workers.parallel.place import check_layout
 from workers.protocol import Role
 from workers.settings import SetupError
+
+if TYPE_CHECKING:
+    from disagg.supervisor import Supervisor
 
 log = logging.getLogger(__name__)
 
 DRAIN_S = 30
+# A client that takes none of its answer for this long is cut off.
+_UNREAD_MS = 300_000
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
@@ -36,13 +42,10 @@ def run(config: Config, ready: Callable[[str], None]) -> None:
     _on_stop_signal(signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt), _bind(config.host, config.port) as listener:
         folder = download.find(config.model)
-        log.info("Starting Ray")
-        with local_ray(), contextlib.closing(Cluster(config.router, LOOPBACK)) as cluster:
+        log.info("Joining Ray" if config.ray_address else "Starting Ray")
+        with joined_ray(config.ray_address) if config.ray_address else local_ray():
             try:
-                supervisor = Supervisor(config, cluster)
-                log.info("Loading %s", config.model)
-                model = catalog.identify(folder)
-                uvloop.run(_serve(config, model, cluster, supervisor, listener, ready))
+                uvloop.run(_serve(config, folder, listener, ready))
             finally:
                 _on_stop_signal(signal.SIG_IGN)  # Nothing may interrupt the cleaning up.
 
@@ -62,39 +65,49 @@ class _Http(uvicorn.Server):
 
 
 async def _serve(
-    config: Config,
-    model: catalog.Model,
-    cluster: Cluster,
-    supervisor: Supervisor,
-    listener: socket.socket,
-    ready: Callable[[str], None],
+    config: Config, folder: Path, listener: socket.socket, ready: Callable[[str], None]
 ) -> None:
-    defaults = _defaults(model.folder)
+    # Ray reads its environment when it is imported, and that has only now been set.
+    import ray
+
+    from disagg.supervisor import Supervisor
+
+    with contextlib.closing(Cluster(config.router, ray.util.get_node_ip_address())) as cluster:
+        supervisor = Supervisor(config, cluster)
+        log.info("Loading %s", config.model)
+        intake = await _load(config, folder, cluster, supervisor)
+        http = _Http(
+            uvicorn.Config(
+                create_app(cluster, intake, supervisor.scale, config.api_key),
+                lifespan="off",
+                ws="none",
+                log_level="warning",
+                # Longer than clients keep a connection, so we never close one as it is reused.
+                timeout_keep_alive=120,
+                timeout_graceful_shutdown=DRAIN_S,
+            )
+        )
+        host, port = listener.getsockname()[:2]
+        async with asyncio.TaskGroup() as tasks:
+            listening = tasks.create_task(cluster.listen())
+            asyncio.get_running_loop().call_soon(
+                ready, f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+            )
+            await http.serve([listener])
+            listening.cancel()
+
+
+async def _load(config: Config, folder: Path, cluster: Cluster, supervisor: "Supervisor") -> Intake:
+    model, defaults = catalog.identify(folder), _defaults(folder)
+    for settings in config.workers.values():
+        check_layout(model.architecture, settings)
     tokenizer, _ = await asyncio.gather(
-        asyncio.to_thread(_tokenizer, model.folder), supervisor.load(model)
+        asyncio.to_thread(_tokenizer, folder), supervisor.start(model)
     )
     longest = cluster.roster.max_seq_len(Role.GENERATION) or 0
     readable = min(longest, cluster.roster.max_seq_len(Role.CONTEXT) or longest)
     vocabulary = model.architecture.vocabulary
-    intake = Intake(config.model, tokenizer, defaults, vocabulary, longest, readable - 1)
-    http = _Http(
-        uvicorn.Config(
-            create_app(cluster, intake),
-            lifespan="off",
-            log_level="warning",
-            # Longer than clients keep a connection, so that we never close one as it is reused.
-            timeout_keep_alive=120,
-            timeout_graceful_shutdown=DRAIN_S,
-        )
-    )
-    host, port = listener.getsockname()[:2]
-    async with asyncio.TaskGroup() as tasks:
-        listening = tasks.create_task(cluster.listen())
-        asyncio.get_running_loop().call_soon(
-            ready, f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-        )
-        await http.serve([listener])
-        listening.cancel()
+    return Intake(config.model, tokenizer, defaults, vocabulary, longest, readable - 1)
 
 
 def _on_stop_signal(handler: Callable[..., object] | signal.Handlers) -> None:
@@ -108,12 +121,14 @@ def _bind(host: str, port: int) -> socket.socket:
     """Take the port first, so that a busy one is reported before anything slow."""
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((host, port), family=family, backlog=2048)
+        listener = socket.create_server((host, port), family=family, backlog=2048)
     except OSError as error:
         reason = (error.strerror or str(error)).partition(" (")[0]
         raise SetupError(
             f"cannot listen on {host}:{port}: {reason}. Choose another with --host or --port."
         ) from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNREAD_MS)
+    return listener
 
 
 def _tokenizer(folder: Path) -> Tokenizer:

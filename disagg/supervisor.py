@@ -1,99 +1,132 @@
-"""Places workers on Ray, and tells the router when one is gone."""
+"""Keeps the wanted workers running: starts them, replaces the dead, and retires the unwanted."""
 
 import asyncio
-import contextlib
+import itertools
 import logging
-import os
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
-import psutil
-
-from disagg.actor import WorkerActor
 from disagg.config import Config
-from disagg.local_ray import LOOPBACK
+from disagg.replica import Replica
+from disagg.site import Site
 from router.cluster import Cluster
+from router.errors import ApiError
 from router.roster import Member, PairingError
 from workers.models.catalog import Model
-from workers.protocol import Role
+from workers.protocol import PING_S, Role
 from workers.settings import SetupError
 
 log = logging.getLogger(__name__)
 
+# A worker that keeps dying young waits twice as long each time, up to this.
+_LONGEST_BACKOFF_S = 30
+_GROWN_UP_S = 60
 
-@dataclass(frozen=True)
-class _Placed:
-    role: Role
-    number: int
-    actor: Any
+
+@dataclass(eq=False)
+class _Seat:
+    """A place in the cluster, which one life of a worker after another fills."""
+
+    role: Role  # the one whose settings it has
+    member: Member
+    keeper: asyncio.Task[None] = field(init=False)
+    retired: bool = False
 
 
 class Supervisor:
     def __init__(self, config: Config, cluster: Cluster) -> None:
-        """Start the workers' processes. Ray must be running."""
-        import ray
-        from ray._private.utils import estimate_available_memory
+        """Start the first workers' processes. Ray must be running."""
+        self._config, self._cluster, self._site = config, cluster, Site(config)
+        self._seats: dict[str, _Seat] = {}
+        self._scaling = asyncio.Lock()
+        self._first_roles = self._name(config.counts)
+        self._first = self._site.launch(self._first_roles)
 
-        self._ray, self._config, self._cluster = ray, config, cluster
-        names = [(role, n) for role, count in config.counts.items() for n in range(count)]
-        self._memory_bytes = estimate_available_memory() // len(names)  # It knows cgroups.
-        actor = ray.remote(num_cpus=0)(WorkerActor)
-        self._placed = [
-            _Placed(role, number, actor.remote(cores))
-            for (role, number), cores in zip(names, share_cores(len(names)), strict=True)
-        ]
-        self._watchers: list[asyncio.Task[None]] = []
-
-    async def load(self, model: Model) -> None:
+    async def start(self, model: Model) -> None:
         """Return once every worker is serving."""
-        members = await asyncio.gather(*(self._load(placed, model) for placed in self._placed))
-        for placed, member in zip(self._placed, members, strict=True):
+        self._model = model
+        await self._appoint(self._first_roles, self._first)
+
+    async def scale(self, counts: Mapping[Role, int]) -> None:
+        """Return once there are so many workers of each role. New ones come before old ones go."""
+        async with self._scaling:
+            held = {r: [p for p in self._seats.values() if p.member.role is r] for r in counts}
+            roles = self._name({role: count - len(held[role]) for role, count in counts.items()})
             try:
-                self._cluster.join(member)
-            except PairingError as error:
-                raise SetupError(str(error)) from None
-            self._watchers.append(asyncio.create_task(self._watch(placed, member)))
+                await self._appoint(roles, self._site.launch(roles))
+            except SetupError as error:
+                raise ApiError(str(error), status=409) from None
+            unwanted = []
+            for role, count in counts.items():
+                unwanted += sorted(held[role], key=lambda seat: not seat.member.answers)[count:]
+            for seat in unwanted:
+                seat.retired = True
+                self._cluster.drain(seat.member)
+            await asyncio.gather(*(seat.keeper for seat in unwanted))
 
-    async def _load(self, placed: _Placed, model: Model) -> Member:
-        name, settings = f"{placed.role} worker {placed.number}", self._config.workers[placed.role]
+    def _name(self, counts: Mapping[Role, int]) -> dict[str, Role]:
+        roles: dict[str, Role] = {}
+        for role, count in counts.items():
+            names = (f"{role}-{number}" for number in itertools.count())
+            unused = (name for name in names if name not in self._seats)
+            roles |= dict.fromkeys(itertools.islice(unused, max(0, count)), role)
+        return roles
+
+    async def _appoint(self, roles: Mapping[str, Role], replicas: Sequence[Replica]) -> None:
+        for replica, member in zip(replicas, await self._load(roles, replicas), strict=True):
+            seat = self._seats[member.id] = _Seat(member.role, member)
+            seat.keeper = asyncio.create_task(self._keep(seat, replica))
+
+    async def _load(self, roles: Mapping[str, Role], replicas: Sequence[Replica]) -> list[Member]:
+        """Have them all join the cluster, or end them all."""
         try:
-            info = await placed.actor.load.remote(model, settings, self._memory_bytes, LOOPBACK)
-        except self._ray.exceptions.RayActorError:
-            raise SetupError(f"{name} died as it loaded. Is there too little memory?") from None
-        if isinstance(info, SetupError):
-            raise SetupError(f"{name}: {info}")
-        log.info("Loaded %s, for sequences of up to %d tokens", name, info.peer.max_seq_len)
-        return Member(placed.role, placed.number, info)
+            memory_bytes = await self._site.allot(replicas)
+            loads = (r.load(self._config.model, self._model, memory_bytes) for r in replicas)
+            infos = await asyncio.gather(*loads)
+            members = list(map(Member, roles, roles.values(), infos))
+            self._cluster.roster.check(members)
+        except (SetupError, PairingError) as error:
+            await asyncio.gather(*map(self._site.end, replicas))
+            raise SetupError(str(error)) from None
+        for member in members:
+            log.info("Loaded %s, for up to %d tokens a request", member.id, member.peer.max_seq_len)
+            self._cluster.join(member)
+        return members
 
-    async def _watch(self, placed: _Placed, member: Member) -> None:
-        processes = [psutil.Process(pid) for pid in member.info.pids]
+    async def _keep(self, seat: _Seat, replica: Replica | None) -> None:
+        name, backoff_s = seat.member.id, 0.0
+        while True:
+            began_s = time.monotonic()
+            if replica:
+                await self._outlive(seat.member, replica)
+            backoff_s = 0 if time.monotonic() > began_s + _GROWN_UP_S else backoff_s
+            await asyncio.sleep(0 if seat.retired else backoff_s)
+            if seat.retired:
+                del self._seats[name], self._cluster.roster.members[name]
+                log.info("Removed %s", name)
+                return
+            backoff_s = min(2 * backoff_s or 1, _LONGEST_BACKOFF_S)
+            replica = await self._replace(seat)
+
+    async def _outlive(self, member: Member, replica: Replica) -> None:
+        running = asyncio.create_task(replica.run(self._cluster.address))
+        while not (running.done() or member.dead):
+            await asyncio.wait([running], timeout=PING_S)
+        running.cancel()
+        self._cluster.give_up(member)
+        await self._site.end(replica)
+        self._cluster.bury(member)
+
+    async def _replace(self, seat: _Seat) -> Replica | None:
+        name = seat.member.id
+        log.info("Replacing %s", name)
         try:
-            await placed.actor.run.remote(self._cluster.address)
-        except self._ray.exceptions.RayActorError:
-            log.error("%s died", member.id)
-        except self._ray.exceptions.RayError as error:
-            log.error("%s failed: %s", member.id, error)
-        # A write to a peer on this host runs inside the writer, so make sure that it is gone.
-        for process in processes:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.kill()
-        await asyncio.to_thread(psutil.wait_procs, processes)
-        self._cluster.lose(member)
-
-
-def share_cores(workers: int) -> list[list[int]]:
-    """Give each worker its own physical cores or, if there are too few, one to share."""
-    siblings = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-    physical: dict[object, int] = {}
-    for cpu in sorted(os.sched_getaffinity(0)):
-        path = Path(siblings.format(cpu))
-        physical.setdefault(path.read_text() if path.exists() else cpu, cpu)
-    cores = list(physical.values())
-    bounds = [len(cores) * index // workers for index in range(workers + 1)]
-    return [
-        cores[bounds[index] : bounds[index + 1]]
-        if workers <= len(cores)
-        else [cores[index % len(cores)]]
-        for index in range(workers)
-    ]
+            (replica,) = self._site.launch({name: seat.role})
+            (seat.member,) = await self._load({name: seat.member.role}, [replica])
+        except SetupError as error:
+            log.error("Cannot replace %s yet: %s", name, error)
+            return None
+        if seat.retired:
+            self._cluster.drain(seat.member)
+        return replica

@@ -14,6 +14,9 @@ from router.text import Detokenizer, StopStrings
 from router.tokenizer import Prompt, Tokenizer
 from workers.protocol import Finish, Score, Token
 
+# When a client is this many tokens behind, its answer is set aside until it has caught up.
+_BACKLOG_TOKENS = 2048
+
 
 @dataclass(frozen=True, slots=True)
 class Scored:
@@ -106,6 +109,7 @@ class Answer:
             for index in range(len(orders) * body.n)
         ]
         self._cluster = cluster
+        self._paused = True
         self._inbox: asyncio.Queue[tuple[int, Token | ApiError]] = asyncio.Queue()
         self._jobs = [
             Job(order.prompt.tokens, order.sampling, body.n, partial(self._deliver, number))
@@ -116,9 +120,9 @@ class Answer:
         """Submit the prompts, and yield text as it comes. However this ends, all is freed."""
         unfinished, uncounted = len(self.choices), set(self._jobs)
         try:
-            for job in self._jobs:
-                self._cluster.submit(job)
             while unfinished:
+                if self._paused and self._inbox.empty():
+                    self._resume()
                 number, token = await self._inbox.get()
                 if isinstance(token, ApiError):
                     raise token
@@ -142,9 +146,22 @@ class Answer:
         self._cancel()
         self._deliver(0, error)
 
+    def _resume(self) -> None:
+        self._paused = False
+        for number, job in enumerate(self._jobs):
+            choices = self.choices[number * job.n :][: job.n]
+            self._cluster.submit(job, [n for n, choice in enumerate(choices) if not choice.ended])
+
+    def _set_aside(self) -> None:
+        if self._inbox.qsize() >= _BACKLOG_TOKENS:
+            self._cancel()
+
     def _cancel(self) -> None:
+        self._paused = True
         for job in self._jobs:
             self._cluster.cancel(job, range(job.n))
 
     def _deliver(self, number: int, item: Token | ApiError) -> None:
         self._inbox.put_nowait((number, item))
+        if self._inbox.qsize() == _BACKLOG_TOKENS:
+            asyncio.get_running_loop().call_soon(self._set_aside)

@@ -2,28 +2,47 @@
 
 import asyncio
 import time
+from collections.abc import Awaitable, Callable, Mapping
 from importlib.metadata import version
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 from fastapi import FastAPI, Request, Response
-from fastapi.responses import JSONResponse, StreamingResponse
+from fastapi.responses import StreamingResponse
+from pydantic import Field, StrictInt
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp
 
 from router import schema
 from router.answer import Answer
 from router.cluster import Cluster
+from router.door import Door, refusal
 from router.errors import ApiError
 from router.intake import Intake, Order
 from router.replies import Reply
+from workers.protocol import Role
 
 MAX_BODY_BYTES = 16 << 20
 
 _CLIENT_LEFT = 499
+_Body = TypeVar("_Body", bound=schema.Body)
+_Taken = TypeVar("_Taken")
 
 
-def create_app(cluster: Cluster, intake: Intake) -> FastAPI:
+class Counts(schema.Body):
+    """A role that is left out stays as it is."""
+
+    context: StrictInt | None = Field(None, ge=0, le=1024)
+    generation: StrictInt | None = Field(None, ge=1, le=1024)
+
+
+def create_app(
+    cluster: Cluster,
+    intake: Intake,
+    scale: Callable[[Mapping[Role, int]], Awaitable[None]],
+    api_key: str | None,
+) -> ASGIApp:
     app = FastAPI(openapi_url=None)
     for kind in (ApiError, HTTPException, ClientDisconnect):
         app.add_exception_handler(kind, _refuse)
@@ -36,16 +55,14 @@ def create_app(cluster: Cluster, intake: Intake) -> FastAPI:
     }
     watchers: set[asyncio.Task[None]] = set()
 
-    def check_ready() -> None:
-        if not cluster.roster.ready():
-            raise ApiError("No worker is ready.", status=503)
-
     async def respond(request: Request, body: schema.Generation, orders: list[Order]) -> Response:
-        check_ready()
         answer = Answer(cluster, intake.tokenizer, body, orders)
+        request.scope["ticket"].count(len(answer.choices))
         watcher = asyncio.create_task(_abort_when_client_leaves(request, answer))
         watchers.add(watcher)
         watcher.add_done_callback(watchers.remove)
+        # Once a stream has begun, it is too late for an error's status.
+        await cluster.until_ready(unless=watcher)
         reply = Reply(answer, body, intake.model_name, intake.tokenizer)
         if body.stream:
             headers = {"Cache-Control": "no-cache"}
@@ -54,24 +71,28 @@ def create_app(cluster: Cluster, intake: Intake) -> FastAPI:
 
     @app.post("/v1/completions")
     async def completions(request: Request) -> Response:
-        body = schema.Completion.parse(await _read(request))
-        return await respond(request, body, await asyncio.to_thread(intake.completion, body))
+        return await respond(request, *await _read(request, schema.Completion, intake.completion))
 
     @app.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
-        body = schema.Chat.parse(await _read(request))
-        return await respond(request, body, await asyncio.to_thread(intake.chat, body))
+        return await respond(request, *await _read(request, schema.Chat, intake.chat))
 
     @app.post("/tokenize")
-    async def tokenize(request: Request) -> dict[str, Any]:
-        body = schema.Tokenize.parse(await _read(request))
-        tokens = await asyncio.to_thread(intake.tokenize, body)
-        return {"count": len(tokens), "max_model_len": intake.max_seq_len, "tokens": tokens}
+    async def tokenize(request: Request) -> Response:
+        _, tokens = await _read(request, schema.Tokenize, intake.tokenize)
+        content = {"count": len(tokens), "max_model_len": intake.max_seq_len, "tokens": tokens}
+        return Response(msgspec.json.encode(content), media_type="application/json")
 
     @app.post("/detokenize")
     async def detokenize(request: Request) -> dict[str, Any]:
-        body = schema.Detokenize.parse(await _read(request))
-        return {"prompt": await asyncio.to_thread(intake.detokenize, body)}
+        _, text = await _read(request, schema.Detokenize, intake.detokenize)
+        return {"prompt": text}
+
+    @app.put("/scale")
+    async def set_counts(request: Request) -> dict[str, Any]:
+        _, counts = await _read(request, Counts, lambda body: body.model_dump(exclude_none=True))
+        await scale({Role(role): count for role, count in counts.items()})
+        return await cluster_info()
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
@@ -84,7 +105,8 @@ def create_app(cluster: Cluster, intake: Intake) -> FastAPI:
 
     @app.get("/health")
     async def health() -> dict[str, Any]:
-        check_ready()
+        if not cluster.roster.ready():
+            raise ApiError("No worker is ready.", status=503)
         return {"status": "ok"}
 
     @app.get("/version")
@@ -102,16 +124,23 @@ def create_app(cluster: Cluster, intake: Intake) -> FastAPI:
             ]
         }
 
-    return app
+    return Door(app, api_key, cluster.roster.settings.max_open_choices)
 
 
-async def _read(request: Request) -> bytes:
-    body = bytearray()
+async def _read(
+    request: Request, kind: type[_Body], take: Callable[[_Body], _Taken]
+) -> tuple[_Body, _Taken]:
+    raw = bytearray()
     async for chunk in request.stream():
-        body += chunk
-        if len(body) > MAX_BODY_BYTES:
+        raw += chunk
+        if len(raw) > MAX_BODY_BYTES:
             raise ApiError(f"The body is larger than {MAX_BODY_BYTES >> 20} MiB.", status=413)
-    return bytes(body)
+
+    def parse_and_take() -> tuple[_Body, _Taken]:
+        body = kind.parse(bytes(raw))
+        return body, take(body)
+
+    return await asyncio.to_thread(parse_and_take)
 
 
 async def _abort_when_client_leaves(request: Request, answer: Answer) -> None:
@@ -126,4 +155,4 @@ async def _refuse(request: Request, error: Exception) -> Response:
         error = ApiError(f"{error.detail}: {request.url.path[:200]}", status=error.status_code)
     if not isinstance(error, ApiError):
         error = ApiError("The client left.", status=_CLIENT_LEFT)
-    return JSONResponse(error.body(), error.status)
+    return refusal(error)

@@ -1,15 +1,18 @@
-"""The dispatcher, joined to the workers' sockets."""
+"""The dispatcher and the watch, joined to the workers' sockets and a clock."""
 
 import asyncio
+import time
 from collections.abc import Iterable
 
-import zmq
 import zmq.asyncio
 
 from router.dispatcher import Dispatcher, Job
+from router.errors import ApiError
 from router.roster import Member, Roster
 from router.settings import RouterSettings
+from router.watch import Watch
 from workers import protocol
+from workers.sockets import Sockets
 
 
 class Cluster:
@@ -18,44 +21,65 @@ class Cluster:
     def __init__(self, settings: RouterSettings, host: str) -> None:
         self.roster = Roster(settings)
         self._dispatcher = Dispatcher(self.roster)
-        self._context = zmq.Context()
-        self._context.setsockopt(zmq.LINGER, 0)
-        self._context.setsockopt(zmq.SNDHWM, 0)
-        self._inbox = self._context.socket(zmq.PULL)
-        self._inbox.bind(f"tcp://{host}:*")
-        self.address = self._inbox.getsockopt_string(zmq.LAST_ENDPOINT)
-        self._outboxes: dict[str, zmq.Socket[bytes]] = {}
+        self._watch = Watch(self._dispatcher)
+        self._sockets = Sockets(host)
+        self.address = self._sockets.address
 
     def join(self, member: Member) -> None:
-        self.roster.join(member)
-        outbox = self._outboxes[member.info.peer.incarnation] = self._context.socket(zmq.PUSH)
-        outbox.connect(member.info.peer.address)
-
-    def lose(self, member: Member) -> None:
-        self._dispatcher.lose(member)
-        self._outboxes.pop(member.info.peer.incarnation).close()
+        self._watch.join(member)
         self._flush()
 
-    def submit(self, job: Job) -> None:
-        self._dispatcher.submit(job)
+    def drain(self, member: Member) -> None:
+        self._watch.drain(member)
+        self._flush()
+
+    def give_up(self, member: Member) -> None:
+        self._watch.give_up(member)
+        self._flush()
+
+    def bury(self, member: Member) -> None:
+        self._watch.bury(member)
+        self._sockets.forget(member.peer.address)
+        self._flush()
+
+    def submit(self, job: Job, samples: Iterable[int]) -> None:
+        self._dispatcher.submit(job, samples)
         self._flush()
 
     def cancel(self, job: Job, samples: Iterable[int]) -> None:
         self._dispatcher.cancel(job, samples)
         self._flush()
 
+    async def until_ready(self, unless: asyncio.Task[None]) -> None:
+        """Wait, for a bounded time, until some worker can serve."""
+        limit_s = self.roster.settings.wait_for_worker_s
+        deadline_s = time.monotonic() + limit_s
+        while not (self.roster.ready() or unless.done()):
+            if time.monotonic() >= deadline_s:
+                raise ApiError(f"No worker became ready in {limit_s:g} s.", status=503)
+            await asyncio.wait([unless], timeout=protocol.PING_S)
+
     async def listen(self) -> None:
-        inbox = zmq.asyncio.Socket.from_socket(self._inbox)
+        await asyncio.gather(self._receive(), self._tick())
+
+    def close(self) -> None:
+        self._sockets.close()
+
+    async def _receive(self) -> None:
+        inbox = zmq.asyncio.Socket.from_socket(self._sockets.inbox)
         while True:
-            self._dispatcher.receive(protocol.decode_report(await inbox.recv()))
+            self._watch.receive(protocol.decode_report(await inbox.recv()))
             self._flush()
             # A receive that finds a message does not yield, and the clients must have a turn.
             await asyncio.sleep(0)
 
-    def close(self) -> None:
-        self._context.destroy()
+    async def _tick(self) -> None:
+        while True:
+            self._watch.tick()
+            self._flush()
+            await asyncio.sleep(protocol.PING_S)
 
     def _flush(self) -> None:
         for post in self._dispatcher.posts:
-            self._outboxes[post.peer.incarnation].send(protocol.encode(post.message))
+            self._sockets.send(post.peer.address, protocol.encode(post.message))
         self._dispatcher.posts.clear()

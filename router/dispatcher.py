@@ -5,11 +5,13 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from router.errors import ApiError
-from router.roster import Member, Roster, State
-from workers.protocol import Cancel, PeerGone, Post, Report, Request, Sampling, Submit, Token
+from router.roster import Member, Roster
+from workers.protocol import PING_S, Cancel, Post, Report, Request, Role, Sampling, Submit, Token
 
 # A request that has outlived this many workers may be what kills them.
 _MAX_DEATHS = 3
+# One that has since written this many tokens is not.
+_CLEARING_TOKENS = 64
 
 
 @dataclass(eq=False)
@@ -22,7 +24,7 @@ class Job:
     deliver: Callable[[Token | ApiError], None]
     outputs: list[list[int]] = field(init=False)
     attempts: dict[int, "_Attempt"] = field(default_factory=dict)  # by unfinished sample
-    outlived: set[Member] = field(default_factory=set)
+    outlived: list[Member] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.outputs = [[] for _ in range(self.n)]
@@ -32,7 +34,7 @@ class Job:
 class _Attempt:
     request: Request
     job: Job
-    writer: Member
+    writer: Member | None  # None while there is no worker to ask
     reader: Member | None  # until it has read the prompt
     samples: set[int]
 
@@ -44,10 +46,12 @@ class Dispatcher:
         self.roster = roster
         self.posts: list[Post] = []
         self._attempts: dict[str, _Attempt] = {}
+        self._stranded: dict[_Attempt, float] = {}  # with how long each has lacked a writer
         self._numbers = itertools.count()
 
-    def submit(self, job: Job) -> None:
-        self._attempt(job, tuple(range(job.n)), split=True)
+    def submit(self, job: Job, samples: Iterable[int]) -> None:
+        """Have these samples written, each from its last token."""
+        self._attempt_each(job, samples, split=True)
 
     def cancel(self, job: Job, samples: Iterable[int]) -> None:
         by_attempt: dict[_Attempt, list[int]] = {}
@@ -55,78 +59,98 @@ class Dispatcher:
             if sample in job.attempts:
                 by_attempt.setdefault(self._detach(job, sample), []).append(sample)
         for attempt, dropped in by_attempt.items():
-            if attempt.writer.state is not State.DEAD:
+            if attempt.writer and not attempt.writer.dead:
                 cancel = Cancel(attempt.request.id, tuple(dropped))
-                self.posts.append(Post(attempt.writer.info.peer, cancel))
+                self.posts.append(Post(attempt.writer.peer, cancel))
 
     def receive(self, report: Report) -> None:
-        member = self.roster.members.get(report.incarnation)
-        if member is not None and member.state is not State.DEAD:
-            member.status = report.status
         for token in report.tokens:
             self._accept(token)
         for retry in report.retries:
             if attempt := self._attempts.get(retry.request):
-                # Whatever broke the transfer may break the next, so the writer reads for itself.
-                self._retry(attempt, retry.samples, split=False)
+                # Whatever broke the transfer may break the next, so a writer reads for itself.
+                self._attempt_each(attempt.job, attempt.samples & {*retry.samples}, split=False)
 
-    def lose(self, member: Member) -> None:
-        """The worker's processes have exited."""
-        member.state = State.DEAD
-        for other in self.roster.ready():
-            self.posts.append(Post(other.info.peer, PeerGone(member.info.peer)))
-        for attempt in list(self._attempts.values()):
-            if member in (attempt.reader, attempt.writer):
-                attempt.job.outlived.add(member)
+    def evacuate(self, member: Member) -> None:
+        """Move its streams to other workers, as soon as there are any."""
+        for attempt in self._attempts.values():
+            involved = member in (attempt.reader, attempt.writer)
+            if involved and not member.answers and member not in attempt.job.outlived:
+                attempt.job.outlived.append(member)
             if member is attempt.writer:
-                self._retry(attempt, sorted(attempt.samples), split=True)
+                self._stranded.setdefault(attempt, 0.0)
+        self.rescue()
+
+    def rescue(self) -> None:
+        """Find workers for what is stranded."""
+        for attempt in list(self._stranded):
+            if attempt not in self._stranded:
+                continue  # Its job has failed meanwhile.
+            writer = attempt.writer
+            if writer and writer.answers and not writer.draining:
+                del self._stranded[attempt]
+            elif self.roster.ready(None, _total_tokens(attempt.job)):
+                holder = writer if writer and writer.answers else None
+                self._attempt_each(attempt.job, attempt.samples, split=True, holder=holder)
+
+    def tick(self) -> None:
+        """Call this every `PING_S`."""
+        self.rescue()
+        limit_s = self.roster.settings.wait_for_worker_s
+        for attempt in list(self._stranded):
+            if attempt in self._stranded and not (attempt.writer and attempt.writer.answers):
+                self._stranded[attempt] += PING_S
+                if self._stranded[attempt] > limit_s:
+                    self._fail(attempt.job, f"No worker could take this request in {limit_s:g} s.")
 
     def _accept(self, token: Token) -> None:
         attempt = self._attempts.get(token.request)
         if attempt is None or token.sample not in attempt.samples:
             return
-        output = attempt.job.outputs[token.sample]
+        job, request = attempt.job, attempt.request
+        output = job.outputs[token.sample]
         # Both workers of a pair report the first token.
         if token.position != len(output):
             return
         output.append(token.token)
+        if len(job.prompt) + len(output) - len(request.tokens) == _CLEARING_TOKENS:
+            job.outlived.clear()
         self._relieve_reader(attempt)
         if token.finish:
-            self._detach(attempt.job, token.sample)
-        attempt.job.deliver(token)
+            self._detach(job, token.sample)
+        job.deliver(token)
 
-    def _retry(self, attempt: _Attempt, samples: Iterable[int], split: bool) -> None:
-        job = attempt.job
+    def _attempt_each(
+        self, job: Job, samples: Iterable[int], split: bool, holder: Member | None = None
+    ) -> None:
+        """`holder` has their state, and can hand it over."""
         alike: dict[tuple[int, ...], list[int]] = {}
-        for sample in samples:
-            if sample in attempt.samples:
-                alike.setdefault((sample,) if job.outputs[sample] else (), []).append(sample)
-        for group in alike.values():
-            if group[0] in attempt.samples:  # An earlier group may have failed the job.
-                self._attempt(job, tuple(group), split)
-
-    def _attempt(self, job: Job, samples: tuple[int, ...], split: bool) -> None:
-        for sample in samples:
-            if sample in job.attempts:
-                self._detach(job, sample)
-        tokens = job.prompt + job.outputs[samples[0]]
-        total = len(job.prompt) + job.sampling.max_tokens
-        reader, writer = self.roster.pair(len(tokens) if split else 0, total)
-        if len(job.outlived) >= _MAX_DEATHS:
+        for sample in sorted(samples):
+            alike.setdefault((sample,) if job.outputs[sample] else (), []).append(sample)
+        if alike and sum(not member.answers for member in job.outlived) >= _MAX_DEATHS:
             self._fail(job, f"{_MAX_DEATHS} workers died while they served this request.")
             return
+        for group in alike.values():
+            self.cancel(job, group)
+            tokens = job.prompt + job.outputs[group[0]]
+            reader, writer = self.roster.pair(len(tokens) if split else 0, _total_tokens(job))
+            if holder and job.outputs[group[0]] and writer and writer.role is Role.GENERATION:
+                reader = holder
+            name, prompt_tokens = f"r{next(self._numbers)}", len(job.prompt)
+            request = Request(name, tokens, prompt_tokens, job.sampling, tuple(group))
+            self._start(_Attempt(request, job, writer, reader, set(group)))
+
+    def _start(self, attempt: _Attempt) -> None:
+        request, writer, reader = attempt.request, attempt.writer, attempt.reader
+        self._attempts[request.id] = attempt
+        attempt.job.attempts.update(dict.fromkeys(request.samples, attempt))
         if writer is None:
-            self._fail(job, "No worker is ready to serve this request.")
+            self._stranded[attempt] = 0.0
             return
-        request = Request(f"r{next(self._numbers)}", tokens, len(job.prompt), job.sampling, samples)
-        attempt = self._attempts[request.id] = _Attempt(request, job, writer, reader, set(samples))
-        job.attempts.update(dict.fromkeys(samples, attempt))
-        writer.streams += len(samples)
+        writer.streams += len(request.samples)
         if reader is not None:
-            reader.unread_tokens += len(tokens)
-        self.posts.append(
-            Post(writer.info.peer, Submit(request, reader.info.peer if reader else None))
-        )
+            reader.unread_tokens += len(request.tokens)
+        self.posts.append(Post(writer.peer, Submit(request, reader.peer if reader else None)))
 
     def _fail(self, job: Job, message: str) -> None:
         self.cancel(job, range(job.n))
@@ -135,13 +159,19 @@ class Dispatcher:
     def _detach(self, job: Job, sample: int) -> _Attempt:
         attempt = job.attempts.pop(sample)
         attempt.samples.remove(sample)
-        attempt.writer.streams -= 1
+        if attempt.writer:
+            attempt.writer.streams -= 1
         if not attempt.samples:
             self._relieve_reader(attempt)
             del self._attempts[attempt.request.id]
+            self._stranded.pop(attempt, None)
         return attempt
 
     def _relieve_reader(self, attempt: _Attempt) -> None:
         if attempt.reader is not None:
             attempt.reader.unread_tokens -= len(attempt.request.tokens)
             attempt.reader = None
+
+
+def _total_tokens(job: Job) -> int:
+    return len(job.prompt) + job.sampling.max_tokens

@@ -12,6 +12,7 @@ class ApiError(Exception):
 
     def body(self) -> dict[str, Any]:
         kind = "invalid_request_error" if self.status < 500 else "server_error"
+        kind = "rate_limit_error" if self.status == 429 else kind
         return {
             "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
         }

@@ -7,12 +7,14 @@ import queue
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import msgspec
 import torch.distributed
 
 from router.dispatcher import Dispatcher, Job
 from router.errors import ApiError
 from router.roster import Member, Roster
 from router.settings import RouterSettings
+from router.watch import Watch
 from tests import checkpoints
 from workers import protocol
 from workers.assemble import Allowance, assemble
@@ -20,7 +22,8 @@ from workers.engine.loop import Engine
 from workers.models.catalog import identify
 from workers.parallel.collectives import Collectives
 from workers.parallel.place import Place
-from workers.protocol import Peer, Post, Report, Role, Sampling, WorkerInfo
+from workers.parallel.tally import Pong
+from workers.protocol import Peer, Ping, Post, Report, Role, Sampling, WorkerInfo
 from workers.settings import WorkerSettings
 
 BLOCK = 8
@@ -69,6 +72,7 @@ class Rig:
         self.trace = []  # (role, command or event), in order
         self.skew_s = 0.0
         self.dispatcher = Dispatcher(Roster(RouterSettings()))
+        self.watch = Watch(self.dispatcher)
         self.engines, self.ranks = {}, {}
         self._events = queue.SimpleQueue()
         self._asks = []
@@ -79,7 +83,7 @@ class Rig:
             first = ranks[0]
             info = WorkerInfo(Peer(role, role, first.sizes.max_seq_len), first.fingerprint, ())
             self.engines[role] = Engine(info, first.layout, first.sizes, settings)
-            self.dispatcher.roster.members[role] = Member(role, 0, info)
+            self.watch.join(Member(role, role, info))
 
     def __enter__(self):
         return self
@@ -97,7 +101,7 @@ class Rig:
         sampling = Sampling(max_tokens, **{"logprobs": 0} | sampling)
         ask.job = Job(prompt, sampling, n, ask.received.append)
         self._asks.append(ask)
-        self.dispatcher.submit(ask.job)
+        self.dispatcher.submit(ask.job, range(n))
         return ask
 
     def answer(self, prompt, max_tokens=8, **options):
@@ -128,9 +132,11 @@ class Rig:
             self._turn(role, [event])
 
     def skip(self, seconds):
+        """Let time pass, with a ping at its end. The context worker's comes first."""
         self.skew_s += seconds
         for role in self.engines:
-            self._turn(role, [])
+            self._turn(role, [Ping(0)])
+            self.run(self._events.empty)
 
     def finish(self):
         self.run(lambda: not any(ask.job.attempts for ask in self._asks))
@@ -173,7 +179,7 @@ class Rig:
         self._events.put((role, event))
 
     def _post(self, post):
-        message = protocol.decode_for_worker(protocol.encode(post.message))
+        message = msgspec.msgpack.decode(protocol.encode(post.message), type=protocol.ToWorker)
         self._emit(Role(post.peer.address), message)
 
     def _turn(self, role, events):
@@ -182,9 +188,12 @@ class Rig:
         for command in commands:
             match command:
                 case Report():
-                    self.dispatcher.receive(protocol.decode_report(protocol.encode(command)))
+                    self.watch.receive(protocol.decode_report(protocol.encode(command)))
                 case Post():
                     self._post(command)
+                case Ping(number):
+                    for _ in self.ranks[role]:
+                        self._emit(role, Pong(number))
                 case _:
                     for rank in self.ranks[role]:
                         rank.submit(command)

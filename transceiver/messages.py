@@ -48,15 +48,20 @@ class Grant(Struct, frozen=True):
 
 
 class Progress(Enum):
-    QUEUED = "queued"  # a sign of life, repeated until the next stage
+    QUEUED = "queued"  # only a sign of life
     SENDING = "sending"  # every write is posted; repeated as they land
     DONE = "done"  # everything has landed
     FAILED = "failed"  # do not wait any longer, but a write may still land
     STOPPED = "stopped"  # it is incomplete, and nothing more will land
+    BROKEN = "broken"  # the sender has let go, but a write may still be in the network
+
+    @property
+    def is_last(self) -> bool:
+        return self in (Progress.DONE, Progress.STOPPED, Progress.BROKEN)
 
 
 class Notice(Struct, frozen=True):
-    """From sender to receiver. DONE and STOPPED end a transfer."""
+    """From sender to receiver."""
 
     transfer: str
     progress: Progress

@@ -1,13 +1,13 @@
 """The receiving end: when granted pages may be used, and when they may be freed.
 
 Nothing cancels a write. So pages that are given up on stay in quarantine until their sender
-says that it has stopped or, if it is dead, until our agent has been replaced. No timer frees them.
+says that it has stopped or, if it cannot, until our agent has been replaced. No timer frees them.
 """
 
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from transceiver.messages import Notice, Progress
+from transceiver.messages import Notice, Progress, Reopen
 
 
 class Verdict(Enum):
@@ -33,6 +33,8 @@ class _State(Enum):
 @dataclass(slots=True)
 class _Receive:
     sender: str
+    agent: int  # which of ours the grant names
+    heard_s: float
     state: _State = _State.GRANTED
 
 
@@ -40,24 +42,28 @@ _WANTED = (_State.GRANTED, _State.LANDING)
 
 
 class Receiver:
-    """Read and clear `outcomes` after any call. A transfer ends with ARRIVED or CLEARED."""
+    """Read and clear `outcomes` and `commands` after any call.
+
+    A transfer ends with ARRIVED or CLEARED.
+    """
 
     def __init__(self, timeout_s: float) -> None:
         self.outcomes: list[Outcome] = []
+        self.commands: list[Reopen] = []
         self.is_open = False  # Nothing may be granted while our agents are being made.
         self.received_bytes = 0
+        self._agent = 0
         self._timeout_s = timeout_s
         self._receives: dict[str, _Receive] = {}
         self._landing: set[str] = set()
-        self._heard_s: dict[str, float] = {}
 
     @property
     def landing(self) -> bool:
         """Whether some sender has posted its last write, and we wait for it."""
         return bool(self._landing)
 
-    def expect(self, transfer: str, sender: str) -> None:
-        self._receives[transfer] = _Receive(sender)
+    def expect(self, transfer: str, sender: str, now: float) -> None:
+        self._receives[transfer] = _Receive(sender, self._agent, now)
 
     def abandon(self, transfer: str) -> None:
         self._move(transfer, _State.QUARANTINED)
@@ -66,7 +72,7 @@ class Receiver:
         receive = self._receives.get(notice.transfer)
         if receive is None or receive.state is _State.ORPHANED:
             return  # Its last words were overtaken by the news of its death.
-        self._heard_s[receive.sender] = now
+        receive.heard_s = now
         self.received_bytes += notice.sent_bytes
         wanted = receive.state in _WANTED
         match notice.progress:
@@ -74,40 +80,55 @@ class Receiver:
                 self._move(notice.transfer, _State.LANDING)
             case Progress.FAILED:
                 self._fail(notice.transfer, notice.reason)
+            case Progress.BROKEN:
+                self._orphan(notice.transfer, "the context worker lost the transfer")
             case Progress.DONE if wanted:
                 self._end(notice.transfer, Verdict.ARRIVED)
             case Progress.DONE | Progress.STOPPED:
                 self._end(notice.transfer, Verdict.CLEARED)
 
-    def lose(self, sender: str) -> bool:
-        """The sender has exited. Returns whether our agent must now be replaced."""
-        self._heard_s.pop(sender, None)
-        orphans = [name for name, receive in self._receives.items() if receive.sender == sender]
-        for transfer in orphans:
-            self._fail(transfer, "the context worker is gone")
-            self._move(transfer, _State.ORPHANED)
-        # If it is being replaced already, the sender never knew the new one.
-        replace = bool(orphans) and self.is_open
-        if replace:
+    def suspect(self, sender: str) -> None:
+        for transfer in self._from(sender):
+            self._fail(transfer, "the context worker does not answer")
+
+    def lose(self, sender: str) -> None:
+        """The sender has exited."""
+        for transfer in self._from(sender):
+            self._orphan(transfer, "the context worker is gone")
+
+    def reopen(self) -> None:
+        """Replace our agent, unless that is under way."""
+        if self.is_open:
             self.is_open = False
-        return replace
+            self._agent += 1
+            self.commands.append(Reopen())
 
     def opened(self) -> None:
         self.is_open = True
-        for transfer, receive in list(self._receives.items()):
-            if receive.state is _State.ORPHANED:
-                self._end(transfer, Verdict.CLEARED)
+        for transfer in self._in(_State.ORPHANED):
+            self._end(transfer, Verdict.CLEARED)
 
-    def expire(self, now: float) -> None:
-        for transfer in sorted(self._landing):
-            if now >= self._deadline(transfer):
+    def tick(self, now: float) -> list[str]:
+        """Fail what has gone quiet. Returns the transfers whose senders have yet to stop."""
+        unstopped = self._in(_State.QUARANTINED)
+        for transfer, receive in self._receives.items():
+            if now > receive.heard_s + self._timeout_s:
                 self._fail(transfer, f"the context worker was silent for {self._timeout_s:g} s")
+        return unstopped
 
-    def next_deadline(self) -> float | None:
-        return min(map(self._deadline, self._landing), default=None)
+    def _from(self, sender: str) -> list[str]:
+        return [name for name, receive in self._receives.items() if receive.sender == sender]
 
-    def _deadline(self, transfer: str) -> float:
-        return self._heard_s[self._receives[transfer].sender] + self._timeout_s
+    def _in(self, state: _State) -> list[str]:
+        return [name for name, receive in self._receives.items() if receive.state is state]
+
+    def _orphan(self, transfer: str, reason: str) -> None:
+        self._fail(transfer, reason)
+        self._move(transfer, _State.ORPHANED)
+        if self._receives[transfer].agent == self._agent:
+            self.reopen()
+        elif self.is_open:
+            self._end(transfer, Verdict.CLEARED)
 
     def _fail(self, transfer: str, reason: str) -> None:
         if self._receives[transfer].state in _WANTED:

@@ -21,6 +21,7 @@ class _Send:
     sent_bytes: int = 0
     posted_all: bool = False
     called_off: bool = False
+    broken: bool = False
 
 
 @dataclass(slots=True)
@@ -89,6 +90,7 @@ class Sender:
         if not link.writes:
             del self._links[send.grant.endpoint[0].name]
         if event.error:
+            send.broken = True
             self.call_off(event.transfer, event.error)
         else:
             self._report(send)
@@ -103,21 +105,18 @@ class Sender:
         send.called_off = True
         self._report(send)
 
-    def expire(self, now: float) -> None:
-        for send in list(self._waiting()):
-            if now >= self._deadline(send):
-                self.call_off(send.grant.transfer, f"no write ended in {self._timeout_s:g} s")
-
-    def next_deadline(self) -> float | None:
-        return min(map(self._deadline, self._waiting()), default=None)
-
-    def _waiting(self) -> list[_Send]:
-        sends = self._sends.values() if self._links else ()
-        return [send for send in sends if send.writes and not send.called_off]
-
-    def _deadline(self, send: _Send) -> float:
+    def tick(self, now: float) -> bool:
+        """Show signs of life. Returns whether a write is stuck, which only a new agent ends."""
         # A write that queues behind others to the same peer is not late while they move.
-        return self._links[send.grant.endpoint[0].name].moved_s + self._timeout_s
+        stuck = [name for name, link in self._links.items() if now > link.moved_s + self._timeout_s]
+        for name in stuck:
+            self._links[name].moved_s = now
+        for transfer, send in self._sends.items():
+            if send.writes and send.grant.endpoint[0].name in stuck:
+                self.call_off(transfer, f"no write ended in {self._timeout_s:g} s")
+            elif not send.called_off:
+                self.notices.append(Notice(transfer, Progress.QUEUED))
+        return bool(stuck)
 
     def _post(
         self, send: _Send, group: int, table: Sequence[int], positions: list[int], now: float
@@ -144,6 +143,7 @@ class Sender:
         if not send.writes and (send.called_off or send.posted_all):
             del self._sends[transfer]
             progress = Progress.STOPPED if send.called_off else Progress.DONE
+            progress = Progress.BROKEN if send.broken else progress
             self.notices.append(Notice(transfer, progress, send.sent_bytes))
         elif send.posted_all and not send.called_off:
             self.notices.append(Notice(transfer, Progress.SENDING))

@@ -8,6 +8,7 @@ from msgspec import Struct
 from transceiver.messages import Fingerprint, Grant, Notice
 
 VERSION = 1
+PING_S = 0.5
 
 
 class Role(StrEnum):
@@ -54,6 +55,15 @@ class Peer(Struct, frozen=True):
     incarnation: str
     address: str
     max_seq_len: int
+
+
+class RankCard(Struct, frozen=True):
+    """What the ranks of one worker know of each other."""
+
+    host: str
+    pid: int
+    address: str
+    rendezvous: str
 
 
 class WorkerInfo(Struct, frozen=True):
@@ -109,6 +119,7 @@ class Report(Struct, frozen=True):
     status: Status
     tokens: list[Token]
     retries: list[Retry]
+    pong: bool = False  # every rank has answered a ping, and no step is stuck
 
 
 class Submit(Struct, frozen=True, tag=True):
@@ -121,6 +132,18 @@ class Submit(Struct, frozen=True, tag=True):
 class Cancel(Struct, frozen=True, tag=True):
     request: str
     samples: tuple[int, ...]
+
+
+class Ping(Struct, frozen=True, tag=True):
+    """From the router, every `PING_S`, and on to every rank. Deadlines are checked as it comes."""
+
+    number: int
+
+
+class PeerSilent(Struct, frozen=True, tag=True):
+    """From the router: wait for this peer no longer. It may yet wake up, and write."""
+
+    peer: Peer
 
 
 class PeerGone(Struct, frozen=True, tag=True):
@@ -138,7 +161,10 @@ class Prefill(Struct, frozen=True, tag=True):
 
 
 class CallOff(Struct, frozen=True, tag=True):
+    """Repeated until the transfer's last notice comes."""
+
     transfer: str
+    receiver: Peer
 
 
 class Handoff(Struct, frozen=True, tag=True):
@@ -148,7 +174,7 @@ class Handoff(Struct, frozen=True, tag=True):
     tokens: list[Token]
 
 
-ToWorker = Submit | Cancel | PeerGone | Prefill | CallOff | Handoff
+ToWorker = Submit | Cancel | Ping | PeerSilent | PeerGone | Prefill | CallOff | Handoff
 
 
 class Post(Struct, frozen=True):
@@ -159,5 +185,4 @@ class Post(Struct, frozen=True):
 
 
 encode = msgspec.msgpack.Encoder().encode
-decode_for_worker = msgspec.msgpack.Decoder(ToWorker).decode
 decode_report = msgspec.msgpack.Decoder(Report).decode

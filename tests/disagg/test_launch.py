@@ -5,7 +5,6 @@ import ipaddress
 import json
 import os
 import re
-import shutil
 import signal
 import socket
 import subprocess
@@ -18,6 +17,7 @@ import pytest
 import disagg
 from tests.checkpoints import prompt, tiny
 from tests.live import Live, until
+from tests.namespaces import can_isolate
 
 SERVE = [sys.executable, "-m", "disagg", "serve"]
 
@@ -109,7 +109,7 @@ def test_what_cannot_start_gets_one_line(tmp_path):
     ("keys", "message"),
     [
         ({"dtype": "bfloat16"}, r"cannot be paired: dtype differs \(bfloat16, float32\)"),
-        ({"kv_cache_config": {"max_tokens": 10**12}}, "context worker 0: too little memory"),
+        ({"kv_cache_config": {"max_tokens": 10**12}}, "context-0: too little memory"),
     ],
 )
 def test_workers_that_cannot_serve_are_refused_at_start(keys, message):
@@ -120,16 +120,12 @@ def test_workers_that_cannot_serve_are_refused_at_start(keys, message):
         pass
 
 
-def can_isolate():
-    tools = all(map(shutil.which, ["strace", "unshare", "ip"]))
-    return tools and subprocess.run(["unshare", "-n", "true"], capture_output=True).returncode == 0
-
-
 @pytest.mark.skipif(not can_isolate(), reason="needs strace, ip and the right to make namespaces")
 def test_a_server_stays_on_loopback_and_out_of_the_home_folder(tmp_path):
+    config = {"generation_servers": {"tensor_parallel_size": 2}}
     script = (
         "import sys, disagg, httpx\n"
-        "with disagg.serve(sys.argv[1], port=0) as server:\n"
+        f"with disagg.serve(sys.argv[1], port=0, split='always', config={config}) as server:\n"
         "    url = server.url + '/v1/completions'\n"
         "    httpx.post(url, json={'prompt': 'a'}, trust_env=False).raise_for_status()\n"
     )

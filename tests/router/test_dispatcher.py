@@ -10,20 +10,20 @@ from workers.protocol import Finish, Peer, Report, Retry, Role, Sampling, Status
 def member(role, number, dtype="float32"):
     name = f"{role}-{number}"
     fingerprint = Fingerprint(1, dtype, 8, "", "", ())
-    return Member(role, number, WorkerInfo(Peer(name, name, 1000), fingerprint, ()))
+    return Member(name, role, WorkerInfo(Peer(name, name, 1000), fingerprint, ()))
 
 
 def cluster(count=2, **settings):
     roster = Roster(RouterSettings(**settings))
     for role in Role:
         for number in range(count):
-            roster.join(member(role, number))
+            roster.members[f"{role}-{number}"] = member(role, number)
     return Dispatcher(roster)
 
 
 def submit(dispatcher, length=5, n=1):
     received = []
-    dispatcher.submit(Job([1] * length, Sampling(9), n, received.append))
+    dispatcher.submit(Job([1] * length, Sampling(9), n, received.append), range(n))
     return dispatcher.posts[-1], received
 
 
@@ -64,10 +64,12 @@ def test_a_request_that_outlives_three_workers_fails():
     _, received = submit(dispatcher, n=2)
     for _ in range(3):
         assert not received
-        dispatcher.lose(dispatcher.roster.members[dispatcher.posts[-1].peer.incarnation])
+        writer = dispatcher.roster.members[dispatcher.posts[-1].peer.incarnation]
+        writer.dead = True
+        dispatcher.evacuate(writer)
     assert [error.status for error in received] == [503]
 
 
 def test_workers_that_differ_are_refused_by_field():
-    with pytest.raises(PairingError, match=r"generation worker 5 .* dtype differs \(float32, bf"):
-        cluster().roster.join(member(Role.GENERATION, 5, "bfloat16"))
+    with pytest.raises(PairingError, match=r"generation-5 .* dtype differs \(float32, bf"):
+        cluster().roster.check([member(Role.GENERATION, 5, "bfloat16")])

@@ -83,11 +83,11 @@ def test_a_stalled_transfer_is_recomputed_and_its_blocks_stay_in_quarantine(mode
     with Rig(tiny("llama"), transfer_mode=mode, transfer_timeout_s=500) as rig:
         rig.hold = lambda _, event: (
             isinstance(event, stalled)
-            and (stalled is Written or event.notice.progress is Progress.DONE)
+            and (stalled is Written or event.notice.progress is not Progress.SENDING)
         )
         ask = rig.ask(prompt(30))
         rig.run(lambda: rig.held and rig.seen("generation", Handoff))
-        rig.skip(501)
+        rig.skip(510)
         rig.finish()
         rig.check(ask)
         rig.skip(10**6)

@@ -47,7 +47,7 @@ class Inbound:
     def __len__(self) -> int:
         return len(self._jobs)
 
-    def grant(self, endpoints: list[Endpoint]) -> list[Post]:
+    def grant(self, endpoints: list[Endpoint], now: float) -> list[Post]:
         """Reserve pages for waiting prompts, in order, and ask their context workers to begin."""
         if not self.receiver.is_open:
             return []
@@ -59,7 +59,7 @@ class Inbound:
             # A peer's write waits for nothing, so what these pages held must be saved first.
             if not self._cache.is_copying(job.lease):
                 del self._unsent[transfer]
-                self.receiver.expect(transfer, job.sender.incarnation)
+                self.receiver.expect(transfer, job.sender.incarnation, now)
                 grant = Grant(
                     transfer, self._fingerprint, endpoints[job.lease.store.lane], tuple(pages)
                 )
@@ -77,17 +77,20 @@ class Inbound:
             self._cache.release(self._jobs.pop(transfer).lease)
             return []
         self.receiver.abandon(transfer)
-        return [Post(self._jobs[transfer].sender, CallOff(transfer))]
+        return [self._ask_to_stop(transfer)]
+
+    def tick(self, now: float) -> list[Post]:
+        return [self._ask_to_stop(transfer) for transfer in self.receiver.tick(now)]
 
     def lose(self, peer: Peer) -> list[Retry]:
-        """Return to the router whatever has yet to be asked of a context worker that is gone."""
+        """Return to the router whatever has yet to be asked of a peer that does not answer."""
         unsent = [self._jobs[transfer].sequence for transfer in self._unsent]
         retries = []
         for sequence in self._scheduler.sequences():
             if sequence.context == peer and sequence in unsent:
                 assert sequence.inbound is not None
                 self.call_off(sequence.inbound)
-                retries.append(self._retry(sequence, "the context worker is gone"))
+                retries.append(self._retry(sequence, "the context worker does not answer"))
             elif sequence.context == peer:
                 sequence.context = None
         return retries
@@ -101,7 +104,7 @@ class Inbound:
             if outcome.verdict is Verdict.FAILED:
                 log.warning("request %s: transfer failed: %s", sequence.request.id, outcome.reason)
                 self.failures += 1
-                posts.append(Post(job.sender, CallOff(outcome.transfer)))
+                posts.append(self._ask_to_stop(outcome.transfer))
                 retries.append(self._retry(sequence, outcome.reason))
                 continue
             del self._jobs[outcome.transfer]
@@ -109,13 +112,19 @@ class Inbound:
                 tokens += job.tokens
                 if outcome.verdict is Verdict.ARRIVED:
                     self._cache.commit(job.lease, len(sequence.tokens))
-                    sequence.inbound, sequence.scheduled = None, len(sequence.tokens)
+                    sequence.inbound = sequence.context = None
+                    sequence.scheduled = len(sequence.tokens)
                     self._scheduler.running.append(sequence)
-                # Without the state, these can only be tokens that end their samples.
-                self._scheduler.advance(sequence, job.tokens)
+                    self._scheduler.advance(sequence, job.tokens)
+                else:
+                    # Mostly the tokens have ended their samples, and the router ignores this.
+                    retries.append(self._retry(sequence, "the context worker stopped"))
             self._cache.release(job.lease)
         self.receiver.outcomes.clear()
         return posts
+
+    def _ask_to_stop(self, transfer: str) -> Post:
+        return Post(self._jobs[transfer].sender, CallOff(transfer, self._me))
 
     def _may_grant(self) -> bool:
         scheduler = self._scheduler

@@ -19,12 +19,15 @@ from workers.engine.outbound import Outbound
 from workers.engine.scheduler import Scheduler, Step
 from workers.engine.sequence import Sequence
 from workers.engine.steps import Forward, Sample, Sampled
-from workers.parallel.tally import Tally
+from workers.parallel.tally import Pong, Tally
 from workers.protocol import (
+    PING_S,
     CallOff,
     Cancel,
     Handoff,
     PeerGone,
+    PeerSilent,
+    Ping,
     Post,
     Prefill,
     Report,
@@ -38,9 +41,12 @@ from workers.protocol import (
 from workers.settings import TransferMode, WorkerSettings
 
 RankEvent = Sampled | Copied | Written | Opened
-Event = ToWorker | RankEvent
+Event = ToWorker | RankEvent | Pong
 Work = Forward | Sample | Copy | Write | Reopen
-Command = Work | Post | Report
+Command = Work | Ping | Post | Report
+
+# A large model can take minutes over a step on a CPU. After this long, it has hung.
+_LONGEST_STEP_S = 600
 
 
 class Engine:
@@ -52,7 +58,8 @@ class Engine:
         self._overlaps_transfers = settings.transfer_mode is TransferMode.ASYNC
         self._scheduler = scheduler = Scheduler(self.cache, settings)
         self._sender = Sender(layout, self._overlaps_transfers, settings.transfer_timeout_s)
-        self._receiver = Receiver(settings.transfer_timeout_s)
+        # Signs of life come only with pings, so the receiver allows for a few of those.
+        self._receiver = Receiver(settings.transfer_timeout_s + 4 * PING_S)
         self._outbound = Outbound(self._sender, scheduler, self.cache, info.fingerprint)
         self._inbound = Inbound(self._receiver, scheduler, self.cache, info.fingerprint, info.peer)
         self._tally = Tally(settings.ranks, settings.lanes)
@@ -64,25 +71,19 @@ class Engine:
         self._tokens: list[Token] = []
         self._retries: list[Retry] = []
         self._reported: Status | None = None
+        self._pong = False
+        self._step_began_s = 0.0  # when the oldest step in flight got the device
 
     def turn(self, events: list[Event], now: float) -> list[Command]:
-        """Call this whenever there are events, and no later than `next_deadline`."""
         for event in events:
             self._receive(event, now)
             self._settle_transfers()
-        self._receiver.expire(now)
-        self._settle_transfers()
-        self._commands += self._outbound.poll(now)
-        self._launch_steps()
-        self._commands += self._inbound.grant(self._tally.endpoints)
+        self._launch_steps(now)
+        self._commands += self._inbound.grant(self._tally.endpoints, now)
         self._commands += self.cache.copies.flush()
         self._report()
         commands, self._commands = self._commands, []
         return commands
-
-    def next_deadline(self) -> float | None:
-        deadlines = (self._sender.next_deadline(), self._receiver.next_deadline())
-        return min((deadline for deadline in deadlines if deadline is not None), default=None)
 
     def status(self) -> Status:
         blocks_total, blocks_in_use = self.cache.count(recurrent=False)
@@ -111,8 +112,8 @@ class Engine:
                 self._cancel(event)
             case Prefill():
                 self._outbound.accept(event)
-            case CallOff(transfer):
-                self._outbound.call_off(transfer)
+            case CallOff():
+                self._commands += self._outbound.call_off(event)
             case Written() if whole := self._tally.written(event):
                 self._outbound.written(whole, now)
             case Handoff():
@@ -121,13 +122,20 @@ class Engine:
                 self.cache.copies.finish(event)
             case Opened() if self._tally.opened(event):
                 self._receiver.opened()
-            case PeerGone(peer):
+            case Ping():
+                self._commands += [event, *self._inbound.tick(now)]
+                if self._sender.tick(now):
+                    self._receiver.reopen()
+            case Pong() if self._tally.ponged(event):
+                self._pong = not self._in_flight or now < self._step_began_s + _LONGEST_STEP_S
+            case PeerSilent(peer) | PeerGone(peer):
                 self._outbound.lose(peer)
                 self._retries += self._inbound.lose(peer)
-                if self._receiver.lose(peer.incarnation):
-                    self._commands.append(Reopen())
+                self._receiver.suspect(peer.incarnation)
+                if isinstance(event, PeerGone):
+                    self._receiver.lose(peer.incarnation)
 
-    def _launch_steps(self) -> None:
+    def _launch_steps(self, now: float) -> None:
         if self._receiver.landing and not self._overlaps_transfers:
             return
         while len(self._in_flight) < self._depth:
@@ -136,6 +144,8 @@ class Engine:
             self._commands += self.cache.copies.flush()
             if step is None:
                 return
+            if not self._in_flight:
+                self._step_began_s = now
             self._commands.append(step.forward)
             self._in_flight.append(step)
             # What is drawn may depend on the token before, so that one has to settle first.
@@ -143,6 +153,7 @@ class Engine:
                 self._commands.append(self._scheduler.sample(step))
 
     def _settle_step(self, result: Sampled, now: float) -> None:
+        self._step_began_s = now
         for sequence, tokens in self._scheduler.settle(self._in_flight.popleft(), result):
             self._tokens += tokens
             if sequence.outbound is not None:
@@ -153,7 +164,10 @@ class Engine:
             self._commands.append(self._scheduler.sample(self._in_flight[0]))
 
     def _settle_transfers(self) -> None:
+        self._commands += self._outbound.poll()
         self._commands += self._inbound.settle(self._tokens, self._retries)
+        self._commands += self._receiver.commands
+        self._receiver.commands.clear()
 
     def _cancel(self, cancel: Cancel) -> None:
         for sequence in self._scheduler.find(cancel.request):
@@ -165,7 +179,7 @@ class Engine:
 
     def _report(self) -> None:
         status = self.status()
-        if self._tokens or self._retries or status != self._reported:
+        if self._tokens or self._retries or self._pong or status != self._reported:
             me = self.info.peer.incarnation
-            self._commands.append(Report(me, status, self._tokens, self._retries))
-            self._tokens, self._retries, self._reported = [], [], status
+            self._commands.append(Report(me, status, self._tokens, self._retries, self._pong))
+            self._tokens, self._retries, self._pong, self._reported = [], [], False, status

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass, field
 
-from transceiver.messages import Fingerprint, Progress, Write, Written
+from transceiver.messages import Fingerprint, Notice, Progress, Write, Written
 from transceiver.sender import Sender
 from workers.cache.manager import Cache, Lease
 from workers.cache.prefix import Prefix
 from workers.engine.scheduler import Scheduler
 from workers.engine.sequence import Sequence
-from workers.protocol import Handoff, Peer, Post, Prefill, Token
+from workers.protocol import CallOff, Handoff, Peer, Post, Prefill, Token
 
 
 @dataclass(slots=True)
@@ -65,26 +65,31 @@ class Outbound:
         while held and not self.sender.is_writing(event.transfer):
             self._cache.release(held.pop())
 
-    def call_off(self, transfer: str) -> None:
-        # If it has ended, our last notice is on its way.
-        if job := self._jobs.get(transfer):
-            self._scheduler.end(job.sequence)
-            self.sender.call_off(transfer)
+    def call_off(self, message: CallOff) -> list[Post]:
+        if message.transfer in self._jobs:
+            self._stop(message.transfer)
+            return []
+        # Our last notice is on its way, or else it or the grant was lost.
+        return [Post(message.receiver, Handoff(Notice(message.transfer, Progress.BROKEN), []))]
 
     def lose(self, peer: Peer) -> None:
         for transfer, job in self._jobs.items():
             if job.receiver == peer:
-                self.call_off(transfer)
+                self._stop(transfer)
 
-    def poll(self, now: float) -> list[Write | Post]:
+    def poll(self) -> list[Write | Post]:
         """The writes to post, and the notices to pass on."""
-        self.sender.expire(now)
         commands: list[Write | Post] = [*self.sender.writes]
         for notice in self.sender.notices:
-            last = notice.progress in (Progress.DONE, Progress.STOPPED)
+            last = notice.progress.is_last
             job = self._jobs.pop(notice.transfer) if last else self._jobs[notice.transfer]
-            self._scheduler.end(job.sequence)
+            if notice.progress is not Progress.QUEUED:
+                self._scheduler.end(job.sequence)
             commands.append(Post(job.receiver, Handoff(notice, job.tokens if last else [])))
         self.sender.writes.clear()
         self.sender.notices.clear()
         return commands
+
+    def _stop(self, transfer: str) -> None:
+        self._scheduler.end(self._jobs[transfer].sequence)
+        self.sender.call_off(transfer)

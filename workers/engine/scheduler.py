@@ -148,7 +148,7 @@ class Scheduler:
         for token in reversed(going_on[1:]):
             prefix = sequence.prefix.copy()
             prefix.tokens.append(token.token)
-            child = Sequence(sequence.request, prefix, (token.sample,), sequence.context)
+            child = Sequence(sequence.request, prefix, (token.sample,))
             self._register(child)
             child.lease = self._cache.fork(sequence.lease, prefix)
             if child.lease is None:
@@ -205,8 +205,6 @@ class Scheduler:
                 break
             self._cache.release(victim.lease)
             victim.lease = None
-            if victim.context and len(victim.tokens) >= victim.context.max_seq_len:
-                victim.context = None
             self.running.remove(victim)
             self.waiting.appendleft(victim)
             self.preemptions += 1

@@ -15,7 +15,7 @@ class Sequence:
     request: Request
     prefix: Prefix
     samples: tuple[int, ...]
-    context: Peer | None = None  # who reads its tokens whenever it has no state here
+    context: Peer | None = None  # who is to read its prompt, if not we
     outbound: str | None = None  # the transfer that takes its state to another worker
     inbound: str | None = None  # the transfer that is bringing its state
     lease: Lease | None = None

@@ -2,10 +2,16 @@
 
 from typing import TypeVar
 
+from msgspec import Struct
+
 from transceiver.messages import Endpoint, Opened, Written
 from workers.cache.copies import Copied
 
 _Report = TypeVar("_Report")
+
+
+class Pong(Struct, frozen=True, tag=True):
+    number: int
 
 
 class Tally:
@@ -15,6 +21,7 @@ class Tally:
         self._writes: dict[int, list[Written]] = {}
         self._copies: dict[int, list[Copied]] = {}
         self._openings: dict[int, list[Opened]] = {}
+        self._pongs: dict[int, list[Pong]] = {}
 
     def written(self, event: Written) -> Written | None:
         parts = self._collect(self._writes, event.number, event)
@@ -25,6 +32,9 @@ class Tally:
 
     def copied(self, event: Copied) -> bool:
         return bool(self._collect(self._copies, event.number, event))
+
+    def ponged(self, event: Pong) -> bool:
+        return bool(self._collect(self._pongs, event.number, event))
 
     def opened(self, event: Opened) -> bool:
         if parts := self._collect(self._openings, 0, event):

@@ -1,17 +1,18 @@
-"""Starts a Ray of our own, which talks to nothing outside this machine."""
+"""Starts a Ray of our own, which talks to nothing outside this machine, or joins the user's."""
 
 import contextlib
 import logging
 import os
 import secrets
 import shutil
+import socket
 import subprocess
 import tempfile
 from collections.abc import Iterator
 
 import psutil
 
-LOOPBACK = "127.0.0.1"
+from workers.settings import SetupError
 
 _ENVIRONMENT = {
     # Otherwise Ray finds its address by looking up a route to a public one.
@@ -21,9 +22,42 @@ _ENVIRONMENT = {
     "RAY_worker_niceness": "0",
     # The data port has no authentication.
     "UCX_NET_DEVICES": "lo",
-    "GLOO_SOCKET_IFNAME": "lo",
 }
 _SMALLEST_OBJECT_STORE_BYTES = 80 << 20
+
+
+def without_dashboard() -> None:
+    """Its process starts even when it is switched off, and asks the cloud's metadata servers
+    where it runs. Ray has no setting against that.
+    """
+    from ray._private.node import Node
+
+    Node.start_api_server = lambda *args, **kwargs: None
+    Node.start_monitor = lambda *args, **kwargs: None  # We need no autoscaler either.
+
+
+@contextlib.contextmanager
+def joined_ray(address: str) -> Iterator[None]:
+    """All that we start belongs to our job, so Ray ends it when we leave, however we do."""
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    import ray
+
+    try:
+        if address != "auto":
+            # Ray itself would go on trying for minutes.
+            host, _, port = address.rpartition(":")
+            socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
+        ray.init(address=address, logging_level=logging.ERROR)
+    except Exception as error:  # Its connection, its token and its version each fail in their way.
+        reason = str(error).strip().partition("\n")[0]
+        raise SetupError(
+            f"cannot join Ray at {address}: {reason}. Give the head's HOST:PORT or `auto`, "
+            "and run this on one of the cluster's nodes."
+        ) from None
+    try:
+        yield
+    finally:
+        ray.shutdown()
 
 
 @contextlib.contextmanager
@@ -32,12 +66,8 @@ def local_ray() -> Iterator[None]:
     # Without a token of ours, Ray would write one into the user's home.
     os.environ.update(_ENVIRONMENT, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex())
     import ray
-    from ray._private.node import Node
 
-    # The dashboard's process starts even when it is switched off, and asks the cloud's metadata
-    # servers where it runs. Ray has no setting against that.
-    Node.start_api_server = lambda *args, **kwargs: None
-    Node.start_monitor = lambda *args, **kwargs: None  # One machine needs no autoscaler.
+    without_dashboard()
     # Unix sockets live in here, and their paths must be short.
     folder = tempfile.mkdtemp(prefix="disagg-", dir="/tmp")
     try:

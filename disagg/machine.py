@@ -1,0 +1,61 @@
+"""What we do to the machine that a rank runs on: its cores, its network and its processes."""
+
+import contextlib
+import os
+import time
+from pathlib import Path
+
+import psutil
+
+# A pid, and when it began: pids are used again.
+ProcessId = tuple[int, float]
+
+
+def identify(pid: int) -> ProcessId:
+    return pid, psutil.Process(pid).create_time()
+
+
+def end(pid: int, began: float) -> None:
+    """Kill a process, and return only once none of its threads can run."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        process = psutil.Process(pid)
+        if process.create_time() == began:
+            process.kill()
+            while process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1:
+                time.sleep(0.01)
+
+
+def physical_cores() -> list[int]:
+    """One of the hardware threads of each core that we may use."""
+    siblings = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    cores: dict[object, int] = {}
+    for cpu in sorted(os.sched_getaffinity(0)):
+        path = Path(siblings.format(cpu))
+        cores.setdefault(path.read_text() if path.exists() else cpu, cpu)
+    return list(cores.values())
+
+
+def share_cores(pids: list[int]) -> None:
+    """Give each process its own physical cores or, if there are too few, one to share."""
+    cores, count = physical_cores(), len(pids)
+    for index, pid in enumerate(pids):
+        own = cores[len(cores) * index // count : len(cores) * (index + 1) // count]
+        own = own if count <= len(cores) else [cores[index % len(cores)]]
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for thread in psutil.Process(pid).threads():
+                with contextlib.suppress(ProcessLookupError):
+                    os.sched_setaffinity(thread.id, own)
+
+
+def use_interface_of(address: str) -> None:
+    """Keep UCX and NCCL on the network that Ray uses, and on RDMA, unless the user has chosen.
+
+    Left alone, they also listen on public interfaces, and try bridges that lead nowhere.
+    """
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(each.address == address for each in addresses):
+            ports = sorted(Path("/sys/class/infiniband").glob("*/ports/*"))
+            active = [port for port in ports if "ACTIVE" in (port / "state").read_text()]
+            rdma = [f"{port.parents[1].name}:{port.name}" for port in active]
+            os.environ.setdefault("UCX_NET_DEVICES", ",".join([*rdma, name]))
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={name}")

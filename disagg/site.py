@@ -1,0 +1,91 @@
+"""The machines that Ray offers, and how we divide them among ranks."""
+
+import asyncio
+import dataclasses
+import logging
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from importlib.metadata import version
+
+import ray
+from ray._private.state import available_resources_per_node
+
+from disagg import machine
+from disagg.config import Config
+from disagg.placement import Need, Node, gpu_need, place
+from disagg.replica import Replica
+from workers.protocol import Role
+from workers.settings import SetupError
+
+log = logging.getLogger(__name__)
+
+
+class Site:
+    def __init__(self, config: Config) -> None:
+        self._local = config.ray_address is None
+        self._memory_bytes: dict[str, int] = {}  # a rank's share, by node
+        self._replicas: list[Replica] = []
+        gpus = ray.available_resources().get("GPU", 0)
+        usable = ray.cluster_resources().get("GPU") and not version("torch").endswith("+cpu")
+        if config.device == "cuda" and not usable:
+            raise SetupError("there is no GPU here that torch can use. Use --device cpu.")
+        device = "cuda" if usable and config.device != "cpu" else "cpu"
+        if device == "cpu" and any(each.fabric_memory for each in config.workers.values()):
+            log.warning("fabric memory needs a GPU, so the cache is in ordinary memory")
+        self._settings = {
+            role: dataclasses.replace(settings, device=device)
+            for role, settings in config.workers.items()
+        }
+        if device == "cuda":
+            workers = [
+                config.workers[r] for r, count in config.counts.items() for _ in range(count)
+            ]
+            self._need, self._threads = gpu_need(workers, gpus), 1
+        elif self._local:
+            # We divide the cores ourselves, so that there may be more ranks than cores.
+            self._need = Need(f"node:{ray.util.get_node_ip_address()}", 0.001)
+            self._threads = len(machine.physical_cores())
+        else:
+            self._need = Need("CPU", config.cpus_per_rank)
+            self._threads = math.ceil(config.cpus_per_rank)
+        self._pins = self._local and device == "cpu"
+
+    def launch(self, workers: Mapping[str, Role]) -> list[Replica]:
+        """Start the processes of all these workers, or refuse them all."""
+        settings = [self._settings[role] for role in workers.values()]
+        placed = place(settings, self._need, self._nodes())
+        replicas = [
+            Replica(name, each, nodes, self._need, self._threads)
+            for name, each, nodes in zip(workers, settings, placed, strict=True)
+        ]
+        self._replicas += replicas
+        return replicas
+
+    async def allot(self, replicas: Sequence[Replica]) -> dict[str, int]:
+        """Wait for their processes, and give them cores. Returns a rank's memory on each node."""
+        await asyncio.gather(*(replica.greet() for replica in replicas))
+        ranks = [pair for r in replicas for pair in zip(r.nodes, r.greetings, strict=True)]
+        counts = Counter(node for node, _ in ranks)
+        shares = {node: greeting.free_memory_bytes // counts[node] for node, greeting in ranks}
+        self._share_cores()
+        # What looks free later may be a cache that has yet to fill.
+        return {n: min(size, self._memory_bytes.setdefault(n, size)) for n, size in shares.items()}
+
+    async def end(self, replica: Replica) -> None:
+        self._replicas.remove(replica)
+        await replica.end()
+        self._share_cores()
+
+    def _share_cores(self) -> None:
+        if self._pins:
+            replicas = sorted(self._replicas, key=lambda replica: replica.name)
+            machine.share_cores([g.card.pid for replica in replicas for g in replica.greetings])
+
+    def _nodes(self) -> list[Node]:
+        resources, free = available_resources_per_node(), Counter[str]()
+        for node in ray.nodes():
+            if node["Alive"]:
+                amount = resources.get(node["NodeID"], {}).get(self._need.resource, 0)
+                free[node["NodeManagerAddress"]] += amount
+        return [Node(address, amount) for address, amount in sorted(free.items())]

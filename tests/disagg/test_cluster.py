@@ -1,0 +1,104 @@
+"""A Ray cluster of two nodes, brought up by the launch script."""
+
+import contextlib
+import os
+import secrets
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+import pytest
+
+import disagg
+from tests import namespaces
+from tests.checkpoints import prompt, tiny
+from tests.live import live, until
+from tests.namespaces import ADDRESSES
+
+pytestmark = pytest.mark.skipif(
+    not namespaces.can_isolate(), reason="needs ip, and the right to make network namespaces"
+)
+SCRIPT = Path(__file__).parents[2] / "deploy/launch.sh"
+HEAD = f"{ADDRESSES[0]}:6379"
+
+
+@contextlib.contextmanager
+def node(name, *arguments):
+    options = ["--num-cpus", "2", "--object-store-memory", str(80 << 20)]
+    command = ["ip", "netns", "exec", name, SCRIPT, *arguments, *options]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            assert any("Ray runtime started" in line for line in process.stdout)
+            yield process
+        finally:
+            for each in [*psutil.Process(process.pid).children(recursive=True), process]:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    each.kill()
+
+
+@pytest.fixture(scope="module")
+def nodes():
+    with contextlib.ExitStack() as stack:
+        patch = stack.enter_context(pytest.MonkeyPatch.context())
+        patch.delenv("UCX_NET_DEVICES")
+        # The namespaces share a kernel, so UCX would otherwise find a way around the wire.
+        patch.setenv("UCX_TLS", "tcp")
+        patch.setenv("PYTHON", sys.executable)
+        patch.setenv("RAY_AUTH_MODE", "token")
+        patch.setenv("RAY_AUTH_TOKEN", secrets.token_hex())
+        patch.setenv("RAY_TMPDIR", stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp")))
+        patch.setenv("PYTHONUNBUFFERED", "1")
+        names = stack.enter_context(namespaces.wired())
+        stack.enter_context(node(names[0], "head", ADDRESSES[0]))
+        stack.enter_context(node(names[1], "join", ADDRESSES[1], ADDRESSES[0]))
+        stack.enter_context(namespaces.inside(names[0]))
+        yield names
+
+
+def test_a_pair_spans_two_nodes_outlives_a_partition_and_leaves_the_cluster_as_it_was(nodes):
+    config = {"recovery_config": {"suspect_after_ms": 2000, "replace_after_ms": 60_000}}
+    with live(tiny("nemotron_h"), ray_address=HEAD, split="always", config=config) as server:
+        pids = [worker["pids"][0] for worker in server.workers().values()]
+        assert all(map(namespaces.holds, nodes, pids))
+        server.check(prompt(200))
+        assert server.total("bytes_received") > 0 == server.total("transfers_failed")
+
+        options = {"max_tokens": 400, "ignore_eos": True, "temperature": 1, "seed": 1}
+        expected = server.complete(prompt(50), **options)["choices"][0]["token_ids"]
+        stream = server.stream(prompt(50), **options)
+        chunks = [next(stream) for _ in range(5)]
+        namespaces.ip(f"-n {nodes[1]} link set wire down")
+        chunks += stream
+        assert server.workers()["generation-0"]["state"] == "silent"
+        namespaces.ip(f"-n {nodes[1]} link set wire up")
+        assert [t for chunk in chunks for t in chunk["choices"][0]["token_ids"]] == expected
+
+        until(lambda: server.workers()["generation-0"]["state"] == "ready")
+        received = server.total("bytes_received")
+        server.check(prompt(201))
+        server.drains()
+        assert server.total("bytes_received") > received
+    until(lambda: not any(map(psutil.pid_exists, pids)))
+
+    # All four CPUs are free again, and no more.
+    with (
+        pytest.raises(disagg.SetupError, match="room for 4 more ranks of 1 CPU, not 5"),
+        live(tiny("llama"), ray_address=HEAD, context=4),
+    ):
+        pass
+
+
+def test_a_cluster_that_is_not_there_gets_one_line(nodes):
+    with (
+        pytest.raises(disagg.SetupError, match=r"cannot join Ray at .*refused"),
+        live(tiny("llama"), ray_address=f"{ADDRESSES[1]}:1"),
+    ):
+        pass
+
+
+def test_the_script_will_not_start_a_node_without_a_token():
+    environment = {key: value for key, value in os.environ.items() if key != "RAY_AUTH_TOKEN"}
+    result = subprocess.run([SCRIPT, "head", "127.0.0.1"], env=environment, capture_output=True)
+    assert result.returncode == 2 and b"RAY_AUTH_TOKEN" in result.stderr

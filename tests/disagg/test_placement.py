@@ -1,0 +1,51 @@
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from disagg.config import Flags, load
+from disagg.placement import Need, Node, gpu_need, place
+from workers.settings import SetupError, WorkerSettings
+
+GPU = Need("GPU", 1)
+
+
+def worker(tp=1, pp=1):
+    return WorkerSettings(tensor_parallel=tp, pipeline_parallel=pp)
+
+
+def nodes(*free):
+    return [Node(name, amount) for name, amount in zip("abcdef", free, strict=False)]
+
+
+@given(
+    st.lists(st.builds(worker, st.integers(1, 4), st.integers(1, 3)), max_size=5),
+    st.lists(st.integers(0, 12), min_size=1, max_size=6),
+)
+def test_ranks_are_placed_whenever_there_is_room_and_overfill_no_node(workers, free):
+    if sum(each.ranks for each in workers) > sum(free):
+        with pytest.raises(SetupError, match=f"room for {sum(free)} more"):
+            place(workers, GPU, nodes(*free))
+        return
+    placed = place(workers, GPU, nodes(*free))
+    assert list(map(len, placed)) == [each.ranks for each in workers]
+    taken = Counter(address for ranks in placed for address in ranks)
+    assert all(taken[node.address] <= node.free for node in nodes(*free))
+
+
+def test_workers_are_spread_and_a_pipeline_is_cut_between_its_stages():
+    assert place([worker(2), worker(2)], GPU, nodes(8, 8)) == [["a", "a"], ["b", "b"]]
+    assert place([worker(2, 2)], GPU, nodes(3, 3)) == [["a", "a", "b", "b"]]
+
+
+def test_only_workers_of_one_rank_share_a_gpu():
+    assert gpu_need([worker()] * 2, 1).amount == 0.5
+    assert gpu_need([worker()] * 2, 8).amount == gpu_need([worker(), worker(2)], 1).amount == 1
+    assert place([worker()] * 3, gpu_need([worker()] * 3, 1), nodes(1)) == [["a"]] * 3
+
+
+def test_the_example_configs_load():
+    paths = list((Path(__file__).parents[2] / "deploy/configs").iterdir())
+    assert len({load(Flags(config=path)).model for path in paths}) == len(paths) > 0

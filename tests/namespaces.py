@@ -1,0 +1,54 @@
+"""Two machines on a wire, as network namespaces with no route out."""
+
+import contextlib
+import ctypes
+import os
+import shutil
+import subprocess
+import uuid
+
+ADDRESSES = ("10.99.0.1", "10.99.0.2")
+
+
+def can_isolate():
+    tools = all(map(shutil.which, ["strace", "unshare", "ip"]))
+    return tools and subprocess.run(["unshare", "-n", "true"], capture_output=True).returncode == 0
+
+
+def ip(words):
+    subprocess.run(["ip", *words.split()], check=True)
+
+
+@contextlib.contextmanager
+def wired():
+    """Yields the two namespaces' names. Each calls its end of the wire `wire`."""
+    names = [f"disagg-{uuid.uuid4().hex[:8]}" for _ in ADDRESSES]
+    with contextlib.ExitStack() as cleanup:
+        for name in names:
+            ip(f"netns add {name}")
+            cleanup.callback(ip, f"netns del {name}")
+        ip(f"link add wire netns {names[0]} type veth peer name wire netns {names[1]}")
+        for name, address in zip(names, ADDRESSES, strict=True):
+            ip(f"-n {name} address add {address}/24 dev wire")
+            ip(f"-n {name} link set wire up")
+            ip(f"-n {name} link set lo up")
+        yield names
+
+
+@contextlib.contextmanager
+def inside(name):
+    """This thread's new sockets and processes are in that namespace."""
+
+    def enter(file):
+        assert ctypes.CDLL(None, use_errno=True).setns(file.fileno(), 0) == 0, ctypes.get_errno()
+
+    with open("/proc/thread-self/ns/net") as home, open(f"/run/netns/{name}") as there:
+        enter(there)
+        try:
+            yield
+        finally:
+            enter(home)
+
+
+def holds(name, pid):
+    return os.path.samefile(f"/run/netns/{name}", f"/proc/{pid}/ns/net")
