@@ -6,10 +6,12 @@ from dataclasses import dataclass
 
 from router import schema
 from router.errors import ApiError
+from router.text import spell
 from router.tokenizer import Prompt, Tokenizer
 from workers.protocol import Sampling
 
 _COMPLETION_TOKENS = 16  # OpenAI's default
+_COUNTED_TOKENS = 1 << 17  # Clients ask /tokenize about texts that they have yet to shorten.
 
 
 @dataclass(frozen=True)
@@ -37,14 +39,17 @@ class Intake:
         if _max_tokens(body) == 0 and not body.echo:
             raise ApiError("max_tokens must be at least 1, unless echo is set.", "max_tokens")
         self.check_model(body.model)
-        orders = []
+        orders, grammar = [], self._grammar(body)
         for given in body.prompt:
             if isinstance(given, str):
-                prompt = self._encode(given, body.add_special_tokens, "prompt")
+                self._check_text(given, self.max_prompt_len, "prompt")
+                prompt = self.tokenizer.encode(given, body.add_special_tokens, offsets=body.echo)
             else:
                 prompt = Prompt(given)
             scored = body.echo and body.logprobs is not None
-            sampling = self._sampling(body, prompt, "prompt", body.logprobs, scored)
+            sampling = self._sampling(body, prompt, "prompt", body.logprobs, scored, grammar)
+            if body.echo and not prompt.offsets:
+                prompt = spell(self.tokenizer, prompt.tokens, body.skip_special_tokens)
             orders.append(Order(prompt, sampling))
         return orders
 
@@ -54,16 +59,19 @@ class Intake:
         if _max_tokens(body) == 0:
             raise ApiError("max_tokens must be at least 1.", "max_tokens")
         self.check_model(body.model)
-        prompt = self._converse(body.messages, body)
+        prompt = self._converse(body.messages, body, self.max_prompt_len)
         logprobs = body.top_logprobs if body.logprobs else None
-        return [Order(prompt, self._sampling(body, prompt, "messages", logprobs, False))]
+        sampling = self._sampling(body, prompt, "messages", logprobs, False, self._grammar(body))
+        return [Order(prompt, sampling)]
 
     def tokenize(self, body: schema.Tokenize) -> list[int]:
         self.check_model(body.model)
+        limit = max(self.max_seq_len, _COUNTED_TOKENS)
         if body.messages is not None and body.prompt is None:
-            return self._converse(body.messages, body).tokens
+            return self._converse(body.messages, body, limit).tokens
         if body.prompt is not None and body.messages is None:
-            return self._encode(body.prompt, body.add_special_tokens, "prompt").tokens
+            self._check_text(body.prompt, limit, "prompt")
+            return self.tokenizer.encode(body.prompt, body.add_special_tokens).tokens
         raise ApiError("Give either prompt or messages.", "prompt")
 
     def detokenize(self, body: schema.Detokenize) -> str:
@@ -76,24 +84,29 @@ class Intake:
             message = f"The model {name[:200]!r} is not served here. {self.model_name!r} is."
             raise ApiError(message, "model", 404, "model_not_found")
 
-    def _converse(self, messages: list[schema.Message], body: schema.Conversation) -> Prompt:
-        turns = [message.model_dump() for message in messages]
-        for turn in turns:
-            # It is OpenAI's newer name for the same thing, and chat templates do not know it.
-            if turn["role"] == "developer":
-                turn["role"] = "system"
-        options = {
-            "add_generation_prompt": body.add_generation_prompt and not body.continue_final_message,
-            "continue_final_message": body.continue_final_message,
-        }
+    def _converse(
+        self, messages: list[schema.Message], body: schema.Conversation, limit: int
+    ) -> Prompt:
+        text = self.tokenizer.template.render(messages, body)
+        self._check_text(text, limit, "messages")
         # The template writes the special tokens itself.
-        return self._encode(self.tokenizer.render_chat(turns, options), False, "messages")
+        return self.tokenizer.encode(text, add_special_tokens=False)
 
-    def _encode(self, text: str, add_special_tokens: bool, field: str) -> Prompt:
-        # Tokenizing is slow, so first refuse what could not fit whatever its tokens are.
-        if len(text) > self.max_seq_len * self.tokenizer.longest_token_chars:
+    def _check_text(self, text: str, limit: int, field: str) -> None:
+        # Tokenizing is slow, and handing over millions of tokens would pause every stream.
+        if self.tokenizer.is_far_over(text, limit):
             raise _too_long(f"{len(text)} characters", self.max_seq_len, field)
-        return self.tokenizer.encode(text, add_special_tokens)
+
+    def _grammar(self, body: schema.Generation) -> str | None:
+        grammar = self.tokenizer.grammars.write(body)
+        # Only a stop token can follow a complete answer, and a grammar starts at its beginning.
+        clashes = {"ignore_eos": body.ignore_eos, "min_tokens": body.min_tokens}
+        if isinstance(body, schema.Chat) and body.response_format.type != "text":
+            clashes["continue_final_message"] = body.continue_final_message
+        for field, is_set in clashes.items():
+            if grammar and is_set:
+                raise ApiError(f"{field} cannot be used with response_format or tools.", field)
+        return grammar
 
     def _check_tokens(self, tokens: Collection[int], field: str) -> None:
         if tokens and not 0 <= min(tokens) <= max(tokens) < self.vocabulary:
@@ -123,6 +136,7 @@ class Intake:
         field: str,
         logprobs: int | None,
         scored: bool,
+        grammar: str | None,
     ) -> Sampling:
         max_tokens = self._length(body, len(prompt.tokens), field)
         self._check_tokens(prompt.tokens, field)
@@ -150,6 +164,7 @@ class Intake:
             stop_tokens=frozenset(stops),
             logprobs=logprobs,
             score_prompt=scored,
+            grammar=grammar,
         )
 
 

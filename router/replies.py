@@ -1,5 +1,6 @@
 """Writes an answer in OpenAI's formats, whole or as server-sent events."""
 
+import asyncio
 import time
 import uuid
 from collections.abc import AsyncIterator
@@ -10,11 +11,13 @@ import msgspec
 from router import schema
 from router.answer import Answer, Piece, Scored
 from router.errors import ApiError
+from router.messages import MessageWriter
 from router.tokenizer import Tokenizer
 
 Json = dict[str, Any]
 
 _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+_MANY_SCORES = 64  # More than these are written on a thread, so that other streams go on.
 
 
 class Reply:
@@ -22,6 +25,7 @@ class Reply:
         self, answer: Answer, body: schema.Generation, model_name: str, tokenizer: Tokenizer
     ) -> None:
         self._answer, self._body, self._tokenizer = answer, body, tokenizer
+        self._writers: dict[int, MessageWriter] = {}
         self._chat = isinstance(body, schema.Chat)
         chat_object = "chat.completion.chunk" if body.stream else "chat.completion"
         self._head = {
@@ -35,21 +39,21 @@ class Reply:
         choices = [Piece(index) for index in range(len(self._answer.choices))]
         async for piece in self._answer.pieces():
             choices[piece.index].extend(piece)
-        written = [self._choice(choice, first=True) for choice in choices]
+        written = [await self._write(choice) for choice in choices]
         return msgspec.json.encode(self._head | {"choices": written, "usage": self._usage()})
 
     async def events(self) -> AsyncIterator[bytes]:
-        options, started = self._body.stream_options, set()
+        options = self._body.stream_options
         try:
             async for piece in self._answer.pieces():
-                chunk: Json = {"choices": [self._choice(piece, piece.index not in started)]}
-                started.add(piece.index)
+                chunk: Json = {"choices": [await self._write(piece)]}
                 if options.include_usage:
                     chunk["usage"] = self._usage() if options.continuous_usage_stats else None
                 yield _event(self._head | chunk)
             if options.include_usage:
                 yield _event(self._head | {"choices": [], "usage": self._usage()})
         except ApiError as error:
+            self._answer.abort(error)  # One choice may have failed while others run.
             yield _event(error.body())
         yield b"data: [DONE]\n\n"
 
@@ -62,11 +66,23 @@ class Reply:
             "prompt_tokens_details": {"cached_tokens": answer.cached_tokens},
         }
 
-    def _choice(self, piece: Piece, first: bool) -> Json:
-        choice: Json = {"index": piece.index, "logprobs": None, "finish_reason": piece.finish}
+    async def _write(self, piece: Piece) -> Json | msgspec.Raw:
+        if len(piece.scored) <= _MANY_SCORES:
+            return self._choice(piece)
+        return await asyncio.to_thread(
+            lambda: msgspec.Raw(msgspec.json.encode(self._choice(piece)))
+        )
+
+    def _choice(self, piece: Piece) -> Json:
+        if piece.index not in self._writers:
+            order = self._answer.orders[piece.index // self._body.n]
+            form = self._tokenizer.template.call_format
+            self._writers[piece.index] = MessageWriter(self._body, order, form)
+        delta = self._writers[piece.index].add(piece)
+        choice: Json = {"index": piece.index, "logprobs": None}
+        choice["finish_reason"] = delta.finish_reason
         if self._chat:
-            message = ({"role": "assistant"} if first else {}) | {"content": piece.text}
-            choice["delta" if self._body.stream else "message"] = message
+            choice["delta" if self._body.stream else "message"] = delta.message
         else:
             choice["text"] = piece.text
         if piece.scored:

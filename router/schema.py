@@ -1,6 +1,7 @@
 """The bodies of requests. A field that we would not honour is refused, never ignored."""
 
 import difflib
+from collections import Counter
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -10,21 +11,27 @@ from pydantic import (
     Field,
     StrictInt,
     ValidationError,
+    ValidationInfo,
+    ValidatorFunctionWrapHandler,
+    field_validator,
     model_validator,
 )
-from pydantic_core import from_json
 
+from router import bounded_json
 from router.errors import ApiError
 
 MAX_CHOICES = 1024
 MAX_LOGPROBS = 20
+MAX_NAMED_TOKENS = 1024  # in logit_bias, and in stop_token_ids
+MAX_TOOLS = 512
+
+_MAX_FIELDS = 256
 
 # These label a request, or tune a service that we are not. None changes the answer.
 _LABELS = frozenset(
     {
         "include_obfuscation",
         "metadata",
-        "parallel_tool_calls",
         "prediction",
         "prompt_cache_key",
         "prompt_cache_options",
@@ -36,14 +43,14 @@ _LABELS = frozenset(
         "user",
     }
 )
-# Features that we lack, with the values that ask for nothing.
+# Features that we or a route lack, with the values that ask for nothing.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "best_of": (1,),
     "function_call": ("none", "auto"),
     "functions": ([],),
     "length_penalty": (1,),
     "modalities": (["text"],),
-    "response_format": ({"type": "text"},),
+    "parallel_tool_calls": (True, False),
     "suffix": ("",),
     "tool_choice": ("none", "auto"),
     "tools": ([],),
@@ -72,6 +79,18 @@ def _joined(content: object) -> object:
     return "\n".join(part["text"] for part in content)
 
 
+def _arguments(value: object) -> object:
+    """OpenAI sends a call's arguments as JSON text, and chat templates want the object."""
+    return bounded_json.parse(value.strip().encode() or b"{}") if isinstance(value, str) else value
+
+
+def _few_tokens(value: object) -> object:
+    if isinstance(value, dict | list) and len(value) > MAX_NAMED_TOKENS:
+        raise ValueError(f"at most {MAX_NAMED_TOKENS} tokens may be named")
+    return value
+
+
+Bias = Annotated[float, Field(ge=-100, le=100)]
 Tokens = Annotated[list[StrictInt], Field(fail_fast=True)]
 
 
@@ -83,18 +102,22 @@ class Body(BaseModel):
     def _drop_what_asks_for_nothing(cls, data: object) -> object:
         if not isinstance(data, dict):
             return data
+        if len(data) > _MAX_FIELDS:  # Each unknown field would cost an error, with the GIL held.
+            raise ValueError(f"an object may have at most {_MAX_FIELDS} fields")
         return {
             key: value
             for key, value in data.items()
-            if not (value is None or key in _LABELS or value in _UNSUPPORTED.get(key, ()))
+            if value is not None
+            and key not in _LABELS
+            and (value not in _UNSUPPORTED.get(key, ()) or key in cls.model_fields)
         }
 
     @classmethod
     def parse(cls, raw: bytes) -> Self:
         try:
-            data = from_json(raw.decode("utf-8-sig"))
+            data = bounded_json.parse(raw)
         except ValueError as error:
-            raise ApiError(f"The body is not valid JSON: {error}") from None
+            raise ApiError(f"The body {error}.") from None
         if not isinstance(data, dict):
             raise ApiError("The body must be a JSON object.")
         try:
@@ -103,7 +126,8 @@ class Body(BaseModel):
             first = invalid.errors(include_url=False)[0]
         param = ".".join(str(part) for part in first["loc"] if part != "str")[:200]
         if first["type"] != "extra_forbidden":
-            raise ApiError(f"{param}: {first['msg'].removeprefix('Value error, ')}", param)
+            cause = first["msg"].removeprefix("Value error, ")
+            raise ApiError(f"{param or 'The body'}: {cause}", param or None)
         near = difflib.get_close_matches(param, cls.model_fields, 1, 0.8)
         raise ApiError(
             f"{param} is not supported." + (f" Did you mean {near[0]}?" if near else ""), param
@@ -113,6 +137,24 @@ class Body(BaseModel):
 class StreamOptions(Body):
     include_usage: bool = False
     continuous_usage_stats: bool = False
+
+
+class JsonSchema(Body):
+    name: str = ""
+    description: str = ""
+    definition: dict[str, Any] = Field(alias="schema")
+    strict: bool = False
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: JsonSchema | None = None
+
+    @model_validator(mode="after")
+    def _has_schema(self) -> Self:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise ValueError("the type 'json_schema' and the field json_schema go together")
+        return self
 
 
 class Generation(Body):
@@ -131,15 +173,16 @@ class Generation(Body):
     presence_penalty: float = Field(0, ge=-2, le=2)
     frequency_penalty: float = Field(0, ge=-2, le=2)
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
-    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
+    logit_bias: Annotated[dict[int, Bias], BeforeValidator(_few_tokens)] = {}
     stop: Annotated[list[Annotated[str, Field(max_length=256)]], BeforeValidator(_listed)] = Field(
         [], max_length=64
     )
-    stop_token_ids: Tokens = []
+    stop_token_ids: Annotated[Tokens, BeforeValidator(_few_tokens)] = []
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     return_token_ids: bool = False
+    response_format: ResponseFormat = ResponseFormat()
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
@@ -153,6 +196,35 @@ class Completion(Generation):
     logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
 
 
+class Function(Body):
+    name: str = Field(pattern=r"^[a-zA-Z0-9_.:/-]{1,128}$")
+    description: str = ""
+    parameters: dict[str, Any] = {"type": "object", "properties": {}, "additionalProperties": False}
+    strict: bool = False
+
+
+class Tool(Body):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class Called(Body):
+    """Clients send a call back with whatever they have added to it."""
+
+    model_config = ConfigDict(extra="ignore")
+
+    name: str
+    arguments: Annotated[dict[str, Any], BeforeValidator(_arguments)] = {}
+
+
+class ToolCall(Body):
+    model_config = ConfigDict(extra="ignore")
+
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: Called
+
+
 class Message(Body):
     """Other fields, such as a name, are for the chat template to read."""
 
@@ -160,6 +232,7 @@ class Message(Body):
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[str, BeforeValidator(_joined)] = ""
+    tool_calls: list[ToolCall] = Field([], fail_fast=True)
 
     @model_validator(mode="after")
     def _has_content(self) -> Self:
@@ -171,6 +244,54 @@ class Message(Body):
 class Conversation(Body):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] = {}
+    tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    parallel_tool_calls: bool = True
+
+    @field_validator("tools")
+    @classmethod
+    def _have_distinct_names(cls, tools: list[Tool]) -> list[Tool]:
+        for name, count in Counter(tool.function.name for tool in tools).items():
+            if count > 1:
+                raise ValueError(f"{count} functions are named {name}")
+        return tools
+
+    @field_validator("tool_choice", mode="wrap")
+    @classmethod
+    def _can_be_met(
+        cls, value: object, validate: ValidatorFunctionWrapHandler, info: ValidationInfo
+    ) -> object:
+        try:
+            choice = validate(value)
+        except ValidationError:
+            named = '{"type": "function", "function": {"name": ...}}'
+            raise ValueError(f'must be "none", "auto", "required" or {named}') from None
+        names = [tool.function.name for tool in info.data.get("tools", [])]
+        if isinstance(choice, Tool) and choice.function.name not in names:
+            raise ValueError(f"no function in tools is named {choice.function.name}")
+        if choice == "required" and not names:
+            raise ValueError("a call is required, but there are no tools")
+        return choice
+
+    @property
+    def shown_tools(self) -> list[Tool]:
+        return [] if self.tool_choice == "none" else self.tools
+
+    @property
+    def callable(self) -> list[Function]:
+        functions = [tool.function for tool in self.shown_tools]
+        if isinstance(self.tool_choice, Tool):
+            return [each for each in functions if each.name == self.tool_choice.function.name]
+        return functions
+
+    @property
+    def must_call(self) -> bool:
+        return self.tool_choice not in ("none", "auto")
+
+    @property
+    def may_call_many(self) -> bool:
+        return self.parallel_tool_calls and not isinstance(self.tool_choice, Tool)
 
 
 class Chat(Generation, Conversation):

@@ -1,8 +1,9 @@
 """Turns a stream of tokens into a stream of text that never has to be taken back."""
 
+import itertools
 from collections.abc import Sequence
 
-from router.tokenizer import Tokenizer
+from router.tokenizer import Prompt, Tokenizer
 
 _CONTEXT_TOKENS = 6
 
@@ -37,6 +38,14 @@ class Detokenizer:
 
     def _decode(self, tokens: list[int]) -> str:
         return self._tokenizer.decode(tokens, self._skip_special)
+
+
+def spell(tokenizer: Tokenizer, tokens: list[int], skip_special: bool) -> Prompt:
+    """The text of a prompt that came as tokens, and where each of them starts in it."""
+    detokenizer = Detokenizer(tokenizer, [], skip_special)
+    pieces = [detokenizer.add(token) for token in tokens]
+    offsets = list(itertools.accumulate(map(len, pieces[:-1]), initial=0))
+    return Prompt(tokens, "".join(pieces) + detokenizer.rest(), offsets)
 
 
 class StopStrings:

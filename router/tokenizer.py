@@ -1,14 +1,16 @@
 """Text to tokens and back, by the model's own tokenizer and chat template."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import jinja2
+from router.grammar import GrammarWriter
+from router.template import ChatTemplate
 
-from router.errors import ApiError
+_SLICE_CHARS = 1 << 15
+_CUT_TOKENS = 32  # more than cutting a text in two adds to its count
+_MANY_TOKENS = 4096
 
 # Byte-level vocabularies spell a printable byte as itself, and number the others from U+0100.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -35,24 +37,37 @@ class Tokenizer:
         self._fast.no_padding()
         self._added = self._fast.get_added_tokens_decoder()
         self._byte_level = "ByteLevel" in repr(self._fast.decoder)
-        self.longest_token_chars = max(map(len, self._fast.get_vocab()))
         self.eos: int | None = self._full.eos_token_id
+        self.template = ChatTemplate(self._full)
+        form = self.template.call_format
+        # Calls are found in the text, so their marks stay in it even if they are special.
+        special = {token for token, added in self._added.items() if added.special}
+        marks = {self._fast.token_to_id(mark) for mark in (form.opener, form.closer)}
+        self._skipped = special - marks
+        self.grammars = GrammarWriter(folder, form, self._added.keys() - special)
 
-    def encode(self, text: str, add_special_tokens: bool) -> Prompt:
-        # Only the batch call lets other threads run meanwhile.
-        (encoding,) = self._fast.encode_batch([text], add_special_tokens=add_special_tokens)
-        return Prompt(encoding.ids, text, [start for start, _ in encoding.offsets])
+    def encode(self, text: str, add_special_tokens: bool, offsets: bool = False) -> Prompt:
+        # Only the batch calls let other threads run meanwhile.
+        encode = self._fast.encode_batch if offsets else self._fast.encode_batch_fast
+        (encoding,) = encode([text], add_special_tokens=add_special_tokens)
+        starts = [start for start, _ in encoding.offsets] if offsets else ()
+        return Prompt(encoding.ids, text, starts)
 
-    def render_chat(self, messages: list[dict[str, Any]], options: Mapping[str, Any]) -> str:
-        if not self._full.chat_template:
-            raise ApiError("This model has no chat template. Use /v1/completions.", "messages")
-        try:
-            return self._full.apply_chat_template(messages, tokenize=False, **options)
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
-            raise ApiError(f"The model's chat template refused: {error}", "messages") from None
+    def is_far_over(self, text: str, tokens: int) -> bool:
+        """Whether the text surely has more tokens than that. It reads no further than it must."""
+        count = 0
+        for stop in range(_SLICE_CHARS, len(text), _SLICE_CHARS):
+            count += len(self.encode(text[stop - _SLICE_CHARS : stop], False).tokens) - _CUT_TOKENS
+            if count > tokens:
+                return True
+        return False
 
     def decode(self, tokens: Sequence[int], skip_special_tokens: bool) -> str:
-        return self._fast.decode(tokens, skip_special_tokens=skip_special_tokens)
+        if skip_special_tokens:
+            tokens = [token for token in tokens if token not in self._skipped]
+        if len(tokens) > _MANY_TOKENS:
+            return self._fast.decode_batch([tokens], skip_special_tokens=False)[0]
+        return self._fast.decode(tokens, skip_special_tokens=False)
 
     def token_bytes(self, token: int) -> bytes:
         """What a token stands for, which may be only part of a character."""

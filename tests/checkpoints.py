@@ -13,6 +13,10 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCABULARY = 259  # three special tokens, then every byte
 EOS = 2
 WINDOW = 20
+PLAIN_TEMPLATE = (
+    "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}<s>assistant:{{ opening }}{% endif %}"
+)
 
 _COMMON = {
     "vocab_size": VOCABULARY,
@@ -92,7 +96,7 @@ def randomized(config, seed=0):
     return model
 
 
-def save_tokenizer(folder):
+def save_tokenizer(folder, template=PLAIN_TEMPLATE, added=(), special=()):
     specials = ["<pad>", "<s>", "</s>"]
     pieces = specials + sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     core = tokenizers.Tokenizer(tokenizers.models.BPE({p: i for i, p in enumerate(pieces)}, []))
@@ -105,10 +109,9 @@ def save_tokenizer(folder):
         eos_token="</s>",
         unk_token="<pad>",
     )
-    tokenizer.chat_template = (
-        "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}</s>{% endfor %}"
-        "{% if add_generation_prompt %}<s>assistant:{% endif %}"
-    )
+    tokenizer.add_tokens(list(added))
+    tokenizer.add_tokens(list(special), special_tokens=True)
+    tokenizer.chat_template = template
     tokenizer.save_pretrained(folder)
 
 

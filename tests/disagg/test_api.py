@@ -1,5 +1,6 @@
 """The HTTP API, on one server with two workers of each role. In this model a token is a byte."""
 
+import asyncio
 import json
 import shutil
 import socket
@@ -7,9 +8,11 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
 
 import openai
 import psutil
+import pydantic
 import pytest
 
 from router import schema
@@ -24,6 +27,16 @@ CONFIG = {
 }
 CHAT, HELLO = "/v1/chat/completions", [{"role": "user", "content": "Hello"}]
 OTHER_STOP = 1
+DIG = {"type": "function", "function": {"name": "dig"}}
+
+
+class Hole(pydantic.BaseModel):
+    soil: Literal["clay", "sand", "löss"]
+    depths: list[Literal[1, 2, 3]] = pydantic.Field(min_length=2, max_length=4)
+
+
+def formatted(definition):
+    return {"type": "json_schema", "json_schema": {"schema": definition, "strict": True}}
 
 
 @pytest.fixture(scope="module")
@@ -175,6 +188,39 @@ def test_content_parts_read_as_their_text(server):
     assert server.post("/tokenize", messages=said[0]) == server.post("/tokenize", messages=said[1])
 
 
+def test_chat_template_kwargs_reach_the_template(server):
+    options = {"messages": HELLO, "chat_template_kwargs": {"opening": "Well"}}
+    tokens = server.post("/tokenize", **options)["tokens"]
+    assert tokens == server.post("/tokenize", messages=HELLO)["tokens"] + ids(server, "Well")
+    assert server.post(CHAT, max_tokens=1, **options)["usage"]["prompt_tokens"] == len(tokens)
+
+
+def test_the_clients_parse_every_sample_into_the_schema(server):
+    options = {"model": server.model, "messages": HELLO, "response_format": Hole, "n": 4, "seed": 1}
+    options |= {"extra_body": {"top_k": 0}}
+
+    async def streamed():
+        async with (
+            openai.AsyncOpenAI(base_url=f"{server.url}/v1", api_key="none") as client,
+            client.chat.completions.stream(**options) as stream,
+        ):
+            return await stream.get_final_completion()
+
+    before = server.total("bytes_received")
+    answers = [server.openai.chat.completions.parse(**options), asyncio.run(streamed())]
+    whole, joined = ([choice.message.parsed for choice in answer.choices] for answer in answers)
+    assert whole == joined and all(isinstance(hole, Hole) for hole in whole)
+    assert len(set(map(repr, whole))) > 1 and server.total("bytes_received") > before
+
+
+def test_a_completion_follows_a_schema_too(server):
+    options = {"response_format": formatted(Hole.model_json_schema()), "max_tokens": 300}
+    choice = both_ways(server, ids(server, "é?"), echo=True, **options)
+    assert Hole.model_validate_json(choice["text"].removeprefix("é?"))
+    choice = both_ways(server, "a", response_format={"type": "json_object"}, max_tokens=1)
+    assert (choice["text"], choice["finish_reason"]) == ("{", "length")
+
+
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(
     ("body", "param"),
@@ -200,6 +246,27 @@ def test_content_parts_read_as_their_text(server):
         ({"messages": [{"role": "user"}]}, "messages"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages"),
         ({"messages": HELLO, "top_logprobs": 2}, "top_logprobs"),
+        ({"n": 129}, "n"),
+        ({"prompt": ["a"] * 1025}, "prompt"),
+        ({"prompt": ["a"] * 9, "n": 128}, "n"),
+        ({"stop": ["a"] * 65}, "stop"),
+        ({"stop_token_ids": [1] * 1025}, "stop_token_ids"),
+        ({"response_format": {"type": "json_schema"}}, "response_format"),
+        ({"response_format": formatted({"type": "text"})}, "response_format"),
+        ({"response_format": formatted({"$ref": "#/nowhere"})}, "response_format"),
+        ({"response_format": formatted({"enum": list(range(40_000))})}, "response_format"),
+        ({"response_format": {"type": "json_object"}, "ignore_eos": True}, "ignore_eos"),
+        ({"response_format": {"type": "json_object"}, "min_tokens": 1}, "min_tokens"),
+        ({"tools": [DIG]}, "tools"),
+        ({"messages": HELLO, "tools": [DIG, DIG]}, "tools"),
+        ({"messages": HELLO, "tools": [{"function": {"name": 'a"b'}}]}, "tools"),
+        ({"messages": HELLO, "tool_choice": "required"}, "tool_choice"),
+        ({"messages": HELLO, "tool_choice": DIG}, "tool_choice"),
+        ({"messages": HELLO, "tools": [DIG], "tool_choice": "any"}, "tool_choice"),
+        (
+            {"messages": HELLO, "chat_template_kwargs": {"chat_template": "{{ 1 }}"}},
+            "chat_template_kwargs",
+        ),
     ],
 )
 def test_a_bad_request_gets_a_400_that_names_the_field(server, body, param, stream):

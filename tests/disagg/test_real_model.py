@@ -1,5 +1,9 @@
 """SmolLM2 through Ray actors and UCX, with the official client."""
 
+from typing import Literal
+
+import openai
+import pydantic
 import pytest
 import torch
 import transformers
@@ -66,6 +70,40 @@ def test_echo_gives_the_prompts_log_probabilities(server, tokenizer):
     assert choice.logprobs.token_logprobs[0] is None
     assert choice.logprobs.token_logprobs[1:] == pytest.approx(expected.tolist(), abs=2e-3)
     assert choice.logprobs.text_offset[:3] == [0, 1, 1 + len(choice.logprobs.tokens[1])]
+
+
+class Forecast(pydantic.BaseModel):
+    city: Literal["Oslo", "Lima"]
+
+
+def test_a_tool_is_called_whole_or_streamed_and_its_result_is_read(server):
+    messages = [{"role": "user", "content": "What is the weather in Lima?"}]
+    options = {"model": SMOLLM, "tools": [openai.pydantic_function_tool(Forecast)]}
+    options |= {"temperature": 0, "messages": messages}
+    forced = {"tool_choice": "required", "parallel_tool_calls": False}
+    with server.openai.chat.completions.stream(**options, **forced) as stream:
+        deltas = [e for e in stream if e.type == "tool_calls.function.arguments.delta"]
+        (streamed,) = stream.get_final_completion().choices
+    (whole,) = server.openai.chat.completions.parse(**options, **forced).choices
+    for choice in (whole, streamed):
+        assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
+        (call,) = choice.message.tool_calls
+        assert isinstance(call.function.parsed_arguments, Forecast)
+        assert call.function.arguments == "".join(delta.arguments_delta for delta in deltas)
+    assert len(deltas) > 3
+    messages += [whole.message, {"role": "tool", "tool_call_id": call.id, "content": "Fog."}]
+    (answer,) = server.openai.chat.completions.create(**options, max_tokens=3).choices
+    assert answer.message.content
+
+
+def test_a_pattern_too_costly_to_follow_ends_in_an_error_and_harms_no_worker(server):
+    definition = {"type": "string", "pattern": "^x([a-z ]{1,30}){1,400}y$"}
+    body = {"response_format": {"type": "json_schema", "json_schema": {"schema": definition}}}
+    pids = [worker["pids"] for worker in server.workers().values()]
+    *_, last = server.stream(TEXT[:80], max_tokens=100, n=2, **body)
+    assert "too complex to follow" in last["error"]["message"]
+    server.drains()
+    assert [worker["pids"] for worker in server.workers().values()] == pids
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

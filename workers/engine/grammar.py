@@ -6,6 +6,7 @@ the output, so a handoff, a fork, a preemption and a retry need no care.
 
 import functools
 import logging
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -26,6 +27,9 @@ _log = logging.getLogger(__name__)
 _COMPILED_GRAMMARS = 64
 # We are not told when a sequence ends, so its parser is dropped after this many steps without it.
 _IDLE_STEPS = 16
+# Every stream waits for each mask. A usual one takes 0.05 ms, but some patterns take tens.
+_FREE_S = 0.25
+_PER_TOKEN_S = 0.005
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +52,7 @@ class _Parse:
     matcher: "LLMatcher"
     output: list[int] = field(default_factory=list)
     step: int = 0
+    spent_s: float = 0.0
 
 
 class Grammars:
@@ -87,8 +92,12 @@ class Grammars:
 
     def _follow(self, allowed: NDArray[np.uint8], draw: Draw) -> bool:
         """Set the bits of the tokens that go on with the output. Returns whether it may end."""
-        matcher = self._advance(draw)
+        parse = self._advance(draw)
+        matcher, start_s = parse.matcher, time.thread_time()
         bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)[: len(allowed)]
+        parse.spent_s += time.thread_time() - start_s
+        if parse.spent_s > _FREE_S + _PER_TOKEN_S * draw.position:
+            raise ValueError("its masks take too long")
         if matcher.is_error():
             raise ValueError(matcher.stop_reason())  # Its own message may quote the output.
         allowed[: len(bits)] = bits
@@ -98,7 +107,7 @@ class Grammars:
             allowed[guess >> 3] &= 0xFF ^ (1 << (guess & 7))
         return complete or not allowed.any()
 
-    def _advance(self, draw: Draw) -> "LLMatcher":
+    def _advance(self, draw: Draw) -> _Parse:
         grammar, key = draw.sampling.grammar, (draw.request, draw.sample)
         assert grammar is not None
         output = draw.history[len(draw.history) - draw.position :]
@@ -107,7 +116,7 @@ class Grammars:
             parse = self._parses[key] = _Parse(grammar, self._compiled(grammar).deep_copy())
         parse.matcher.consume_tokens(output[len(parse.output) :])
         parse.output, parse.step = output, self._step
-        return parse.matcher
+        return parse
 
     def _compile(self, grammar: str) -> "LLMatcher":
         from llguidance import LLMatcher

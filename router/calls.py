@@ -1,0 +1,136 @@
+"""How models write tool calls, and a reader that parts them from the text as it streams."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class CallFormat:
+    """A call is `opener`, one of `heads`, a JSON object of arguments, `tail` and `closer`.
+
+    Without an opener, only the very start of a message can be a call.
+    """
+
+    heads: tuple[str, ...]  # NAME stands for the function's
+    tail: str
+    opener: str = ""
+    closer: str = ""
+    herald: str = ""  # a special token that may come first
+
+    def heads_of(self, name: str) -> list[str]:
+        return [head.replace("NAME", name) for head in self.heads]
+
+
+HERMES = CallFormat(('\n{"name": "NAME", "arguments": ',), "}\n", "<tool_call>", "</tool_call>")
+LLAMA3 = CallFormat(
+    ('{"name": "NAME", "parameters": ', '{"type": "function", "name": "NAME", "parameters": '),
+    "}",
+    herald="<|python_tag|>",
+)
+
+
+@dataclass(slots=True)
+class CallPart:
+    index: int
+    name: str | None  # only in a call's first part
+    arguments: str = ""
+
+
+@dataclass(slots=True)
+class Said:
+    content: str = ""
+    calls: list[CallPart] = field(default_factory=list)
+
+
+class CallReader:
+    """What it returns adds up to the same however the text is cut. Content precedes all calls."""
+
+    def __init__(self, form: CallFormat, names: Iterable[str]) -> None:
+        self.calls = 0
+        self._anywhere = bool(form.opener)
+        self._starts = {
+            herald + form.opener + head: name
+            for name in names
+            for head in form.heads_of(name)
+            for herald in {"", form.herald}
+        }
+        self._initials = {start[0] for start in self._starts}
+        self._longest = max(map(len, self._starts))
+        self._held = ""
+        self._has_content = False
+        self._arguments: _ObjectScanner | None = None
+
+    @property
+    def is_inside_call(self) -> bool:
+        return self._arguments is not None
+
+    def add(self, text: str, last: bool) -> Said:
+        said = Said()
+        text, self._held = self._held + text, ""
+        while text:
+            read = self._read_arguments if self._arguments else self._find_call
+            text = read(text, said)
+        if last and not self.calls:
+            said.content += self._held
+        return said
+
+    def _find_call(self, text: str, said: Said) -> str:
+        at, start = self._next_start(text)
+        # The space between the content and a call belongs to neither.
+        content = text[:at].rstrip()
+        if content and not self.calls:
+            said.content += content
+            self._has_content = True
+        if start is None:
+            self._held = text[len(content) :]
+            return ""
+        said.calls.append(CallPart(self.calls, self._starts[start]))
+        self.calls += 1
+        self._arguments = _ObjectScanner()
+        return text[at + len(start) :]
+
+    def _next_start(self, text: str) -> tuple[int, str | None]:
+        """Where a call starts and with what, or else where one may yet turn out to start."""
+        at_start = not (self._has_content or self.calls)
+        for at in range(len(text) if self._anywhere else at_start):
+            if text[at] not in self._initials:
+                continue
+            rest = text[at : at + self._longest]
+            for start in self._starts:
+                if rest.startswith(start):
+                    return at, start
+            if any(start.startswith(rest) for start in self._starts):
+                return at, None
+        return len(text), None
+
+    def _read_arguments(self, text: str, said: Said) -> str:
+        assert self._arguments is not None
+        if not said.calls:
+            said.calls.append(CallPart(self.calls - 1, None))
+        end = self._arguments.find_end(text)
+        said.calls[-1].arguments += text[:end]
+        if end is None:
+            return ""
+        self._arguments = None
+        return text[end:]
+
+
+class _ObjectScanner:
+    def __init__(self) -> None:
+        self._depth = 0
+        self._quoted = self._escaped = False
+
+    def find_end(self, text: str) -> int | None:
+        """Where in this stretch of a JSON object's text the object ends, if it does."""
+        for at, char in enumerate(text):
+            if self._escaped:
+                self._escaped = False
+            elif char == '"':
+                self._quoted = not self._quoted
+            elif self._quoted:
+                self._escaped = char == "\\"
+            elif char in "{}":
+                self._depth += 1 if char == "{" else -1
+                if self._depth <= 0:
+                    return at + 1
+        return None

@@ -1,0 +1,248 @@
+"""Tools and schemas, from a request's body to its grammar, and from the model's text to calls."""
+
+import dataclasses
+import json
+import random
+
+import pydantic
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from router import schema
+from router.answer import Choice, Piece
+from router.calls import HERMES, LLAMA3, CallReader
+from router.errors import ApiError
+from router.grammar import GrammarWriter
+from router.intake import Intake
+from router.messages import MessageWriter
+from router.tokenizer import Tokenizer
+from tests.checkpoints import EOS, PLAIN_TEMPLATE, VOCABULARY, save_tokenizer
+from workers.engine.grammar import Grammars
+from workers.engine.steps import Draw
+from workers.protocol import Finish, Token
+
+WIDTH = VOCABULARY + 5
+HERMES_TEMPLATE = """{{ tools | tojson if tools }}{% for m in messages %}<s>{{ m.role }}: \
+{{ m.content }}{% for c in m.tool_calls %}<tool_call>
+{"name": "{{ c.function.name }}", "arguments": {{ c.function.arguments | tojson }}}
+</tool_call>{% endfor %}</s>{% endfor %}"""
+LLAMA_TEMPLATE = """{{ tools | tojson if tools }}{% for m in messages %}<s>{{ m.role }}: \
+{% if 'tool_calls' in m %}{% set f = m.tool_calls[0].function %}\
+{"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}}\
+{% else %}{{ m.content }}{% endif %}</s>{% endfor %}"""
+MARKS = ["<tool_call>", "</tool_call>"]
+MODELS = {
+    "plain": (PLAIN_TEMPLATE, [], []),
+    "qwen": (HERMES_TEMPLATE, [*MARKS, "<think>", "</think>"], []),
+    "hermes": (HERMES_TEMPLATE, [], MARKS),
+    "llama": (LLAMA_TEMPLATE, [], ["<|python_tag|>"]),
+}
+
+SIZE = {"type": "object", "properties": {"size": {"enum": [1, "}\\"]}}, "required": ["size"]}
+SIZE |= {"additionalProperties": False}
+TOOLS = [
+    {"type": "function", "function": {"name": "dig", "parameters": SIZE, "strict": True}},
+    {"type": "function", "function": {"name": "dig.up"}},
+]
+NAMED = {"type": "function", "function": {"name": "dig.up"}}
+DIG = '<tool_call>\n{"name": "dig", "arguments": {"size": 1}}\n</tool_call>'
+LLAMA_DIG = '{"name": "dig", "parameters": {"size": 1}}'
+DUG = ("dig", '{"size": 1}')
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+class Model:
+    """The router's intake and a worker's masks, with the test in place of the weights."""
+
+    def __init__(self, folder, *tokenizer):
+        save_tokenizer(folder, *tokenizer)
+        self.tokenizer, self.grammars = Tokenizer(folder), Grammars(folder, WIDTH)
+        self.intake = Intake("m", self.tokenizer, schema.Defaults(), WIDTH, 4096, 4095)
+
+    def order(self, **body):
+        body = schema.Chat.parse(json.dumps({"messages": HELLO} | body).encode())
+        return body, self.intake.chat(body)[0]
+
+    def allowed(self, order, output):
+        logits = torch.zeros(1, WIDTH)
+        self.grammars.mask([Draw(0, "r", order.sampling, 0, len(output), output)]).apply(logits)
+        return logits[0].isfinite().nonzero()[:, 0].tolist()
+
+    def say(self, text, **body):
+        """The message, or None if the grammar forbids the text."""
+        body, order = self.order(**body)
+        output = [*self.tokenizer.encode(text, False).tokens, EOS]
+        if all(token in self.allowed(order, output[:at]) for at, token in enumerate(output)):
+            return self.read(body, order, output)
+
+    def read(self, body, order, output):
+        choice, whole = Choice(0, order, body, self.tokenizer), Piece(0)
+        for at, token in enumerate(output):
+            if not choice.ended:
+                finish = Finish.STOP if token == EOS else None
+                whole.extend(choice.add(Token("r", 0, at, token, finish)))
+        delta = MessageWriter(body, order, self.tokenizer.template.call_format).add(whole)
+        calls = [tuple(call["function"].values()) for call in delta.message.get("tool_calls", [])]
+        return delta.message["content"], calls, delta.finish_reason
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    return {name: Model(tmp_path_factory.mktemp(name), *made) for name, made in MODELS.items()}
+
+
+def formatted(definition, strict=True):
+    given = {"name": "x", "schema": definition, "strict": strict}
+    return {"response_format": {"type": "json_schema", "json_schema": given}}
+
+
+@pytest.mark.parametrize("name", ["plain", "qwen", "hermes"])
+@pytest.mark.parametrize(
+    ("text", "options", "expected"),
+    [
+        ("", {}, ("", [], "stop")),
+        ("a < b <tool\n", {}, ("a < b <tool\n", [], "stop")),
+        (f"Wait.\n{DIG}\n{DIG}", {}, ("Wait.", [DUG, DUG], "tool_calls")),
+        (f"<think>a</think>\n\n{DIG}", {}, ("<think>a</think>", [DUG], "tool_calls")),
+        (DIG, {"parallel_tool_calls": False}, (None, [DUG], "tool_calls")),
+        (f"{DIG}\n{DIG}", {"parallel_tool_calls": False}, None),
+        (DIG.replace("1", "2"), {}, None),
+        (DIG.replace("dig", "fly"), {}, None),
+        (DIG.replace("dig", "dig.up"), {}, (None, [("dig.up", DUG[1])], "tool_calls")),
+        ("No.", {"tool_choice": "required"}, None),
+        (DIG, {"tool_choice": NAMED}, None),
+        (DIG, formatted(SIZE), (None, [DUG], "tool_calls")),
+        (DUG[1], formatted(SIZE), (DUG[1], [], "stop")),
+        ("No.", formatted(SIZE), None),
+        (DIG, {"stop": "ize"}, (None, [("dig", '{"s')], "stop")),
+    ],
+)
+def test_hermes_calls(models, name, text, options, expected):
+    assert models[name].say(text, tools=TOOLS, **options) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (LLAMA_DIG, (None, [DUG], "tool_calls")),
+        ("<|python_tag|>" + LLAMA_DIG, (None, [DUG], "tool_calls")),
+        ('{"type": "function", ' + LLAMA_DIG[1:], (None, [DUG], "tool_calls")),
+        ('{"name": "Ada"}', ('{"name": "Ada"}', [], "stop")),
+        (f"Say {LLAMA_DIG}", (f"Say {LLAMA_DIG}", [], "stop")),
+        (LLAMA_DIG.replace("1", "2"), None),
+        (f"{LLAMA_DIG}\n{LLAMA_DIG}", None),
+    ],
+)
+def test_llama_calls(models, text, expected):
+    assert models["llama"].say(text, tools=TOOLS) == expected
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("choice", ["required", NAMED])
+def test_whatever_a_model_draws_when_it_must_call_is_a_valid_call(models, name, choice):
+    model, rng = models[name], random.Random(0)
+    body, order = model.order(tools=TOOLS, tool_choice=choice)
+    valid = {"dig": [{"size": 1}, {"size": "}\\"}], "dig.up": [{}]}
+    for _ in range(5):
+        output = []
+        while EOS not in output:
+            output.append(rng.choice(model.allowed(order, output)))
+        content, calls, finish = model.read(body, order, output)
+        assert (content, finish) == (None, "tool_calls")
+        assert all(json.loads(arguments) in valid[called] for called, arguments in calls)
+        assert choice == "required" or [called for called, _ in calls] == ["dig.up"]
+
+
+FRAGMENTS = [DIG, DIG[:45], LLAMA_DIG, LLAMA_DIG[:30], "<tool_call>", *'{}"\\ \n<a']
+
+
+@given(st.sampled_from([HERMES, LLAMA3]), st.lists(st.sampled_from(FRAGMENTS)), st.data())
+def test_deltas_add_up_to_the_whole_answer_however_the_text_is_cut(form, fragments, data):
+    text = "".join(fragments)
+    cuts = sorted(data.draw(st.lists(st.integers(0, len(text)))))
+    whole = CallReader(form, ["dig", "dig.up"]).add(text, last=True)
+    for edges in (cuts, list(range(len(text)))):
+        reader, content, calls = CallReader(form, ["dig", "dig.up"]), "", []
+        for start, stop in zip([0, *edges], [*edges, None], strict=True):
+            said = reader.add(text[start:stop], last=stop is None)
+            content += said.content
+            for part in said.calls:
+                if part.name:
+                    calls.append(dataclasses.replace(part, arguments=""))
+                calls[part.index].arguments += part.arguments
+        assert (content, calls) == (whole.content, whole.calls)
+    assert whole.calls or whole.content == text
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_call_sent_back_reads_as_the_model_wrote_it(models, name):
+    call = {"id": "1", "index": 0, "function": {"name": "dig", "arguments": DUG[1], "parsed": 1}}
+    messages = [
+        {"role": "system", "content": "Be brief."},
+        *HELLO,
+        {"role": "assistant", "content": "Hi", "tool_calls": [], "refusal": None},
+        *HELLO,
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": [{"type": "text", "text": "a bone"}]},
+    ]
+    text = models[name].order(messages=messages, tools=TOOLS)[1].prompt.text
+    assert f"assistant: {LLAMA_DIG if name == 'llama' else DIG}</s>" in text
+    assert all(said in text for said in ("Be brief.", "Hi", "a bone", '"dig.up"', json.dumps(SIZE)))
+    assert ("at your disposal" in text) == (name == "plain")
+    _, order = models[name].order(messages=messages, tools=TOOLS, tool_choice="none")
+    assert "dig.up" not in order.prompt.text and order.sampling.grammar is None
+
+
+def test_only_a_strict_schema_is_refused_for_a_keyword_that_cannot_be_enforced(models):
+    model, unique = models["qwen"], {"type": "array", "uniqueItems": True}
+    assert model.say("[1]", **formatted(unique, strict=False)) == ("[1]", [], "stop")
+    with pytest.raises(ApiError, match="uniqueItems") as refusal:
+        model.order(**formatted(unique))
+    assert "%json" not in str(refusal.value)
+    function = {"name": "dig", "parameters": {"properties": {"a": {"pattern": "(?=a)"}}}}
+    assert model.say(DIG, tools=[{"function": function}], tool_choice="required")[1] == [DUG]
+    with pytest.raises(ApiError, match="look-around"):
+        model.order(tools=[{"function": function | {"strict": True}}])
+
+
+def test_a_schema_that_would_kill_or_stall_its_compiler_is_refused(models):
+    links = {str(i): {"$ref": f"#/$defs/{i + 1}"} for i in range(4000)} | {"4000": {}}
+    chain = {"name": "dig", "parameters": {"$ref": "#/$defs/0", "$defs": links}, "strict": True}
+    wide = {"properties": {str(i): {} for i in range(12_000)}}
+    for body in ({"tools": [{"function": chain}]}, formatted(wide)):
+        with pytest.raises(ApiError, match="too complex"):
+            models["qwen"].tokenizer.grammars.write(schema.Chat(messages=HELLO, **body))
+
+
+class Burrow(pydantic.BaseModel):
+    branches: list["Burrow"]
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_arguments_may_be_recursive(models, strict):
+    function = {"name": "dig", "parameters": Burrow.model_json_schema(), "strict": strict}
+    options = {"tools": [{"function": function}], "tool_choice": "required"}
+    assert models["qwen"].say(DIG.replace(DUG[1], '{"branches": [{"branches": []}]}'), **options)
+    assert not models["qwen"].say(DIG.replace(DUG[1], '{"branches": [1]}'), **options)
+
+
+def test_white_space_cannot_go_on_for_ever(models):
+    free = {"response_format": {"type": "json_object"}}
+    assert models["plain"].say(json.dumps({"a": [1, {"b": 2}]}, indent=4), **free)
+    assert not any(models["plain"].say(text, **free) for text in ("{\n\n}", "{  }", "{} ", "[]"))
+
+
+def test_an_answer_that_its_grammar_failed_is_an_error(models):
+    model = models["qwen"]
+    for text, options in [('{"size"', formatted(SIZE)), (DIG[:50], {"tools": TOOLS})]:
+        output = [*model.tokenizer.encode(text, False).tokens, EOS]
+        with pytest.raises(ApiError, match="too complex to follow"):
+            model.read(*model.order(**options), output)
+
+
+def test_a_model_whose_tokenizer_workers_cannot_read_refuses_schemas(tmp_path):
+    writer = GrammarWriter(tmp_path, HERMES, [])
+    with pytest.raises(ApiError, match=r"tokenizer\.json"):
+        writer.write(schema.Chat(messages=HELLO, **formatted(SIZE)))
