@@ -79,7 +79,7 @@ class KvCache(Section):
 
 
 class Transceiver(Section):
-    backend: Annotated[Literal["default", "nixl"], Lower] = "default"
+    backend: Annotated[Literal["default", "nixl", "ucx"], Lower] = "default"
     mode: Annotated[Literal["async", "sync"], Lower] = "async"
     kv_transfer_timeout_ms: PositiveInt = 60_000
 
@@ -126,12 +126,17 @@ class Recovery(Section):
     wait_for_worker_ms: NonNegativeInt = 120_000
 
 
+class Otlp(Section):
+    otlp_traces_endpoint: str | None = None
+
+
 class File(WorkerKeys):
     model: str | None = None
     hostname: str = "127.0.0.1"
     port: int = Field(8000, ge=0, le=65535)
     max_open_choices: PositiveInt = 1024
     cpus_per_rank: float = Field(default=1, ge=0.01)
+    otlp_config: Otlp = Otlp()
     recovery_config: Recovery = Recovery()
     conditional_disagg_config: Conditional = Conditional()
     context_servers: Servers = Servers()

@@ -25,6 +25,10 @@ class Cluster:
         self._sockets = Sockets(host)
         self.address = self._sockets.address
 
+    @property
+    def recoveries(self) -> int:
+        return self._dispatcher.recoveries
+
     def join(self, member: Member) -> None:
         self._watch.join(member)
         self._flush()

@@ -14,6 +14,17 @@ _MAX_DEATHS = 3
 _CLEARING_TOKENS = 64
 
 
+@dataclass
+class Journey:
+    """Where a prompt has been, and what its first token took."""
+
+    reader: str | None = None  # the worker that read it for another
+    writers: list[str] = field(default_factory=list)
+    prefill_s: float = 0.0
+    transfer_s: float = 0.0  # only the part after the prefill
+    recoveries: int = 0
+
+
 @dataclass(eq=False)
 class Job:
     """One prompt. `deliver` gets each sample's tokens once and in order, or an error."""
@@ -22,6 +33,8 @@ class Job:
     sampling: Sampling
     n: int
     deliver: Callable[[Token | ApiError], None]
+    label: str = "request"  # what logs call it
+    journey: Journey = field(default_factory=Journey)
     outputs: list[list[int]] = field(init=False)
     attempts: dict[int, "_Attempt"] = field(default_factory=dict)  # by unfinished sample
     outlived: list[Member] = field(default_factory=list)
@@ -45,6 +58,7 @@ class Dispatcher:
     def __init__(self, roster: Roster) -> None:
         self.roster = roster
         self.posts: list[Post] = []
+        self.recoveries = 0  # attempts that were made again, after a failed transfer or worker
         self._attempts: dict[str, _Attempt] = {}
         self._stranded: dict[_Attempt, float] = {}  # with how long each has lacked a writer
         self._numbers = itertools.count()
@@ -67,9 +81,11 @@ class Dispatcher:
         for token in report.tokens:
             self._accept(token)
         for retry in report.retries:
-            if attempt := self._attempts.get(retry.request):
+            attempt = self._attempts.get(retry.request)
+            if attempt and (samples := attempt.samples & {*retry.samples}):
+                self._count_recovery(attempt.job)
                 # Whatever broke the transfer may break the next, so a writer reads for itself.
-                self._attempt_each(attempt.job, attempt.samples & {*retry.samples}, split=False)
+                self._attempt_each(attempt.job, samples, split=False)
 
     def evacuate(self, member: Member) -> None:
         """Move its streams to other workers, as soon as there are any."""
@@ -91,6 +107,8 @@ class Dispatcher:
                 del self._stranded[attempt]
             elif self.roster.ready(None, _total_tokens(attempt.job)):
                 holder = writer if writer and writer.answers else None
+                if writer and not holder:
+                    self._count_recovery(attempt.job)
                 self._attempt_each(attempt.job, attempt.samples, split=True, holder=holder)
 
     def tick(self) -> None:
@@ -109,6 +127,8 @@ class Dispatcher:
             return
         job, request = attempt.job, attempt.request
         output = job.outputs[token.sample]
+        if token.position == 0:
+            job.journey.prefill_s, job.journey.transfer_s = token.prefill_s, token.transfer_s
         # Both workers of a pair report the first token.
         if token.position != len(output):
             return
@@ -136,7 +156,7 @@ class Dispatcher:
             reader, writer = self.roster.pair(len(tokens) if split else 0, _total_tokens(job))
             if holder and job.outputs[group[0]] and writer and writer.role is Role.GENERATION:
                 reader = holder
-            name, prompt_tokens = f"r{next(self._numbers)}", len(job.prompt)
+            name, prompt_tokens = f"{job.label}/{next(self._numbers)}", len(job.prompt)
             request = Request(name, tokens, prompt_tokens, job.sampling, tuple(group))
             self._start(_Attempt(request, job, writer, reader, set(group)))
 
@@ -148,9 +168,18 @@ class Dispatcher:
             self._stranded[attempt] = 0.0
             return
         writer.streams += len(request.samples)
+        journey = attempt.job.journey
+        if writer.id not in journey.writers:
+            journey.writers.append(writer.id)
+        if len(request.tokens) == request.prompt_tokens:
+            journey.reader = reader.id if reader else None
         if reader is not None:
             reader.unread_tokens += len(request.tokens)
         self.posts.append(Post(writer.peer, Submit(request, reader.peer if reader else None)))
+
+    def _count_recovery(self, job: Job) -> None:
+        self.recoveries += 1
+        job.journey.recoveries += 1
 
     def _fail(self, job: Job, message: str) -> None:
         self.cancel(job, range(job.n))

@@ -21,3 +21,4 @@ class RouterSettings:
     # How long a request waits while no worker can take it.
     wait_for_worker_s: float = 120.0
     max_open_choices: int = 1024
+    otlp_traces_endpoint: str | None = None

@@ -88,6 +88,8 @@ class Token(Struct, frozen=True, array_like=True, omit_defaults=True):
     score: Score | None = None
     cached_tokens: int = 0
     prompt_scores: list[Score] | None = None  # of every prompt token but the first
+    prefill_s: float = 0.0  # on the first token: since its prompt was admitted
+    transfer_s: float = 0.0  # on the first token's second report: since it was drawn
 
 
 class Retry(Struct, frozen=True):

@@ -35,6 +35,7 @@ class WorkerSettings:
     block_reuse: bool = True
     host_cache_bytes: int = 0
     rebalance: bool = False
+    transfer_backend: str = "nixl"  # or "ucx"
     transfer_mode: TransferMode = TransferMode.ASYNC
     transfer_timeout_s: float = 60.0
     tensor_parallel: int = 1

@@ -77,7 +77,7 @@ class Engine:
     def turn(self, events: list[Event], now: float) -> list[Command]:
         for event in events:
             self._receive(event, now)
-            self._settle_transfers()
+            self._settle_transfers(now)
         self._launch_steps(now)
         self._commands += self._inbound.grant(self._tally.endpoints, now)
         self._commands += self.cache.copies.flush()
@@ -140,7 +140,7 @@ class Engine:
             return
         while len(self._in_flight) < self._depth:
             previous = self._in_flight[-1] if self._in_flight and self._runs_ahead else None
-            step = self._scheduler.next_step(previous)
+            step = self._scheduler.next_step(previous, now)
             self._commands += self.cache.copies.flush()
             if step is None:
                 return
@@ -154,7 +154,7 @@ class Engine:
 
     def _settle_step(self, result: Sampled, now: float) -> None:
         self._step_began_s = now
-        for sequence, tokens in self._scheduler.settle(self._in_flight.popleft(), result):
+        for sequence, tokens in self._scheduler.settle(self._in_flight.popleft(), result, now):
             self._tokens += tokens
             if sequence.outbound is not None:
                 self._outbound.progress(sequence, tokens, now)
@@ -163,8 +163,8 @@ class Engine:
         if self._in_flight and self._in_flight[0].sample is None:
             self._commands.append(self._scheduler.sample(self._in_flight[0]))
 
-    def _settle_transfers(self) -> None:
-        self._commands += self._outbound.poll()
+    def _settle_transfers(self, now: float) -> None:
+        self._commands += self._outbound.poll(now)
         self._commands += self._inbound.settle(self._tokens, self._retries)
         self._commands += self._receiver.commands
         self._receiver.commands.clear()

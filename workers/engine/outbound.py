@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from transceiver.messages import Fingerprint, Notice, Progress, Write, Written
 from transceiver.sender import Sender
 from workers.cache.manager import Cache, Lease
@@ -17,6 +19,7 @@ class _Job:
     receiver: Peer
     held: list[Lease] = field(default_factory=list)  # for the writes under way
     tokens: list[Token] = field(default_factory=list)
+    drawn_s: float = 0.0
 
 
 class Outbound:
@@ -46,7 +49,7 @@ class Outbound:
         """A step has computed more of the prompt or, if it drew `tokens`, the last of it."""
         assert sequence.outbound is not None and sequence.lease is not None
         job, lease = self._jobs[sequence.outbound], sequence.lease
-        job.tokens = tokens
+        job.tokens, job.drawn_s = tokens, now
         if tokens and all(token.finish for token in tokens):
             self.sender.call_off(sequence.outbound)
         elif sequence.position + 1 < sequence.request.sampling.max_tokens:
@@ -77,7 +80,7 @@ class Outbound:
             if job.receiver == peer:
                 self._stop(transfer)
 
-    def poll(self) -> list[Write | Post]:
+    def poll(self, now: float) -> list[Write | Post]:
         """The writes to post, and the notices to pass on."""
         commands: list[Write | Post] = [*self.sender.writes]
         for notice in self.sender.notices:
@@ -85,7 +88,8 @@ class Outbound:
             job = self._jobs.pop(notice.transfer) if last else self._jobs[notice.transfer]
             if notice.progress is not Progress.QUEUED:
                 self._scheduler.end(job.sequence)
-            commands.append(Post(job.receiver, Handoff(notice, job.tokens if last else [])))
+            tokens = [replace(token, transfer_s=now - job.drawn_s) for token in job.tokens if last]
+            commands.append(Post(job.receiver, Handoff(notice, tokens)))
         self.sender.writes.clear()
         self.sender.notices.clear()
         return commands

@@ -71,12 +71,12 @@ class Scheduler:
             self.running.remove(sequence)
         self._cache.release(sequence.lease)
 
-    def next_step(self, previous: Step | None) -> Step | None:
+    def next_step(self, previous: Step | None, now: float) -> Step | None:
         """Fill a step. `previous` is the step in flight whose tokens this one can be fed."""
         drawing = {c.sequence: i for i, c in enumerate(previous.chunks)} if previous else {}
         chunks, spans, budget = [], [], self._max_num_tokens
         self.starved = False
-        for sequence, behind in self._candidates():
+        for sequence, behind in self._candidates(now):
             lease, start = sequence.lease, sequence.scheduled
             assert lease is not None
             ahead = start == len(sequence.tokens) and sequence in drawing and sequence.may_run_ahead
@@ -122,7 +122,9 @@ class Scheduler:
                 step.sample.draws.extend(sequence.draw(span, s) for s in sequence.samples)
         return step.sample
 
-    def settle(self, step: Step, result: Sampled) -> Iterator[tuple[Sequence, list[Token]]]:
+    def settle(
+        self, step: Step, result: Sampled, now: float
+    ) -> Iterator[tuple[Sequence, list[Token]]]:
         """Yield each sequence that the step advanced, with the tokens drawn for it."""
         assert step.sample is not None
         for scoring, scores in zip(step.sample.scorings, result.prompt_scores, strict=True):
@@ -130,7 +132,7 @@ class Scheduler:
         drawn: list[list[Token]] = [[] for _ in step.chunks]
         for draw, token, score in zip(step.sample.draws, result.tokens, result.scores, strict=True):
             sequence = step.chunks[draw.span].sequence
-            drawn[draw.span].append(sequence.describe(draw.sample, token, score))
+            drawn[draw.span].append(sequence.describe(draw.sample, token, score, now))
         for chunk, tokens in zip(step.chunks, drawn, strict=True):
             self.tokens_computed += chunk.stop - chunk.start
             if not chunk.sequence.ended:
@@ -163,11 +165,11 @@ class Scheduler:
         if sequence.outbound is None:
             self._requests.setdefault(sequence.request.id, []).append(sequence)
 
-    def _candidates(self) -> Iterator[tuple[Sequence, int]]:
+    def _candidates(self, now: float) -> Iterator[tuple[Sequence, int]]:
         """Running sequences, then newly admitted ones, each with how many are seated behind it."""
         reading = False  # Admit no more while a prompt is unfinished: it may need more memory.
         for index in range(self.seats):
-            if index == len(self.running) and (reading or not self._admit()):
+            if index == len(self.running) and (reading or not self._admit(now)):
                 return
             sequence = self.running[index]
             assert sequence.lease is not None
@@ -180,7 +182,7 @@ class Scheduler:
     def _seated(self) -> int:
         return min(len(self.running), self.seats)
 
-    def _admit(self) -> bool:
+    def _admit(self, now: float) -> bool:
         if not self.waiting or self.waiting[0].context is not None:
             return False
         sequence = self.waiting[0]
@@ -188,7 +190,7 @@ class Scheduler:
         if sequence.lease is None:
             return False
         sequence.scheduled = sequence.cached_tokens = sequence.lease.computed
-        sequence.prompt_scores = []
+        sequence.prompt_scores, sequence.admitted_s = [], now
         self.running.append(self.waiting.popleft())
         return True
 

@@ -21,6 +21,7 @@ class Sequence:
     lease: Lease | None = None
     scheduled: int = 0  # the tokens that are computed or in a step
     cached_tokens: int = 0
+    admitted_s: float = 0.0
     prompt_scores: list[Score] = field(default_factory=list)
     ended: bool = False
 
@@ -50,7 +51,7 @@ class Sequence:
         history = self.tokens.copy() if penalized or s.grammar else []
         return Draw(span, self.request.id, s, sample, self.position, history)
 
-    def describe(self, sample: int, token: int, score: Score | None) -> Token:
+    def describe(self, sample: int, token: int, score: Score | None, now: float) -> Token:
         """The report of a token that was drawn to come next."""
         finish = None
         if token in self.request.sampling.stop_tokens:
@@ -66,4 +67,5 @@ class Sequence:
             score,
             self.cached_tokens if self.position == 0 else 0,
             self.prompt_scores if self.scores_prompt else None,
+            now - self.admitted_s if self.position == 0 else 0.0,
         )
