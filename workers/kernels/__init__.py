@@ -1,11 +1,18 @@
 """The few functions that models are written in. `reference` defines what each must compute."""
 
+import math
 from dataclasses import dataclass
 from typing import Protocol
 
 from torch import Tensor
 
 from workers.models.architecture import Activation
+
+# Both gates are x * sigmoid(a * x + b * x**3). GELU's is its tanh approximation.
+GATES = {
+    Activation.GATED_SILU: (1.0, 0.0),
+    Activation.GATED_GELU: (math.sqrt(8 / math.pi), math.sqrt(8 / math.pi) * 0.044715),
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +69,14 @@ class Kernels(Protocol):
 
     def activate(self, x: Tensor, kind: Activation) -> Tensor:
         """A gated kind multiplies each row's second half by its activated first half."""
+
+    def mix_experts(
+        self, x: Tensor, weights: Tensor, chosen: Tensor, up: Matrix, down: Matrix
+    ) -> Tensor:
+        """Add up the gated SiLU MLPs that each row has `chosen`, times their `weights`.
+
+        The matrices' data has a leading axis of experts. A number outside it adds nothing.
+        """
 
     def rotate_and_store(self, qkv: Tensor, angles: Tensor, pages: Pages, spans: Spans) -> Tensor:
         """Apply RoPE, write keys and values to their blocks, and return [row, head, dim] queries.

@@ -42,6 +42,14 @@ def activate(x: Tensor, kind: Activation) -> Tensor:
     )
 
 
+def mix_experts(x: Tensor, weights: Tensor, chosen: Tensor, up: Matrix, down: Matrix) -> Tensor:
+    out = torch.zeros_like(x)
+    for number, (first, second) in enumerate(zip(up.data.float(), down.data.float(), strict=True)):
+        share = (weights * (chosen == number)).sum(1, keepdim=True)
+        out += share * F.linear(activate(F.linear(x, first), Activation.GATED_SILU), second)
+    return out
+
+
 def rotate_and_store(qkv: Tensor, angles: Tensor, pages: Pages, spans: Spans) -> Tensor:
     _, kv_heads, block_tokens, dim = pages.values.shape
     heads = qkv.unflatten(1, (-1, dim))

@@ -1,20 +1,13 @@
 """Norms and activations, each one pass over its rows."""
 
-import math
-
 import numpy as np
 import torch
 from torch import Tensor
 
+from workers.kernels import GATES
 from workers.kernels.cpu.jit import Array, inline, kernel
 from workers.kernels.cpu.simd import exp
 from workers.models.architecture import Activation
-
-# Both gates are x * sigmoid(a * x + b * x**3). GELU's is its tanh approximation.
-_GATES = {
-    Activation.GATED_SILU: (1.0, 0.0),
-    Activation.GATED_GELU: (math.sqrt(8 / math.pi), math.sqrt(8 / math.pi) * 0.044715),
-}
 
 
 def add_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -32,7 +25,7 @@ def activate(x: Tensor, kind: Activation) -> Tensor:
         return x.relu().square_()
     rows, width = x.shape
     out = torch.empty(rows, width // 2)
-    _gate(x.numpy(), *_GATES[kind], out.numpy())
+    _gate(x.numpy(), *GATES[kind], out.numpy())
     return out
 
 

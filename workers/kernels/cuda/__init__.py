@@ -1,0 +1,25 @@
+"""CUDA kernels, in Triton. Dense matrix products are cuBLAS's.
+
+Activations are contiguous and in the model's dtype; sums, the residual stream and Mamba's state are
+float32. A launch depends only on shapes and never reads the device, so a graph can hold it. What
+varies from step to step is kept out of a kernel's specialization, so no request waits to compile.
+"""
+
+from workers.kernels.cuda.attention import attend
+from workers.kernels.cuda.elementwise import activate, add_norm, norm_heads, rotate_and_store
+from workers.kernels.cuda.mamba import convolve, scan
+from workers.kernels.cuda.matmul import embed, linear, mix_experts, pack
+
+__all__ = [
+    "activate",
+    "add_norm",
+    "attend",
+    "convolve",
+    "embed",
+    "linear",
+    "mix_experts",
+    "norm_heads",
+    "pack",
+    "rotate_and_store",
+    "scan",
+]

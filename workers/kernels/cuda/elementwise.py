@@ -1,0 +1,162 @@
+"""Norms, activations and RoPE, each one pass over its rows."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from workers.kernels import GATES, Pages, Spans
+from workers.kernels.cuda.tiles import find_run
+from workers.models.architecture import Activation
+
+_AT_ONCE = 2048  # elements that one program takes
+
+
+def add_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+    out, width = torch.empty_like(x), len(weight)
+    tile = triton.next_power_of_2(width)
+    _add_norm[(len(x),)](x, residual, weight, out, eps, width, tile, num_warps=_warps(tile))
+    return out
+
+
+def norm_heads(qkv: Tensor, weight: Tensor, eps: float) -> None:
+    heads, dim = weight.shape
+    side, together = _tile(heads, dim)
+    _norm_heads[len(qkv), triton.cdiv(heads, together)](
+        qkv, weight, eps, qkv.stride(0), heads, dim, together, side, num_warps=_warps(side)
+    )
+
+
+def activate(x: Tensor, kind: Activation) -> Tensor:
+    gate = GATES.get(kind)
+    width = x.shape[1] // 2 if gate else x.shape[1]
+    out = x.new_empty(len(x), width)
+    grid = (triton.cdiv(out.numel(), _AT_ONCE),)
+    _activate[grid](x, out, len(x), width, bool(gate), *(gate or (0.0, 0.0)), _AT_ONCE)
+    return out
+
+
+def rotate_and_store(qkv: Tensor, angles: Tensor, pages: Pages, spans: Spans) -> Tensor:
+    _, kv_heads, block_tokens, dim = pages.values.shape
+    every = qkv.shape[1] // dim
+    queries = qkv.new_empty(len(qkv), every - 2 * kv_heads, dim)
+    side, together = _tile(every, dim)
+    _rotate_and_store[len(qkv), triton.cdiv(every, together)](
+        *(qkv, angles, queries, pages.keys, pages.values),
+        *(spans.starts, spans.positions, spans.tables, len(spans.tables), spans.tables.stride(0)),
+        *(pages.keys.stride(0), every - 2 * kv_heads, kv_heads, block_tokens, dim, together, side),
+    )
+    return queries
+
+
+def _tile(heads: int, dim: int) -> tuple[int, int]:
+    """The padded length of a head, and how many heads one program takes."""
+    side = triton.next_power_of_2(dim)
+    return side, min(triton.next_power_of_2(heads), max(1, _AT_ONCE // side))
+
+
+def _warps(elements: int) -> int:
+    return min(16, max(4, elements // 512))
+
+
+@triton.jit
+def _add_norm(
+    x: tl.tensor,
+    residual: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    eps: tl.tensor,
+    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    column = tl.arange(0, TILE)
+    at, real = tl.program_id(0).to(tl.int64) * WIDTH + column, column < WIDTH
+    total = tl.load(x + at, real, 0.0).to(tl.float32) + tl.load(residual + at, real, 0.0)
+    tl.debug_barrier()  # In a narrow row, several warps read the same elements.
+    tl.store(residual + at, total, real)
+    scale = tl.rsqrt(tl.sum(total * total) / WIDTH + eps)
+    tl.store(out + at, total * scale * tl.load(weight + column, real), real)
+
+
+@triton.jit
+def _norm_heads(
+    qkv: tl.tensor,
+    weight: tl.tensor,
+    eps: tl.tensor,
+    ROW: tl.constexpr,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    TOGETHER: tl.constexpr,
+    SIDE: tl.constexpr,
+) -> None:
+    head = tl.program_id(1) * TOGETHER + tl.arange(0, TOGETHER)[:, None]
+    d = tl.arange(0, SIDE)[None, :]
+    at, real = head * DIM + d, (head < HEADS) & (d < DIM)
+    qkv += tl.program_id(0).to(tl.int64) * ROW
+    x = tl.load(qkv + at, real, 0.0).to(tl.float32)
+    scale = tl.rsqrt(tl.sum(x * x, 1) / DIM + eps)[:, None]
+    tl.debug_barrier()
+    tl.store(qkv + at, x * scale * tl.load(weight + at, real), real)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _activate(
+    x: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    WIDTH: tl.constexpr,
+    GATED: tl.constexpr,
+    LINEAR: tl.constexpr,
+    CUBIC: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    at = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
+    row = at // WIDTH
+    real = row < rows
+    if GATED:
+        gate = tl.load(x + at + row * WIDTH, real, 0.0).to(tl.float32)
+        up = tl.load(x + at + row * WIDTH + WIDTH, real, 0.0).to(tl.float32)
+        y = gate * tl.sigmoid(gate * (LINEAR + CUBIC * gate * gate)) * up
+    else:
+        y = tl.maximum(tl.load(x + at, real, 0.0).to(tl.float32), 0.0)
+        y *= y
+    tl.store(out + at, y, real)
+
+
+@triton.jit(do_not_specialize=["spans", "table_width"])
+def _rotate_and_store(
+    qkv: tl.tensor,
+    angles: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    starts: tl.tensor,
+    positions: tl.tensor,
+    tables: tl.tensor,
+    spans: tl.tensor,
+    table_width: tl.tensor,
+    PAGE: tl.constexpr,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    DIM: tl.constexpr,
+    TOGETHER: tl.constexpr,
+    SIDE: tl.constexpr,
+) -> None:
+    position = tl.load(positions + tl.program_id(0))
+    table = tables + find_run(starts, spans, tl.program_id(0)) * table_width
+    page, token = tl.load(table + position // BLOCK).to(tl.int64) * PAGE, position % BLOCK
+    row = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1) * TOGETHER + tl.arange(0, TOGETHER)[:, None]
+    d = tl.arange(0, SIDE)[None, :]
+    real = (head < HEADS + 2 * KV_HEADS) & (d < DIM)
+    source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * DIM
+    x = tl.load(source + d, real, 0.0).to(tl.float32)
+    partner = tl.load(source + (d + DIM // 2) % DIM, real, 0.0).to(tl.float32)
+    cosines = angles + row * DIM + d % (DIM // 2)
+    sine = tl.load(cosines + DIM // 2)
+    turned = x * tl.load(cosines) + partner * tl.where(d < DIM // 2, -sine, sine)
+    key, value = head - HEADS, head - HEADS - KV_HEADS
+    tl.store(queries + (row * HEADS + head) * DIM + d, turned, real & (key < 0))
+    tl.store(keys + page + (key * DIM + d) * BLOCK + token, turned, real & (key >= 0) & (value < 0))
+    tl.store(values + page + (value * BLOCK + token) * DIM + d, x, real & (value >= 0))

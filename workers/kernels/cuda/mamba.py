@@ -1,0 +1,179 @@
+"""Mamba-2's convolution and scan, in place in the slots.
+
+A program keeps part of one head's state in registers for a whole span. Decoding takes one step of
+the recurrence. A prompt goes by chunks, within which it unrolls into a masked attention.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from workers.kernels import Spans, Ssm
+from workers.kernels.cuda.tiles import padded
+
+_CHANNELS_AT_ONCE = 128
+_DIMS_AT_ONCE = 32
+
+
+def convolve(x: Tensor, weight: Tensor, bias: Tensor, states: Tensor, spans: Spans) -> Tensor:
+    (taps, channels), count = weight.shape, len(spans.tables)
+    out = torch.empty_like(x)
+    _convolve[count, triton.cdiv(channels, _CHANNELS_AT_ONCE)](
+        *(x, weight, bias, states, out, *_locate(states, spans), channels, taps),
+        *(triton.next_power_of_2(taps - 1), _chunk(x, spans), _CHANNELS_AT_ONCE),
+    )
+    return out
+
+
+def scan(xbc: Tensor, steps: Tensor, gates: Tensor, ssm: Ssm, spans: Spans) -> Tensor:
+    _, heads, size, dim = ssm.states.shape
+    groups, part = (xbc.shape[1] - heads * dim) // (2 * size), min(_DIMS_AT_ONCE, padded(dim))
+    out = torch.empty_like(gates)
+    _scan[len(spans.tables), heads, triton.cdiv(dim, part)](
+        *(xbc, steps, gates, ssm.rates, ssm.skips, ssm.step_bias, ssm.states, out),
+        *(*map(float, ssm.step_limits), *_locate(ssm.states, spans)),
+        *(heads, groups, size, dim, padded(size), part, _chunk(xbc, spans)),
+        "ieee" if xbc.dtype == torch.float32 else "tf32",
+        num_stages=1,
+    )
+    return out
+
+
+def _chunk(x: Tensor, spans: Spans) -> int:
+    """Products in true float32 use no tensor cores, and so many more registers."""
+    return 1 if len(x) == len(spans.tables) else 16 if x.dtype == torch.float32 else 32
+
+
+def _locate(states: Tensor, spans: Spans) -> tuple[Tensor, Tensor, Tensor, int, int]:
+    return spans.starts, spans.positions, spans.tables, spans.tables.stride(0), states.stride(0)
+
+
+@triton.jit(do_not_specialize=["table_width"])
+def _convolve(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    states: tl.tensor,
+    out: tl.tensor,
+    starts: tl.tensor,
+    positions: tl.tensor,
+    tables: tl.tensor,
+    table_width: tl.tensor,
+    PAGE: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    TAPS: tl.constexpr,
+    KEPT: tl.constexpr,
+    CHUNK: tl.constexpr,
+    PART: tl.constexpr,
+) -> None:
+    span = tl.program_id(0)
+    start = tl.load(starts + span)
+    length, resumed = tl.load(starts + span + 1) - start, tl.load(positions + start) > 0
+    channel = tl.program_id(1) * PART + tl.arange(0, PART)[None, :]
+    real = channel < CHANNELS
+    state = states + tl.load(tables + span * table_width).to(tl.int64) * PAGE + channel * (TAPS - 1)
+    column = start.to(tl.int64) * CHANNELS + channel
+    for done in range(0, length, CHUNK):
+        token = done + tl.arange(0, CHUNK)[:, None]
+        inside = real & (token < length)
+        total = tl.zeros([CHUNK, PART], tl.float32) + tl.load(bias + channel, real, 0.0)
+        for tap in tl.static_range(TAPS):
+            at = token + (tap + 1 - TAPS)
+            inputs = _inputs(x + column, state + (TAPS - 1), at, inside, resumed, CHANNELS)
+            total += inputs * tl.load(weight + tap * CHANNELS + channel, real, 0.0)
+        tl.store(out + column + token * CHANNELS, total * tl.sigmoid(total), inside)
+    place = tl.arange(0, KEPT)[:, None]
+    kept = real & (place < TAPS - 1)
+    last = _inputs(
+        x + column, state + (TAPS - 1), length + place + (1 - TAPS), kept, resumed, CHANNELS
+    )
+    tl.debug_barrier()  # Other threads may still be reading the old state.
+    tl.store(state + place, last, kept)
+
+
+@triton.jit
+def _inputs(
+    x: tl.tensor,
+    state_end: tl.tensor,
+    token: tl.tensor,
+    wanted: tl.tensor,
+    resumed: tl.tensor,
+    CHANNELS: tl.constexpr,
+) -> tl.tensor:
+    """A span's inputs. Negative tokens are those before it, which its slot has."""
+    fresh = tl.load(x + token * CHANNELS, wanted & (token >= 0), 0.0).to(tl.float32)
+    return fresh + tl.load(state_end + token, wanted & (token < 0) & resumed, 0.0)
+
+
+@triton.jit(do_not_specialize=["table_width"])
+def _scan(
+    xbc: tl.tensor,
+    steps: tl.tensor,
+    gates: tl.tensor,
+    rates: tl.tensor,
+    skips: tl.tensor,
+    step_bias: tl.tensor,
+    states: tl.tensor,
+    out: tl.tensor,
+    least_step: tl.tensor,
+    most_step: tl.tensor,
+    starts: tl.tensor,
+    positions: tl.tensor,
+    tables: tl.tensor,
+    table_width: tl.tensor,
+    PAGE: tl.constexpr,
+    HEADS: tl.constexpr,
+    GROUPS: tl.constexpr,
+    SIZE: tl.constexpr,
+    DIM: tl.constexpr,
+    SIDE: tl.constexpr,
+    PART: tl.constexpr,
+    CHUNK: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    span, head = tl.program_id(0), tl.program_id(1)
+    start, end = tl.load(starts + span), tl.load(starts + span + 1)
+    t, n = tl.arange(0, CHUNK), tl.arange(0, SIDE)
+    d = tl.program_id(2) * PART + tl.arange(0, PART)[None, :]
+    slot = states + tl.load(tables + span * table_width).to(tl.int64) * PAGE
+    state_at, in_state = (
+        slot + (head * SIZE + n[:, None]) * DIM + d,
+        (n < SIZE)[:, None] & (d < DIM),
+    )
+    state = tl.load(state_at, in_state & (tl.load(positions + start) > 0), 0.0)
+    rate, skip, bias = tl.load(rates + head), tl.load(skips + head), tl.load(step_bias + head)
+    b_column = HEADS * DIM + head // (HEADS // GROUPS) * SIZE + n[None, :]
+    for first in range(start, end, CHUNK):
+        row, real = (first + t).to(tl.int64), first + t < end
+        line = xbc + row[:, None] * (HEADS * DIM + 2 * GROUPS * SIZE)
+        in_x, in_b = real[:, None] & (d < DIM), real[:, None] & (n < SIZE)[None, :]
+        x = tl.load(line + head * DIM + d, in_x, 0.0).to(tl.float32)
+        b = tl.load(line + b_column, in_b, 0.0).to(tl.float32)
+        c = tl.load(line + b_column + GROUPS * SIZE, in_b, 0.0).to(tl.float32)
+        step = _softplus(tl.load(steps + row * HEADS + head, real, 0.0).to(tl.float32) + bias)
+        step = tl.where(real, tl.minimum(tl.maximum(step, least_step), most_step), 0.0)
+        inputs, whole = x * step[:, None], tl.sum(step * rate)
+        if CHUNK == 1:
+            state = state * tl.exp(whole) + tl.trans(b) * inputs
+            y = tl.sum(tl.trans(c) * state, 0)[None, :]
+        else:
+            decay = tl.cumsum(step * rate, 0)
+            between = tl.where(t[:, None] >= t[None, :], decay[:, None] - decay[None, :], -1e30)
+            scores = tl.dot(c, tl.trans(b), input_precision=PRECISION) * tl.exp(between)
+            y = tl.dot(c, state, input_precision=PRECISION) * tl.exp(decay)[:, None]
+            y = tl.dot(scores, inputs, y, input_precision=PRECISION)
+            left = inputs * tl.exp(whole - decay)[:, None]
+            state = tl.dot(tl.trans(b), left, state * tl.exp(whole), input_precision=PRECISION)
+        at = (row[:, None] * HEADS + head) * DIM + d
+        gate = tl.load(gates + at, in_x, 0.0).to(tl.float32)
+        tl.store(out + at, (y + x * skip) * gate * tl.sigmoid(gate), in_x)
+    tl.debug_barrier()
+    tl.store(state_at, state, in_state)
+
+
+@triton.jit
+def _softplus(x: tl.tensor) -> tl.tensor:
+    small = tl.exp(-tl.abs(x))
+    # Adding one would round a small step away.
+    return tl.maximum(x, 0.0) + tl.where(small < 1e-3, small - small * small / 2, tl.log(1 + small))
