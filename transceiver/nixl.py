@@ -25,7 +25,8 @@ class TransportError(Exception):
 class Agent:
     """One registered arena and its connections. Use it from one thread at a time."""
 
-    def __init__(self, name: str, address: int, size: int) -> None:
+    def __init__(self, name: str, address: int, size: int, on_gpu: bool = False) -> None:
+        """On a GPU, the thread needs a CUDA context, and must call `progress` often."""
         # UCX reads its environment when it is loaded, which must be after the launcher sets it.
         self._nixl: Any = importlib.import_module("nixl_cu13._bindings")
         self._errors = tuple(
@@ -34,29 +35,35 @@ class Agent:
             if isinstance(kind, type) and issubclass(kind, Exception)
         )
         config = self._nixl.nixlAgentConfig()
-        config.useProgThread = True
+        # NIXL's own thread has no CUDA context, and UCX can crash on it when it goes to sleep.
+        config.useProgThread = not on_gpu
         config.pthrDelay = _PROGRESS_DELAY_US
         config.useListenThread = config.captureTelemetry = False
-        self._address = address
+        self._address, self._on_gpu = address, on_gpu
         self._peers: set[str] = set()
         self._handles: dict[int, str] = {}
         with self._translated():
             self._agent = self._nixl.nixlAgent(name, config)
             # Without peer error handling, a write to a dead process never ends.
             self._agent.createBackend("UCX", {"ucx_error_handling_mode": "peer"})
-            arena = self._nixl.nixlRegDList(self._nixl.DRAM_SEG, [(address, size, 0, "")])
+            arena = self._nixl.nixlRegDList(self._segment(on_gpu), [(address, size, 0, "")])
             self._agent.registerMem(arena)
 
     def metadata(self) -> bytes:
-        return self._agent.getLocalMD()
+        """NIXL's, after a byte that says which kind of memory the arena is."""
+        return bytes([self._on_gpu]) + self._agent.getLocalMD()
+
+    def progress(self) -> None:
+        """Answer peers that connect, and take in writes that the hardware does not place."""
+        self._agent.getNotifs({}, [])
 
     def write(self, peer: Port, pieces: Integers) -> int:
         """Start to copy rows of (our offset, their offset, bytes). Returns a handle."""
-        ours = self._ranges(pieces[:, 0] + self._address, pieces[:, 2])
-        theirs = self._ranges(pieces[:, 1] + peer.address, pieces[:, 2])
+        ours = self._ranges(pieces[:, 0] + self._address, pieces[:, 2], self._on_gpu)
+        theirs = self._ranges(pieces[:, 1] + peer.address, pieces[:, 2], bool(peer.metadata[0]))
         with self._translated():
             if peer.name not in self._peers:
-                self._agent.loadRemoteMD(peer.metadata)
+                self._agent.loadRemoteMD(peer.metadata[1:])
                 self._peers.add(peer.name)
         with self._translated(peer.name):
             handle = self._agent.createXferReq(self._nixl.NIXL_WRITE, ours, theirs, peer.name)
@@ -78,9 +85,12 @@ class Agent:
             self._release(handle)
         del self._agent
 
-    def _ranges(self, addresses: Integers, sizes: Integers) -> Any:
+    def _ranges(self, addresses: Integers, sizes: Integers, on_gpu: bool) -> Any:
         rows = np.stack([addresses, sizes, np.zeros_like(sizes)], axis=1)
-        return self._nixl.nixlXferDList(self._nixl.DRAM_SEG, rows)
+        return self._nixl.nixlXferDList(self._segment(on_gpu), rows)
+
+    def _segment(self, on_gpu: bool) -> Any:
+        return self._nixl.VRAM_SEG if on_gpu else self._nixl.DRAM_SEG
 
     def _release(self, handle: int) -> None:
         del self._handles[handle]

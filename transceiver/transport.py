@@ -12,6 +12,7 @@ from transceiver.nixl import Agent, TransportError
 from transceiver.plan import plan
 
 _POLL_S = 0.0005
+_IDLE_POLL_S = 0.002  # of an agent that has no thread of its own
 
 
 @dataclass(slots=True)
@@ -32,9 +33,11 @@ class Transport:
         layout: Layout,
         lane: int,
         emit: Callable[[Written | Opened | Exception], None],
+        enter_gpu: Callable[[], None] | None = None,
     ) -> None:
+        """If the arena is on a GPU, `enter_gpu` gives the calling thread its CUDA context."""
         self._address, self._size, self._layout, self._emit = address, size, layout, emit
-        self._lane = lane
+        self._lane, self._enter_gpu = lane, enter_gpu
         self._commands: queue.SimpleQueue[Write | Reopen | None] = queue.SimpleQueue()
         self._posted: list[_Posted] = []
         self._agent = self._open()
@@ -51,15 +54,20 @@ class Transport:
 
     def _run(self) -> None:
         try:
+            if self._enter_gpu:
+                self._enter_gpu()
             while self._take_command():
+                if self._enter_gpu:
+                    self._agent.progress()
                 self._posted = [posted for posted in self._posted if not self._reap(posted)]
             self._shut()
         except Exception as error:
             self._emit(error)
 
     def _take_command(self) -> bool:
+        idle_s = _IDLE_POLL_S if self._enter_gpu else None
         try:
-            command = self._commands.get(timeout=_POLL_S if self._posted else None)
+            command = self._commands.get(timeout=_POLL_S if self._posted else idle_s)
         except queue.Empty:
             return True
         match command:
@@ -72,7 +80,7 @@ class Transport:
 
     def _open(self) -> Agent:
         name = uuid.uuid4().hex
-        agent = Agent(name, self._address, self._size)
+        agent = Agent(name, self._address, self._size, on_gpu=bool(self._enter_gpu))
         self._emit(Opened(self._lane, Port(name, agent.metadata(), self._address, self._layout)))
         return agent
 
