@@ -1,6 +1,7 @@
 """The one allocation that holds all of a worker's pools."""
 
 import mmap
+from collections.abc import Callable
 
 import numpy as np
 import numpy.typing as npt
@@ -11,22 +12,20 @@ from transceiver.layout import Integers, Layout
 
 
 class Arena:
-    def __init__(self, layout: Layout, extents: int) -> None:
+    def __init__(self, layout: Layout, extents: int, allocate: Callable[[int], Tensor]) -> None:
         self.layout = layout
         self.size = max(mmap.PAGESIZE, extents * layout.extent_bytes)
-        # The system backs a page only once it is written, so an unused cache costs nothing.
-        memory = mmap.mmap(-1, self.size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        self._bytes = torch.frombuffer(memory, dtype=torch.uint8)
+        self._bytes = allocate(self.size)
         self.address = self._bytes.data_ptr()
 
-    def page(self, group: int, page: int) -> npt.NDArray[np.uint8]:
+    def page(self, group: int, page: int) -> Tensor:
         start = int(self.layout.offsets(group, [page])[0])
-        return self._bytes[start : start + self.layout.page_bytes[group]].numpy()
+        return self._bytes[start : start + self.layout.page_bytes[group]]
 
-    def locate(self, group: int, pages: Integers) -> Tensor:
+    def locate(self, group: int, pages: Integers) -> npt.NDArray[np.int32]:
         """Turn page numbers into indices along the first axis of a `view`."""
         places = self.layout.offsets(group, pages) // self.layout.alignment
-        return torch.from_numpy(places.astype(np.int32))
+        return places.astype(np.int32)
 
     def view(
         self, group: int, layer: int, part: int, dtype: torch.dtype, shape: tuple[int, ...]

@@ -1,9 +1,11 @@
 """Loads one rank of a worker: its share of the model, its arenas, its runner and its transport."""
 
 import hashlib
-import os
+import logging
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -13,9 +15,12 @@ from transceiver.transport import Transport
 from workers import protocol
 from workers.arena import Arena
 from workers.cache.sizing import Sizes, size_pools
+from workers.devices import Device
+from workers.devices.cpu import Cpu
+from workers.engine import rehearsal
 from workers.engine.grammar import Grammars
 from workers.engine.loop import RankEvent, Work
-from workers.engine.runner import Runner
+from workers.engine.runner import LOGITS_AT_ONCE, Runner
 from workers.kernels import cpu
 from workers.models import state
 from workers.models.catalog import Model
@@ -24,7 +29,12 @@ from workers.models.decoder import Decoder
 from workers.models.loader import Loader
 from workers.parallel.collectives import Collectives
 from workers.quota import Budget
-from workers.settings import SetupError
+from workers.settings import SetupError, WorkerSettings
+
+if TYPE_CHECKING:
+    from workers.devices.gpu import Gpu
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -44,6 +54,7 @@ class Rank:
     weight_bytes: int
     runner: Runner
     transport: Transport
+    device: Device
 
     def submit(self, work: Work) -> None:
         if isinstance(work, Write | Reopen):
@@ -52,8 +63,10 @@ class Rank:
             self.runner.submit(work)
 
     def close(self) -> None:
+        """The arenas go last, when no transfer, step or copy can touch them."""
         self.transport.close()
         self.runner.close()
+        self.device.close()
 
 
 def assemble(
@@ -63,34 +76,65 @@ def assemble(
     emit: Callable[[RankEvent | BaseException], None],
 ) -> Rank:
     """Every rank calls this at once. `emit` is called from other threads, as work ends."""
+    try:
+        with ExitStack() as undo:
+            rank = _assemble(model, ranks, allowance, emit, undo)
+            undo.pop_all()
+    except torch.OutOfMemoryError:
+        raise SetupError(
+            "too little GPU memory for the weights, a step and the graphs. Lower max_num_tokens or "
+            "free_gpu_memory_fraction, or raise tensor_parallel_size."
+        ) from None
+    return rank
+
+
+def _assemble(
+    model: Model,
+    ranks: Collectives,
+    allowance: Allowance,
+    emit: Callable[[RankEvent | BaseException], None],
+    undo: ExitStack,
+) -> Rank:
     place, settings, trained = ranks.place, ranks.place.settings, model.architecture.max_positions
     longest = settings.max_seq_len or trained
     if longest > trained:
         raise SetupError(f"max_seq_len is {longest}, but this model takes at most {trained}.")
+    gpu = _open_gpu(ranks, allowance) if settings.device == "cuda" else None
+    device: Device = gpu or Cpu(allowance.threads)
+    undo.callback(device.close)
     dtype_name = model.dtype if settings.dtype == "auto" else settings.dtype
     dtype: torch.dtype = getattr(torch, dtype_name)
     checkpoint = Checkpoint(model.folder, model.architecture.trunk)
     layout = state.layout(model.architecture, dtype, settings.tokens_per_block, place.shard)
-    # An even share of the weights is the least that a rank needs: refuse before loading that.
-    even_share = checkpoint.parameters * dtype.itemsize // settings.ranks
-    budget = Budget(layout, settings, longest, allowance.memory_bytes, even_share)
-    budget.accept(ranks.least(budget.propose()))
 
-    def use_threads() -> None:
-        cpu.use_threads(min(allowance.threads, len(os.sched_getaffinity(0))))
+    def agree_on_quota(asked: WorkerSettings, weight_bytes: int) -> int:
+        budget = Budget(layout, asked, longest, memory_bytes, weight_bytes)
+        return budget.accept(ranks.least(budget.propose()))
 
-    use_threads()
-    loader = Loader(model.architecture, checkpoint, cpu, dtype, place)
+    # A rank needs at least an even share of the weights and one block: refuse before loading that.
+    # How large a cache fits is known only afterwards.
+    memory_bytes = gpu.free_bytes() if gpu else allowance.memory_bytes
+    least = replace(settings, cache_tokens=settings.tokens_per_block)
+    agree_on_quota(least, checkpoint.parameters * dtype.itemsize // settings.ranks)
+
+    device.prepare_step()
+    loader = Loader(model.architecture, checkpoint, device.kernels, dtype, place, device.place)
     decoder = Decoder(loader, ranks)
     checkpoint.check_all_read(ranks.anywhere)
-    budget = replace(budget, weight_bytes=loader.matrix_bytes)
-    sizes = size_pools(layout, settings, budget.accept(ranks.least(budget.propose())), longest)
-    arena, host = Arena(layout, sizes.arena_extents), Arena(layout, sum(sizes.host_extents))
-    decoder.bind(arena)
     grammars = Grammars(model.folder, model.architecture.vocabulary)
-    runner = Runner(decoder, arena, host, ranks, emit, use_threads, grammars)
-    runner.warm_up()
-    cpu.keep_freed_memory()
+    runner = Runner(decoder, device, ranks, grammars, emit)
+    undo.callback(runner.close)
+    if gpu:
+        memory_bytes = _profile(gpu, runner, layout, settings) + loader.matrix_bytes
+    sizes = size_pools(layout, settings, agree_on_quota(settings, loader.matrix_bytes), longest)
+    arena = Arena(layout, sizes.arena_extents, device.allocate)
+    runner.bind(arena, Arena(layout, sum(sizes.host_extents), device.allocate_host))
+    runner.rehearse([rehearsal.smallest(layout, settings)])
+    if gpu:
+        runner.capture(gpu.capture, sizes.max_seq_len)
+        gpu.synchronize()
+    else:
+        cpu.keep_freed_memory()
     fingerprint = Fingerprint(
         protocol.VERSION,
         dtype_name,
@@ -99,8 +143,38 @@ def assemble(
         tokenizer=_digest(*(p.read_bytes() for p in sorted(model.folder.glob("tokenizer*.*")))),
         state=layout.groups,
     )
-    transport = Transport(arena.address, arena.size, layout, place.lane, emit)
-    return Rank(layout, sizes, fingerprint, loader.matrix_bytes, runner, transport)
+    enter_gpu = gpu.enter if gpu else None
+    transport = Transport(arena.address, arena.size, layout, place.lane, emit, enter_gpu)
+    return Rank(layout, sizes, fingerprint, loader.matrix_bytes, runner, transport, device)
+
+
+def _open_gpu(ranks: Collectives, allowance: Allowance) -> "Gpu":
+    # A worker on a CPU should not spend the time and memory to import CUDA's bindings.
+    from workers.devices.gpu import Gpu
+
+    settings = ranks.place.settings
+    gpu = Gpu(allowance.gpu_share, try_fabric=settings.fabric_memory is not False)
+    if settings.host_cache_bytes // settings.ranks > allowance.memory_bytes:
+        raise SetupError(
+            f"too little memory to pin the host tier: a process's share is "
+            f"{allowance.memory_bytes} bytes. Lower host_cache_size."
+        )
+    lacking = settings.fabric_memory and ranks.anywhere([bool(gpu.fabric_obstacle)])[0]
+    if lacking and ranks.place.rank == 0:
+        reason = gpu.fabric_obstacle or "another rank's GPU has none"
+        _log.warning("use_fabric_memory is set, but the cache is in ordinary memory: %s.", reason)
+    ranks.use_nccl()
+    return gpu
+
+
+def _profile(gpu: "Gpu", runner: Runner, layout: Layout, settings: WorkerSettings) -> int:
+    """The bytes that are still free after the largest step."""
+    scratch = Arena(layout, 1, lambda size: torch.empty(size, dtype=torch.uint8, device=gpu.place))
+    gpu.synchronize()  # The weights came by this thread's stream.
+    runner.bind(scratch, scratch)
+    runner.rehearse(rehearsal.largest(layout, settings, LOGITS_AT_ONCE))
+    gpu.synchronize()
+    return gpu.free_bytes()
 
 
 def _digest(*contents: bytes) -> str:

@@ -6,7 +6,8 @@ from transceiver.layout import Layout
 from workers.cache.sizing import largest_quota, size_pools
 from workers.settings import SetupError, WorkerSettings
 
-# What a rank needs besides weights and pools: the interpreter, torch, and a step's activations.
+# What a rank needs besides weights and pools. On a CPU, that is the interpreter, torch and a step's
+# activations. On a GPU, where a step's are measured, it is graphs and the buffers of UCX.
 _RUNTIME_BYTES = 512 << 20
 # A CPU's memory is shared with everything else on the machine, so by default we take little.
 _CACHE_SHARE = 1 / 32
@@ -14,7 +15,7 @@ _CACHE_SHARE = 1 / 32
 
 @dataclass(frozen=True)
 class Budget:
-    """One rank's memory."""
+    """One rank's memory, on the device that it computes on."""
 
     layout: Layout
     settings: WorkerSettings
@@ -25,13 +26,12 @@ class Budget:
     def propose(self) -> list[int]:
         """The quota that this rank would choose, and the most that it could hold."""
         settings, room = self.settings, self._room()
+        share = 1 if self._on_gpu else _CACHE_SHARE
         most = settings.cache_tokens or self.longest * settings.max_batch_size
         one_request = min(
             self.longest, self._fit(room if settings.max_seq_len else room // 2, most)
         )
-        wanted = max(
-            self._fit(int(room * _CACHE_SHARE), most), one_request, self.layout.block_tokens
-        )
+        wanted = max(self._fit(int(room * share), most), one_request, self.layout.block_tokens)
         return [settings.cache_tokens or wanted, self._fit(room, most)]
 
     def accept(self, least: list[int]) -> int:
@@ -44,17 +44,25 @@ class Budget:
         slots = any(group.recurrent for group in self.layout.groups) and self._room() > 0
         advice = "Lower max_batch_size" if slots else "Free some memory"
         advice = f"Set kv_cache_config.max_tokens to at most {fits}" if fits else advice
+        memory, other = "memory", "start fewer workers"
+        if self._on_gpu:
+            memory, other = "GPU memory", "raise free_gpu_memory_fraction or tensor_parallel_size"
         raise SetupError(
-            f"too little memory: a process's share is {_gib(self.memory_bytes)}, and it needs "
+            f"too little {memory}: a process's share is {_gib(self.memory_bytes)}, and it needs "
             f"{_gib(self.weight_bytes)} for weights, {_gib(cache_bytes)} for cache and "
-            f"{_gib(_RUNTIME_BYTES)} to run. {advice}, or start fewer workers."
+            f"{_gib(_RUNTIME_BYTES)} to run. {advice}, or {other}."
         )
 
+    @property
+    def _on_gpu(self) -> bool:
+        return self.settings.device == "cuda"
+
     def _host_bytes(self) -> int:
-        return self.settings.host_cache_bytes // self.settings.ranks
+        return 0 if self._on_gpu else self.settings.host_cache_bytes // self.settings.ranks
 
     def _room(self) -> int:
-        return self.memory_bytes - self.weight_bytes - self._host_bytes() - _RUNTIME_BYTES
+        free = self.memory_bytes - self.weight_bytes - self._host_bytes() - _RUNTIME_BYTES
+        return int(free * self.settings.gpu_memory_fraction) if self._on_gpu else free
 
     def _fit(self, arena_bytes: int, most: int) -> int:
         return largest_quota(self.layout, self.settings, arena_bytes, most)

@@ -1,29 +1,34 @@
-"""Carries out the engine's steps and copies, on threads that stand in for a device's streams."""
+"""Carries out the engine's steps and copies. Each kind has a thread, which launches into a stream.
 
-import itertools
+Neither thread waits for a device that runs behind. Two more wait for the streams, and report.
+"""
+
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from transceiver.layout import SCRATCH
 from workers.arena import Arena
 from workers.cache.copies import Copied, Copy, Route
+from workers.devices import Device, Mark
 from workers.engine import sampler
 from workers.engine.grammar import Grammars
-from workers.engine.steps import Forward, Sample, Sampled, Scoring, Span
-from workers.kernels import Spans
+from workers.engine.graphs import Capture, DecodeGraphs
+from workers.engine.inputs import Drawn, Stager, first_rows
+from workers.engine.rehearsal import Rehearsal
+from workers.engine.steps import Draw, Forward, Sample, Sampled, Scoring
 from workers.models.decoder import Decoder
-from workers.models.layers import Batch
 from workers.parallel.collectives import Collectives
-from workers.protocol import Score
 
-# Logits for a whole prompt would take gigabytes.
-_SCORED_AT_ONCE = 128
+# Logits for a whole prompt, or for every sample of a batch, would take gigabytes.
+LOGITS_AT_ONCE = 128
+
+_Launch = Future[Mark | None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,123 +43,153 @@ class Runner:
     def __init__(
         self,
         model: Decoder,
-        arena: Arena,
-        host: Arena,
+        device: Device,
         ranks: Collectives,
-        emit: Callable[[Sampled | Copied | BaseException], None],
-        prepare_step: Callable[[], None],
         grammars: Grammars,
+        emit: Callable[[Sampled | Copied | BaseException], None],
     ) -> None:
-        self._model, self._arena, self._emit = model, arena, emit
-        self._ranks, self._prepare_step, self._grammars = ranks, prepare_step, grammars
+        self._model, self._device, self._emit = model, device, emit
+        self._ranks, self._grammars = ranks, grammars
+        self._graphs = DecodeGraphs(ranks.place.settings)
+        self._steps = ThreadPoolExecutor(1, "step", device.start_stream)
+        self._copies = ThreadPoolExecutor(1, "copy", device.start_stream)
+        self._step_reports = ThreadPoolExecutor(1, "step report")
+        self._copy_reports = ThreadPoolExecutor(1, "copy report")
+        self._last_forward: _Launch | None = None
+        self._pending_copies: dict[int, _Launch] = {}
+        self._last_copied = 0
+        self._computed: deque[_Computed] = deque()
+        self._drawn: Drawn | None = None
+
+    def bind(self, arena: Arena, host: Arena) -> None:
+        """Call this before any work, and never while there is some."""
+        self._steps.submit(self._model.bind, arena).result()
+        self._stager = Stager(arena, self._ranks.place, self._device)
         self._routes = {
             Route.WITHIN: (arena, arena),
             Route.TO_HOST: (arena, host),
             Route.FROM_HOST: (host, arena),
         }
-        self._steps = ThreadPoolExecutor(1, "step")
-        self._copies = ThreadPoolExecutor(1, "copy")
-        self._last_forward: Future[None] | None = None
-        self._pending_copies: dict[int, Future[None]] = {}
-        self._computed: deque[_Computed] = deque()
-        self._drawn: dict[int, int] = {}  # by span of the step last sampled
+
+    def rehearse(self, steps: Iterable[Rehearsal]) -> None:
+        """Run steps and report nothing. Every rank calls this, and `capture`, at once."""
+        for forward, sample in steps:
+            self._steps.submit(self._forward, forward, None).result()
+            self._steps.submit(self._sample, sample).result()
+
+    def capture(self, capture: Capture, longest: int) -> None:
+        work = torch.inference_mode()(self._graphs.capture)
+        self._steps.submit(work, self._model, self._stager, capture, longest).result()
 
     def submit(self, command: Forward | Sample | Copy) -> None:
+        work: Future[Any]
         match command:
             case Forward():
                 copy = self._pending_copies.get(command.fence)
                 work = self._last_forward = self._steps.submit(self._forward, command, copy)
             case Sample():
-                work = self._steps.submit(self._sample, command)
+                work = self._steps.submit(self._sample_and_report, command)
             case Copy(number):
                 work = self._copies.submit(self._copy, command, self._last_forward)
-                pending = {n: copy for n, copy in self._pending_copies.items() if not copy.done()}
+                pending = {n: c for n, c in self._pending_copies.items() if n > self._last_copied}
                 self._pending_copies = pending | {number: work}
         work.add_done_callback(self._report_failure)
 
-    def warm_up(self) -> None:
-        """Run a token in scratch memory, so that no request waits for a kernel to compile."""
-        tables = [[SCRATCH] for _ in self._arena.layout.groups]
-        spans = [Span(0, [0], tables, lane) for lane in range(self._ranks.place.lanes)]
-        self._steps.submit(self._forward, Forward(spans, 0), None).result()
-        self._computed.clear()
-
     def close(self) -> None:
-        """Once this returns, we no longer touch the arenas."""
-        self._steps.shutdown()
-        self._copies.shutdown()
+        """Once this returns, we launch nothing more."""
+        for thread in (self._steps, self._copies, self._step_reports, self._copy_reports):
+            thread.shutdown()
 
-    def _report_failure(self, work: Future[None]) -> None:
+    def _report_failure(self, work: Future[Any]) -> None:
         if error := work.exception():
             self._emit(error)
 
-    @torch.inference_mode()
-    def _forward(self, step: Forward, copy: Future[None] | None) -> None:
-        if copy:
-            copy.result()
-        self._prepare_step()
-        tokens: list[int] = []
-        rows: list[int] = []
-        for span in step.spans:
-            if span.lane == self._ranks.place.lane:
-                rows += range(len(tokens), len(tokens) + len(span.tokens))
-            tokens += span.tokens if span.carried_from is None else [self._drawn[span.carried_from]]
-        ours = [span for span in step.spans if span.lane == self._ranks.place.lane]
-        batch = Batch(self._locate(ours), None if len(rows) == len(tokens) else rows)
-        hidden = self._model(torch.tensor(tokens), batch)
-        self._computed.append(_Computed(hidden, _starts(step.spans)))
-
-    def _locate(self, spans: list[Span]) -> list[Spans]:
-        positions = [span.start + i for span in spans for i in range(len(span.tokens))]
-        rows = [torch.tensor(each, dtype=torch.int32) for each in (_starts(spans), positions)]
-        groups = range(len(self._arena.layout.groups)) if spans else ()
-        return [Spans(rows[0], rows[1], self._tables(spans, group)) for group in groups]
-
-    def _tables(self, spans: list[Span], group: int) -> Tensor:
-        tables = [span.tables[group] for span in spans]
-        pages = np.full((len(tables), max(map(len, tables))), SCRATCH)
-        for row, table in zip(pages, tables, strict=True):
-            row[: len(table)] = table
-        return self._arena.locate(group, pages)
+    def _when_done(self, waiter: ThreadPoolExecutor, report: Callable[[], None]) -> Mark | None:
+        """Report once the device has done all that this thread has launched."""
+        if mark := self._device.mark():
+            waiter.submit(_after, mark, report).add_done_callback(self._report_failure)
+        else:
+            report()
+        return mark
 
     @torch.inference_mode()
-    def _sample(self, sample: Sample) -> None:
+    def _forward(self, step: Forward, copy: _Launch | None) -> Mark | None:
+        _follow(copy)
+        self._device.prepare_step()
+        size = self._graphs.size_for(step.spans)
+        inputs = self._stager.stage(step.spans, self._drawn, padded_to=size)
+        hidden = self._graphs.run(inputs) if size else self._model(inputs.tokens, inputs.batch())
+        self._computed.append(_Computed(hidden, first_rows(step.spans)))
+        return self._device.mark()
+
+    def _sample_and_report(self, sample: Sample) -> None:
+        # UCX ignores streams, so the engine must not hear of a step that is still writing pages.
+        if read := self._sample(sample):
+            self._when_done(self._step_reports, lambda: self._emit(read()))
+
+    @torch.inference_mode()
+    def _sample(self, sample: Sample) -> Callable[[], Sampled] | None:
         """Every rank of the last stage has a share of the logits, and the first of them draws."""
-        step, draws = self._computed.popleft(), sample.draws
-        if not self._ranks.place.is_last_stage:
-            return
-        tokens = torch.zeros(len(draws), dtype=torch.int64)
-        scores: list[Score | None] = []
+        step, draws, place = self._computed.popleft(), sample.draws, self._ranks.place
+        if not place.is_last_stage:
+            return None
+        tokens = torch.empty(len(draws), dtype=torch.int64, device=self._device.place)
+        scores = [self._draw(step, draws[part], tokens[part]) for part in _parts(len(draws))]
         if draws:
-            logits = self._model.logits(step.hidden[[step.starts[d.span + 1] - 1 for d in draws]])
-            if logits is not None:
-                tokens, scores = sampler.sample(logits, draws, self._grammars.mask(draws))
             self._ranks.share(tokens)
-        drawn = tokens.tolist()
-        self._drawn = {draw.span: token for draw, token in zip(draws, drawn, strict=True)}
-        prompt_scores = [self._score(step, scoring) for scoring in sample.scorings]
-        if self._ranks.place.index == 0:
-            self._emit(Sampled(drawn, scores, prompt_scores))
+        self._drawn = Drawn(tokens, {draw.span: row for row, draw in enumerate(draws)})
+        prompts = [self._score(step, scoring) for scoring in sample.scorings]
+        if place.index:
+            return None
+        drawn = self._device.download(tokens)
+        return lambda: Sampled(
+            drawn.tolist(),
+            [score for part in scores if part for score in part()],
+            [[score for part in prompt for score in part()] for prompt in prompts],
+        )
 
-    def _score(self, step: _Computed, scoring: Scoring) -> list[Score]:
-        scores = []
-        for done in range(0, len(scoring.targets), _SCORED_AT_ONCE):
-            targets = torch.tensor(scoring.targets[done : done + _SCORED_AT_ONCE])
-            hidden = step.hidden.narrow(0, step.starts[scoring.span] + done, len(targets))
-            if (logits := self._model.logits(hidden)) is not None:
-                counts = [scoring.alternatives] * len(targets)
-                scores += sampler.score(logits.log_softmax(1), targets, counts)
+    def _draw(self, step: _Computed, draws: list[Draw], out: Tensor) -> sampler.SomeScores | None:
+        rows = self._device.upload(np.array([step.starts[draw.span + 1] - 1 for draw in draws]))
+        if (logits := self._model.logits(step.hidden.index_select(0, rows))) is None:
+            return None
+        tokens, scores = sampler.sample(logits, draws, self._grammars.mask(draws), self._device)
+        out.copy_(tokens)
         return scores
 
-    def _copy(self, batch: Copy, forward: Future[None] | None) -> None:
-        if forward:
-            forward.result()
+    def _score(self, step: _Computed, scoring: Scoring) -> list[sampler.Scores]:
+        scores = []
+        for part in _parts(len(scoring.targets)):
+            targets = self._device.upload(np.array(scoring.targets[part]))
+            hidden = step.hidden.narrow(0, step.starts[scoring.span] + part.start, len(targets))
+            if (logits := self._model.logits(hidden)) is not None:
+                counts = [scoring.alternatives] * len(targets)
+                scores.append(sampler.score(logits.log_softmax(1), targets, counts, self._device))
+        return scores
+
+    def _copy(self, batch: Copy, forward: _Launch | None) -> Mark | None:
+        _follow(forward)
         for copy in batch.pages:
             source, target = self._routes[copy.route]
             if copy.lane == self._ranks.place.lane:
-                target.page(copy.group, copy.target)[:] = source.page(copy.group, copy.source)
-        self._emit(Copied(batch.number))
+                page = source.page(copy.group, copy.source)
+                self._device.copy(page, target.page(copy.group, copy.target))
+        return self._when_done(self._copy_reports, lambda: self._copied(batch.number))
+
+    def _copied(self, number: int) -> None:
+        self._last_copied = number
+        self._emit(Copied(number))
 
 
-def _starts(spans: list[Span]) -> list[int]:
-    return [0, *itertools.accumulate(len(span.tokens) for span in spans)]
+def _follow(launch: _Launch | None) -> None:
+    """Put what this thread launches next after some work of the other stream."""
+    if launch and (mark := launch.result()):
+        mark.wait()
+
+
+def _after(mark: Mark, report: Callable[[], None]) -> None:
+    mark.synchronize()
+    report()
+
+
+def _parts(rows: int) -> list[slice]:
+    return [slice(start, start + LOGITS_AT_ONCE) for start in range(0, rows, LOGITS_AT_ONCE)]

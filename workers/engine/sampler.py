@@ -9,11 +9,15 @@ shrugs off rounding.
 import hashlib
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
+from workers.devices import Device
+from workers.devices.cpu import Cpu
 from workers.engine.grammar import Mask
 from workers.engine.steps import Draw
 from workers.protocol import Score
@@ -21,96 +25,128 @@ from workers.protocol import Score
 # Below this, dividing by the temperature overflows, and the draw is greedy anyway.
 _COLDEST = 1e-5
 _LARGEST = 1e30
+_HOST = Cpu()
+
+# Scores are read only once the device has computed them.
+Scores = Callable[[], list[Score]]
+SomeScores = Callable[[], list[Score | None]]
 
 
 def sample(
-    logits: Tensor, draws: Sequence[Draw], mask: Mask | None = None
-) -> tuple[Tensor, list[Score | None]]:
+    logits: Tensor, draws: Sequence[Draw], mask: Mask | None, device: Device
+) -> tuple[Tensor, SomeScores]:
     """Pick a token from each row, and score those that ask for it. `logits` is overwritten."""
-    scores: list[Score | None] = [None] * len(draws)
     rows = [row for row, each in enumerate(draws) if each.sampling.logprobs is not None]
     if not rows:
-        return choose(logits, draws, mask), scores
-    logprobs = logits[rows].log_softmax(1)
-    tokens = choose(logits, draws, mask)
+        return choose(logits, draws, mask, device), lambda: [None] * len(draws)
+    scored = _integers(rows, device)
+    logprobs = logits[scored].log_softmax(1)
+    tokens = choose(logits, draws, mask, device)
     counts = [draws[row].sampling.logprobs or 0 for row in rows]
-    for row, described in zip(rows, score(logprobs, tokens[rows], counts), strict=True):
-        scores[row] = described
-    return tokens, scores
+    scores = score(logprobs, tokens[scored], counts, device)
+    return tokens, lambda: list(map(dict(zip(rows, scores(), strict=True)).get, range(len(draws))))
 
 
-def choose(logits: Tensor, draws: Sequence[Draw], mask: Mask | None = None) -> Tensor:
+def choose(
+    logits: Tensor, draws: Sequence[Draw], mask: Mask | None = None, device: Device = _HOST
+) -> Tensor:
     """Pick a token from each row. `logits` is overwritten."""
     for row, draw in zip(logits, draws, strict=True):
-        _adjust(row, draw)
+        _adjust(row, draw, device)
     if mask is not None:
-        mask.apply(logits)
-    warm = [row for row, draw in enumerate(draws) if draw.sampling.temperature >= _COLDEST]
-    best, tokens = logits.max(dim=1)
-    if warm:
-        tokens[warm] = _race(logits[warm] - best[warm, None], [draws[row] for row in warm])
+        Mask(device.upload(mask.rows.numpy()), device.upload(mask.bits.numpy())).apply(logits)
+    best, tokens = logits.max(dim=1, keepdim=True)
+    tokens = tokens[:, 0]
+    if warm := [row for row, draw in enumerate(draws) if draw.sampling.temperature >= _COLDEST]:
+        rows = _integers(warm, device)
+        tokens[rows] = _race(logits[rows] - best[rows], [draws[row] for row in warm], device)
     return tokens
 
 
-def score(logprobs: Tensor, tokens: Tensor, alternatives: Sequence[int]) -> list[Score]:
+def score(logprobs: Tensor, tokens: Tensor, alternatives: Sequence[int], device: Device) -> Scores:
     """Describe one token of each row, with as many alternatives as that row asks for."""
-    chosen = logprobs.gather(1, tokens[:, None])[:, 0].tolist()
-    values, ids = logprobs.topk(min(max(alternatives), logprobs.shape[1]))
-    return [
+    chosen = device.download(logprobs.gather(1, tokens[:, None])[:, 0])
+    values, ids = map(device.download, logprobs.topk(min(max(alternatives), logprobs.shape[1])))
+    return lambda: [
         Score(logprob, list(zip(top_ids[:count], top[:count], strict=True)))
         for logprob, top_ids, top, count in zip(
-            chosen, ids.tolist(), values.tolist(), alternatives, strict=True
+            chosen.tolist(), ids.tolist(), values.tolist(), alternatives, strict=True
         )
     ]
 
 
-def _adjust(logits: Tensor, draw: Draw) -> None:
+def _adjust(logits: Tensor, draw: Draw, device: Device) -> None:
     sampling = draw.sampling
     if sampling.logit_bias:
-        logits[list(sampling.logit_bias)] += torch.tensor(list(sampling.logit_bias.values()))
+        biases = _floats(list(sampling.logit_bias.values()), device)
+        logits[_integers(list(sampling.logit_bias), device)] += biases
     if sampling.repetition_penalty != 1:
-        seen, penalty = torch.tensor(draw.history), min(sampling.repetition_penalty, _LARGEST)
+        seen, penalty = _integers(draw.history, device), min(sampling.repetition_penalty, _LARGEST)
         values = logits[seen]
         values = torch.where(values > 0, values / penalty, values * penalty)
         logits[seen] = values.clamp(-_LARGEST, _LARGEST)
     if draw.position and (sampling.presence_penalty or sampling.frequency_penalty):
-        written, counts = torch.tensor(draw.history[-draw.position :]).unique(return_counts=True)
-        logits[written] -= sampling.presence_penalty + sampling.frequency_penalty * counts
+        written, counts = np.unique(draw.history[-draw.position :], return_counts=True)
+        penalties = sampling.presence_penalty + sampling.frequency_penalty * counts
+        logits[_integers(written, device)] -= _floats(penalties, device)
     if draw.position < sampling.min_tokens:
-        logits[list(sampling.stop_tokens)] = -math.inf
+        logits.index_fill_(0, _integers(list(sampling.stop_tokens), device), -math.inf)
 
 
-def _race(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+def _race(logits: Tensor, draws: Sequence[Draw], device: Device) -> Tensor:
     """Each row's largest logit is zero. Filters apply in the order top_k, top_p, min_p."""
-    settings = torch.tensor([(d.sampling.temperature, d.sampling.top_p) for d in draws])
-    weights = logits.div_(settings[:, :1]).exp_()
-    for row, draw in zip(weights, draws, strict=True):
-        if 0 < draw.sampling.top_k < len(row):
-            row *= row >= row.topk(draw.sampling.top_k).values[-1]
-    speeds = weights / _noise(draws, weights.shape[1])
-    if any(draw.sampling.min_p for draw in draws):
-        speeds *= weights >= torch.tensor([[draw.sampling.min_p] for draw in draws])
+    options, vocabulary = [draw.sampling for draw in draws], logits.shape[1]
+    settings = _floats([(each.temperature, each.top_p, each.min_p) for each in options], device)
+    temperatures, top_p, min_p = settings.split(1, dim=1)
+    top_k = [each.top_k if 0 < each.top_k < vocabulary else vocabulary for each in options]
+    weights = logits.div_(temperatures).exp_()
+    speeds = weights / _noise(draws, vocabulary, device)
+    if any(each.min_p for each in options):
+        speeds *= weights >= min_p
+    if min(top_k) == vocabulary and all(each.top_p >= 1 for each in options):
+        return speeds.max(dim=1).indices
+    if device.runs_behind:
+        return _win_by_sorting(speeds, weights, _integers(top_k, device)[:, None], top_p)
+    return _win_by_striking(speeds, weights, top_k, top_p[:, 0])
+
+
+def _win_by_sorting(speeds: Tensor, weights: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
+    """Find the least weight that each row's filters leave, without reading any result."""
+    ordered = weights.sort(dim=1, descending=True).values
+    least = ordered.gather(1, top_k - 1)
+    sums = (ordered * (ordered >= least)).cumsum(1)
+    last = (sums < top_p * sums[:, -1:]).sum(1, keepdim=True).clamp_(max=weights.shape[1] - 1)
+    least = torch.maximum(least, ordered.gather(1, last) * (top_p < 1))
+    return (speeds * (weights >= least)).max(dim=1).indices
+
+
+def _win_by_striking(speeds: Tensor, weights: Tensor, top_k: list[int], top_p: Tensor) -> Tensor:
+    """Sorting the vocabulary is slow on a CPU. Instead, a winner outside the nucleus is struck
+    out, with all that are no likelier, and the race is read again. That takes a few rounds."""
+    for speed, weight, count in zip(speeds, weights, top_k, strict=True):
+        if count < len(weight):
+            kept = weight >= weight.topk(count).values[-1]
+            weight *= kept
+            speed *= kept
     winners = speeds.max(dim=1).indices
-    # Sorting the vocabulary is slow. Instead, a winner outside the nucleus is struck out, with
-    # all that are no likelier, and the race is read again. That takes a few rounds at most.
-    rows = (settings[:, 1] < 1).nonzero()[:, 0]
+    rows = (top_p < 1).nonzero()[:, 0]
     while len(rows):
         candidates = weights[rows]
         likelier = candidates > candidates.gather(1, winners[rows, None])
         above = (candidates * likelier).sum(1)
-        outside = (above > 0) & (above >= settings[rows, 1] * candidates.sum(1))
+        outside = (above > 0) & (above >= top_p[rows] * candidates.sum(1))
         rows = rows[outside]
         winners[rows] = (speeds[rows] * likelier[outside]).max(dim=1).indices
     return winners
 
 
-def _noise(draws: Sequence[Draw], vocabulary: int) -> Tensor:
+def _noise(draws: Sequence[Draw], vocabulary: int, device: Device) -> Tensor:
     digests = (
         hashlib.blake2b(f"{d.sampling.seed} {d.sample} {d.position}".encode(), digest_size=8)
         for d in draws
     )
-    keys = torch.tensor([struct.unpack("<2i", d.digest()) for d in digests], dtype=torch.int32)
-    bits = torch.arange(vocabulary, dtype=torch.int32) + keys[:, :1]
+    keys = device.upload(np.array([struct.unpack("<2i", d.digest()) for d in digests], np.int32))
+    bits = torch.arange(vocabulary, dtype=torch.int32, device=device.place) + keys[:, :1]
     for multiplier in (0x2C1B3C6D, 0x297A2D39, 0x45D9F3B):
         bits ^= (bits >> 15) & 0x1FFFF
         bits *= multiplier
@@ -118,3 +154,12 @@ def _noise(draws: Sequence[Draw], vocabulary: int) -> Tensor:
     # Small noise decides whether an unlikely token wins, so keep the precision near zero.
     uniform = ((bits >> 1) & 0x7FFFFFFF).float().add_(0.5).mul_(2.0**-31).clamp_(max=1 - 2.0**-24)
     return uniform.neg_().log1p_().neg_()
+
+
+# Indexing a GPU's tensor with a list would wait for the GPU.
+def _integers(values: ArrayLike, device: Device) -> Tensor:
+    return device.upload(np.array(values, np.int64))
+
+
+def _floats(values: ArrayLike, device: Device) -> Tensor:
+    return device.upload(np.array(values, np.float32))

@@ -41,7 +41,7 @@ class Decoder:
     def __call__(self, tokens: Tensor, batch: Batch) -> Tensor:
         """Write the tokens' state into their pages. The last stage returns their hidden rows."""
         kernels, ranks, eps = self._kernels, self._ranks, self._model.eps
-        residual = torch.zeros(len(tokens), self._model.hidden)
+        residual = torch.zeros(len(tokens), self._model.hidden, device=tokens.device)
         if self._embedding is None:
             x = ranks.from_previous_stage(torch.empty_like(residual))
         else:
@@ -58,7 +58,8 @@ class Decoder:
 
     def logits(self, hidden: Tensor) -> Tensor | None:
         """Every rank of the last stage must call this. Only the first gets the result."""
-        return self._ranks.gather(self._kernels.linear(hidden, self._head), self._model.vocabulary)
+        ours = self._kernels.linear(hidden, self._head).float()
+        return self._ranks.gather(ours, self._model.vocabulary)
 
     def _embed(self, tokens: Tensor, table: Matrix) -> Tensor:
         ours = tokens.clamp(self._tokens.start, self._tokens.stop - 1)

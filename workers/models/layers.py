@@ -15,15 +15,16 @@ from workers.models.state import group_of
 class Batch:
     """What the layers of one step share."""
 
-    def __init__(self, spans: Sequence[Spans], rows: list[int] | None) -> None:
+    def __init__(self, spans: Sequence[Spans], rows: Tensor | None) -> None:
         self.spans = spans  # for each group
-        self.rows = rows  # those whose state is on this rank, if not all are
+        # Those whose state is on this rank, if not all may be. Padding is one past the last row.
+        self.rows = rows
         self._angles: dict[tuple[float, ...], Tensor] = {}
 
-    def angles(self, frequencies: tuple[float, ...]) -> Tensor:
-        if (known := self._angles.get(frequencies)) is None:
-            radians = self.spans[0].positions[:, None] * torch.tensor(frequencies)
-            known = self._angles[frequencies] = torch.cat([radians.cos(), radians.sin()], dim=1)
+    def angles(self, key: tuple[float, ...], frequencies: Tensor) -> Tensor:
+        if (known := self._angles.get(key)) is None:
+            radians = self.spans[0].positions[:, None] * frequencies
+            known = self._angles[key] = torch.cat([radians.cos(), radians.sin()], dim=1)
         return known
 
 
@@ -38,10 +39,10 @@ class StatefulLayer:
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         if batch.rows is None:
             return self.mix(x, batch)
-        out = torch.zeros_like(x)
-        if batch.rows:
-            out[batch.rows] = self.mix(x[batch.rows], batch)
-        return out
+        out = x.new_zeros(len(x) + 1, x.shape[1])
+        if len(batch.rows):
+            out[batch.rows] = self.mix(x[batch.rows.clamp(max=len(x) - 1)], batch).to(x.dtype)
+        return out[:-1]
 
 
 class AttentionLayer(StatefulLayer):
@@ -54,6 +55,7 @@ class AttentionLayer(StatefulLayer):
         self._qkv = loader.from_hidden(rows, spec.qkv_bias)
         self._out = loader.to_hidden(f"{name}.o_proj", rows[0].total, rows[0].taken, spec.out_bias)
         self._kv_heads, self._dtype = len(heads["k"]), loader.dtype
+        self._frequencies = torch.tensor(spec.frequencies, device=loader.device)
         self._head_norms = None
         if spec.head_norms:
             norms = [loader.norm(f"{name}.{p}_norm", dim).expand(len(heads[p]), dim) for p in "qk"]
@@ -72,7 +74,8 @@ class AttentionLayer(StatefulLayer):
         qkv = kernels.linear(x, self._qkv)
         if self._head_norms is not None:
             kernels.norm_heads(qkv, self._head_norms, self._eps)
-        queries = kernels.rotate_and_store(qkv, batch.angles(spec.frequencies), self._pages, spans)
+        angles = batch.angles(spec.frequencies, self._frequencies)
+        queries = kernels.rotate_and_store(qkv, angles, self._pages, spans)
         mixed = kernels.attend(queries, self._pages, spans, spec.scale, spec.window)
         return kernels.linear(mixed, self._out)
 
@@ -99,22 +102,24 @@ class ExpertsLayer:
     def __init__(self, spec: Experts, loader: Loader) -> None:
         self._spec, self._kernels = spec, loader.kernels
         self._gate = loader.from_hidden([Rows(f"{spec.prefix}.gate", spec.count, slice(None))])
-        self._experts = {
-            number: MlpLayer(
-                Mlp(f"{spec.prefix}.experts.{number}", spec.width, Activation.GATED_SILU),
-                loader,
-                range(spec.width),
+        self._ours = ours = loader.place.share(spec.count)
+        if ours:
+            names, whole = [f"{spec.prefix}.experts.{number}" for number in ours], slice(0, None)
+            ups = (
+                loader.from_hidden(
+                    [Rows(f"{n}.{p}_proj", spec.width, whole) for p in ("gate", "up")]
+                )
+                for n in names
             )
-            for number in loader.place.share(spec.count)
-        }
+            downs = (loader.to_hidden(f"{name}.down_proj", spec.width, whole) for name in names)
+            self._up, self._down = loader.stack(ups, len(ours)), loader.stack(downs, len(ours))
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        weights, chosen = self._kernels.linear(x, self._gate).softmax(1).topk(self._spec.chosen)
+        if not self._ours:
+            return torch.zeros_like(x)
+        scores = self._kernels.linear(x, self._gate).softmax(1, dtype=torch.float32)
+        weights, chosen = scores.topk(self._spec.chosen)
         if self._spec.normalized:
             weights /= weights.sum(1, keepdim=True)
-        out = torch.zeros_like(x)
-        for number in chosen.unique().tolist():
-            if expert := self._experts.get(number):
-                rows, places = (chosen == number).nonzero(as_tuple=True)
-                out.index_add_(0, rows, expert(x[rows], batch) * weights[rows, places, None])
-        return out
+        chosen -= self._ours.start
+        return self._kernels.mix_experts(x, weights, chosen, self._up, self._down)

@@ -1,6 +1,6 @@
 """Turns one rank's share of a checkpoint's weights into what the kernels take."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -33,10 +33,11 @@ class Loader:
     kernels: Kernels
     dtype: torch.dtype
     place: Place
+    device: torch.device
     matrix_bytes: int = 0
 
     def vector(self, name: str, *shape: int) -> Tensor:
-        return self.checkpoint.read(name, *shape).to(torch.float32, copy=True)
+        return self.checkpoint.read(name, *shape).to(self.device, torch.float32, copy=True)
 
     def norm(self, name: str, size: int) -> Tensor:
         return self.vector(f"{name}.weight", size) + self.architecture.norm_offset
@@ -58,7 +59,17 @@ class Loader:
         has_bias = bias and taken.start == 0
         return self._pack(weight, self.vector(f"{name}.bias", hidden) if has_bias else None)
 
+    def stack(self, matrices: Iterable[Matrix], count: int) -> Matrix:
+        """Join matrices of one shape as they are read, so that no second copy of all is held."""
+        stacked = None
+        for index, matrix in enumerate(matrices):
+            data = matrix.data
+            stacked = stacked or Matrix(data.new_empty(count, *data.shape), matrix.outputs, None)
+            stacked.data[index] = data
+        assert stacked
+        return stacked
+
     def _pack(self, weight: Tensor, bias: Tensor | None) -> Matrix:
-        matrix = self.kernels.pack(weight.to(self.dtype).contiguous(), bias)
+        matrix = self.kernels.pack(weight.to(self.dtype).contiguous().to(self.device), bias)
         self.matrix_bytes += matrix.data.nbytes
         return matrix

@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
-from torch._C._distributed_c10d import Store
+from torch._C._distributed_c10d import PrefixStore, Store
 
 from workers.parallel.place import Place, cut
 
@@ -15,8 +15,21 @@ class Collectives:
         self.place = place
         self._width = width = place.settings.tensor_parallel
         self._store = store  # torch's C++ side does not keep a Python store alive.
-        self._all = self._join("all", place.rank, place.settings.ranks, host)
+        self._all = self._pipeline = self._join("all", place.rank, place.settings.ranks, host)
         self._stage = self._join(f"stage {place.stage}", place.index, width, host)
+
+    def use_nccl(self) -> None:
+        """Exchange the model's tensors between GPUs, in the order of the caller's stream."""
+
+        def join(name: str, rank: int, size: int) -> dist.ProcessGroup:
+            nccl, store = dist.ProcessGroupNCCL, PrefixStore(f"nccl {name}", self._store)
+            return nccl(store, rank, size, nccl.Options())  # type: ignore[return-value]
+
+        place = self.place
+        if self._width > 1:
+            self._stage = join(f"stage {place.stage}", place.index, self._width)
+        if place.settings.pipeline_parallel > 1:
+            self._pipeline = join("all", place.rank, place.settings.ranks)
 
     def add_up(self, part: Tensor) -> Tensor:
         if self._stage:
@@ -39,12 +52,12 @@ class Collectives:
         return torch.cat(trimmed, dim=1) if parts else None
 
     def to_next_stage(self, tensor: Tensor) -> None:
-        assert self._all
-        self._all.send([tensor], self.place.rank + self._width, 0).wait()
+        assert self._pipeline
+        self._pipeline.send([tensor], self.place.rank + self._width, 0).wait()
 
     def from_previous_stage(self, tensor: Tensor) -> Tensor:
-        assert self._all
-        self._all.recv([tensor], self.place.rank - self._width, 0).wait()
+        assert self._pipeline
+        self._pipeline.recv([tensor], self.place.rank - self._width, 0).wait()
         return tensor
 
     def least(self, values: list[int]) -> list[int]:
@@ -66,4 +79,4 @@ class Collectives:
         # Left alone, gloo would listen on whatever the machine's name resolves to.
         options._devices = [gloo.create_device(hostname=host)]
         options._threads = 1
-        return gloo(dist.PrefixStore(name, self._store), rank, size, options)  # type: ignore
+        return gloo(PrefixStore(name, self._store), rank, size, options)  # type: ignore

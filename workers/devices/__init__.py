@@ -1,0 +1,59 @@
+"""Where a rank computes. The runner and the sampler know only this much of it."""
+
+from typing import Any, Protocol
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from workers.kernels import Kernels
+
+
+class Mark(Protocol):
+    """A point in a stream's work."""
+
+    def wait(self) -> None:
+        """Hold the calling thread's stream until then, and return at once."""
+
+    def synchronize(self) -> None:
+        """Hold the calling thread until then."""
+
+
+class Device(Protocol):
+    """Each thread launches work into a stream of its own, which carries it out in order."""
+
+    @property
+    def place(self) -> torch.device: ...
+
+    @property
+    def kernels(self) -> Kernels: ...
+
+    @property
+    def runs_behind(self) -> bool:
+        """Whether work goes on after its launch, so that reading a result would stall the host."""
+
+    def allocate(self, size: int) -> Tensor:
+        """Bytes for pools, which last until `close`."""
+
+    def allocate_host(self, size: int) -> Tensor:
+        """Bytes for the host tier, which last until `close`."""
+
+    def start_stream(self) -> None:
+        """A thread calls this before it launches anything."""
+
+    def prepare_step(self) -> None: ...
+
+    def upload(self, array: NDArray[Any]) -> Tensor:
+        """The array must not change afterwards."""
+
+    def download(self, tensor: Tensor) -> Tensor:
+        """The result may be read once a later mark has been reached."""
+
+    def copy(self, source: Tensor, target: Tensor) -> None:
+        """Between pages, each of which may be in the host tier."""
+
+    def mark(self) -> Mark | None:
+        """The end of what this thread has launched, or None if that is done already."""
+
+    def close(self) -> None:
+        """Wait for all work, and then free what was allocated."""

@@ -1,0 +1,56 @@
+"""A CPU as a device: work is done by the time that its launch returns."""
+
+import mmap
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from workers.kernels import Kernels, cpu
+
+
+def host_memory(size: int) -> Tensor:
+    """The system backs a page only once it is written, so an unused cache costs nothing."""
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    return torch.frombuffer(memory, dtype=torch.uint8)
+
+
+@dataclass(frozen=True)
+class Cpu:
+    threads: int = 1
+    place = torch.device("cpu")
+    runs_behind = False
+
+    @property
+    def kernels(self) -> Kernels:
+        return cpu
+
+    def allocate(self, size: int) -> Tensor:
+        return host_memory(size)
+
+    def allocate_host(self, size: int) -> Tensor:
+        return host_memory(size)
+
+    def start_stream(self) -> None:
+        """The thread is the stream."""
+
+    def prepare_step(self) -> None:
+        cpu.use_threads(min(self.threads, len(os.sched_getaffinity(0))))
+
+    def upload(self, array: NDArray[Any]) -> Tensor:
+        return torch.from_numpy(array)
+
+    def download(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def copy(self, source: Tensor, target: Tensor) -> None:
+        target.numpy()[:] = source.numpy()  # torch's copy would start its own pool of threads.
+
+    def mark(self) -> None:
+        return None
+
+    def close(self) -> None:
+        """Memory goes with its last tensor."""

@@ -1,0 +1,90 @@
+"""What torch does not offer, from CUDA's driver: a thread's context, and memory for the pools.
+
+Pools do not come from torch's allocator. It cannot give a fabric handle, it rounds pinned memory up
+to a power of two, and under `expandable_segments` its memory cannot be opened by a peer.
+"""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from cuda.bindings import driver as cu
+
+# A rank sees only its own GPU.
+ORDINAL = 0
+
+
+class DriverError(Exception):
+    pass
+
+
+def primary_context() -> Any:
+    """The context that torch computes in."""
+    _call(cu.cuInit, 0)
+    return _call(cu.cuDevicePrimaryCtxRetain, _call(cu.cuDeviceGet, ORDINAL))
+
+
+def enter(context: Any) -> None:
+    """A new thread has no context."""
+    _call(cu.cuCtxSetCurrent, context)
+
+
+def allocate(size: int, undo: ExitStack) -> int:
+    """Returns the address. Here and below, closing `undo` gives back what was taken."""
+    address = _call(cu.cuMemAlloc, size)
+    undo.callback(_call, cu.cuMemFree, address)
+    return int(address)
+
+
+def allocate_on_fabric(size: int, undo: ExitStack) -> int:
+    """Memory that UCX can open from another machine of the same NVLink domain."""
+    properties = cu.CUmemAllocationProp()
+    properties.type = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+    properties.requestedHandleTypes = cu.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_FABRIC
+    properties.allocFlags.gpuDirectRDMACapable = _has("GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED")
+    access = cu.CUmemAccessDesc()
+    access.flags = cu.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+    for location in (properties.location, access.location):
+        location.type, location.id = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE, ORDINAL
+    recommended = cu.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_RECOMMENDED
+    granule = _call(cu.cuMemGetAllocationGranularity, properties, recommended)
+    size += -size % granule
+    handle = _call(cu.cuMemCreate, size, properties, 0)
+    undo.callback(_call, cu.cuMemRelease, handle)
+    address = _call(cu.cuMemAddressReserve, size, granule, 0, 0)
+    undo.callback(_call, cu.cuMemAddressFree, address, size)
+    _call(cu.cuMemMap, address, size, 0, handle, 0)
+    undo.callback(_call, cu.cuMemUnmap, address, size)
+    _call(cu.cuMemSetAccess, address, size, [access], 1)
+    return int(address)
+
+
+def fabric_obstacle() -> str | None:
+    """Why there is no fabric memory, if there is none. The thread needs a context."""
+    try:
+        if not _has("HANDLE_TYPE_FABRIC_SUPPORTED"):
+            return "this GPU or its driver has no fabric handles"
+        # The attribute does not tell whether this user has an IMEX channel.
+        with ExitStack() as undo:
+            allocate_on_fabric(1, undo)
+    except DriverError as error:
+        return f"{error}; it needs a channel in /dev/nvidia-caps-imex-channels"
+    return None
+
+
+def pin(address: int, size: int, undo: ExitStack) -> None:
+    """Only pinned host memory is copied to and from while the host goes on."""
+    _call(cu.cuMemHostRegister, address, size, 0)
+    undo.callback(_call, cu.cuMemHostUnregister, address)
+
+
+def _has(attribute: str) -> int:
+    number = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{attribute}")
+    return _call(cu.cuDeviceGetAttribute, number, _call(cu.cuDeviceGet, ORDINAL))
+
+
+def _call(function: Callable[..., tuple[Any, ...]], *arguments: object) -> Any:
+    status, *results = function(*arguments)
+    if status != cu.CUresult.CUDA_SUCCESS:
+        raise DriverError(f"{function.__name__} gave {status.name}")
+    return results[0] if results else None

@@ -1,0 +1,139 @@
+"""An NVIDIA GPU as a device. Nothing here waits for it, but `synchronize` and a mark."""
+
+import importlib
+from collections.abc import Callable
+from contextlib import ExitStack
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, cuda
+
+from workers.devices import Mark, driver
+from workers.devices.cpu import host_memory
+from workers.kernels import Kernels
+from workers.settings import SetupError
+
+PLACE = torch.device("cuda", driver.ORDINAL)
+_OLDEST = (8, 0)
+# What a process holds outside torch's allocator: its context, and the libraries' code.
+_CONTEXT_BYTES = 768 << 20
+
+
+def obstacle() -> str | None:
+    """Why this process cannot compute on a GPU, if it cannot."""
+    if not cuda.is_available():
+        return "no GPU is visible" if torch.version.cuda else "this build of torch has no CUDA"
+    if (capability := cuda.get_device_capability(PLACE)) < _OLDEST:
+        return "the GPU has compute capability {}.{}, and 8.0 is the least".format(*capability)
+    return None
+
+
+def fabric_obstacle() -> str | None:
+    """Why a usable GPU has no fabric memory, if it has none. This takes a context on it."""
+    driver.enter(driver.primary_context())
+    return driver.fabric_obstacle()
+
+
+class Gpu:
+    runs_behind = True
+
+    def __init__(self, share: float, try_fabric: bool) -> None:
+        if reason := obstacle():
+            raise SetupError(f"the device is cuda, but {reason}. Use --device cpu.")
+        self.place = PLACE
+        self.kernels: Kernels = importlib.import_module("workers.kernels.cuda")
+        self._context = driver.primary_context()
+        self.enter()
+        self.fabric_obstacle = driver.fabric_obstacle() if try_fabric else "it is turned off"
+        self._share = share
+        self._graph_pool = cuda.graph_pool_handle()
+        self._allocations = ExitStack()
+
+    def enter(self) -> None:
+        """Give the calling thread the GPU's context."""
+        driver.enter(self._context)
+
+    def free_bytes(self) -> int:
+        """What is left of our share. What torch has cached for steps counts as taken."""
+        free, total = cuda.mem_get_info(PLACE)
+        ours = int(total * self._share) - cuda.memory_reserved(PLACE) - _CONTEXT_BYTES
+        return max(0, min(free, ours))
+
+    def allocate(self, size: int) -> Tensor:
+        allocate = driver.allocate if self.fabric_obstacle else driver.allocate_on_fabric
+        try:
+            return _as_tensor(allocate(size, self._allocations), size)
+        except driver.DriverError as error:
+            raise SetupError(
+                f"cannot allocate {size >> 20} MiB of cache on the GPU: {error}. "
+                "Lower free_gpu_memory_fraction."
+            ) from None
+
+    def allocate_host(self, size: int) -> Tensor:
+        memory = host_memory(size)
+        self._allocations.callback(memory.data_ptr)  # This keeps it mapped while it is pinned.
+        try:
+            driver.pin(memory.data_ptr(), size, self._allocations)
+        except driver.DriverError as error:
+            raise SetupError(
+                f"cannot pin {size >> 20} MiB of host memory: {error}. Lower host_cache_size."
+            ) from None
+        return memory
+
+    def start_stream(self) -> None:
+        self.enter()
+        cuda.set_stream(cuda.Stream(PLACE))
+
+    def prepare_step(self) -> None:
+        """A GPU needs nothing."""
+
+    def upload(self, array: NDArray[Any]) -> Tensor:
+        staged = _pinned(array.shape, getattr(torch, array.dtype.name))
+        staged.numpy()[...] = array
+        return staged.to(PLACE, non_blocking=True)
+
+    def download(self, tensor: Tensor) -> Tensor:
+        return _pinned(tensor.shape, tensor.dtype).copy_(tensor, non_blocking=True)
+
+    def copy(self, source: Tensor, target: Tensor) -> None:
+        # A page is contiguous, so this is one cudaMemcpyAsync.
+        target.copy_(source, non_blocking=True)
+
+    def mark(self) -> Mark:
+        event = cuda.Event(blocking=True)  # Otherwise a thread that waits for it spins.
+        event.record()
+        return event
+
+    def capture(self, work: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """Returns a function that launches `work` again as one graph, over the same tensors."""
+        work()  # Kernels and libraries set themselves up at their first call.
+        graph, stream = cuda.CUDAGraph(), cuda.current_stream()
+        # By default, a call to CUDA on any other thread would spoil the capture.
+        with cuda.graph(graph, self._graph_pool, stream, capture_error_mode="thread_local"):
+            result = work()
+
+        def replay() -> Tensor:
+            graph.replay()
+            return result.clone()  # The graphs share their memory.
+
+        return replay
+
+    def synchronize(self) -> None:
+        cuda.synchronize(PLACE)
+
+    def close(self) -> None:
+        self.enter()
+        self.synchronize()
+        self._allocations.close()
+
+
+def _pinned(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """A buffer for one copy. torch hands it out again only after that copy's event has fired."""
+    return torch.empty(shape, dtype=dtype, pin_memory=True)
+
+
+def _as_tensor(address: int, size: int) -> Tensor:
+    interface = {"shape": (size,), "typestr": "|u1", "data": (address, False), "version": 2}
+    return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=PLACE)

@@ -1,0 +1,77 @@
+"""Decoding steps as CUDA graphs, one for each of a few batch sizes.
+
+A graph holds the addresses of its inputs and of the arena. Which pages it touches is only data in
+its tables, so it stays valid when extents change pools.
+"""
+
+import bisect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from workers.engine.inputs import Inputs, Stager
+from workers.engine.steps import Span
+from workers.models.decoder import Decoder
+from workers.settings import WorkerSettings
+
+Capture = Callable[[Callable[[], Tensor]], Callable[[], Tensor]]
+
+
+def batch_sizes(settings: WorkerSettings) -> list[int]:
+    if (wanted := settings.graphs) is None:
+        return []
+    seats = min(settings.max_batch_size * settings.lanes, settings.max_num_tokens)
+    if wanted.batch_sizes:
+        return sorted({min(size, seats) for size in wanted.batch_sizes})
+    most = min(wanted.max_batch_size or seats, seats)
+    usual = (1, 2, 4, *range(8, 128, 8), *range(128, most, 32))
+    return [*(size for size in usual if size < most), most]
+
+
+@dataclass(frozen=True, slots=True)
+class _Graph:
+    inputs: Inputs
+    replay: Callable[[], Tensor]
+
+
+class DecodeGraphs:
+    def __init__(self, settings: WorkerSettings) -> None:
+        self._settings = settings
+        self._padding = bool(settings.graphs and settings.graphs.padding)
+        self._graphs: dict[int, _Graph] = {}
+        self._sizes: list[int] = []
+
+    def capture(self, model: Decoder, stager: Stager, capture: Capture, longest: int) -> None:
+        """Every rank calls this at once. `longest` is the most tokens that a sequence can have."""
+        layout, sizes = stager.arena.layout, batch_sizes(self._settings)
+        widths = [1 if g.recurrent else -(-longest // layout.block_tokens) for g in layout.groups]
+        for size in reversed(sizes):  # The smaller ones fit in the memory of the largest.
+            inputs = stager.stage([], None, padded_to=size)
+            spans = zip(inputs.spans, widths, strict=True)
+            wide = [replace(each, tables=each.tables.new_zeros(size, n)) for each, n in spans]
+            self._graphs[size] = _capture(model, replace(inputs, spans=wide), capture)
+        self._sizes = sizes
+
+    def size_for(self, spans: Sequence[Span]) -> int:
+        """The size of the graph that can run this step, or zero. All ranks get one answer."""
+        index = bisect.bisect_left(self._sizes, len(spans))
+        if index == len(self._sizes) or any(len(span.tokens) > 1 for span in spans):
+            return 0
+        return self._sizes[index] if self._padding or self._sizes[index] == len(spans) else 0
+
+    def run(self, inputs: Inputs) -> Tensor:
+        """`inputs` must be padded to `size_for`."""
+        graph = self._graphs[len(inputs.tokens)]
+        graph.inputs.tokens.copy_(inputs.tokens)
+        graph.inputs.spans[0].positions.copy_(inputs.spans[0].positions)  # The groups share them.
+        for static, spans in zip(graph.inputs.spans, inputs.spans, strict=True):
+            # What earlier steps left further right is past every sequence's end.
+            static.tables[:, : spans.tables.shape[1]].copy_(spans.tables)
+        if graph.inputs.rows is not None and inputs.rows is not None:
+            graph.inputs.rows.copy_(inputs.rows)
+        return graph.replay()
+
+
+def _capture(model: Decoder, inputs: Inputs, capture: Capture) -> _Graph:
+    return _Graph(inputs, capture(lambda: model(inputs.tokens, inputs.batch())))
