@@ -4,32 +4,23 @@ import asyncio
 import statistics
 import time
 
-import httpx
 import psutil
 import torch
 import transformers
 
 import disagg
-from benchmarks.load import Stream, batch, connect, fresh, stream, throughput
-from disagg import download
+from disagg import client, download
+from disagg.bench import workloads
+from disagg.bench.endpoint import Endpoint
+from disagg.bench.stream import throughput
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROUNDS = 3
 
 
-async def mixed(server: httpx.AsyncClient) -> tuple[list[Stream], list[Stream]]:
-    """Four long answers, while a long prompt arrives after 1 s and then every 4 s."""
-    answers = asyncio.gather(*(stream(server, fresh(32), 300) for _ in range(4)))
-    prompts, pause_s = [], 1
-    while not (await asyncio.wait([answers], timeout=pause_s))[0]:
-        prompts.append(asyncio.ensure_future(stream(server, fresh(1024), 8)))
-        pause_s = 4
-    return await answers, await asyncio.gather(*prompts)
-
-
 def generate_rate(model: transformers.PreTrainedModel) -> float:
     """Tokens a second after the first, on all cores."""
-    prompt, took_s = torch.tensor([fresh(512)]), {}
+    prompt, took_s = torch.randint(3, 40_000, (1, 512)), {}
     for tokens in (1, 64):
         start = time.perf_counter()
         model.generate(prompt, min_new_tokens=tokens, max_new_tokens=tokens, do_sample=False)
@@ -46,39 +37,41 @@ def memory_gib(pid: int) -> float:
 async def main() -> None:
     folder, start = download.find(MODEL), time.perf_counter()
     with disagg.serve(MODEL, port=0) as running:
-        async with connect(running.url) as server:
-            await stream(server, fresh(32), 8)
-            print(f"launch to first answer, s: {time.perf_counter() - start:.1f}")
-            print(f"memory at start, GiB: {memory_gib(running.pid):.2f}")
-            load = transformers.AutoModelForCausalLM.from_pretrained
-            peers = {dtype: load(folder, dtype=dtype) for dtype in ("bfloat16", "float32")}
-            rounds = []
-            for _ in range(ROUNDS):
-                single = await stream(server, fresh(512), 64)
-                eight = await batch(server, [fresh(128) for _ in range(8)], 64)
-                answers, prompts = await mixed(server)
-                gaps = [gap for answer in answers for gap in answer.gaps_s]
-                ours = 63 / sum(single.gaps_s)
-                theirs = max(map(generate_rate, peers.values()))
-                rounds.append(
-                    {
-                        "single: first token, ms": 1e3 * single.first_token_s,
-                        "single: decoding, tokens/s": ours,
-                        "transformers.generate, best dtype, tokens/s": theirs,
-                        "single: ratio to transformers": ours / theirs,
-                        "batch: tokens/s": throughput(eight),
-                        "mixed: tokens/s": throughput(answers + prompts),
-                        "mixed: median gap, ms": 1e3 * statistics.median(gaps),
-                        "mixed: longest gap, ms": 1e3 * max(gaps),
-                        "mixed: longest over median": max(gaps) / statistics.median(gaps),
-                    }
-                )
-            for name in rounds[0]:
-                print(f"{name}: {', '.join(f'{each[name]:.1f}' for each in rounds)}")
-            workers = (await server.get("/cluster_info")).json()["workers"]
-            for _ in range(max(worker["blocks_total"] for worker in workers) // 16 + 1):
-                await stream(server, fresh(512), 2)
-            print(f"memory with both caches full, GiB: {memory_gib(running.pid):.2f}")
+        server = Endpoint.find(running.url)
+        await server.stream(server.prompt(32), 8)
+        print(f"launch to first answer, s: {time.perf_counter() - start:.1f}")
+        print(f"memory at start, GiB: {memory_gib(running.pid):.2f}")
+        load = transformers.AutoModelForCausalLM.from_pretrained
+        peers = {dtype: load(folder, dtype=dtype) for dtype in ("bfloat16", "float32")}
+        rounds = []
+        for _ in range(ROUNDS):
+            (single,) = await workloads.single(server)
+            eight = await workloads.batch(server)
+            mixed = await workloads.mixed(server)
+            assert not any(stream.error for stream in [single, *eight, *mixed])
+            gaps = [gap for stream in mixed for gap in stream.gaps_s]
+            ours = 63 / sum(single.gaps_s)
+            theirs = max(map(generate_rate, peers.values()))
+            rounds.append(
+                {
+                    "single: first token, ms": 1e3 * single.first_token_s,
+                    "single: decoding, tokens/s": ours,
+                    "transformers.generate, best dtype, tokens/s": theirs,
+                    "single: ratio to transformers": ours / theirs,
+                    "batch: tokens/s": throughput(eight),
+                    "mixed: tokens/s": throughput(mixed),
+                    "mixed: median gap, ms": 1e3 * statistics.median(gaps),
+                    "mixed: longest gap, ms": 1e3 * max(gaps),
+                    "mixed: longest over median": max(gaps) / statistics.median(gaps),
+                }
+            )
+        for name in rounds[0]:
+            print(f"{name}: {', '.join(f'{each[name]:.1f}' for each in rounds)}")
+        with client.connect(running.url, None) as http:
+            workers = http.get("/cluster_info").json()["workers"]
+        for _ in range(max(worker["blocks_total"] for worker in workers) // 16 + 1):
+            await server.stream(server.prompt(512), 2)
+        print(f"memory with both caches full, GiB: {memory_gib(running.pid):.2f}")
 
 
 if __name__ == "__main__":

@@ -9,8 +9,9 @@ import torch
 import transformers
 
 import disagg
-from benchmarks.load import batch, connect, fresh, stream, throughput
 from benchmarks.serving import MODEL, ROUNDS
+from disagg.bench.endpoint import Endpoint
+from disagg.bench.stream import Stream, throughput
 from tests.checkpoints import randomized, save_tokenizer
 
 VOCABULARY = 32_000
@@ -44,25 +45,31 @@ def save(config: transformers.PretrainedConfig, folder: str) -> transformers.Pre
     return model
 
 
+async def batch(server: Endpoint, count: int, length: int, tokens: int) -> list[Stream]:
+    return await asyncio.gather(
+        *(server.stream(server.prompt(length), tokens) for _ in range(count))
+    )
+
+
 async def host_tier() -> None:
     config = {"kv_cache_config": {"max_tokens": 2304, "host_cache_size": 512 << 20}}
     with disagg.serve(MODEL, port=0, config=config) as running:
-        async with connect(running.url) as server:
-            # Each prompt pushes the one before it out of the pools.
-            prompts = [fresh(2048) for _ in range(ROUNDS + 1)]
-            cold, warm = [
-                statistics.median([(await stream(server, p, 2)).first_token_s for p in prompts])
-                for _ in range(2)
-            ]
+        server = Endpoint.find(running.url)
+        # Each prompt pushes the one before it out of the pools.
+        prompts = [server.prompt(2048) for _ in range(ROUNDS + 1)]
+        cold, warm = [
+            statistics.median([(await server.stream(p, 2)).first_token_s for p in prompts])
+            for _ in range(2)
+        ]
     print(f"2,048 tokens: cold {cold * 1e3:.0f} ms, from the host tier {warm * 1e3:.0f} ms")
 
 
 @torch.no_grad()
 def transformers_times(model: transformers.PreTrainedModel) -> tuple[float, float]:
     start = time.perf_counter()
-    model(torch.tensor([fresh(512, VOCABULARY)]), logits_to_keep=1)
+    model(torch.randint(3, VOCABULARY, (1, 512)), logits_to_keep=1)
     prefill_s = time.perf_counter() - start
-    prompts, took_s = torch.tensor([fresh(32, VOCABULARY) for _ in range(8)]), {}
+    prompts, took_s = torch.randint(3, VOCABULARY, (8, 32)), {}
     for tokens in (1, 17):
         start = time.perf_counter()
         model.generate(prompts, min_new_tokens=tokens, max_new_tokens=tokens, do_sample=False)
@@ -76,18 +83,18 @@ async def hybrid(folder: str) -> None:
     peers = [load(folder, dtype=dtype) for dtype in ("bfloat16", "float32")]
     # One worker, so that it has the same cores as transformers.
     with disagg.serve(folder, port=0, context=0) as running:
-        async with connect(running.url) as server:
-            await batch(server, [fresh(512, VOCABULARY) for _ in range(8)], 2)
-            for _ in range(ROUNDS):
-                prefill = (await stream(server, fresh(512, VOCABULARY), 1)).first_token_s
-                streams = await batch(server, [fresh(32, VOCABULARY) for _ in range(8)], 48)
-                step = statistics.mean(streams[-1].gaps_s[:32])
-                their_prefill, their_step = map(min, *map(transformers_times, peers))
-                print(
-                    f"  512-token prefill {prefill * 1e3:.0f} ms "
-                    f"against {their_prefill * 1e3:.0f}, "
-                    f"batch-8 step {step * 1e3:.0f} ms against {their_step * 1e3:.0f}"
-                )
+        server = Endpoint.find(running.url)
+        await batch(server, 8, 512, 2)
+        for _ in range(ROUNDS):
+            prefill = (await server.stream(server.prompt(512), 1)).first_token_s
+            streams = await batch(server, 8, 32, 48)
+            step = statistics.mean(streams[-1].gaps_s[:32])
+            their_prefill, their_step = map(min, *map(transformers_times, peers))
+            print(
+                f"  512-token prefill {prefill * 1e3:.0f} ms "
+                f"against {their_prefill * 1e3:.0f}, "
+                f"batch-8 step {step * 1e3:.0f} ms against {their_step * 1e3:.0f}"
+            )
 
 
 async def rebalancing(folder: str) -> None:
@@ -95,18 +102,16 @@ async def rebalancing(folder: str) -> None:
     for enabled in (False, True):
         config = {"kv_cache_config": {"max_tokens": 4096, "enable_kv_pool_rebalance": enabled}}
         with disagg.serve(folder, port=0, config=config) as running:
-            async with connect(running.url) as server:
-                for length in (32, 1024):
-                    streams = await batch(
-                        server, [fresh(length, VOCABULARY) for _ in range(24)], 256
-                    )
-                    # From its second token on, a stream is decoding.
-                    spans = [(s.arrivals_s[1], s.arrivals_s[-1]) for s in streams]
-                    most = max(sum(a <= at < b for a, b in spans) for at, _ in spans)
-                    print(
-                        f"rebalancing {enabled}, prompts of {length}: "
-                        f"{most} at once, {throughput(streams):.0f} tokens/s"
-                    )
+            server = Endpoint.find(running.url)
+            for length in (32, 1024):
+                streams = await batch(server, 24, length, 256)
+                # From its second token on, a stream is decoding.
+                spans = [(s.arrivals_s[1], s.arrivals_s[-1]) for s in streams]
+                most = max(sum(a <= at < b for a, b in spans) for at, _ in spans)
+                print(
+                    f"rebalancing {enabled}, prompts of {length}: "
+                    f"{most} at once, {throughput(streams):.0f} tokens/s"
+                )
 
 
 async def main() -> None:

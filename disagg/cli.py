@@ -10,6 +10,7 @@ from importlib.metadata import version
 import httpx
 
 from disagg import client
+from disagg.bench import options as bench_options
 from disagg.config import API_KEY_VARIABLE, CHOICES, Flags, load
 from workers.settings import SetupError
 
@@ -32,8 +33,13 @@ def main() -> None:
 
             launch.run(config, lambda url: _announce(url, bool(config.api_key)))
             return
-        key = options["api_key"] or os.environ.get(API_KEY_VARIABLE)
-        with client.connect(options["url"], key) as server:
+        options["api_key"] = options["api_key"] or os.environ.get(API_KEY_VARIABLE)
+        if command == "bench":
+            from disagg.bench.command import run
+
+            run(bench_options.Options(**options))
+            return
+        with client.connect(options["url"], options["api_key"]) as server:
             if command == "status":
                 client.status(server)
             elif command == "scale":
@@ -72,7 +78,9 @@ def _parser() -> argparse.ArgumentParser:
         scale.add_argument(f"--{role}", type=int, metavar="N", help=f"{role} workers")
     for command in (status, chat, scale):
         command.add_argument("--url", default="http://127.0.0.1:8000", help="(%(default)s)")
-    for command in (serve, status, chat, scale):
+    bench = commands.add_parser("bench", help="measure and compare OpenAI-compatible servers")
+    bench_options.declare(bench)
+    for command in (serve, status, chat, scale, bench):
         command.add_argument("--api-key", metavar="K", help=f"or set {API_KEY_VARIABLE}")
     return parser
 

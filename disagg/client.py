@@ -33,9 +33,12 @@ def connect(url: str, api_key: str | None) -> httpx.Client:
 def status(server: httpx.Client) -> None:
     workers = _accepted(server.get("/cluster_info", timeout=10)).json()["workers"]
     rows = [list(_COLUMNS), *([cell.format(**w) for cell in _COLUMNS.values()] for w in workers)]
+    print("\n".join(aligned(rows)))
+
+
+def aligned(rows: list[list[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 def scale(server: httpx.Client, context: int | None, generation: int | None) -> None:

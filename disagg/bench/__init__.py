@@ -1,0 +1,1 @@
+"""`disagg bench`: loads OpenAI-compatible servers in turn, and compares them."""

@@ -1,0 +1,120 @@
+"""Gives servers their turns, so that a machine's changing speed touches all of them alike."""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from disagg.bench import stages
+from disagg.bench.endpoint import Endpoint, Shape
+from disagg.bench.figures import Goodput, Result, Trial, reduce
+from disagg.bench.search import FEWEST, Search, spare
+from disagg.bench.stream import Limits, Stream
+from disagg.bench.workloads import Workload, on_schedule, poisson
+
+log = logging.getLogger(__name__)
+
+_WARM_UP = Shape(32, 8)
+
+
+@dataclass(frozen=True)
+class Trials:
+    mix: Sequence[Shape]
+    duration_s: float
+    most: int
+    seed: int
+
+
+async def warm_up(server: Endpoint) -> None:
+    """Also proves that the server gives the lengths asked for, or warns that it does not."""
+    log.info("%s: warming up %s", server.label, server.model)
+    stream = await server.stream(server.prompt(_WARM_UP.prompt_tokens), _WARM_UP.answer_tokens)
+    if Shape(stream.prompt_tokens, stream.tokens) != _WARM_UP:
+        log.warning(
+            "%s: lengths are not exact. Asked for %d tokens in and %d out, it counts %d and %d.",
+            *(server.label, _WARM_UP.prompt_tokens, _WARM_UP.answer_tokens),
+            *(stream.prompt_tokens, stream.tokens),
+        )
+
+
+async def alternate(
+    servers: Sequence[Endpoint], name: str, workload: Workload, rounds: int, limits: Limits
+) -> list[Result]:
+    runs: list[list[list[Stream]]] = [[] for _ in servers]
+    traced: list[list[tuple[Stream, stages.Record]]] = [[] for _ in servers]
+    for round_ in range(rounds):
+        for index in _order(len(servers), round_):
+            server = servers[index]
+            streams = await workload(server)
+            runs[index].append(streams)
+            traced[index] += stages.fetch(server, streams)
+            rate = reduce([streams], limits).tokens_per_s
+            _tell(server, f"{name} {round_ + 1}/{rounds}", f"{rate:.1f} tokens/s", streams)
+    return [
+        Result(
+            name,
+            server.label,
+            reduce(its_runs, limits),
+            [reduce([streams], limits) for streams in its_runs],
+            stages.explain(its_traced, limits),
+        )
+        for server, its_runs, its_traced in zip(servers, runs, traced, strict=True)
+    ]
+
+
+async def goodput(servers: Sequence[Endpoint], trials: Trials, limits: Limits) -> list[Result]:
+    seekers = [_Seeker(server, trials, limits) for server in servers]
+    for round_ in range(trials.most):
+        for index in _order(len(servers), round_):
+            await seekers[index].step()
+    return [seeker.result() for seeker in seekers]
+
+
+class _Seeker:
+    def __init__(self, server: Endpoint, trials: Trials, limits: Limits) -> None:
+        self._server, self._trials, self._limits = server, trials, limits
+        self._search = Search(start=round(trials.duration_s))
+        self._done: dict[int, Trial] = {}
+        self._stages: dict[int, stages.Breakdown | None] = {}
+
+    async def step(self) -> None:
+        if (count := self._search.next()) is None:
+            return
+        server, trials, limits = self._server, self._trials, self._limits
+        arrivals = poisson(trials.mix, count, trials.duration_s, trials.seed)
+        # The lowest rate runs to its end, so that a goodput of 0 comes with whole figures.
+        streams = await on_schedule(
+            server, arrivals, limits, None if count == FEWEST else spare(count)
+        )
+        figures = reduce([streams], limits)
+        passed = count - figures.in_time <= spare(count)
+        self._search.note(count, passed)
+        self._done[count] = Trial(count / trials.duration_s, passed, figures)
+        verdict = f"{'passes' if passed else 'fails'}, {figures.in_time} of {count} in time"
+        _tell(server, f"goodput at {count / trials.duration_s:.3g}/s", verdict, streams)
+        # What was given up must have left the machine before the next trial.
+        await server.attempt(_WARM_UP)
+        self._stages[count] = stages.explain(stages.fetch(server, streams), limits)
+
+    def result(self) -> Result:
+        passed, failed = self._search.passed, self._search.failed
+        rate = passed / self._trials.duration_s
+        fails_at = self._done[failed].requests_per_s if failed else None
+        return Result(
+            "goodput",
+            self._server.label,
+            self._done[passed or min(self._done)].figures,
+            [],
+            self._stages[failed or passed],
+            Goodput(rate, fails_at, list(self._done.values())),
+        )
+
+
+def _order(count: int, round_: int) -> range:
+    return range(count)[:: -1 if round_ % 2 else 1]
+
+
+def _tell(server: Endpoint, what: str, outcome: str, streams: Sequence[Stream]) -> None:
+    log.info("%s: %s: %s", server.label, what, outcome)
+    for error, count in Counter(s.error for s in streams if s.error).most_common(3):
+        log.warning("%s: %d of %d failed: %s", server.label, count, len(streams), error)

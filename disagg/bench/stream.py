@@ -1,0 +1,112 @@
+"""One streamed answer: when each part of it came, and what the server counted."""
+
+import itertools
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import msgspec
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What a user will wait for."""
+
+    first_token_s: float = 3
+    gap_s: float = 0.05
+
+
+class _Usage(msgspec.Struct):
+    prompt_tokens: int
+    completion_tokens: int
+
+
+class _Chunk(msgspec.Struct):
+    id: str = ""
+    choices: list[msgspec.Raw] | None = None
+    usage: _Usage | None = None
+    error: object = None
+
+
+_decode = msgspec.json.Decoder(_Chunk).decode
+
+
+@dataclass
+class Stream:
+    """Tokens that come in one chunk are one arrival, as they are to a reader."""
+
+    sent_s: float = field(default_factory=time.perf_counter)
+    arrivals_s: list[float] = field(default_factory=list)
+    id: str = ""
+    prompt_tokens: int = 0
+    tokens: int = 0
+    error: str | None = None
+    _unread: bytes = b""
+    _said: bytes = b""
+
+    def read(self, data: bytes) -> None:
+        now_s = time.perf_counter()
+        *lines, self._unread = (self._unread + data).split(b"\n")
+        for line in lines:
+            if not line.startswith(b"data:"):
+                self._said += line.strip()
+            elif line.endswith((b"}", b"}\r")):
+                self._note(line[5:], now_s)
+
+    def _note(self, event: bytes, now_s: float) -> None:
+        try:
+            chunk = _decode(event)
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            self.error = f"it sent an event that cannot be read ({error})"
+            return
+        self.id = chunk.id or self.id
+        if chunk.error:
+            self.error = complaint(event)
+        if chunk.choices:
+            self.arrivals_s.append(now_s)
+        if chunk.usage:
+            self.prompt_tokens = chunk.usage.prompt_tokens
+            self.tokens = chunk.usage.completion_tokens
+
+    def end(self, status: int) -> None:
+        if status >= 300:
+            self.error = f"{status}: {complaint(self._said + self._unread)}"
+        elif not (self.tokens and self.arrivals_s):
+            self.error = self.error or "the stream ended with no count of tokens"
+        else:
+            del self.arrivals_s[self.tokens :]  # llama.cpp ends with a chunk that has no token.
+
+    @property
+    def first_token_s(self) -> float:
+        return self.arrivals_s[0] - self.sent_s
+
+    @property
+    def gaps_s(self) -> list[float]:
+        return [later - earlier for earlier, later in itertools.pairwise(self.arrivals_s)]
+
+    def began_within(self, limits: Limits) -> bool:
+        return bool(self.arrivals_s) and self.first_token_s <= limits.first_token_s
+
+    def meets(self, limits: Limits) -> bool:
+        smooth = max(self.gaps_s, default=0) <= limits.gap_s
+        return self.tokens > 0 and not self.error and self.began_within(limits) and smooth
+
+
+def complaint(body: bytes) -> str:
+    """The message of an error's body, as one line that is safe to print."""
+    try:
+        text = str(msgspec.json.decode(body)["error"]["message"])
+    except (msgspec.DecodeError, UnicodeDecodeError, KeyError, TypeError):
+        text = body.decode(errors="replace")
+    return "".join(c if c.isprintable() else " " for c in text[:300])
+
+
+def span_s(streams: Sequence[Stream]) -> float:
+    """From the first request to the last token."""
+    end_s = max(s.arrivals_s[-1] if s.arrivals_s else s.sent_s for s in streams)
+    return end_s - min(s.sent_s for s in streams)
+
+
+def throughput(streams: Sequence[Stream]) -> float:
+    tokens = sum(s.tokens for s in streams)
+    return tokens / span_s(streams) if tokens else 0

@@ -1,0 +1,196 @@
+"""`disagg bench`, against our server and against stand-ins for other people's."""
+
+import asyncio
+import contextlib
+import json
+import logging
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from xml.etree import ElementTree
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import disagg
+from disagg import cli
+from disagg.bench import figures, stages
+from disagg.bench.endpoint import Endpoint, Shape
+from disagg.bench.search import FEWEST, Search
+from disagg.bench.stream import Limits, Stream
+from disagg.bench.workloads import GOODPUT_MIX, on_schedule, poisson
+from tests.checkpoints import tiny
+
+PATIENT = ("--first-token-s", "200", "--gap-ms", "200000")
+
+
+class Peer(BaseHTTPRequestHandler):
+    """Speaks as llama.cpp does, or as a server with no /tokenize. Can break off its streams."""
+
+    def do_GET(self):
+        self.answer(200, json.dumps({"data": [{"id": "theirs"}]}))
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if self.path == "/tokenize":
+            tokens = list(range(len(body.get("content", "").split())))
+            self.answer(*(200, json.dumps({"tokens": tokens})) if self.server.ids else (404, "No"))
+            return
+        prompt, tokens = body["prompt"], body["max_tokens"]
+        self.server.log.append((self.server.name, prompt, tokens))
+        length = len(prompt if self.server.ids else ["start", *prompt.split()])
+        last = {"choices": [{"text": "", "finish_reason": "length"}]}
+        last["usage"] = {"prompt_tokens": length, "completion_tokens": tokens}
+        chunks = [{"choices": [{"text": "data: {"}]}] * tokens
+        chunks += [last] if tokens <= self.server.most else []
+        self.answer(200, "".join(f"data: {json.dumps(c)}\r\n\r\n" for c in chunks))
+
+    def answer(self, status, text):
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write(text.encode())
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def peer():
+    def start(name, ids=True, most=1000):
+        server = stack.enter_context(ThreadingHTTPServer(("127.0.0.1", 0), Peer))
+        server.socket.listen(256)
+        server.name, server.ids, server.most, server.log = name, ids, most, start.log
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        stack.callback(server.shutdown)
+        return f"{name}=http://127.0.0.1:{server.server_port}/v1"
+
+    start.log = []
+    with contextlib.ExitStack() as stack:
+        yield start
+
+
+@pytest.fixture
+def bench(monkeypatch, tmp_path):
+    def bench(*arguments):
+        path = tmp_path / "bench.json"
+        monkeypatch.setattr(sys, "argv", ["disagg", "bench", *arguments, "--json", str(path)])
+        cli.main()
+        return json.loads(path.read_text())["results"]
+
+    monkeypatch.setattr(logging.getLogger("disagg"), "handlers", [])
+    monkeypatch.setattr(logging.getLogger("disagg"), "propagate", True)
+    return bench
+
+
+def test_our_server_is_measured_with_exact_lengths(bench):
+    with disagg.serve(tiny("llama"), port=0, api_key="secret", split="always") as server:
+        with pytest.raises(SystemExit, match="answered 401"):
+            bench(server.url)
+        ours = (f"ours={server.url}", "--api-key", "secret")
+        with pytest.raises(SystemExit, match=r"ours: 404: .*other"):
+            bench(*ours, "--model", "other")
+        lengths = ("--input-tokens", "70", "--output-tokens", "9", "--requests", "5")
+        (result,) = bench(*ours, *lengths, "--rates", "50", "--rounds", "2", *PATIENT)
+    counts = [result["figures"][key] for key in ("in_time", "prompt_tokens", "answer_tokens")]
+    assert counts == [10, 700, 90]
+
+
+def test_servers_take_turns_and_each_gets_fresh_prompts(bench, peer, tmp_path, capsys):
+    chart = tmp_path / "chart.svg"
+    servers = peer("_<a>"), peer("$b^$", ids=False)
+    results = bench(*servers, "-w", "single,batch,mixed", "--chart", str(chart))
+    a, b = "_<a>", "$b^$"
+    assert [name for name, *_ in peer.log[2:8]] == [a, b, b, a, a, b]
+    assert len({str(prompt) for _, prompt, _ in peer.log}) == len(peer.log)
+    counts = [(r["figures"]["prompt_tokens"], r["figures"]["answer_tokens"]) for r in results[:4]]
+    assert counts == [(3 * 512, 192), (3 * 513, 192), (24 * 128, 1536), (24 * 129, 1536)]
+    (warning,) = (line for line in capsys.readouterr().err.splitlines() if "not exact" in line)
+    assert warning.startswith(b)
+    assert {a, b, "mixed"} <= set(ElementTree.parse(chart).getroot().itertext())
+
+
+def test_goodput_is_zero_if_streams_break_and_a_floor_if_nothing_fails(bench, peer, tmp_path):
+    servers = peer("whole"), peer("broken", most=8)
+    with pytest.raises(SystemExit, match="5 of the requests in the table failed"):
+        bench(*servers, "-w", "goodput", "--trial-s", "0.1", "--trials", "2", *PATIENT)
+    whole, broken = (
+        r["goodput"] for r in json.loads((tmp_path / "bench.json").read_text())["results"]
+    )
+    assert (whole["requests_per_s"], whole["fails_at_per_s"]) == (200, None)
+    assert (broken["requests_per_s"], broken["fails_at_per_s"]) == (0, 50)
+
+
+def test_a_trial_stops_once_it_cannot_pass(peer):
+    server = Endpoint.find(peer("broken", most=0).partition("=")[2])
+    arrivals = poisson([Shape(4, 4)], 3, 0.01, 0) + poisson([Shape(4, 4)], 1, 1e9, 0)
+    streams = asyncio.run(on_schedule(server, arrivals, Limits(), spare=2))
+    assert len(streams) == 3
+
+
+@given(st.integers(0, 5000), st.integers(0, 100))
+def test_the_search_ends_just_below_what_a_server_can_do(capacity, start):
+    search, tried = Search(start), []
+    while count := search.next():
+        tried.append(count)
+        search.note(count, count <= capacity)
+    assert len(set(tried)) == len(tried) <= 11
+    if capacity < FEWEST:
+        assert (search.passed, search.failed) == (0, FEWEST)
+    else:
+        assert capacity / 1.1 <= search.passed <= capacity
+
+
+def test_a_seed_fixes_the_arrivals_and_one_in_five_is_long():
+    arrivals = poisson(GOODPUT_MIX, 20, 10, seed=1)
+    assert arrivals == poisson(GOODPUT_MIX, 20, 10, seed=1) != poisson(GOODPUT_MIX, 20, 10, seed=2)
+    assert sum(arrival.shape == Shape(1024, 32) for arrival in arrivals) == 4
+
+
+@pytest.mark.parametrize("size", [1, 7, 1000])
+def test_a_stream_reads_the_same_however_it_is_cut(size):
+    data = (
+        ': ping\n\ndata: {"id": "x", "choices": [{"text": "é\u2028"}]}\n\n' * 2
+        + 'data: {"choices": [{"text": ""}], "usage": null}\n\n'
+        + 'data:{"choices": [], "usage": {"prompt_tokens": 5, "completion_tokens": 2}}\n\n'
+        + "data: [DONE]\n\n"
+    ).encode()
+    stream = Stream()
+    for start in range(0, len(data), size):
+        stream.read(data[start : start + size])
+    stream.end(200)
+    assert (stream.id, stream.error, stream.tokens, len(stream.arrivals_s)) == ("x", None, 2, 2)
+
+
+def test_figures_show_a_stall_that_the_percentile_hides():
+    smooth = Stream(0, [1 + n / 100 for n in range(201)], tokens=201)
+    stalled = Stream(0, [2, 4], tokens=2)
+    result = figures.reduce([[smooth, stalled, Stream(0, error="500")]], Limits())
+    assert (result.requests, result.failed, result.in_time) == (3, 1, 1)
+    assert (result.gap.p99_ms, result.gap.longest_ms) == pytest.approx((10, 2000))
+    assert (result.first_token.median_ms, result.tokens_per_s) == (1500, 203 / 4)
+
+
+@pytest.mark.parametrize(
+    ("arrivals_s", "stage", "misses"),
+    [
+        ([1, 1.01, 1.02], "decode", 0),
+        ([4, 4.01, 4.02], "queue", 1),
+        ([1, 1.3, 1.31], "transfer", 1),
+        ([1, 1.01, 1.3], "decode", 1),
+    ],
+)
+def test_the_bottleneck_is_the_stage_that_made_requests_late(arrivals_s, stage, misses):
+    record = stages.Record("x", queue_s=0.6, prefill_s=0.4, transfer_s=0.2, decode_s=9)
+    breakdown = stages.explain([(Stream(0, arrivals_s), record)], Limits())
+    assert (breakdown.bottleneck, breakdown.misses) == (stage, misses)
+
+
+@pytest.mark.parametrize(
+    "wrong", ["--rates=1,nan", "--rounds=0", "-wfast", "--chart=a.gif", "--chart=missing/a.svg"]
+)
+def test_a_wrong_flag_is_refused_before_any_request(bench, peer, wrong, capsys):
+    with pytest.raises(SystemExit):
+        bench(peer("a"), wrong)
+    assert "error: argument" in capsys.readouterr().err
+    assert not peer.log
