@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from disagg.config_keys import MEANINGLESS, File, Section
+from disagg.config_keys import MEANINGLESS, STAND_INS, File, Section
 from workers.settings import SetupError
 
 log = logging.getLogger(__name__)
@@ -37,6 +37,8 @@ def read(path: Path) -> object:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         hint = " (YAML is indented with spaces)" if "'\\t'" in str(error.problem) else ""
+        if error.problem_mark and "\xa0" in (error.problem_mark.buffer or ""):
+            hint += " (the file has no-break spaces, which YAML does not take for spaces)"
         problem = " ".join(filter(None, (error.context, error.problem)))
         raise SetupError(f"{path}{line}: {problem}{hint}") from None
     except yaml.reader.ReaderError as error:
@@ -71,6 +73,9 @@ def _known(
             inner = _subsection(section, key)
             if inner and isinstance(value, Mapping):
                 value = _known(value, inner, f"{at}{key}.", ignored, source)
+            elif stand_in := STAND_INS.get((key, str(value).lower())):
+                ignored.append(f"{at}{key} {value} (read as {stand_in})")
+                value = stand_in
             if value is not None or key == "cuda_graph_config":
                 known[key] = value
         elif key in MEANINGLESS:

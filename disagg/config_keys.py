@@ -20,24 +20,36 @@ MEANINGLESS = frozenset(
         "attention_dp_config",
         "attn_backend",
         "backend",
+        "build_config",
         "disable_flashinfer_sampling",
         "enable_autotuner",
+        "enable_cache_transceiver",
         "enable_chunked_prefill",
         "enable_iter_perf_stats",
+        "enable_lm_head_tp_in_adp",
         "enable_partial_reuse",
         "event_buffer_max_size",
+        "gather_generation_logits",
+        "gen_strip_message_history",
+        "gen_tokids_ctxbytes",
         "gpus_per_node",
+        "guided_decoding_backend",
         "kv_transfer_sender_future_timeout_ms",
         "max_retries",
         "max_tokens_in_buffer",
         "moe_config",
         "moe_expert_parallel_size",
         "moe_tensor_parallel_size",
+        "node_id",
         "num_postprocess_workers",
+        "num_workers",
         "perf_metrics_max_requests",
+        "perf_metrics_output_dir",
         "print_iter_log",
         "return_perf_metrics",
+        "schedule_style",
         "scheduler_config",
+        "secondary_offload_min_priority",
         "stream_interval",
         "torch_compile_config",
         "transceiver_runtime",
@@ -45,8 +57,15 @@ MEANINGLESS = frozenset(
         "urls",
         "use_cuda_graph",
         "use_kv_cache_manager_v2",
+        "use_tokens",
     }
 )
+
+# TensorRT-LLM's choices that are not built here, and the nearest that is. None changes an answer.
+STAND_INS = {
+    ("backend", "mpi"): "default",
+    ("type", "conversation"): "kv_cache_aware",
+}
 
 Fraction = Annotated[float, Field(gt=0, le=1)]
 Lower = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)

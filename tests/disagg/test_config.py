@@ -86,6 +86,7 @@ def test_the_environment_can_switch_overlap_off(read, monkeypatch):
         (FILE + "  num_instances: 0", "must be a generation worker"),
         (FILE + "port: 1", "line 18: port is set twice"),
         (FILE + "\tdtype: auto", "line 18.*spaces"),
+        (FILE.replace("model: ", "model:\xa0"), "no-break spaces"),
         (FILE.encode("latin-1"), "not UTF-8"),
         ("model: !!python/object/apply:os.getcwd []", "line 1"),
         ("- model", "keys and values"),
@@ -96,3 +97,33 @@ def test_a_wrong_file_gets_one_line_that_names_the_cause(read, content, message)
     with pytest.raises(SetupError, match=message) as refusal:
         read(content)
     assert "\n" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    "section",
+    [
+        "router: {use_tokens: true}",
+        "cache_transceiver_config: {enable_cache_transceiver: true}",
+        "kv_cache_config: {secondary_offload_min_priority: 10}",
+        "build_config: {max_batch_size: 2}",
+        "enable_lm_head_tp_in_adp: false",
+        "gather_generation_logits: true",
+    ],
+)
+def test_tuning_that_only_tensorrt_llm_has_changes_nothing(read, section):
+    assert read(f"{FILE}  {section}") == read(FILE)
+
+
+@pytest.mark.parametrize(
+    ("section", "theirs", "ours"),
+    [
+        ("cache_transceiver_config: {backend: %s}", "MPI", "default"),
+        ("router: {type: %s}", "conversation", "kv_cache_aware"),
+    ],
+)
+def test_a_choice_that_is_not_built_gets_a_stand_in_and_a_warning(
+    read, caplog, section, theirs, ours
+):
+    config = read(f"{FILE}  {section % theirs}")
+    assert f"{theirs} (read as {ours})" in caplog.text
+    assert config == read(f"{FILE}  {section % ours}")
