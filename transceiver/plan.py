@@ -1,45 +1,84 @@
 """Turns pages into the byte ranges that one rank copies to another, whatever their layouts."""
 
 import functools
+import itertools
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from transceiver.layout import Integers, Layout
+
+_NOTHING = np.empty((0, 3), np.int64)
+_MOST_ROUTES = 1024
+
+
+@dataclass(frozen=True, slots=True)
+class _Route:
+    """All that does not depend on the pages. Each array has a row for each column of a plan."""
+
+    layouts: tuple[Layout, Layout]  # held, so that their ids are not used again
+    runs: Integers
+    extent_bytes: Integers
+    page_bytes: Integers
+
+
+# By the layouts' ids: a long transfer asks a thousand times, and hashing them is most of an answer.
+_routes: dict[tuple[int, int, int], _Route] = {}
 
 
 def plan(
     source: Layout, target: Layout, group: int, sources: Sequence[int], targets: Sequence[int]
 ) -> Integers:
     """Rows of (source offset, target offset, bytes): this rank's part of each target page."""
-    runs = _runs(source, target, group)
-    pieces = np.empty((len(sources), len(runs), 3), np.int64)
-    pieces[..., 0] = source.offsets(group, sources)[:, None] + runs[:, 0]
-    pieces[..., 1] = target.offsets(group, targets)[:, None] + runs[:, 1]
-    pieces[..., 2] = runs[:, 2]
-    return pieces.reshape(-1, 3)
+    route = _routes.get((id(source), id(target), group)) or _route(source, target, group)
+    if not route.runs.size:
+        return _NOTHING
+    # This is `Layout.offsets`, for both ends at once.
+    pages = np.array((sources, targets, targets), np.int64)
+    if (per_extent := source.pages_per_extent[group]) == 1:
+        starts = pages * route.extent_bytes
+    else:
+        starts = pages // per_extent * route.extent_bytes + pages % per_extent * route.page_bytes
+    return (starts[:, :, None] + route.runs).reshape(3, -1).T
 
 
-@functools.lru_cache(maxsize=1024)
+def _route(source: Layout, target: Layout, group: int) -> _Route:
+    if len(_routes) >= _MOST_ROUTES:
+        _routes.clear()
+    route = _routes[id(source), id(target), group] = _Route(
+        (source, target),
+        _runs(source, target, group).T[:, None].copy(),
+        np.array([[source.extent_bytes], [target.extent_bytes], [0]]),
+        np.array([[source.page_bytes[group]], [target.page_bytes[group]], [0]]),
+    )
+    return route
+
+
+@functools.lru_cache(maxsize=_MOST_ROUTES)
 def _runs(source: Layout, target: Layout, index: int) -> Integers:
     """The same rows within one page, with neighbours joined."""
     group = source.groups[index]
-    runs: list[list[int]] = []
-    for layer in sorted({*source.shard.layers(group)} & {*target.shard.layers(group)}):
-        for number, part in enumerate(group.parts):
-            ours, theirs = source.shard.heads(part.heads), target.shard.heads(part.heads)
-            first, end = max(ours.start, theirs.start), min(ours.stop, theirs.stop)
-            # Of the ranks that hold the same head, one sends it, and they take turns by target.
-            copies = max(1, source.shard.count // part.heads)
-            if first >= end or source.shard.index % copies != target.shard.index % copies:
-                continue
-            start = (
-                source.within_page(index, layer, number) + (first - ours.start) * part.head_bytes
+    our_layers, their_layers = source.shard.layers(group), target.shard.layers(group)
+    layers = sorted({*our_layers} & {*their_layers})
+    firsts = []  # in the first layer that both have
+    for number, part in enumerate(group.parts if layers else ()):
+        ours, theirs = source.shard.heads(part.heads), target.shard.heads(part.heads)
+        first, end = max(ours.start, theirs.start), min(ours.stop, theirs.stop)
+        # Of the ranks that hold the same head, one sends it, and they take turns by target.
+        copies = max(1, source.shard.count // part.heads)
+        if first < end and source.shard.index % copies == target.shard.index % copies:
+            start, to = (
+                side.within_page(index, layers[0], number) + (first - held.start) * part.head_bytes
+                for side, held in ((source, ours), (target, theirs))
             )
-            to = target.within_page(index, layer, number) + (first - theirs.start) * part.head_bytes
-            size = (end - first) * part.head_bytes
-            if runs and (runs[-1][0] + runs[-1][2], runs[-1][1] + runs[-1][2]) == (start, to):
-                runs[-1][2] += size
-            else:
-                runs.append([start, to, size])
+            firsts.append((start, to, (end - first) * part.head_bytes))
+    runs: list[list[int]] = []
+    for layer, (start, to, size) in itertools.product(range(len(layers)), firsts):
+        start += layer * source.page_bytes[index] // len(our_layers)
+        to += layer * target.page_bytes[index] // len(their_layers)
+        if runs and (runs[-1][0] + runs[-1][2], runs[-1][1] + runs[-1][2]) == (start, to):
+            runs[-1][2] += size
+        else:
+            runs.append([start, to, size])
     return np.array(runs, np.int64).reshape(-1, 3)
