@@ -15,31 +15,32 @@ from workers.settings import WorkerSettings
 @dataclass(frozen=True)
 class Greeting:
     card: RankCard
-    process: machine.ProcessId
-    node: str
     free_memory_bytes: int
 
 
 class RankActor:
     def __init__(self, threads: int) -> None:
+        logging.basicConfig(format="%(levelname)s: %(message)s")
+        self._threads = threads
+
+    def locate(self) -> tuple[str, machine.ProcessId]:
+        """Its Ray node and its process. This comes before anything slow, so all that is watched."""
+        import ray
+
+        return ray.get_runtime_context().get_node_id(), machine.identify(os.getpid())
+
+    def greet(self) -> Greeting:
         import ray
         from ray._private.utils import estimate_available_memory
 
         host = ray.util.get_node_ip_address()
         machine.use_interface_of(host)
-        logging.basicConfig(format="%(levelname)s: %(message)s")
-        self._threads = threads
         # This loads torch, while the launcher reads the model's config.
         from workers.worker import RankProcess
 
         self._rank = RankProcess(host)
-        node = ray.get_runtime_context().get_node_id()
-        process = machine.identify(os.getpid())
         # Unlike psutil, Ray knows a container's limit.
-        self._greeting = Greeting(self._rank.card, process, node, estimate_available_memory())
-
-    def greet(self) -> Greeting:
-        return self._greeting
+        return Greeting(self._rank.card, estimate_available_memory())
 
     def load(
         self,

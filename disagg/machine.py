@@ -1,6 +1,7 @@
 """What we do to the machine that a rank runs on: its cores, its network and its processes."""
 
 import contextlib
+import ctypes
 import os
 import time
 from pathlib import Path
@@ -23,6 +24,16 @@ def end(pid: int, began: float) -> None:
             process.kill()
             while process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1:
                 time.sleep(0.01)
+
+
+def cpu_time_ns(pid: int, began: float) -> int | None:
+    """None if it has exited. psutil's figure is too coarse to tell idle from frozen."""
+    clock = ctypes.c_int()
+    with contextlib.suppress(psutil.NoSuchProcess, OSError):
+        is_same = identify(pid) == (pid, began)
+        if is_same and ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock)) == 0:
+            return time.clock_gettime_ns(clock.value)
+    return None
 
 
 def physical_cores() -> list[int]:

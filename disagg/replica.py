@@ -1,9 +1,9 @@
 """One life of a worker on Ray: a placement group, with an actor for each rank."""
 
 import asyncio
-import contextlib
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import ray
@@ -22,16 +22,29 @@ from workers.settings import SetupError, WorkerSettings
 log = logging.getLogger(__name__)
 
 _PLACING_S = 60
+_LONGEST_LOAD_S = 3600
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What is the same for every rank of a server."""
+
+    need: Need
+    threads: int
+    frozen_after_s: float
+    is_local: bool  # every rank is on this machine, in a Ray of our own
 
 
 class Replica:
     """Whatever happens to it, call `end`."""
 
     def __init__(
-        self, name: str, settings: WorkerSettings, nodes: Sequence[str], need: Need, threads: int
+        self, name: str, settings: WorkerSettings, nodes: Sequence[str], terms: Terms
     ) -> None:
         self.name, self.settings, self.nodes = name, settings, nodes
         self.greetings: list[Greeting] = []
+        self._processes: list[tuple[str, machine.ProcessId]] = []  # each with its Ray node
+        self._terms, need = terms, terms.need
         self._gpus = need.amount if need.resource == "GPU" else 0
         takes = {need.resource: need.amount}
         self._group = ray.util.placement_group([{f"node:{node}": 0.001} | takes for node in nodes])
@@ -39,22 +52,25 @@ class Replica:
         self._actors = [
             actor.options(
                 scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, rank)
-            ).remote(threads)
+            ).remote(terms.threads)
             for rank in range(len(nodes))
         ]
 
     async def greet(self) -> None:
-        if not await asyncio.to_thread(self._group.wait, _PLACING_S):
+        try:
+            async with asyncio.timeout(_PLACING_S):
+                self._processes = await self._all(actor.locate.remote() for actor in self._actors)
+        except TimeoutError:
             raise SetupError(
-                f"{self.name}: Ray found no room on {', '.join(self.nodes)} in {_PLACING_S} s. "
-                "Something else has just taken it."
-            )
-        self.greetings = await self._all(actor.greet.remote() for actor in self._actors)
+                f"{self.name}: Ray did not start it on {', '.join(self.nodes)} in {_PLACING_S} s. "
+                "Has something else just taken the room?"
+            ) from None
+        self.greetings = await self._watched(actor.greet.remote() for actor in self._actors)
 
     async def load(self, name: str, model: Model, memory_bytes: dict[str, int]) -> WorkerInfo:
         """`memory_bytes` is a rank's share on each node."""
         cards = [greeting.card for greeting in self.greetings]
-        infos: list[WorkerInfo] = await self._all(
+        infos: list[WorkerInfo] = await self._watched(
             actor.load.remote(name, model, self.settings, memory_bytes[node], self._gpus, cards)
             for actor, node in zip(self._actors, self.nodes, strict=True)
         )
@@ -78,11 +94,41 @@ class Replica:
         A write to a peer on the same machine runs inside the writer, so only that stops it.
         """
         ray.util.remove_placement_group(self._group)
-        end = ray.remote(num_cpus=0)(machine.end)
-        for greeting in self.greetings:
-            there = NodeAffinitySchedulingStrategy(greeting.node, soft=False)
-            with contextlib.suppress(ray.exceptions.RayError):
-                await end.options(scheduling_strategy=there).remote(*greeting.process)
+        await self._beside_each(machine.end)
+
+    async def _watched(self, calls: Iterable[Any]) -> list[Any]:
+        """A loading rank cannot answer pings. But unless it is frozen, it uses some CPU time."""
+        work, period_s = asyncio.ensure_future(self._all(calls)), self._terms.frozen_after_s
+        times: list[int | None] = [None] * len(self._actors)
+        try:
+            async with asyncio.timeout(_LONGEST_LOAD_S):
+                while not (await asyncio.wait([work], timeout=period_s))[0]:
+                    earlier, times = times, await self._beside_each(machine.cpu_time_ns)
+                    if any(now and now == then for now, then in zip(times, earlier, strict=True)):
+                        raise SetupError(f"{self.name} froze for {period_s:g} s as it loaded.")
+            return work.result()
+        except TimeoutError:
+            raise SetupError(
+                f"{self.name} did not load in {_LONGEST_LOAD_S} s. "
+                f"Download the model on {', '.join(self.nodes)} first."
+            ) from None
+        finally:
+            work.cancel()
+
+    async def _beside_each(self, function: Callable[[int, float], Any]) -> list[Any]:
+        """Call it on each rank's machine, with its process. A node that is lost gives None."""
+
+        async def beside(node: str, process: machine.ProcessId) -> Any:
+            if self._terms.is_local:  # Ray would start a process for the call.
+                return await asyncio.to_thread(function, *process)
+            there = NodeAffinitySchedulingStrategy(node, soft=False)
+            task = ray.remote(num_cpus=0, scheduling_strategy=there)(function)
+            try:
+                return await task.remote(*process)
+            except ray.exceptions.RayError:
+                return None
+
+        return await asyncio.gather(*(beside(*each) for each in self._processes))
 
     async def _all(self, calls: Iterable[Any]) -> list[Any]:
         """Raises the first error at once: the other ranks may be waiting for the failed one."""

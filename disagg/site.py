@@ -10,20 +10,24 @@ from importlib.metadata import version
 
 import ray
 from ray._private.state import available_resources_per_node
+from ray._private.utils import estimate_available_memory
 
 from disagg import machine
 from disagg.config import Config
 from disagg.placement import Need, Node, gpu_need, place
-from disagg.replica import Replica
+from disagg.replica import Replica, Terms
 from workers.protocol import Role
 from workers.settings import SetupError
 
 log = logging.getLogger(__name__)
 
+# The least that a rank takes before it can check its share of the memory.
+_PROCESS_BYTES = 384 << 20
+
 
 class Site:
     def __init__(self, config: Config) -> None:
-        self._local = config.ray_address is None
+        is_local = config.ray_address is None
         self._memory_bytes: dict[str, int] = {}  # a rank's share, by node
         self._replicas: list[Replica] = []
         gpus = ray.available_resources().get("GPU", 0)
@@ -41,22 +45,25 @@ class Site:
             workers = [
                 config.workers[r] for r, count in config.counts.items() for _ in range(count)
             ]
-            self._need, self._threads = gpu_need(workers, gpus), 1
-        elif self._local:
+            need, threads = gpu_need(workers, gpus), 1
+        elif is_local:
             # We divide the cores ourselves, so that there may be more ranks than cores.
-            self._need = Need(f"node:{ray.util.get_node_ip_address()}", 0.001)
-            self._threads = len(machine.physical_cores())
+            need = Need(f"node:{ray.util.get_node_ip_address()}", 0.001)
+            threads = len(machine.physical_cores())
         else:
-            self._need = Need("CPU", config.cpus_per_rank)
-            self._threads = math.ceil(config.cpus_per_rank)
-        self._pins = self._local and device == "cpu"
+            need = Need("CPU", config.cpus_per_rank)
+            threads = math.ceil(config.cpus_per_rank)
+        self._terms = Terms(need, threads, config.router.replace_after_s, is_local)
+        self._pins = is_local and device == "cpu"
 
     def launch(self, workers: Mapping[str, Role]) -> list[Replica]:
         """Start the processes of all these workers, or refuse them all."""
         settings = [self._settings[role] for role in workers.values()]
-        placed = place(settings, self._need, self._nodes())
+        if self._terms.is_local:
+            _check_memory(sum(each.ranks for each in settings))
+        placed = place(settings, self._terms.need, self._nodes())
         replicas = [
-            Replica(name, each, nodes, self._need, self._threads)
+            Replica(name, each, nodes, self._terms)
             for name, each, nodes in zip(workers, settings, placed, strict=True)
         ]
         self._replicas += replicas
@@ -86,6 +93,16 @@ class Site:
         resources, free = available_resources_per_node(), Counter[str]()
         for node in ray.nodes():
             if node["Alive"]:
-                amount = resources.get(node["NodeID"], {}).get(self._need.resource, 0)
+                amount = resources.get(node["NodeID"], {}).get(self._terms.need.resource, 0)
                 free[node["NodeManagerAddress"]] += amount
         return [Node(address, amount) for address, amount in sorted(free.items())]
+
+
+def _check_memory(ranks: int) -> None:
+    """Nothing else limits the ranks on a CPU, and too many would kill those that are serving."""
+    free_bytes = estimate_available_memory()
+    if ranks * _PROCESS_BYTES > free_bytes:
+        raise SetupError(
+            f"too little memory: {free_bytes / 2**30:.2f} GiB is free, which is room for at most "
+            f"{free_bytes // _PROCESS_BYTES} more ranks, not {ranks}. Start fewer workers."
+        )
