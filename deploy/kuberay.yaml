@@ -1,5 +1,5 @@
 # A RayCluster for the KubeRay operator, with `disagg serve` beside its head.
-# Build the image from deploy/Dockerfile, and make the secrets first:
+# Build the image from deploy/Dockerfile, put its name below, and make the secrets first:
 #   kubectl create secret generic disagg \
 #     --from-literal=RAY_AUTH_TOKEN=$(openssl rand -hex 32) --from-literal=DISAGG_API_KEY=...
 apiVersion: ray.io/v1
@@ -22,8 +22,11 @@ spec:
         containers:
           - name: ray-head
             image: disagg
-            env: [{name: RAY_AUTH_MODE, value: token}]
-            envFrom: [{secretRef: {name: disagg}}]
+            # Not envFrom, which the operator may not copy into the workers' init container.
+            env: &token
+              - {name: RAY_AUTH_MODE, value: token}
+              - name: RAY_AUTH_TOKEN
+                valueFrom: {secretKeyRef: {name: disagg, key: RAY_AUTH_TOKEN}}
             volumeMounts: [{name: ray-tmp, mountPath: /tmp/ray}]
             resources:
               limits: {cpu: "2", memory: 4Gi}
@@ -51,8 +54,7 @@ spec:
           containers:
             - name: ray-worker
               image: disagg
-              env: [{name: RAY_AUTH_MODE, value: token}]
-              envFrom: [{secretRef: {name: disagg}}]
+              env: *token
               resources:
                 limits: {cpu: "8", memory: 32Gi, nvidia.com/gpu: 1}
 ---

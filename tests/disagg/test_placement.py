@@ -1,7 +1,11 @@
+import json
 from collections import Counter
+from importlib.metadata import distribution
 from pathlib import Path
 
+import jsonschema
 import pytest
+import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -49,3 +53,9 @@ def test_only_workers_of_one_rank_share_a_gpu():
 def test_the_example_configs_load():
     paths = list((Path(__file__).parents[2] / "deploy/configs").iterdir())
     assert len({load(Flags(config=path)).model for path in paths}) == len(paths) > 0
+
+
+def test_the_cluster_file_follows_rays_schema():
+    schema = distribution("ray").locate_file("ray/autoscaler/ray-schema.json").read_text()
+    content = (Path(__file__).parents[2] / "deploy/ray-cluster.yaml").read_text()
+    jsonschema.validate(yaml.safe_load(content), json.loads(schema))
