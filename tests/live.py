@@ -1,21 +1,27 @@
 """Real servers, and clients of them."""
 
 import contextlib
+import functools
 import json
+import os
+import shutil
+import signal
 import time
 
 import httpx
 import openai
+import psutil
 
 import disagg
 from tests import checkpoints
 
 
 class Live:
-    def __init__(self, url, model):
-        self.url, self.model = url, str(model)
-        self.http = httpx.Client(base_url=url, timeout=120, trust_env=False)
-        self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
+    def __init__(self, url, model, pid=None, api_key=None):
+        self.url, self.model, self.pid = url, str(model), pid
+        headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        self.http = httpx.Client(base_url=url, headers=headers, timeout=250, trust_env=False)
+        self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key=api_key or "none", max_retries=0)
 
     def workers(self):
         return {worker["id"]: worker for worker in self.http.get("/cluster_info").json()["workers"]}
@@ -50,18 +56,63 @@ class Live:
         held = ("running", "waiting", "blocks_in_use", "slots_in_use", "transfers_in_flight")
         until(lambda: not any(w[key] for w in self.workers().values() for key in held))
 
+    def is_whole(self):
+        return all(worker["state"] == "ready" for worker in self.workers().values())
+
+    def replaces(self, worker):
+        """Wait until this entry of `workers` has a successor, and none of its ranks is left."""
+
+        def has_successor():
+            now = self.workers()[worker["id"]]
+            return now["state"] == "ready" and now["pids"] != worker["pids"]
+
+        until(has_successor, timeout_s=200)
+        until(lambda: not any(map(psutil.pid_exists, worker["pids"])))
+
+
+def samples(chunks):
+    """Each choice's tokens, by its index."""
+    tokens = {}
+    for chunk in chunks:
+        for choice in chunk["choices"]:
+            tokens.setdefault(choice["index"], []).extend(choice["token_ids"])
+    return tokens
+
+
+@contextlib.contextmanager
+def frozen(*pids):
+    for pid in pids:
+        os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        for pid in pids:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGCONT)
+
 
 def until(condition, timeout_s=60):
     """Wait for something that another process will bring about."""
     deadline = time.monotonic() + timeout_s
-    while not condition():
+    while not (result := condition()):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.02)
+    return result
+
+
+@functools.cache
+def roomy(family):
+    """A tiny checkpoint that takes sequences long enough to be interrupted."""
+    source = checkpoints.tiny(family)
+    folder = shutil.copytree(source, source.with_name(f"{source.name}-roomy"))
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 4096}))
+    return folder
 
 
 @contextlib.contextmanager
 def live(model, **options):
     with disagg.serve(model, port=0, **options) as server:
-        client = Live(server.url, model)
+        client = Live(server.url, model, server.pid, options.get("api_key"))
         with client.http, client.openai:
             yield client

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import secrets
+import signal
 import subprocess
 import sys
 import tempfile
@@ -46,7 +47,6 @@ def nodes():
         # The namespaces share a kernel, so UCX would otherwise find a way around the wire.
         patch.setenv("UCX_TLS", "tcp")
         patch.setenv("PYTHON", sys.executable)
-        patch.setenv("RAY_AUTH_MODE", "token")
         patch.setenv("RAY_AUTH_TOKEN", secrets.token_hex())
         patch.setenv("RAY_TMPDIR", stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp")))
         patch.setenv("PYTHONUNBUFFERED", "1")
@@ -80,6 +80,13 @@ def test_a_pair_spans_two_nodes_outlives_a_partition_and_leaves_the_cluster_as_i
         server.check(prompt(201))
         server.drains()
         assert server.total("bytes_received") > received
+
+        remote = server.workers()["generation-0"]
+        os.kill(remote["pids"][0], signal.SIGKILL)
+        server.replaces(remote)
+        server.check(prompt(202))
+        assert server.total("bytes_received") > 0
+        pids += server.workers()["generation-0"]["pids"]
     until(lambda: not any(map(psutil.pid_exists, pids)))
 
     # All four CPUs are free again, and no more.

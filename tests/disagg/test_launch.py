@@ -16,7 +16,7 @@ import pytest
 
 import disagg
 from tests.checkpoints import prompt, tiny
-from tests.live import Live, until
+from tests.live import Live, frozen, until
 from tests.namespaces import can_isolate
 
 SERVE = [sys.executable, "-m", "disagg", "serve"]
@@ -79,11 +79,12 @@ def test_ctrl_c_while_starting_leaves_no_process(stage):
         assert not descendants()
 
 
-def test_killing_the_router_orphans_no_worker():
+def test_killing_the_router_orphans_no_worker_not_even_a_frozen_one():
     with launched() as (process, descendants):
-        read_until(process, "Serving at")
-        process.kill()
-        until(lambda: not descendants())
+        server = Live(read_until(process, r"Serving at (\S+)\. ")[1], tiny("llama"))
+        with frozen(*server.workers()["context-0"]["pids"]):
+            process.kill()
+            until(lambda: not descendants())
 
 
 def test_what_cannot_start_gets_one_line(tmp_path):

@@ -1,0 +1,33 @@
+import contextlib
+
+import pytest
+import zmq
+
+from workers.sockets import Sockets
+
+REFUSED = (
+    zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+    | zmq.EVENT_HANDSHAKE_FAILED_AUTH
+    | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
+)
+
+
+@pytest.mark.parametrize("key", [None, zmq.curve_keypair()[0]], ids=["no key", "another key"])
+def test_only_a_sender_with_the_key_is_heard(key):
+    with (
+        contextlib.closing(Sockets("127.0.0.1")) as sockets,
+        zmq.Context() as context,
+        context.socket(zmq.PUSH) as stranger,
+        sockets.inbox.get_monitor_socket(REFUSED) as refusals,
+    ):
+        stranger.linger = 0
+        if key:
+            stranger.curve_serverkey = key
+            stranger.curve_publickey, stranger.curve_secretkey = zmq.curve_keypair()
+        stranger.connect(sockets.address.split()[0])
+        stranger.send(b"stranger")
+        assert refusals.poll(30_000)
+        sockets.send(sockets.address, b"friend")
+        assert sockets.inbox.recv() == b"friend"
+        assert not sockets.inbox.poll(0)
+        sockets.inbox.disable_monitor()
