@@ -28,6 +28,7 @@ from workers.settings import SetupError
 
 if TYPE_CHECKING:
     from disagg.supervisor import Supervisor
+    from router.traces import Traces
 
 log = logging.getLogger(__name__)
 
@@ -40,12 +41,16 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 def run(config: Config, ready: Callable[[str], None]) -> None:
     """Serve until a signal comes. `ready` is called with the URL. Needs the main thread."""
     _on_stop_signal(signal.default_int_handler)
-    with contextlib.suppress(KeyboardInterrupt), _bind(config.host, config.port) as listener:
+    with (
+        contextlib.suppress(KeyboardInterrupt),
+        _bind(config.host, config.port) as listener,
+        _traces(config) as traces,
+    ):
         folder = download.find(config.model)
         log.info("Joining Ray" if config.ray_address else "Starting Ray")
         with joined_ray(config.ray_address) if config.ray_address else local_ray():
             try:
-                uvloop.run(_serve(config, folder, listener, ready))
+                uvloop.run(_serve(config, folder, listener, traces, ready))
             finally:
                 _on_stop_signal(signal.SIG_IGN)  # Nothing may interrupt the cleaning up.
 
@@ -65,7 +70,11 @@ class _Http(uvicorn.Server):
 
 
 async def _serve(
-    config: Config, folder: Path, listener: socket.socket, ready: Callable[[str], None]
+    config: Config,
+    folder: Path,
+    listener: socket.socket,
+    traces: "Traces | None",
+    ready: Callable[[str], None],
 ) -> None:
     # Ray reads its environment when it is imported, and that has only now been set.
     import ray
@@ -78,7 +87,7 @@ async def _serve(
         intake = await _load(config, folder, cluster, supervisor)
         http = _Http(
             uvicorn.Config(
-                create_app(cluster, intake, supervisor.scale, config.api_key),
+                create_app(cluster, intake, supervisor.scale, config.api_key, traces),
                 lifespan="off",
                 ws="none",
                 log_level="warning",
@@ -129,6 +138,19 @@ def _bind(host: str, port: int) -> socket.socket:
         ) from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNREAD_MS)
     return listener
+
+
+def _traces(config: Config) -> contextlib.AbstractContextManager["Traces | None"]:
+    if not (endpoint := config.router.otlp_traces_endpoint):
+        return contextlib.nullcontext()
+    from router.traces import Traces
+
+    try:
+        return contextlib.closing(Traces(endpoint, config.model))
+    except ValueError as error:
+        raise SetupError(
+            f"otlp_traces_endpoint: {error}. Write it as grpc://HOST:4317 or http://HOST:4318."
+        ) from None
 
 
 def _tokenizer(folder: Path) -> Tokenizer:

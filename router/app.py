@@ -4,29 +4,36 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from importlib.metadata import version
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
 from fastapi import FastAPI, Request, Response
-from fastapi.responses import StreamingResponse
+from fastapi.responses import JSONResponse, StreamingResponse
 from pydantic import Field, StrictInt
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Scope
 
 from router import schema
 from router.answer import Answer
 from router.cluster import Cluster
-from router.door import Door, refusal
-from router.errors import ApiError
+from router.dashboard import Dashboard
+from router.door import Door
+from router.errors import ApiError, ClientLeft
 from router.intake import Intake, Order
+from router.monitor import Monitor
 from router.replies import Reply
+from router.timing import Arrival
 from workers.protocol import Role
+
+if TYPE_CHECKING:
+    from router.traces import Traces
 
 MAX_BODY_BYTES = 16 << 20
 
-_CLIENT_LEFT = 499
+_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 _Body = TypeVar("_Body", bound=schema.Body)
+_Generation = TypeVar("_Generation", bound=schema.Generation)
 _Taken = TypeVar("_Taken")
 
 
@@ -42,10 +49,10 @@ def create_app(
     intake: Intake,
     scale: Callable[[Mapping[Role, int]], Awaitable[None]],
     api_key: str | None,
+    traces: "Traces | None" = None,
 ) -> ASGIApp:
     app = FastAPI(openapi_url=None)
-    for kind in (ApiError, HTTPException, ClientDisconnect):
-        app.add_exception_handler(kind, _refuse)
+    monitor, dashboard = Monitor(cluster, intake.model_name, traces), Dashboard()
     card = {
         "id": intake.model_name,
         "object": "model",
@@ -55,33 +62,59 @@ def create_app(
     }
     watchers: set[asyncio.Task[None]] = set()
 
-    async def respond(request: Request, body: schema.Generation, orders: list[Order]) -> Response:
-        answer = Answer(cluster, intake.tokenizer, body, orders)
+    def refusal(scope: Scope, error: ApiError) -> Response:
+        monitor.metrics.errors.labels(error.status).inc()
+        # A browser cannot send a key until it has the page that asks for one.
+        is_page = error.status == 401 and (scope["method"], scope["path"]) == ("GET", "/")
+        response = dashboard.response(401) if is_page else JSONResponse(error.body(), error.status)
+        response.headers.update(_ERROR_HEADERS.get(error.status, {}) | _id_header(scope))
+        return response
+
+    async def refuse(request: Request, error: Exception) -> Response:
+        if isinstance(error, HTTPException):
+            error = ApiError(f"{error.detail}: {request.url.path[:200]}", status=error.status_code)
+        return refusal(request.scope, error if isinstance(error, ApiError) else ClientLeft())
+
+    for kind in (ApiError, HTTPException, ClientDisconnect):
+        app.add_exception_handler(kind, refuse)
+
+    async def respond(
+        request: Request, kind: type[_Generation], take: Callable[[_Generation], list[Order]]
+    ) -> Response:
+        trace = (request.headers.get(name, "") for name in ("traceparent", "tracestate"))
+        arrival = Arrival(time.monotonic(), time.time(), *trace)
+        body, orders = await _read(request, kind, take)
+        answer = Answer(cluster, monitor, intake.tokenizer, body, orders, arrival)
+        request.scope["answer_id"] = answer.id
         request.scope["ticket"].count(len(answer.choices))
-        watcher = asyncio.create_task(_abort_when_client_leaves(request, answer))
+        watcher = asyncio.create_task(_close_when_client_leaves(request, answer))
         watchers.add(watcher)
         watcher.add_done_callback(watchers.remove)
-        # Once a stream has begun, it is too late for an error's status.
-        await cluster.until_ready(unless=watcher)
+        try:
+            # Once a stream has begun, it is too late for an error's status.
+            await cluster.until_ready(unless=watcher)
+        except ApiError as error:
+            answer.close(error)
+            raise
         reply = Reply(answer, body, intake.model_name, intake.tokenizer)
+        headers = _id_header(request.scope)
         if body.stream:
-            headers = {"Cache-Control": "no-cache"}
+            headers["Cache-Control"] = "no-cache"
             return StreamingResponse(reply.events(), 200, headers, "text/event-stream")
-        return Response(await reply.whole(), media_type="application/json")
+        return Response(await reply.whole(), 200, headers, "application/json")
 
     @app.post("/v1/completions")
     async def completions(request: Request) -> Response:
-        return await respond(request, *await _read(request, schema.Completion, intake.completion))
+        return await respond(request, schema.Completion, intake.completion)
 
     @app.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
-        return await respond(request, *await _read(request, schema.Chat, intake.chat))
+        return await respond(request, schema.Chat, intake.chat)
 
     @app.post("/tokenize")
     async def tokenize(request: Request) -> Response:
         _, tokens = await _read(request, schema.Tokenize, intake.tokenize)
-        content = {"count": len(tokens), "max_model_len": intake.max_seq_len, "tokens": tokens}
-        return Response(msgspec.json.encode(content), media_type="application/json")
+        return _json({"count": len(tokens), "max_model_len": intake.max_seq_len, "tokens": tokens})
 
     @app.post("/detokenize")
     async def detokenize(request: Request) -> dict[str, Any]:
@@ -89,7 +122,7 @@ def create_app(
         return {"prompt": text}
 
     @app.put("/scale")
-    async def set_counts(request: Request) -> dict[str, Any]:
+    async def set_counts(request: Request) -> Response:
         _, counts = await _read(request, Counts, lambda body: body.model_dump(exclude_none=True))
         await scale({Role(role): count for role, count in counts.items()})
         return await cluster_info()
@@ -114,17 +147,31 @@ def create_app(
         return {"version": version("disagg")}
 
     @app.get("/cluster_info")
-    async def cluster_info() -> dict[str, Any]:
-        return {
-            "workers": [
-                {"id": member.id, "role": member.role, "state": member.state}
-                | {"pids": member.info.pids}
-                | msgspec.structs.asdict(member.status)
-                for member in cluster.roster.members.values()
-            ]
-        }
+    async def cluster_info() -> Response:
+        workers = [
+            {"id": member.id, "role": member.role, "state": member.state, "pids": member.info.pids}
+            | msgspec.structs.asdict(member.status)
+            for member in cluster.roster.members.values()
+        ]
+        return _json({"workers": workers})
 
-    return Door(app, api_key, cluster.roster.settings.max_open_choices)
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(monitor.metrics.render(), media_type=monitor.metrics.CONTENT_TYPE)
+
+    @app.get("/perf_metrics")
+    async def perf_metrics(request: Request) -> Response:
+        try:
+            since = float(request.query_params.get("since", 0))
+        except ValueError:
+            raise ApiError("since must be a Unix time, in seconds.", "since") from None
+        return _json(monitor.recent(since))
+
+    @app.get("/")
+    async def page() -> Response:
+        return dashboard.response()
+
+    return Door(app, api_key, cluster.roster.settings.max_open_choices, refusal)
 
 
 async def _read(
@@ -143,16 +190,16 @@ async def _read(
     return await asyncio.to_thread(parse_and_take)
 
 
-async def _abort_when_client_leaves(request: Request, answer: Answer) -> None:
+async def _close_when_client_leaves(request: Request, answer: Answer) -> None:
     # The server also says this once the response is complete, so the task always ends.
     while (await request.receive())["type"] != "http.disconnect":
         pass
-    answer.abort(ApiError("The client left.", status=_CLIENT_LEFT))
+    answer.close(ClientLeft())
 
 
-async def _refuse(request: Request, error: Exception) -> Response:
-    if isinstance(error, HTTPException):
-        error = ApiError(f"{error.detail}: {request.url.path[:200]}", status=error.status_code)
-    if not isinstance(error, ApiError):
-        error = ApiError("The client left.", status=_CLIENT_LEFT)
-    return refusal(error)
+def _json(content: object) -> Response:
+    return Response(msgspec.json.encode(content), media_type="application/json")
+
+
+def _id_header(scope: Scope) -> dict[str, str]:
+    return {"X-Request-Id": scope["answer_id"]} if "answer_id" in scope else {}

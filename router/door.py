@@ -1,20 +1,16 @@
 """Who gets in: only those with the key, and no more of them than we have room for."""
 
 import hmac
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from starlette.datastructures import Headers
-from starlette.responses import JSONResponse
+from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from router.errors import ApiError
 
 _OPEN_ROUTES = ("/health",)
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
-
-
-def refusal(error: ApiError) -> JSONResponse:
-    return JSONResponse(error.body(), error.status, _HEADERS.get(error.status))
 
 
 @dataclass
@@ -32,14 +28,21 @@ class Ticket:
 class Door:
     """ASGI middleware. It refuses before any of the body is read."""
 
-    def __init__(self, app: ASGIApp, api_key: str | None, max_open_choices: int) -> None:
+    def __init__(
+        self,
+        app: ASGIApp,
+        api_key: str | None,
+        max_open_choices: int,
+        refusal: Callable[[Scope, ApiError], Response],
+    ) -> None:
         self.open_choices = 0
         self._app, self._api_key, self._limit = app, api_key, max_open_choices
+        self._refusal = refusal
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         ticket = scope["ticket"] = Ticket(self)
         if error := self._objection(scope):
-            await refusal(error)(scope, receive, send)
+            await self._refusal(scope, error)(scope, receive, send)
             return
         try:
             ticket.count(scope["method"] == "POST")
@@ -50,7 +53,7 @@ class Door:
     def _objection(self, scope: Scope) -> ApiError | None:
         if self._api_key and scope["path"] not in _OPEN_ROUTES:
             scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
-            right = hmac.compare_digest(key.strip().encode(), self._api_key.encode())
+            right = hmac.compare_digest(key.encode("latin-1").strip(), self._api_key.encode())
             if not (right and scheme.lower() == "bearer"):
                 message = "This server needs its API key, as `Authorization: Bearer KEY`."
                 return ApiError(message, status=401, code="invalid_api_key")

@@ -16,3 +16,10 @@ class ApiError(Exception):
         return {
             "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
         }
+
+
+class ClientLeft(ApiError):
+    """No one reads this one."""
+
+    def __init__(self) -> None:
+        super().__init__("The client left.", status=499)

@@ -1,7 +1,6 @@
 """Turns a choice's text into OpenAI's message: its content, its tool calls and why it ended."""
 
 import uuid
-from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -16,8 +15,7 @@ from workers.protocol import Finish
 Json = dict[str, Any]
 
 
-@dataclass(frozen=True, slots=True)
-class Delta:
+class Delta(msgspec.Struct, frozen=True):
     message: Json
     finish_reason: str | None
 
@@ -33,8 +31,10 @@ class MessageWriter:
 
     def add(self, piece: Piece) -> Delta:
         reader, first = self._reader, not self._texts
-        said = reader.add(piece.text, piece.finish is not None) if reader else Said(piece.text)
         self._texts.append(piece.text)
+        if not (first or reader or piece.finish):
+            return Delta({"content": piece.text}, None)
+        said = reader.add(piece.text, piece.finish is not None) if reader else Said(piece.text)
         message: Json = {"role": "assistant"} if first else {}
         has_called = reader is not None and reader.calls > 0
         # Clients join the deltas, and a message of calls alone has null for its content.

@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-import uuid
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -18,6 +17,7 @@ Json = dict[str, Any]
 
 _LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 _MANY_SCORES = 64  # More than these are written on a thread, so that other streams go on.
+_encode = msgspec.json.Encoder().encode
 
 
 class Reply:
@@ -29,33 +29,52 @@ class Reply:
         self._chat = isinstance(body, schema.Chat)
         chat_object = "chat.completion.chunk" if body.stream else "chat.completion"
         self._head = {
-            "id": f"{'chatcmpl' if self._chat else 'cmpl'}-{uuid.uuid4().hex}",
+            "id": answer.id,
             "object": chat_object if self._chat else "text_completion",
             "created": int(time.time()),
             "model": model_name,
         }
 
     async def whole(self) -> bytes:
-        choices = [Piece(index) for index in range(len(self._answer.choices))]
-        async for piece in self._answer.pieces():
-            choices[piece.index].extend(piece)
-        written = [await self._write(choice) for choice in choices]
-        return msgspec.json.encode(self._head | {"choices": written, "usage": self._usage()})
+        answer = self._answer
+        choices = [Piece(index) for index in range(len(answer.choices))]
+        with answer:
+            while answer.unfinished:
+                await answer.more()
+                for piece in answer.take():
+                    choices[piece.index].extend(piece)
+            if sum(len(choice.scored) for choice in choices) > _MANY_SCORES:
+                written = [await asyncio.to_thread(self._encoded, choice) for choice in choices]
+            else:
+                written = [self._encoded(choice) for choice in choices]
+        return _encode(self._head | {"choices": written, "usage": self._usage()})
 
     async def events(self) -> AsyncIterator[bytes]:
-        options = self._body.stream_options
+        """An event for each token. Those that are ready together go out in one write."""
+        answer, options = self._answer, self._body.stream_options
+        chunk = self._head | ({"usage": None} if options.include_usage else {})
+        counts_each = options.include_usage and options.continuous_usage_stats
+        unsent: list[bytes] = []
         try:
-            async for piece in self._answer.pieces():
-                chunk: Json = {"choices": [await self._write(piece)]}
-                if options.include_usage:
-                    chunk["usage"] = self._usage() if options.continuous_usage_stats else None
-                yield _event(self._head | chunk)
+            with answer:
+                while answer.unfinished:
+                    if unsent:
+                        yield b"".join(unsent)
+                        unsent.clear()
+                    await answer.more()
+                    for piece in answer.take():
+                        if len(piece.scored) > _MANY_SCORES:
+                            chunk["choices"] = [await asyncio.to_thread(self._encoded, piece)]
+                        else:
+                            chunk["choices"] = [self._choice(piece)]
+                        if counts_each:
+                            chunk["usage"] = self._usage()
+                        unsent.append(_event(chunk))
             if options.include_usage:
-                yield _event(self._head | {"choices": [], "usage": self._usage()})
+                unsent.append(_event(self._head | {"choices": [], "usage": self._usage()}))
         except ApiError as error:
-            self._answer.abort(error)  # One choice may have failed while others run.
-            yield _event(error.body())
-        yield b"data: [DONE]\n\n"
+            unsent.append(_event(error.body()))
+        yield b"".join(unsent) + b"data: [DONE]\n\n"
 
     def _usage(self) -> Json:
         answer = self._answer
@@ -66,12 +85,8 @@ class Reply:
             "prompt_tokens_details": {"cached_tokens": answer.cached_tokens},
         }
 
-    async def _write(self, piece: Piece) -> Json | msgspec.Raw:
-        if len(piece.scored) <= _MANY_SCORES:
-            return self._choice(piece)
-        return await asyncio.to_thread(
-            lambda: msgspec.Raw(msgspec.json.encode(self._choice(piece)))
-        )
+    def _encoded(self, piece: Piece) -> msgspec.Raw:
+        return msgspec.Raw(_encode(self._choice(piece)))
 
     def _choice(self, piece: Piece) -> Json:
         if piece.index not in self._writers:
@@ -79,8 +94,11 @@ class Reply:
             form = self._tokenizer.template.call_format
             self._writers[piece.index] = MessageWriter(self._body, order, form)
         delta = self._writers[piece.index].add(piece)
-        choice: Json = {"index": piece.index, "logprobs": None}
-        choice["finish_reason"] = delta.finish_reason
+        choice: Json = {
+            "index": piece.index,
+            "logprobs": None,
+            "finish_reason": delta.finish_reason,
+        }
         if self._chat:
             choice["delta" if self._body.stream else "message"] = delta.message
         else:
@@ -130,4 +148,4 @@ def _finite(logprob: float) -> float:
 
 
 def _event(content: Json) -> bytes:
-    return b"data: " + msgspec.json.encode(content) + b"\n\n"
+    return b"data: %b\n\n" % _encode(content)

@@ -21,6 +21,9 @@ class Detokenizer:
         self._pending: list[int] = []
 
     def add(self, token: int) -> str:
+        if not self._pending and (text := self._tokenizer.fixed_text(token)):
+            self._context, self._context_text = [token], text
+            return text
         self._pending.append(token)
         text = self.rest()
         if not text or text.endswith("\ufffd"):
@@ -59,6 +62,8 @@ class StopStrings:
 
     def add(self, new: str, armed: bool) -> str:
         """Returns the text that is safe to send. A stop string counts only while `armed`."""
+        if not self._stops:
+            return new
         text = self.held + new
         matches = [
             (at + len(stop), at)

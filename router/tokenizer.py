@@ -37,6 +37,8 @@ class Tokenizer:
         self._fast.no_padding()
         self._added = self._fast.get_added_tokens_decoder()
         self._byte_level = "ByteLevel" in repr(self._fast.decoder)
+        self._is_context_free = repr(self._fast.decoder).startswith("ByteLevel(")
+        self._fixed_texts: dict[int, str] = {}
         self.eos: int | None = self._full.eos_token_id
         self.template = ChatTemplate(self._full)
         form = self.template.call_format
@@ -68,6 +70,13 @@ class Tokenizer:
         if len(tokens) > _MANY_TOKENS:
             return self._fast.decode_batch([tokens], skip_special_tokens=False)[0]
         return self._fast.decode(tokens, skip_special_tokens=False)
+
+    def fixed_text(self, token: int) -> str:
+        """The token's text if it reads the same wherever it stands, and otherwise nothing."""
+        if token not in self._fixed_texts:
+            text = self.decode([token], True) if self._is_context_free else ""
+            self._fixed_texts[token] = "" if "\ufffd" in text else text
+        return self._fixed_texts[token]
 
     def token_bytes(self, token: int) -> bytes:
         """What a token stands for, which may be only part of a character."""

@@ -1,0 +1,165 @@
+"""The router's own CPU time for each token that it relays, by streams and by workers.
+
+This process is the real router. One child stands in for the workers, with real sockets and no
+model, and another streams chat completions over HTTP. CPU time is counted for all the router's
+threads, and includes taking each request in, so the figures hold on a busy machine too.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import itertools
+import json
+import multiprocessing
+import socket
+import time
+from multiprocessing.connection import Connection
+
+import msgspec
+import uvicorn
+import uvloop
+import zmq
+
+from disagg import download
+from router.app import create_app
+from router.cluster import Cluster
+from router.intake import Intake
+from router.roster import Member
+from router.schema import Defaults
+from router.settings import RouterSettings
+from router.tokenizer import Tokenizer
+from transceiver.messages import Fingerprint
+from workers import protocol
+from workers.protocol import Finish, Peer, Ping, Report, Role, Status, Submit, Token, WorkerInfo
+from workers.sockets import Sockets
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CASES = [(50, 8), (500, 8), (500, 80), (50, 80)]  # streams, workers
+HOST = "127.0.0.1"
+LONGEST = 4096
+TOKENS = 256
+
+
+class StandIn:
+    """A worker that answers every request with the same text, one token a step."""
+
+    def __init__(self, name: str, text: list[int]) -> None:
+        self.sockets = Sockets(HOST)
+        self.peer = Peer(name, self.sockets.address, LONGEST)
+        self._text = text
+        self._positions: dict[str, int] = {}
+        self._pinged = False
+
+    def hear(self) -> None:
+        with contextlib.suppress(zmq.Again):
+            while data := self.sockets.inbox.recv(zmq.NOBLOCK):
+                match msgspec.msgpack.decode(data, type=protocol.ToWorker):
+                    case Submit(request):
+                        self._positions[request.id] = 0
+                    case Ping():
+                        self._pinged = True
+
+    def step(self, router: str) -> None:
+        tokens = [
+            Token(request, 0, at, self._text[at], Finish.LENGTH if at == TOKENS - 1 else None)
+            for request, at in self._positions.items()
+        ]
+        self._positions = {t.request: t.position + 1 for t in tokens if not t.finish}
+        if tokens or self._pinged:
+            report = Report(self.peer.incarnation, Status(len(tokens)), tokens, [], self._pinged)
+            self.sockets.send(router, protocol.encode(report))
+            self._pinged = False
+
+
+def stand_in(parent: Connection, router: str, count: int, text: list[int], step_s: float) -> None:
+    workers = [StandIn(f"generation-{number}", text) for number in range(count)]
+    poller, owners = zmq.Poller(), {worker.sockets.inbox: worker for worker in workers}
+    for inbox in owners:
+        poller.register(inbox, zmq.POLLIN)
+    parent.send([worker.peer for worker in workers])
+    for due_s in itertools.count(time.monotonic(), step_s):
+        time.sleep(max(0, due_s - time.monotonic()))
+        for inbox, _ in poller.poll(0):
+            owners[inbox].hear()
+        for worker in workers:
+            worker.step(router)
+
+
+def clients(parent: Connection, port: int, streams: int) -> None:
+    """Each time the parent sends a number, make that many requests, `streams` at a time."""
+    ask = {"messages": [{"role": "user", "content": "Tell me a story."}], "max_tokens": TOKENS}
+    body = json.dumps(ask | {"stream": True})
+    head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: {HOST}\r\nContent-Length: {len(body)}"
+
+    async def client(requests: list[int]) -> None:
+        reader, writer = await asyncio.open_connection(HOST, port, limit=1 << 20)
+        while requests:
+            requests.pop()
+            writer.write(f"{head}\r\n\r\n{body}".encode())
+            answer = await reader.readuntil(b"\r\n0\r\n\r\n")
+            assert answer.count(b'data: {"id"') == TOKENS, answer[-500:]
+        writer.close()
+
+    async def run(requests: list[int]) -> None:
+        await asyncio.gather(*(client(requests) for _ in range(streams)))
+
+    while True:
+        uvloop.run(run(list(range(parent.recv()))))
+        parent.send(None)
+
+
+async def measure(
+    tokenizer: Tokenizer, streams: int, workers: int, requests: int, rate: float
+) -> str:
+    text = tokenizer.encode(f"Naïve cafés, 日本語 😀. {__doc__}" * 4, False).tokens
+    intake = Intake(MODEL, tokenizer, Defaults(), 1 << 20, LONGEST, LONGEST - 1)
+    fingerprint = Fingerprint(protocol.VERSION, "", 0, "", "", ())
+    with contextlib.ExitStack() as stack:
+        cluster = stack.enter_context(contextlib.closing(Cluster(RouterSettings(), HOST)))
+        listener = stack.enter_context(socket.create_server((HOST, 0), backlog=2048))
+        fleet = _child(stack, stand_in, cluster.address, workers, text, streams / rate)
+        load = _child(stack, clients, listener.getsockname()[1], streams)
+        for peer in fleet.recv():
+            info = WorkerInfo(peer, fingerprint, ())
+            cluster.join(Member(peer.incarnation, Role.GENERATION, info))
+        app = create_app(cluster, intake, lambda counts: asyncio.sleep(0), None)
+        http = uvicorn.Server(uvicorn.Config(app, lifespan="off", log_level="warning"))
+        async with asyncio.TaskGroup() as tasks:
+            listening = tasks.create_task(cluster.listen())
+            serving = tasks.create_task(http.serve([listener]))
+            for count in (streams // 5, requests):  # The first round warms up.
+                cpu_s, wall_s = time.process_time(), time.monotonic()
+                load.send(count)
+                await asyncio.to_thread(load.recv)
+                cpu_s, wall_s = time.process_time() - cpu_s, time.monotonic() - wall_s
+            http.should_exit = True
+            await serving
+            listening.cancel()
+    tokens = requests * TOKENS
+    return (
+        f"{streams:3} streams, {workers:2} workers: {1e6 * cpu_s / tokens:5.1f} µs a token, "
+        f"{tokens / cpu_s:6,.0f} tokens a CPU second, {tokens / wall_s:6,.0f} a second relayed"
+    )
+
+
+def _child(stack: contextlib.ExitStack, job: object, *arguments: object) -> Connection:
+    ours, theirs = multiprocessing.Pipe()
+    child = multiprocessing.get_context("spawn").Process(target=job, args=(theirs, *arguments))
+    child.start()
+    theirs.close()
+    stack.callback(child.join)
+    stack.callback(child.kill)
+    return ours
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--case", type=int, nargs=2, action="append", metavar=("STREAMS", "WORKERS")
+    )
+    parser.add_argument("--requests", type=int, default=1000, help=f"of {TOKENS} tokens, a case")
+    parser.add_argument("--rate", type=float, default=22_000, help="tokens a second to offer")
+    options = parser.parse_args()
+    tokenizer = Tokenizer(download.find(MODEL))
+    for case in options.case or CASES:
+        print(uvloop.run(measure(tokenizer, *case, options.requests, options.rate)), flush=True)

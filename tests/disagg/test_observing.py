@@ -1,0 +1,180 @@
+"""Metrics, timings, traces and the dashboard, on one pair of workers behind an API key."""
+
+import json
+
+import httpx
+import pytest
+from playwright.sync_api import expect
+from prometheus_client.parser import text_string_to_metric_families
+
+import disagg
+from tests.browser import browser_page
+from tests.checkpoints import prompt, tiny
+from tests.collector import grpc_collector
+from tests.live import live, until
+from workers.settings import SetupError
+
+KEY = "sesame"
+STAGES = ("queue", "prefill", "transfer", "decode")
+LONG = {"max_tokens": 480, "ignore_eos": True, "n": 16}
+
+
+@pytest.fixture(scope="module")
+def collector():
+    with grpc_collector() as collector:
+        yield collector
+
+
+@pytest.fixture(scope="module")
+def server(collector):
+    config = {
+        "otlp_config": {"otlp_traces_endpoint": f"grpc://{collector.address}"},
+        "kv_cache_config": {"tokens_per_block": 8, "max_tokens": 1024},
+        "max_batch_size": 4,
+    }
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OTEL_BSP_SCHEDULE_DELAY", "50")
+        with live(tiny("llama"), config=config, split="always", api_key=KEY) as server:
+            server.http.headers["Authorization"] = f"Bearer {KEY}"
+            yield server
+
+
+def scrape(server):
+    """Each series by its name, followed by its labels' values."""
+    families = text_string_to_metric_families(server.http.get("/metrics").text)
+    return {" ".join([s.name, *s.labels.values()]): s.value for f in families for s in f.samples}
+
+
+def timings(server, answer_id, kind="requests"):
+    return [t for t in server.http.get("/perf_metrics").json()[kind] if t["id"] == answer_id]
+
+
+def test_metrics_count_what_the_answers_report(server):
+    before = scrape(server)
+    usages = [
+        server.complete(prompt(40), max_tokens=6, n=2, ignore_eos=True)["usage"] for _ in range(2)
+    ]
+    assert server.http.post("/v1/completions", json={"prompt": []}).status_code == 400
+    server.drains()
+    after = scrape(server)
+    rise = {name: value - before.get(name, 0) for name, value in after.items()}
+    cached = sum(usage["prompt_tokens_details"]["cached_tokens"] for usage in usages)
+    assert rise["disagg_cached_tokens_total"] == cached > 0
+    assert rise["disagg_prompt_tokens_total"] == 80
+    assert rise["disagg_completion_tokens_total"] == 24
+    assert rise["disagg_gap_seconds_count"] == rise["disagg_gap_seconds_bucket +Inf"] == 20
+    assert rise["disagg_first_token_seconds_count"] == rise["disagg_requests_total finished"] == 2
+    assert rise["disagg_stage_seconds_count transfer"] == 2
+    assert rise["disagg_http_errors_total 400"] == 1
+    sent = after["disagg_worker_sent_bytes_total context context-0"]
+    assert sent == server.total("bytes_received") > 0
+
+
+def test_a_request_is_split_into_stages_that_reading_does_not_consume(server):
+    since = server.http.get("/perf_metrics").json()["now"]
+    body = {"prompt": ["a secret", "another secret"], "max_tokens": 8, "ignore_eos": True}
+    response = server.http.post("/v1/completions", json=body)
+    assert response.headers["X-Request-Id"] == response.json()["id"]
+    found = timings(server, response.json()["id"])
+    assert [(t["index"], t["prompt_tokens"]) for t in found] == [(0, 8), (1, 14)]
+    for timing in found:
+        assert all(timing[f"{stage}_s"] > 0 for stage in STAGES)
+        assert timing["queue_s"] + timing["prefill_s"] == pytest.approx(timing["first_token_s"])
+        assert timing["transfer_s"] + timing["decode_s"] == pytest.approx(7 * timing["mean_gap_s"])
+        assert (timing["prefilled_by"], timing["decoded_by"]) == ("context-0", ["generation-0"])
+    assert server.http.get("/perf_metrics", params={"since": since}).json()["requests"] == found
+    assert server.http.get("/perf_metrics?since=noon").status_code == 400
+    assert not any("secret" in server.http.get(r).text for r in ("/metrics", "/perf_metrics"))
+
+
+def test_gateways_see_an_open_request_until_its_client_leaves(server):
+    gauges = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
+    gauges = [f"vllm:{name} {server.model}" for name in gauges]
+    body = LONG | {"prompt": [prompt(20, seed) for seed in range(16)], "stream": True}
+    with server.http.stream("POST", "/v1/completions", json=body) as response:
+        answer_id = response.headers["X-Request-Id"]
+        until(lambda: all(map(scrape(server).get, gauges)))
+        assert scrape(server)[gauges[-1]] <= 1
+        assert len(timings(server, answer_id, "open")) == 16
+    server.drains()
+    assert [timing["outcome"] for timing in timings(server, answer_id)] == ["cancelled"] * 16
+    assert [scrape(server)[name] for name in [*gauges, "disagg_open_requests"]] == [0] * 4
+
+
+def test_spans_join_the_callers_trace(server, collector):
+    trace, parent = "ab" * 16, "cd" * 8
+    body = {"prompt": "a secret", "max_tokens": 8, "ignore_eos": True}
+    headers = {"traceparent": f"00-{trace}-{parent}-01"}
+    answer = server.http.post("/v1/completions", json=body, headers=headers).json()
+
+    def spans():
+        return {span.name: span for span in collector.spans if span.trace_id.hex() == trace}
+
+    until(lambda: "llm_request" in spans())
+    request, stages = spans()["llm_request"], [spans()[stage] for stage in STAGES]
+    assert request.parent_span_id.hex() == parent
+    assert {span.parent_span_id for span in stages} == {request.span_id}
+    starts = [span.start_time_unix_nano for span in stages]
+    ends = [span.end_time_unix_nano for span in stages]
+    assert [request.start_time_unix_nano, *ends] == [*starts, request.end_time_unix_nano]
+    assert answer["id"] in str(request) and "secret" not in str(collector.spans)
+
+
+def test_a_bad_traces_endpoint_is_refused_at_once():
+    config = {"otlp_config": {"otlp_traces_endpoint": "localhost:4317"}}
+    with (
+        pytest.raises(SetupError, match=r"otlp_traces_endpoint.*grpc://HOST"),
+        disagg.serve(tiny("llama"), config=config, port=0),
+    ):
+        pass
+
+
+def test_without_the_key_there_is_only_an_empty_page(server):
+    with httpx.Client(base_url=server.url, trust_env=False) as stranger:
+        page = stranger.get("/")
+        assert (page.status_code, page.text) == (401, server.http.get("/").text)
+        assert "default-src 'none'" in page.headers["Content-Security-Policy"]
+        for route in ("/metrics", "/perf_metrics", "/cluster_info"):
+            assert stranger.get(route).json()["error"]["code"] == "invalid_api_key"
+        assert stranger.get("/health").status_code == 200
+
+
+def test_the_dashboard_takes_the_key_and_shows_text_as_text(server):
+    markup = '<img src="x" onerror="document.title=1"><b>bold</b>'
+    expect.set_options(timeout=60_000)
+    with browser_page() as page:
+        faults, urls = [], []
+        page.on("pageerror", faults.append)
+        page.on("console", lambda line: "401" in line.text or faults.append(line.text))
+        page.on("request", lambda request: urls.append(request.url))
+        page.goto(server.url)
+        page.fill("#key", "wrong")
+        page.press("#key", "Enter")
+        expect(page.locator("#lock")).to_contain_text("refused")
+        page.fill("#key", KEY)
+        page.press("#key", "Enter")
+        expect(page.locator(".worker b")).to_have_text(["context-0", "generation-0"])
+
+        def with_echo(route):
+            """A tiny model writes no markup of its own, so have the server repeat ours."""
+            extra = {"echo": True, "ignore_eos": True}
+            route.continue_(post_data=json.dumps(route.request.post_data_json | extra))
+
+        page.route("**/v1/completions", with_echo)
+        page.uncheck("#as-chat")
+        page.fill("#prompt", markup)
+        page.fill("#length", "8")
+        page.click("#send")
+        expect(page.locator("#verdict")).to_contain_text("prefill")
+        assert page.text_content("#answer").startswith(markup)
+        expect(page.locator("#answer *")).to_have_count(0)
+        expect(page.locator("tr.mine")).to_contain_text("context-0 → generation-0")
+        expect(page.locator("tr.mine")).to_contain_text(f"{len(markup)} / 8")
+        assert page.get_attribute("#firsts path", "d")
+        assert not faults
+
+        page.check("#as-chat")
+        page.fill("#length", "9999")
+        page.click("#send")
+        expect(page.locator("#answer")).to_contain_text("maximum context length")
+        assert all(url.startswith(server.url) and KEY not in url for url in urls)
