@@ -1,6 +1,5 @@
 """Merges the file, the environment and the flags into each package's own settings."""
 
-import logging
 import os
 import re
 from collections.abc import Mapping
@@ -13,8 +12,6 @@ from disagg.config_keys import File, Servers, WorkerKeys
 from router.settings import Pairing, RouterSettings
 from workers.protocol import Role
 from workers.settings import Graphs, SetupError, TransferMode, WorkerSettings
-
-log = logging.getLogger(__name__)
 
 API_KEY_VARIABLE = "DISAGG_API_KEY"
 CHOICES = {
@@ -70,8 +67,6 @@ def load(flags: Flags) -> Config:
     generation = _role_keys(file, file.generation_servers, flags.generation, flags)
     if not generation.num_instances:
         raise SetupError("there must be a generation worker. For no split, use --context 0.")
-    if "kv_cache_aware" in (context.router.type, generation.router.type):
-        log.warning("kv_cache_aware pairing is not built yet, so workers are paired by load")
     local_tokens = file.conditional_disagg_config.max_local_prefill_length
     return Config(
         os.fspath(model),
@@ -82,8 +77,8 @@ def load(flags: Flags) -> Config:
         flags.device or "auto",
         file.cpus_per_rank,
         RouterSettings(
-            _pairing(context),
-            _pairing(generation),
+            Pairing(context.router.type),
+            Pairing(generation.router.type),
             0 if flags.split == "always" else local_tokens,
             file.recovery_config.suspect_after_ms / 1000,
             file.recovery_config.replace_after_ms / 1000,
@@ -131,10 +126,6 @@ def _role_keys(file: File, role: Servers, count: int | None, flags: Flags) -> Se
     keys["dtype"] = flags.dtype or merged.dtype
     keys["num_instances"] = merged.num_instances if count is None else count
     return Servers.model_validate(keys)
-
-
-def _pairing(keys: Servers) -> Pairing:
-    return Pairing.ROUND_ROBIN if keys.router.type == "round_robin" else Pairing.LOAD_BALANCING
 
 
 def _worker(keys: Servers) -> WorkerSettings:

@@ -110,7 +110,7 @@ class CudaGraphs(Section):
 
 
 class Router(Section):
-    type: Literal["load_balancing", "round_robin", "kv_cache_aware"] = "load_balancing"
+    type: Literal["load_balancing", "round_robin", "kv_cache_aware"] = "kv_cache_aware"
 
 
 class WorkerKeys(Section):
@@ -136,7 +136,7 @@ class Servers(WorkerKeys):
 
 
 class Conditional(Section):
-    max_local_prefill_length: NonNegativeInt = 0
+    max_local_prefill_length: NonNegativeInt | None = None
 
 
 class Recovery(Section):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from router.errors import ApiError
+from router.policy import Plan, Policy
 from router.roster import Member, Roster
 from workers.protocol import PING_S, Cancel, Post, Report, Request, Role, Sampling, Submit, Token
 
@@ -47,9 +48,10 @@ class Job:
 class _Attempt:
     request: Request
     job: Job
-    writer: Member | None  # None while there is no worker to ask
-    reader: Member | None  # until it has read the prompt
     samples: set[int]
+    writer: Member | None = None  # None while there is no worker to ask
+    reader: Member | None = None  # until it has read the prompt; it may be the writer
+    unread_tokens: int = 0
 
 
 class Dispatcher:
@@ -59,6 +61,7 @@ class Dispatcher:
         self.roster = roster
         self.posts: list[Post] = []
         self.recoveries = 0  # attempts that were made again, after a failed transfer or worker
+        self._policy = Policy(roster)
         self._attempts: dict[str, _Attempt] = {}
         self._stranded: dict[_Attempt, float] = {}  # with how long each has lacked a writer
         self._numbers = itertools.count()
@@ -113,6 +116,7 @@ class Dispatcher:
 
     def tick(self) -> None:
         """Call this every `PING_S`."""
+        self._policy.tick()
         self.rescue()
         limit_s = self.roster.settings.wait_for_worker_s
         for attempt in list(self._stranded):
@@ -153,28 +157,39 @@ class Dispatcher:
         for group in alike.values():
             self.cancel(job, group)
             tokens = job.prompt + job.outputs[group[0]]
-            reader, writer = self.roster.pair(len(tokens) if split else 0, _total_tokens(job))
-            if holder and job.outputs[group[0]] and writer and writer.role is Role.GENERATION:
-                reader = holder
+            handed = holder if job.outputs[group[0]] else None
+            plan = self._policy.plan(tokens, _total_tokens(job), split, handed)
+            if plan and plan.clears_reader and plan.reader and plan.reader.streams:
+                self._hand_over(plan.reader)
             name, prompt_tokens = f"{job.label}/{next(self._numbers)}", len(job.prompt)
             request = Request(name, tokens, prompt_tokens, job.sampling, tuple(group))
-            self._start(_Attempt(request, job, writer, reader, set(group)))
+            attempt = self._attempts[name] = _Attempt(request, job, set(group))
+            job.attempts.update(dict.fromkeys(group, attempt))
+            if plan is None:
+                self._stranded[attempt] = 0.0
+            else:
+                self._start(attempt, plan)
 
-    def _start(self, attempt: _Attempt) -> None:
-        request, writer, reader = attempt.request, attempt.writer, attempt.reader
-        self._attempts[request.id] = attempt
-        attempt.job.attempts.update(dict.fromkeys(request.samples, attempt))
-        if writer is None:
-            self._stranded[attempt] = 0.0
-            return
+    def _hand_over(self, member: Member) -> None:
+        """Move the streams that a context worker is writing to generation workers."""
+        for attempt in [each for each in self._attempts.values() if each.writer is member]:
+            job = attempt.job
+            begun = [sample for sample in attempt.samples if job.outputs[sample]]
+            if self.roster.ready(Role.GENERATION, _total_tokens(job)):
+                self._attempt_each(job, begun, split=True, holder=member)
+
+    def _start(self, attempt: _Attempt, plan: Plan) -> None:
+        request, journey = attempt.request, attempt.job.journey
+        writer, reader = plan.writer, plan.reader
+        attempt.writer, attempt.reader = writer, reader or writer
+        attempt.unread_tokens = plan.unread_tokens
+        attempt.reader.unread_tokens += plan.unread_tokens
         writer.streams += len(request.samples)
-        journey = attempt.job.journey
+        writer.grants += reader is not None
         if writer.id not in journey.writers:
             journey.writers.append(writer.id)
         if len(request.tokens) == request.prompt_tokens:
             journey.reader = reader.id if reader else None
-        if reader is not None:
-            reader.unread_tokens += len(request.tokens)
         self.posts.append(Post(writer.peer, Submit(request, reader.peer if reader else None)))
 
     def _count_recovery(self, job: Job) -> None:
@@ -197,8 +212,9 @@ class Dispatcher:
         return attempt
 
     def _relieve_reader(self, attempt: _Attempt) -> None:
-        if attempt.reader is not None:
-            attempt.reader.unread_tokens -= len(attempt.request.tokens)
+        if attempt.reader and attempt.writer:
+            attempt.reader.unread_tokens -= attempt.unread_tokens
+            attempt.writer.grants -= attempt.reader is not attempt.writer
             attempt.reader = None
 
 

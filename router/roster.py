@@ -1,10 +1,10 @@
-"""The workers that the router knows, and which of them gets the next request."""
+"""The workers that the router knows, and what it knows of each."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from router.settings import Pairing, RouterSettings
+from router.settings import RouterSettings
 from workers.protocol import Peer, Role, Status, WorkerInfo
 
 
@@ -32,7 +32,10 @@ class Member:
     dead: bool = False  # given up, though its processes may not have exited yet
     quiet_s: float = 0.0
     streams: int = 0  # the samples that it is answering
-    unread_tokens: int = 0  # the prompts that it has yet to read for others
+    grants: int = 0  # the prompts that another worker has yet to read for it
+    unread_tokens: int = 0  # of the prompts that it has yet to read, for itself or others
+    cached: set[bytes] = field(default_factory=set)  # block keys
+    reserved_s: float = 0.0  # how much longer it is kept free for long prompts
     last_picked: int = 0
 
     @property
@@ -54,7 +57,6 @@ class Roster:
     def __init__(self, settings: RouterSettings) -> None:
         self.members: dict[str, Member] = {}  # by id
         self.settings = settings
-        self._picks = 0
 
     def check(self, newcomers: Sequence[Member]) -> None:
         """Refuse workers whose state would mean nothing to the others."""
@@ -80,28 +82,3 @@ class Roster:
     def max_seq_len(self, role: Role) -> int | None:
         limits = (m.peer.max_seq_len for m in self.members.values() if m.role is role)
         return min(limits, default=None)
-
-    def pair(self, known_tokens: int, total_tokens: int) -> tuple[Member | None, Member | None]:
-        """Who should read the known tokens, if anyone, and who should write the rest.
-
-        With one role gone, the other does both jobs.
-        """
-        writers = self.ready(Role.GENERATION, total_tokens) or self.ready(None, total_tokens)
-        writer = self._pick(writers, self.settings.generation_pairing, Role.GENERATION)
-        if writer is None or writer.role is Role.CONTEXT:
-            return None, writer
-        if known_tokens <= self.settings.max_local_prefill_tokens:
-            return None, writer
-        readers = self.ready(Role.CONTEXT, known_tokens + 1)
-        return self._pick(readers, self.settings.context_pairing, Role.CONTEXT), writer
-
-    def _pick(self, members: list[Member], pairing: Pairing, job: Role) -> Member | None:
-        def burden(member: Member) -> tuple[int, int]:
-            load = member.streams if job is Role.GENERATION else member.unread_tokens
-            return load if pairing is Pairing.LOAD_BALANCING else 0, member.last_picked
-
-        member = min(members, key=burden, default=None)
-        if member is not None:
-            self._picks += 1
-            member.last_picked = self._picks
-        return member

@@ -5,16 +5,18 @@ from enum import StrEnum
 
 
 class Pairing(StrEnum):
+    KV_CACHE_AWARE = "kv_cache_aware"
     LOAD_BALANCING = "load_balancing"
     ROUND_ROBIN = "round_robin"
 
 
 @dataclass(frozen=True)
 class RouterSettings:
-    context_pairing: Pairing = Pairing.LOAD_BALANCING
-    generation_pairing: Pairing = Pairing.LOAD_BALANCING
-    # A prompt of at most this many tokens is read where it will be answered.
-    max_local_prefill_tokens: int = 0
+    context_pairing: Pairing = Pairing.KV_CACHE_AWARE
+    generation_pairing: Pairing = Pairing.KV_CACHE_AWARE
+    # A prompt with at most this many uncached tokens is read where it will be answered.
+    # None decides for each request, from measured costs.
+    max_local_prefill_tokens: int | None = None
     # A worker that is silent for this long loses its requests, and then its life.
     suspect_after_s: float = 5.0
     replace_after_s: float = 20.0
@@ -22,3 +24,5 @@ class RouterSettings:
     wait_for_worker_s: float = 120.0
     max_open_choices: int = 1024
     otlp_traces_endpoint: str | None = None
+    # How long the mix of requests must have changed before a worker's role does.
+    change_role_after_s: float = 60.0

@@ -112,7 +112,7 @@ def roomy(family):
 
 @contextlib.contextmanager
 def live(model, **options):
-    with disagg.serve(model, port=0, **options) as server:
+    with disagg.serve(model, port=0, **{"split": "always"} | options) as server:
         client = Live(server.url, model, server.pid, options.get("api_key"))
         with client.http, client.openai:
             yield client

@@ -71,7 +71,7 @@ class Rig:
         self.held = []
         self.trace = []  # (role, command or event), in order
         self.skew_s = 0.0
-        self.dispatcher = Dispatcher(Roster(RouterSettings()))
+        self.dispatcher = Dispatcher(Roster(RouterSettings(max_local_prefill_tokens=0)))
         self.watch = Watch(self.dispatcher)
         self.engines, self.ranks = {}, {}
         self._events = queue.SimpleQueue()

@@ -1,5 +1,7 @@
 """The messages between the router and the workers, and from one worker to another."""
 
+import hashlib
+from array import array
 from enum import StrEnum
 
 import msgspec
@@ -9,6 +11,11 @@ from transceiver.messages import Fingerprint, Grant, Notice
 
 VERSION = 1
 PING_S = 0.5
+
+
+def block_key(before: bytes, tokens: list[int]) -> bytes:
+    """Names a block by its tokens and the key of the block before, so by its whole prefix."""
+    return hashlib.blake2b(before + array("I", tokens).tobytes(), digest_size=16).digest()
 
 
 class Role(StrEnum):
@@ -112,6 +119,9 @@ class Status(Struct, frozen=True):
     bytes_received: int = 0
     tokens_computed: int = 0
     preemptions: int = 0
+    # As measured lately. Zero until the worker has done such work.
+    decode_step_s: float = 0.0
+    prefill_token_s: float = 0.0
 
 
 class Report(Struct, frozen=True):
@@ -122,6 +132,7 @@ class Report(Struct, frozen=True):
     tokens: list[Token]
     retries: list[Retry]
     pong: bool = False  # every rank has answered a ping, and no step is stuck
+    cached: dict[bytes, bool] = {}  # the block keys that it has gained (true) or lost
 
 
 class Submit(Struct, frozen=True, tag=True):

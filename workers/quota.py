@@ -8,7 +8,7 @@ from workers.settings import SetupError, WorkerSettings
 
 # What a rank needs besides weights and pools. On a CPU, that is the interpreter, torch and a step's
 # activations. On a GPU, where a step's are measured, it is graphs and the buffers of UCX.
-_RUNTIME_BYTES = 512 << 20
+RUNTIME_BYTES = 512 << 20
 # A CPU's memory is shared with everything else on the machine, so by default we take little.
 _CACHE_SHARE = 1 / 32
 
@@ -50,7 +50,7 @@ class Budget:
         raise SetupError(
             f"too little {memory}: a process's share is {_gib(self.memory_bytes)}, and it needs "
             f"{_gib(self.weight_bytes)} for weights, {_gib(cache_bytes)} for cache and "
-            f"{_gib(_RUNTIME_BYTES)} to run. {advice}, or {other}."
+            f"{_gib(RUNTIME_BYTES)} to run. {advice}, or {other}."
         )
 
     @property
@@ -61,7 +61,7 @@ class Budget:
         return 0 if self._on_gpu else self.settings.host_cache_bytes // self.settings.ranks
 
     def _room(self) -> int:
-        free = self.memory_bytes - self.weight_bytes - self._host_bytes() - _RUNTIME_BYTES
+        free = self.memory_bytes - self.weight_bytes - self._host_bytes() - RUNTIME_BYTES
         return int(free * self.settings.gpu_memory_fraction) if self._on_gpu else free
 
     def _fit(self, arena_bytes: int, most: int) -> int:

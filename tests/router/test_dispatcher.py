@@ -14,7 +14,7 @@ def member(role, number, dtype="float32"):
 
 
 def cluster(count=2, **settings):
-    roster = Roster(RouterSettings(**settings))
+    roster = Roster(RouterSettings(**{"max_local_prefill_tokens": 0} | settings))
     for role in Role:
         for number in range(count):
             roster.members[f"{role}-{number}"] = member(role, number)

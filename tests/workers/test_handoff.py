@@ -150,8 +150,9 @@ def test_a_long_local_prompt_leaves_room_for_every_stream():
         streams = [rig.ask(prompt(3, seed), 100) for seed in range(3)]
         rig.run(lambda: all(stream.outputs[0] for stream in streams))
         long, before = rig.ask(prompt(400)), len(rig.seen("generation", Forward))
-        rig.run(lambda: long.outputs[0])
-        assert all(len(step.spans) >= 3 for step in rig.seen("generation", Forward)[before:])
+        rig.run(lambda: long.outputs[0] or any(len(s.outputs[0]) > 90 for s in streams))
+        widths = [len(step.spans) for step in rig.seen("generation", Forward)[before:]]
+        assert min(widths) >= 3 and max(widths) == 4
 
 
 @pytest.mark.parametrize(

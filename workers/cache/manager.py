@@ -41,6 +41,9 @@ class Cache:
         self.block_tokens = layout.block_tokens
         self._groups = layout.groups
         self._reuse = settings.block_reuse
+        # The group that best shows how much of a prompt is cached: full attention, if any.
+        kinds = [(group.recurrent, bool(group.window)) for group in layout.groups]
+        self._witness = kinds.index(min(kinds))
 
     def reserve(self, prefix: Prefix, reuse: bool = True) -> Lease | None:
         """Lease pages to compute a prompt in, after its longest cached part, or nothing at all.
@@ -127,6 +130,15 @@ class Cache:
         kind = [i for i, group in enumerate(self._groups) if group.recurrent == recurrent]
         pools = [store.pools[index] for store in self.stores for index in kind]
         return sum(map(len, pools)), sum(len(pool.holders) for pool in pools)
+
+    def news(self) -> dict[bytes, bool]:
+        """The keys that have come or gone since the last call, and whether each is cached now."""
+        keys: set[bytes] = set()
+        for store in self.stores:
+            keys |= store.pools[self._witness].changed | store.host[self._witness].changed
+            for pool in store.pools + store.host:
+                pool.changed.clear()
+        return {key: any(store.has(self._witness, key) for store in self.stores) for key in keys}
 
     def _best_first(self, prefix: Prefix) -> list[Store]:
         def burden(store: Store) -> int:

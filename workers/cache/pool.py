@@ -10,6 +10,7 @@ class Pool:
     def __init__(self, pages_per_extent: int, extents: Iterable[int]) -> None:
         self.pages_per_extent = pages_per_extent
         self.index: dict[bytes, int] = {}
+        self.changed: set[bytes] = set()  # keys that have entered or left the index
         self.holders: dict[int, int] = {}
         self.idle_extents: dict[int, None] = {}  # those with no held page, longest idle first
         self._keys: dict[int, bytes] = {}
@@ -60,6 +61,7 @@ class Pool:
         if key not in self.index:
             self.index[key] = page
             self._keys[page] = key
+            self.changed.add(key)
 
     def add_extent(self, extent: int) -> None:
         self._free.update(dict.fromkeys(reversed(self.pages(extent))))
@@ -91,4 +93,5 @@ class Pool:
         key = self._keys.pop(page, None)
         if key:
             del self.index[key]
+            self.changed.add(key)
         return key

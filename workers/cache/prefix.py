@@ -1,7 +1,6 @@
 """Names for prefixes. Two blocks have one key only if all the tokens up to their ends agree."""
 
-import hashlib
-from array import array
+from workers.protocol import block_key
 
 
 class Prefix:
@@ -16,10 +15,9 @@ class Prefix:
         """The key of a full block, and of a recurrent state taken at its end."""
         while len(self._keys) <= position:
             start = len(self._keys) * self._block_tokens
-            block = array("I", self.tokens[start : start + self._block_tokens])
+            block = self.tokens[start : start + self._block_tokens]
             assert len(block) == self._block_tokens
-            before = self._keys[-1] if self._keys else b""
-            self._keys.append(hashlib.blake2b(before + block.tobytes(), digest_size=16).digest())
+            self._keys.append(block_key(self._keys[-1] if self._keys else b"", block))
         return self._keys[position]
 
     def copy(self) -> "Prefix":

@@ -51,8 +51,11 @@ class Inbound:
         """Reserve pages for waiting prompts, in order, and ask their context workers to begin."""
         if not self.receiver.is_open:
             return []
-        while self._may_grant() and self._reserve(self._scheduler.waiting[0]):
-            self._scheduler.waiting.popleft()
+        waiting = self._scheduler.waiting
+        while (sequence := waiting.next_in(waiting.remote)) and self._may_grant():
+            if not self._reserve(sequence):
+                break
+            waiting.remote.popleft()
         posts = []
         for transfer, pages in list(self._unsent.items()):
             job = self._jobs[transfer]
@@ -84,15 +87,12 @@ class Inbound:
 
     def lose(self, peer: Peer) -> list[Retry]:
         """Return to the router whatever has yet to be asked of a peer that does not answer."""
-        unsent = [self._jobs[transfer].sequence for transfer in self._unsent]
         retries = []
         for sequence in self._scheduler.sequences():
-            if sequence.context == peer and sequence in unsent:
-                assert sequence.inbound is not None
-                self.call_off(sequence.inbound)
+            if sequence.context == peer and sequence.inbound in (None, *self._unsent):
                 retries.append(self._retry(sequence, "the context worker does not answer"))
-            elif sequence.context == peer:
-                sequence.context = None
+                if sequence.inbound is not None:
+                    self.call_off(sequence.inbound)
         return retries
 
     def settle(self, tokens: list[Token], retries: list[Retry]) -> list[Post]:
@@ -128,13 +128,13 @@ class Inbound:
 
     def _may_grant(self) -> bool:
         scheduler = self._scheduler
-        if not scheduler.waiting or scheduler.waiting[0].context is None or scheduler.starved:
-            return False
         unseated = max(0, len(scheduler.running) - scheduler.seats)
-        return len(self._jobs) + unseated < max(_MIN_GRANTS, scheduler.seats)
+        room = len(self._jobs) + unseated < max(_MIN_GRANTS, scheduler.seats)
+        return room and not scheduler.starved
 
     def _reserve(self, sequence: Sequence) -> bool:
         reservation = self._cache.reserve_to_receive(sequence.prefix)
+        sequence.refused = reservation is None
         if reservation is None:
             return False
         assert sequence.context is not None

@@ -66,6 +66,7 @@ class Engine:
         self._depth = settings.pipeline_parallel + settings.overlap
         # In a pipeline, a token is drawn on the last stage and needed on the first.
         self._runs_ahead = settings.pipeline_parallel == 1
+        self._on_cpu = settings.device == "cpu"
         self._in_flight: deque[Step] = deque()
         self._commands: list[Command] = []
         self._tokens: list[Token] = []
@@ -99,6 +100,8 @@ class Engine:
             bytes_received=self._receiver.received_bytes,
             tokens_computed=self._scheduler.tokens_computed,
             preemptions=self._scheduler.preemptions,
+            decode_step_s=self._scheduler.pace.decode_step_s,
+            prefill_token_s=self._scheduler.pace.prefill_token_s,
         )
 
     def _receive(self, event: Event, now: float) -> None:
@@ -138,7 +141,9 @@ class Engine:
     def _launch_steps(self, now: float) -> None:
         if self._receiver.landing and not self._overlaps_transfers:
             return
-        while len(self._in_flight) < self._depth:
+        # A queued step delays a stream that arrives, and on a CPU it hides little of our own work.
+        patient = self._on_cpu and self._runs_ahead and len(self._inbound)
+        while len(self._in_flight) < (1 if patient else self._depth):
             previous = self._in_flight[-1] if self._in_flight and self._runs_ahead else None
             step = self._scheduler.next_step(previous, now)
             self._commands += self.cache.copies.flush()
@@ -153,8 +158,10 @@ class Engine:
                 self._commands.append(self._scheduler.sample(step))
 
     def _settle_step(self, result: Sampled, now: float) -> None:
+        step = self._in_flight.popleft()
+        self._scheduler.pace.observe(step.prompt_tokens, now - self._step_began_s)
         self._step_began_s = now
-        for sequence, tokens in self._scheduler.settle(self._in_flight.popleft(), result, now):
+        for sequence, tokens in self._scheduler.settle(step, result, now):
             self._tokens += tokens
             if sequence.outbound is not None:
                 self._outbound.progress(sequence, tokens, now)
@@ -178,8 +185,9 @@ class Engine:
                     self._commands += self._inbound.call_off(sequence.inbound)
 
     def _report(self) -> None:
-        status = self.status()
-        if self._tokens or self._retries or self._pong or status != self._reported:
+        status, cached = self.status(), self.cache.news()
+        if self._tokens or self._retries or self._pong or cached or status != self._reported:
             me = self.info.peer.incarnation
-            self._commands.append(Report(me, status, self._tokens, self._retries, self._pong))
+            report = Report(me, status, self._tokens, self._retries, self._pong, cached)
+            self._commands.append(report)
             self._tokens, self._retries, self._pong, self._reported = [], [], False, status

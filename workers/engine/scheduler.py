@@ -1,12 +1,14 @@
 """Decides which tokens each step computes, and who gives up memory when there is too little."""
 
-from collections import deque
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from workers.cache.manager import Cache, Lease
+from workers.engine.pace import Pace
 from workers.engine.sequence import Sequence
 from workers.engine.steps import Forward, Sample, Sampled, Scoring, Span
+from workers.engine.waiting import Waiting
 from workers.protocol import Token
 from workers.settings import WorkerSettings
 
@@ -25,6 +27,7 @@ class Chunk:
 class Step:
     chunks: list[Chunk]
     forward: Forward
+    prompt_tokens: int  # all but the one that each sequence adds to any step
     sample: Sample | None = None
 
 
@@ -32,7 +35,8 @@ class Scheduler:
     """Older sequences come first, and may take memory from younger ones, so the oldest ends."""
 
     def __init__(self, cache: Cache, settings: WorkerSettings) -> None:
-        self.waiting: deque[Sequence] = deque()
+        self.waiting = Waiting()
+        self.pace = Pace(settings.max_num_tokens)
         # Those past the last seat have their state, and wait for a place in the batch.
         self.running: list[Sequence] = []
         self.starved = False
@@ -43,10 +47,12 @@ class Scheduler:
         self.seats = min(settings.max_batch_size * settings.lanes, settings.max_num_tokens)
         self._stages = settings.pipeline_parallel
         self._requests: dict[str, list[Sequence]] = {}
+        self._numbers = itertools.count(1)
 
     def add(self, sequence: Sequence) -> None:
         self._register(sequence)
-        self.waiting.append(sequence)
+        sequence.number = next(self._numbers)
+        self.waiting.line_of(sequence).append(sequence)
 
     def find(self, request: str) -> list[Sequence]:
         return self._requests.get(request, []).copy()
@@ -65,7 +71,7 @@ class Scheduler:
             if not self._requests[sequence.request.id]:
                 del self._requests[sequence.request.id]
         if sequence.lease is None:
-            self.waiting.remove(sequence)
+            self.waiting.line_of(sequence).remove(sequence)
             return
         if sequence.inbound is None:
             self.running.remove(sequence)
@@ -75,6 +81,7 @@ class Scheduler:
         """Fill a step. `previous` is the step in flight whose tokens this one can be fed."""
         drawing = {c.sequence: i for i, c in enumerate(previous.chunks)} if previous else {}
         chunks, spans, budget = [], [], self._max_num_tokens
+        bearable: int | None = None
         self.starved = False
         for sequence, behind in self._candidates(now):
             lease, start = sequence.lease, sequence.scheduled
@@ -83,6 +90,10 @@ class Scheduler:
             wanted = 1 if ahead else len(sequence.tokens) - start
             if wanted <= 0:
                 continue
+            if wanted > 1 and not self._is_stream(sequence):
+                bearable = self._bearable_tokens() if bearable is None else bearable
+                wanted = max(1, min(wanted, bearable))
+                bearable -= wanted
             # A token is set aside for each sequence behind, so a long prompt pauses no stream.
             stop = self._make_room(sequence, lease, start + min(wanted, budget - behind))
             if stop == start:
@@ -105,7 +116,8 @@ class Scheduler:
         if not chunks:
             return None
         fences = [chunk.lease.fence for chunk in chunks if self._cache.is_copying(chunk.lease)]
-        return Step(chunks, Forward(spans, max(fences, default=0)))
+        prompt_tokens = self._max_num_tokens - budget - len(chunks)
+        return Step(chunks, Forward(spans, max(fences, default=0)), prompt_tokens)
 
     def sample(self, step: Step) -> Sample:
         """What to draw from a step. No token that it was fed may be unknown."""
@@ -154,7 +166,7 @@ class Scheduler:
             self._register(child)
             child.lease = self._cache.fork(sequence.lease, prefix)
             if child.lease is None:
-                self.waiting.appendleft(child)
+                self.waiting.local.appendleft(child)
             else:
                 child.scheduled = child.lease.computed
                 self.running.insert(self.running.index(sequence) + 1, child)
@@ -164,6 +176,16 @@ class Scheduler:
     def _register(self, sequence: Sequence) -> None:
         if sequence.outbound is None:
             self._requests.setdefault(sequence.request.id, []).append(sequence)
+
+    def _is_stream(self, sequence: Sequence) -> bool:
+        """Whether a client is waiting between its tokens. One that moved here redoes a block."""
+        unread = len(sequence.tokens) - sequence.scheduled
+        return sequence.position > 0 and unread <= self._cache.block_tokens
+
+    def _bearable_tokens(self) -> int:
+        streams = sum(map(self._is_stream, self.running))
+        prompts = len(self.running) - streams + len(self.waiting.local)
+        return self.pace.bearable_tokens(prompts) if streams else self._max_num_tokens
 
     def _candidates(self, now: float) -> Iterator[tuple[Sequence, int]]:
         """Running sequences, then newly admitted ones, each with how many are seated behind it."""
@@ -183,15 +205,16 @@ class Scheduler:
         return min(len(self.running), self.seats)
 
     def _admit(self, now: float) -> bool:
-        if not self.waiting or self.waiting[0].context is not None:
+        sequence = self.waiting.next_in(self.waiting.local)
+        if sequence is None:
             return False
-        sequence = self.waiting[0]
         sequence.lease = self._cache.reserve(sequence.prefix, reuse=not sequence.scores_prompt)
+        sequence.refused = sequence.lease is None
         if sequence.lease is None:
             return False
         sequence.scheduled = sequence.cached_tokens = sequence.lease.computed
         sequence.prompt_scores, sequence.admitted_s = [], now
-        self.running.append(self.waiting.popleft())
+        self.running.append(self.waiting.local.popleft())
         return True
 
     def _make_room(self, sequence: Sequence, lease: Lease, stop: int) -> int:
@@ -208,6 +231,6 @@ class Scheduler:
             self._cache.release(victim.lease)
             victim.lease = None
             self.running.remove(victim)
-            self.waiting.appendleft(victim)
+            self.waiting.local.appendleft(victim)
             self.preemptions += 1
         return reached

@@ -18,6 +18,8 @@ class Sequence:
     context: Peer | None = None  # who is to read its prompt, if not we
     outbound: str | None = None  # the transfer that takes its state to another worker
     inbound: str | None = None  # the transfer that is bringing its state
+    number: int = 0  # in order of arrival
+    refused: bool = False  # it has asked for memory in vain
     lease: Lease | None = None
     scheduled: int = 0  # the tokens that are computed or in a step
     cached_tokens: int = 0

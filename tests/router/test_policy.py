@@ -1,0 +1,95 @@
+"""A step takes 10 ms here, and a prompt token 1 ms."""
+
+from msgspec.structs import replace
+
+from tests.router.test_dispatcher import cluster, report, submit
+from workers.protocol import PING_S, Cancel, Role, Status, Submit, Token, block_key
+
+
+def measured(count=1, **settings):
+    dispatcher = cluster(count, max_local_prefill_tokens=None, **settings)
+    for member in dispatcher.roster.members.values():
+        member.status = Status(decode_step_s=0.01, prefill_token_s=0.001)
+    return dispatcher, dispatcher.roster.members
+
+
+def route(post):
+    return post.message.context and post.message.context.address, post.peer.address
+
+
+def begin(dispatcher, length=5):
+    post, _ = submit(dispatcher, length)
+    report(dispatcher, Token(post.message.request.id, 0, 0, 7))
+    return route(post)
+
+
+def cache(member, blocks):
+    key = b""
+    for _ in range(blocks):
+        member.cached.add(key := block_key(key, [1] * 8))
+
+
+def test_a_short_prompt_is_read_where_it_decodes_and_a_long_one_is_split():
+    dispatcher, _ = measured()
+    assert begin(dispatcher, 5) == (None, "generation-0")
+    assert begin(dispatcher, 500) == ("context-0", "generation-0")
+
+
+def test_what_is_long_follows_the_measured_costs():
+    dispatcher, members = measured()
+    for member in members.values():
+        member.status = replace(member.status, prefill_token_s=0.00001)
+    begin(dispatcher)
+    assert begin(dispatcher, 500) == (None, "generation-0")
+
+
+def test_a_cached_prompt_is_not_split():
+    dispatcher, members = measured()
+    begin(dispatcher)
+    cache(members["generation-0"], 62)
+    assert begin(dispatcher, 500) == (None, "generation-0")
+
+
+def test_pairing_weighs_a_cached_prefix_against_load():
+    dispatcher = cluster()
+    cache(dispatcher.roster.members["context-1"], 50)
+    readers = [route(submit(dispatcher, 500)[0])[0] for _ in range(6)]
+    assert readers == ["context-1"] * 4 + ["context-0", "context-1"]
+
+
+def test_an_idle_context_worker_decodes_until_a_long_prompt_comes():
+    dispatcher, members = measured()
+    writers = [begin(dispatcher)[1] for _ in range(8)]
+    assert writers.count("context-0") == 4
+    dispatcher.posts.clear()
+    assert begin(dispatcher, 500) == ("context-0", "generation-0")
+    assert [type(post.message) for post in dispatcher.posts] == [Cancel, Submit] * 4 + [Submit]
+    assert {route(post) for post in dispatcher.posts[1::2]} == {("context-0", "generation-0")}
+    assert members["context-0"].streams == 0
+    assert begin(dispatcher)[1] == "generation-0"
+
+
+def test_roles_follow_a_lasting_shift_and_then_settle():
+    dispatcher, _ = measured(3, change_role_after_s=10)
+
+    def context_workers(seconds):
+        counts = []
+        for _ in range(int(seconds / PING_S)):
+            dispatcher.tick()
+            counts.append(len(dispatcher.roster.ready(Role.CONTEXT)))
+        return counts
+
+    for _ in range(100):
+        begin(dispatcher)
+    assert set(context_workers(9)) == {3}
+    counts = context_workers(200)
+    assert counts == sorted(counts, reverse=True) and counts[-1] == 1
+
+
+def test_a_backlog_of_prompts_turns_a_generation_worker():
+    dispatcher, _ = measured(2, change_role_after_s=10)
+    for _ in range(4):
+        submit(dispatcher, 900)
+    for _ in range(400):
+        dispatcher.tick()
+    assert len(dispatcher.roster.ready(Role.CONTEXT)) == 3

@@ -1,0 +1,39 @@
+"""What this worker's steps cost, and so how much of a prompt a step can bear beside its streams."""
+
+# How many decoding steps, and how many prompt tokens, an estimate remembers.
+_MEMORY_STEPS = 16
+_MEMORY_TOKENS = 1024
+# Each waiting prompt may add this much of a decoding step, and all of them together this much.
+_EACH_PROMPT = 0.5
+_ALL_PROMPTS = 2.0
+
+
+class Pace:
+    def __init__(self, max_num_tokens: int) -> None:
+        self.decode_step_s = 0.0
+        self.prefill_token_s = 0.0
+        self._max_num_tokens = max_num_tokens
+        self._steps = self._tokens = 0
+
+    def observe(self, prompt_tokens: int, took_s: float) -> None:
+        if not prompt_tokens:
+            self._steps = min(self._steps + 1, _MEMORY_STEPS)
+            self.decode_step_s = _blend(self.decode_step_s, took_s, 1 / self._steps)
+            return
+        self._tokens = min(self._tokens + prompt_tokens, max(prompt_tokens, _MEMORY_TOKENS))
+        # A few tokens can vanish in a step's noise, but none is free.
+        each_s = max(took_s - self.decode_step_s, took_s / 4) / prompt_tokens
+        self.prefill_token_s = _blend(self.prefill_token_s, each_s, prompt_tokens / self._tokens)
+
+    def bearable_tokens(self, prompts: int) -> int:
+        """How many tokens of so many waiting prompts may share a step with streams."""
+        least = max(1, self._max_num_tokens // 32)
+        if not (self.decode_step_s and self.prefill_token_s):
+            return 4 * least
+        share = min(prompts * _EACH_PROMPT, _ALL_PROMPTS)
+        return max(least, int(share * self.decode_step_s / self.prefill_token_s))
+
+
+def _blend(estimate: float, sample: float, weight: float) -> float:
+    """One step that was held up, as when the process was paused, moves the estimate little."""
+    return estimate + (min(sample, 3 * estimate) - estimate) * weight if estimate else sample
