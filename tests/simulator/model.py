@@ -1,0 +1,127 @@
+"""A model whose next token is a hash of all the state that it reads, so any stale cell shows.
+
+A cell of memory stands for a byte. A block has one for each token, layer and head.
+"""
+
+import functools
+
+from transceiver.layout import Group, Part
+from workers.protocol import Score
+
+HEADS = 2
+LAYERS = 4
+VOCABULARY = 24
+
+
+def group(layers, block_tokens, window=None, recurrent=False):
+    part = Part("state", HEADS, 5 if recurrent else block_tokens)
+    return Group(tuple(layers), (part,), window, recurrent)
+
+
+def cell(digest, token, position):
+    """What a token leaves in every group, given the digest of the state before it."""
+    return hash((digest, token, position)) & 0xFFFFFFFF
+
+
+def draw(digest, sampling, sample, position):
+    return hash((digest, sampling.seed, sample, position)) % VOCABULARY
+
+
+def score(digest):
+    """The whole digest rides along, so that two wrong states cannot agree by chance."""
+    return Score(digest, [])
+
+
+def _oldest(group, tokens):
+    return max(0, tokens + 1 - group.window) if group.window else 0
+
+
+def expected(groups, block_tokens, prompt, sampling, sample):
+    """The (token, digest) pairs of an answer, computed with no pages at all."""
+    weighted, last = [0], 0  # running sums of the cells, each times the number of its block
+
+    def digest():
+        end = len(weighted) - 1
+        return sum(
+            _weight(g) * (last if g.recurrent else weighted[end] - weighted[_oldest(g, end)])
+            for g in groups
+        )
+
+    def feed(token):
+        nonlocal last
+        position = len(weighted) - 1
+        last = cell(digest(), token, position)
+        weighted.append(weighted[-1] + last * (position // block_tokens + 1))
+
+    for token in prompt:
+        feed(token)
+    answer = []
+    while len(answer) < sampling.max_tokens:
+        answer.append((draw(digest(), sampling, sample, len(answer)), digest()))
+        if answer[-1][0] in sampling.stop_tokens:
+            break
+        feed(answer[-1][0])
+    return answer
+
+
+@functools.cache
+def _weight(group):
+    return sum(salt**2 for salt in range(1, len(group.layers) * HEADS + 1))
+
+
+class Paged:
+    """The same model, over the arenas of the ranks of one lane."""
+
+    def __init__(self, ranks):
+        layout = ranks[0].layout
+        self._groups, self._block_tokens = layout.groups, layout.block_tokens
+        # For each group, where each layer's head lies, and a salt that tells them apart.
+        self._heads = [[] for _ in layout.groups]
+        for rank in ranks:
+            for index, group in enumerate(layout.groups):
+                heads = rank.layout.shard.heads(HEADS)
+                for layer in rank.layout.shard.layers(group):
+                    start = rank.layout.within_page(index, layer, 0)
+                    self._heads[index] += [
+                        (
+                            rank,
+                            start + (head - heads.start) * group.parts[0].head_bytes,
+                            group.layers.index(layer) * HEADS + head + 1,
+                        )
+                        for head in heads
+                    ]
+
+    def run(self, start, tokens, tables):
+        """Returns the digest after the last token."""
+        size = self._block_tokens
+        totals = [self._read(g, tables[g], start) for g in range(len(tables))]
+        for position, token in enumerate(tokens, start):
+            new = cell(sum(totals), token, position)
+            for index, group in enumerate(self._groups):
+                block, within = (0, 0) if group.recurrent else divmod(position, size)
+                page = tables[index][block]
+                for rank, offset, salt in self._heads[index]:
+                    at = rank.offset(index, page) + offset + within
+                    assert at < len(rank.arena), "a page outside the arena"
+                    rank.arena[at] = new * salt
+                if group.recurrent:
+                    totals[index] = 0
+                totals[index] += new * (block + 1) * _weight(group)
+                if group.window and position + 1 >= group.window:
+                    gone = position + 1 - group.window
+                    totals[index] -= self._sum(index, tables[index], gone, gone + 1)
+        return sum(totals)
+
+    def _read(self, index, table, tokens):
+        group = self._groups[index]
+        stop = min(tokens, 1) if group.recurrent else tokens
+        return self._sum(index, table, _oldest(group, tokens), stop)
+
+    def _sum(self, index, table, start, stop):
+        size, total = self._block_tokens, 0
+        for block in range(start // size, -(-stop // size)):
+            first, end = max(start - block * size, 0), min(stop - block * size, size)
+            for rank, offset, salt in self._heads[index]:
+                at = rank.offset(index, table[block]) + offset
+                total += sum(rank.arena[at + first : at + end]) * salt * (block + 1)
+        return total

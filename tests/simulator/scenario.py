@@ -1,0 +1,102 @@
+"""All that a seed decides before the clock starts."""
+
+from dataclasses import dataclass
+
+from router.settings import Pairing, RouterSettings
+from tests.simulator import model
+from workers.protocol import Role, Sampling
+from workers.settings import TransferMode, WorkerSettings
+
+FAULTS = ("kill", "freeze", "cut off", "partition", "drain", "add")
+
+
+@dataclass(frozen=True)
+class Spec:
+    settings: WorkerSettings
+    quota_tokens: int
+    step_s: float
+    token_s: float
+
+
+@dataclass(frozen=True)
+class Ask:
+    at_s: float
+    prompt: list
+    sampling: Sampling
+    n: int
+    leaves_after_s: float | None
+    returns: bool  # as a slow client does, once it has caught up
+
+
+class Scenario:
+    def __init__(self, rng):
+        self._rng = rng
+        self.block_tokens = rng.choice([1, 2, 4, 4, 8])
+        self.groups = self._groups()
+        self.longest = rng.choice([16, 32, 48])
+        self.latency_s = rng.choice([0.0005, 0.005, 0.03])
+        self.write_errors = rng.choice([0, 0, 0, 0.1])
+        self.counts = {Role.CONTEXT: rng.choice([0, 1, 1, 1, 1, 2, 2])}
+        self.counts[Role.GENERATION] = rng.choice([1, 1, 2])
+        self.specs = {role: self._spec() for role in Role}
+        self.router = RouterSettings(
+            rng.choice(list(Pairing)),
+            rng.choice(list(Pairing)),
+            rng.choice([None, None, 0, 0, 0, 6]),
+            suspect_after_s=rng.choice([1, 1.5, 4]),
+            replace_after_s=rng.choice([2, 5]),
+            wait_for_worker_s=rng.choice([1, 30, 30]),
+            change_role_after_s=rng.choice([0.5, 60]),
+        )
+        self.busy_s = rng.choice([0.05, 0.5, 2])
+        faults = range(rng.choice([0, 1, 1, 2, 3, 5]))
+        self.faults = [(rng.random() * (self.busy_s + 0.3), rng.choice(FAULTS)) for _ in faults]
+
+    def asks(self, longest):
+        """Prompts share stems, so that they find each other's blocks."""
+        rng = self._rng
+        stems = [rng.choices(range(model.VOCABULARY), k=longest) for _ in range(2)]
+        for _ in range(rng.choice([2, 4, 6, 8, 12])):
+            length = rng.randrange(1, longest)
+            shared = rng.choice([0, length, rng.randrange(length)])
+            prompt = rng.choice(stems)[:shared] + rng.choices(range(3), k=length - shared)
+            max_tokens = rng.randint(1, min(longest - length, 12))
+            stops = frozenset(range(rng.choice([0, 0, 3])))
+            sampling = Sampling(max_tokens, rng.randrange(99), stop_tokens=stops)
+            leaves_after_s = rng.random() ** 3 if rng.random() < 0.25 else None
+            n, returns = rng.choice([1, 1, 1, 1, 2, 3]), rng.random() < 0.3
+            yield Ask(rng.random() * self.busy_s, prompt, sampling, n, leaves_after_s, returns)
+
+    def _groups(self):
+        rng, size = self._rng, self.block_tokens
+        full, window, mamba = {}, {"window": rng.randint(2, 12)}, {"recurrent": True}
+        kinds = rng.choice([[full], [window], [full, window], [full, mamba], [mamba, full, window]])
+        layers = rng.sample(range(model.LAYERS), rng.randint(len(kinds), 3))
+        return tuple(
+            model.group(sorted(layers[index :: len(kinds)]), size, **kind)
+            for index, kind in enumerate(kinds)
+        )
+
+    def _spec(self):
+        rng = self._rng
+        tensor, pipeline = rng.choice([(1, 1)] * 5 + [(2, 1), (2, 1), (1, 2), (1, 2), (2, 2)])
+        quota_tokens = rng.choice([16, 32, 48, 96])
+        settings = WorkerSettings(
+            device=rng.choice(["cpu", "cuda"]),
+            gpu_memory_fraction=0.5,
+            max_batch_size=rng.choice([1, 2, 4, 8]),
+            max_num_tokens=rng.choice([4, 9, 16, 64]),
+            overlap=rng.random() < 0.7,
+            cache_tokens=rng.choice([None, quota_tokens]),
+            tokens_per_block=self.block_tokens,
+            block_reuse=rng.random() < 0.8,
+            host_cache_bytes=rng.choice([0, 0, 100, 600]),
+            rebalance=rng.random() < 0.5,
+            transfer_mode=rng.choice([TransferMode.ASYNC] * 2 + [TransferMode.SYNC]),
+            transfer_timeout_s=rng.choice([0.3, 1, 60]),
+            tensor_parallel=tensor,
+            pipeline_parallel=pipeline,
+            attention_dp=tensor > 1 and rng.random() < 0.5,
+        )
+        step_s = rng.choice([0.002, 0.01, 0.03])
+        return Spec(settings, quota_tokens, step_s, step_s / rng.choice([0.5, 2, 8]))

@@ -1,0 +1,218 @@
+"""A worker's processes: the real engine, over a device that runs late and writes that land late."""
+
+from collections import deque
+
+from tests.simulator import model
+from transceiver.layout import Layout
+from transceiver.messages import Fingerprint, Opened, Port, Reopen, Write, Written
+from transceiver.plan import plan
+from workers.cache.copies import Copied, Copy, Route
+from workers.cache.sizing import size_pools
+from workers.engine.loop import Engine
+from workers.engine.steps import Forward, Sample, Sampled
+from workers.parallel.place import Place
+from workers.parallel.tally import Pong
+from workers.protocol import Peer, Ping, Post, Report, WorkerInfo
+from workers.quota import RUNTIME_BYTES, Budget
+
+_JUNK = 7
+
+
+class Rank:
+    def __init__(self, place, layout, sizes):
+        self.lane, self.layout, self.sizes = place.lane, layout, sizes
+        self.arena = [_JUNK] * (sizes.arena_extents * layout.extent_bytes)
+        self.host = [_JUNK] * (sum(sizes.host_extents) * layout.extent_bytes)
+        self.port = None
+        self.writes = {}  # by number: the write, and how many of its parts are under way
+
+    def offset(self, group, page):
+        extent, place = divmod(page, self.layout.pages_per_extent[group])
+        return extent * self.layout.extent_bytes + place * self.layout.page_bytes[group]
+
+    def page(self, group, page):
+        start = self.offset(group, page)
+        return slice(start, start + self.layout.page_bytes[group])
+
+
+def agree(budgets):
+    """Each rank's quota."""
+    least = [min(each) for each in zip(*(budget.propose() for budget in budgets), strict=True)]
+    return [budget.accept(least) for budget in budgets]
+
+
+def _ranks(scenario, spec):
+    settings = spec.settings
+    places = [Place(rank, settings, model.LAYERS) for rank in range(settings.ranks)]
+    layouts = [Layout(scenario.groups, settings.tokens_per_block, place.shard) for place in places]
+    # Room for twice the quota in the fullest rank, since by default a cache takes half.
+    needed = size_pools(layouts[0], settings, spec.quota_tokens, scenario.longest).arena_extents
+    room = 2 * needed * max(layout.extent_bytes for layout in layouts)
+    memory = RUNTIME_BYTES + room + settings.host_cache_bytes // settings.ranks
+    quotas = agree([Budget(layout, settings, scenario.longest, memory, 0) for layout in layouts])
+    return [
+        Rank(place, layout, size_pools(layout, settings, quota, scenario.longest))
+        for place, layout, quota in zip(places, layouts, quotas, strict=True)
+    ]
+
+
+class Worker:
+    def __init__(self, world, name, spec):
+        self.name, self.alive, self.thaws_s = name, True, 0.0
+        self._world, self._clock, self._rng, self._spec = world, world.clock, world.rng, spec
+        self.ranks = ranks = _ranks(world.scenario, spec)
+        lanes = range(spec.settings.lanes)
+        self._models = [model.Paged([r for r in ranks if r.lane == lane]) for lane in lanes]
+        layout, sizes = ranks[0].layout, ranks[0].sizes
+        fingerprint = Fingerprint(1, "", layout.block_tokens, "", "", layout.groups)
+        self.info = WorkerInfo(Peer(name, name, sizes.max_seq_len), fingerprint, ())
+        self.engine = Engine(self.info, layout, sizes, spec.settings)
+        self._events, self._paused = [], deque()
+        self._steps, self._copies = deque(), deque()
+        self._stepping = self._copying = False
+        self._launched = self._computed = self._copied = 0
+        self._digests, self._drawn = deque(), {}
+        for rank in ranks:
+            self._open(rank)
+
+    def freeze(self, seconds):
+        self.thaws_s = max(self.thaws_s, self._clock.now + seconds)
+        self._clock.at(self.thaws_s, self._thaw)
+
+    def hear(self, event):
+        if not self._events:
+            self._later(self._rng.random() * 1e-4, self._turn)
+        self._events.append(event)
+
+    def _later(self, delay_s, action, *arguments):
+        self._clock.after(delay_s, self._act, action, arguments)
+
+    def _act(self, action, arguments):
+        """Nothing happens in a process that is dead, or while it is frozen."""
+        if self.alive and (self._paused or self._clock.now < self.thaws_s):
+            self._paused.append((action, arguments))
+        elif self.alive:
+            action(*arguments)
+
+    def _thaw(self):
+        while self.alive and self._paused and self._clock.now >= self.thaws_s:
+            action, arguments = self._paused.popleft()
+            action(*arguments)
+
+    def _turn(self):
+        events, self._events = self._events, []
+        for command in self.engine.turn(events, self._clock.now):
+            match command:
+                case Report():
+                    self._world.report(self, command)
+                case Post():
+                    self._world.post(self.name, command)
+                case Forward() | Sample():
+                    self._launched += isinstance(command, Forward)
+                    self._steps.append(command)
+                case Copy():
+                    self._copies.append((command, self._launched))
+                case Ping():
+                    self._events_of_all(Pong(command.number))
+                case Write():
+                    for rank in self.ranks:
+                        self._post(rank, command)
+                case Reopen():
+                    for rank in self.ranks:
+                        self._later(self._rng.random() * 0.4, self._open, rank)
+        self._drive()
+
+    def _events_of_all(self, event):
+        for _ in self.ranks:
+            self.hear(event)
+
+    def _drive(self):
+        """Steps run in order, and so do copies. Only their fences order the two."""
+        if self._steps and not self._stepping:
+            step = self._steps[0]
+            if isinstance(step, Sample):
+                self._stepping = True
+                self._later(0, self._sample)
+            elif step.fence <= self._copied:
+                self._stepping, spec = True, self._spec
+                tokens = sum(len(span.tokens) for span in step.spans)
+                late = 12 if self._rng.random() < 0.05 else 0.5 + self._rng.random()
+                self._later(late * (spec.step_s + tokens * spec.token_s), self._forward)
+        if self._copies and not self._copying and self._copies[0][1] <= self._computed:
+            self._copying = True
+            self._later(self._rng.random() * 3 * self._spec.step_s, self._copy)
+
+    def _forward(self):
+        digests = []
+        for span in self._steps.popleft().spans:
+            carried = span.carried_from is not None
+            tokens = [self._drawn[span.carried_from]] if carried else span.tokens
+            digests.append(self._models[span.lane].run(span.start, tokens, span.tables))
+        self._digests.append(digests)
+        self._computed += 1
+        self._stepping = False
+        self._drive()
+
+    def _sample(self):
+        draws, digests = self._steps.popleft().draws, self._digests.popleft()
+        tokens = [model.draw(digests[d.span], d.sampling, d.sample, d.position) for d in draws]
+        self._drawn = {draw.span: token for draw, token in zip(draws, tokens, strict=True)}
+        self.hear(Sampled(tokens, [model.score(digests[draw.span]) for draw in draws], []))
+        self._stepping = False
+        self._drive()
+
+    def _copy(self):
+        batch, _ = self._copies.popleft()
+        for rank in self.ranks:
+            for copy in (copy for copy in batch.pages if copy.lane == rank.lane):
+                source = rank.host if copy.route is Route.FROM_HOST else rank.arena
+                target = rank.host if copy.route is Route.TO_HOST else rank.arena
+                cells = source[rank.page(copy.group, copy.source)]
+                target[rank.page(copy.group, copy.target)] = cells
+        self._copied, self._copying = batch.number, False
+        self._events_of_all(Copied(batch.number))
+        self._drive()
+
+    def _open(self, rank):
+        """A new agent ends our writes with an error, though they may land yet, and takes none."""
+        for write, _ in rank.writes.values():
+            self.hear(Written(write.number, write.transfer, 0, "the agent was closed"))
+        rank.writes.clear()
+        rank.port = self._world.register(self, rank)
+        self.hear(Opened(rank.lane, Port(rank.port, b"", 0, rank.layout)))
+
+    def _post(self, rank, write):
+        ports = write.endpoint if write.lane == rank.lane else ()
+        rank.writes[write.number] = write, len(ports) + 1
+        for port in ports:
+            self._later(self._world.network.delay_s(), self._read, rank, write, port)
+        self._end(rank, write, "")
+
+    def _read(self, rank, write, port):
+        if write.number not in rank.writes:
+            return
+        pieces = plan(rank.layout, port.layout, write.group, write.sources, write.targets).tolist()
+        cells = [(to, rank.arena[start : start + size]) for start, to, size in pieces]
+        network, (peer, target) = self._world.network, self._world.ports[port.name]
+        lands_s = network.healed_s(self.name, peer.name) + network.delay_s()
+        if self._rng.random() < self._world.scenario.write_errors:
+            self._later(0, self._end, rank, write, "the connection was reset")
+            lands_s += 3 * self._rng.random()
+
+        def land():
+            taken = peer.alive and target.port == port.name
+            for to, piece in cells if taken else ():
+                assert to + len(piece) <= len(target.arena)
+                target.arena[to : to + len(piece)] = piece
+            self._later(network.delay_s(), self._end, rank, write, "" if taken else "no such peer")
+
+        self._clock.at(lands_s, land)
+
+    def _end(self, rank, write, error):
+        """The first error speaks for the whole write, once the rest no longer reads our pages."""
+        if write.number in rank.writes:
+            parts = 0 if error else rank.writes[write.number][1] - 1
+            rank.writes[write.number] = write, parts
+            if not parts:
+                del rank.writes[write.number]
+                self.hear(Written(write.number, write.transfer, not error, error))
