@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from disagg.config_keys import MEANINGLESS, STAND_INS, File, Section
+from disagg.config_keys import IDLE_VALUES, MEANINGLESS, STAND_INS, File, Section
 from workers.settings import SetupError
 
 log = logging.getLogger(__name__)
@@ -78,7 +78,7 @@ def _known(
                 value = stand_in
             if value is not None or key == "cuda_graph_config":
                 known[key] = value
-        elif key in MEANINGLESS:
+        elif key in MEANINGLESS or value in IDLE_VALUES.get(key, ()):
             ignored.append(f"{at}{key}")
         else:
             # Of several keys with one name, suggest the one closest to this section.

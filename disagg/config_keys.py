@@ -16,11 +16,14 @@ from pydantic import (
 # TensorRT-LLM's keys that cannot change an answer, and have nothing to tune here.
 MEANINGLESS = frozenset(
     {
+        "allow_request_chat_template",
         "allreduce_strategy",
         "attention_dp_config",
+        "attention_dp_events_gather_period_ms",
         "attn_backend",
         "backend",
         "build_config",
+        "copy_on_partial_reuse",
         "disable_flashinfer_sampling",
         "enable_autotuner",
         "enable_cache_transceiver",
@@ -35,14 +38,18 @@ MEANINGLESS = frozenset(
         "gpus_per_node",
         "guided_decoding_backend",
         "kv_transfer_sender_future_timeout_ms",
+        "max_beam_width",
+        "max_input_len",
         "max_retries",
         "max_tokens_in_buffer",
+        "max_util_for_resume",
         "moe_config",
         "moe_expert_parallel_size",
         "moe_tensor_parallel_size",
         "node_id",
         "num_postprocess_workers",
         "num_workers",
+        "onboard_blocks",
         "perf_metrics_max_requests",
         "perf_metrics_output_dir",
         "print_iter_log",
@@ -58,11 +65,20 @@ MEANINGLESS = frozenset(
         "use_cuda_graph",
         "use_kv_cache_manager_v2",
         "use_tokens",
+        "use_uvm",
     }
 )
 
+# Its keys that are not built here, and the values at which they ask for what is done anyway.
+IDLE_VALUES: dict[str, tuple[object, ...]] = {
+    "context_parallel_size": (1,),
+    "mamba_ssm_cache_dtype": ("auto", "float32"),
+    "speculative_config": (None,),
+}
+
 # TensorRT-LLM's choices that are not built here, and the nearest that is. None changes an answer.
 STAND_INS = {
+    ("backend", "mooncake"): "default",
     ("backend", "mpi"): "default",
     ("type", "conversation"): "kv_cache_aware",
 }

@@ -80,6 +80,7 @@ def test_the_environment_can_switch_overlap_off(read, monkeypatch):
         (FILE + "  max_bach_size: 1", "nearest is generation_servers.max_batch_size"),
         (FILE + "max_tokens: 1", "nearest is kv_cache_config.max_tokens"),
         (FILE + "speculative_config: {}", "'speculative_config' is not a supported key"),
+        (FILE + "context_parallel_size: 2", "'context_parallel_size' is not a supported key"),
         (FILE + "  kv_cache_config: {dtype: fp8}", "kv_cache_config.dtype cannot be 'fp8'"),
         (FILE + "  max_batch_size: 0", "generation_servers.max_batch_size cannot be 0"),
         (FILE + "  max_batch_size: yes", "generation_servers.max_batch_size cannot be True"),
@@ -108,6 +109,11 @@ def test_a_wrong_file_gets_one_line_that_names_the_cause(read, content, message)
         "build_config: {max_batch_size: 2}",
         "enable_lm_head_tp_in_adp: false",
         "gather_generation_logits: true",
+        "max_input_len: 256000",
+        "max_beam_width: 4",
+        "context_parallel_size: 1",
+        "speculative_config:",
+        "kv_cache_config: {mamba_ssm_cache_dtype: float32}",
     ],
 )
 def test_tuning_that_only_tensorrt_llm_has_changes_nothing(read, section):
@@ -118,6 +124,7 @@ def test_tuning_that_only_tensorrt_llm_has_changes_nothing(read, section):
     ("section", "theirs", "ours"),
     [
         ("cache_transceiver_config: {backend: %s}", "MPI", "default"),
+        ("cache_transceiver_config: {backend: %s}", "MOONCAKE", "default"),
         ("router: {type: %s}", "conversation", "kv_cache_aware"),
     ],
 )
