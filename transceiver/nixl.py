@@ -6,27 +6,24 @@ thread from spinning, and which unpickles.
 
 import contextlib
 import importlib
+import time
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from transceiver.agent import TransportError, await_readable
 from transceiver.layout import Integers
 from transceiver.messages import Port
 
 # How long the progress thread sleeps when no event wakes it. At zero it takes a whole core.
 _PROGRESS_DELAY_US = 10_000
-
-
-class TransportError(Exception):
-    pass
+_POLL_S = 0.0005
+_IDLE_POLL_S = 0.002  # on a GPU, where the agent has no thread of its own
 
 
 class Agent:
-    """One registered arena and its connections. Use it from one thread at a time."""
-
-    def __init__(self, name: str, address: int, size: int, on_gpu: bool = False) -> None:
-        """On a GPU, the thread needs a CUDA context, and must call `progress` often."""
+    def __init__(self, name: str, address: int, size: int, on_gpu: bool) -> None:
         # UCX reads its environment when it is loaded, which must be after the launcher sets it.
         self._nixl: Any = importlib.import_module("nixl_cu13._bindings")
         self._errors = tuple(
@@ -53,12 +50,19 @@ class Agent:
         """NIXL's, after a byte that says which kind of memory the arena is."""
         return bytes([self._on_gpu]) + self._agent.getLocalMD()
 
+    def wait(self, doorbell: int) -> None:
+        if not self._handles:
+            await_readable([doorbell], _IDLE_POLL_S if self._on_gpu else None)
+        elif not await_readable([doorbell], 0):
+            time.sleep(_POLL_S)  # A wait for the doorbell takes whole milliseconds.
+        if self._on_gpu:
+            self.progress()
+
     def progress(self) -> None:
         """Answer peers that connect, and take in writes that the hardware does not place."""
         self._agent.getNotifs({}, [])
 
     def write(self, peer: Port, pieces: Integers) -> int:
-        """Start to copy rows of (our offset, their offset, bytes). Returns a handle."""
         ours = self._ranges(pieces[:, 0] + self._address, pieces[:, 2], self._on_gpu)
         theirs = self._ranges(pieces[:, 1] + peer.address, pieces[:, 2], bool(peer.metadata[0]))
         with self._translated():
@@ -73,7 +77,6 @@ class Agent:
         return handle
 
     def landed(self, handle: int) -> bool:
-        """Whether the data is in the peer's memory. True, or an error, ends the handle."""
         with self._translated(self._handles[handle], handle):
             if self._agent.getXferStatus(handle) == self._nixl.NIXL_IN_PROG:
                 return False

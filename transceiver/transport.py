@@ -1,18 +1,18 @@
 """Runs an agent on its own thread, because posting a write can block for the whole copy."""
 
+import os
 import queue
 import threading
 import uuid
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from transceiver import nixl, ucx
+from transceiver.agent import Agent, Backend, TransportError
 from transceiver.layout import Layout
 from transceiver.messages import Opened, Port, Reopen, Write, Written
-from transceiver.nixl import Agent, TransportError
 from transceiver.plan import plan
-
-_POLL_S = 0.0005
-_IDLE_POLL_S = 0.002  # of an agent that has no thread of its own
 
 
 @dataclass(slots=True)
@@ -34,43 +34,47 @@ class Transport:
         lane: int,
         emit: Callable[[Written | Opened | Exception], None],
         enter_gpu: Callable[[], None] | None = None,
+        backend: Backend = Backend.NIXL,
     ) -> None:
         """If the arena is on a GPU, `enter_gpu` gives the calling thread its CUDA context."""
         self._address, self._size, self._layout, self._emit = address, size, layout, emit
-        self._lane, self._enter_gpu = lane, enter_gpu
+        self._lane, self._enter_gpu, self._backend = lane, enter_gpu, backend
         self._commands: queue.SimpleQueue[Write | Reopen | None] = queue.SimpleQueue()
+        self._doorbell = os.eventfd(0, os.EFD_SEMAPHORE | os.EFD_CLOEXEC)  # counts the commands
+        weakref.finalize(self, os.close, self._doorbell).atexit = False
         self._posted: list[_Posted] = []
         self._agent = self._open()
         self._thread = threading.Thread(target=self._run, name="transfer", daemon=True)
         self._thread.start()
 
     def submit(self, command: Write | Reopen) -> None:
-        self._commands.put(command)
+        self._ring(command)
 
     def close(self) -> None:
         """Once this returns, we no longer touch the arena."""
-        self._commands.put(None)
+        self._ring(None)
         self._thread.join()
+
+    def _ring(self, command: Write | Reopen | None) -> None:
+        self._commands.put(command)
+        os.eventfd_write(self._doorbell, 1)
 
     def _run(self) -> None:
         try:
             if self._enter_gpu:
                 self._enter_gpu()
             while self._take_command():
-                if self._enter_gpu:
-                    self._agent.progress()
                 self._posted = [posted for posted in self._posted if not self._reap(posted)]
             self._shut()
         except Exception as error:
             self._emit(error)
 
     def _take_command(self) -> bool:
-        idle_s = _IDLE_POLL_S if self._enter_gpu else None
-        try:
-            command = self._commands.get(timeout=_POLL_S if self._posted else idle_s)
-        except queue.Empty:
+        self._agent.wait(self._doorbell)
+        if self._commands.empty():
             return True
-        match command:
+        os.eventfd_read(self._doorbell)
+        match command := self._commands.get():
             case Write():
                 self._post(command)
             case Reopen():
@@ -79,8 +83,9 @@ class Transport:
         return command is not None
 
     def _open(self) -> Agent:
-        name = uuid.uuid4().hex
-        agent = Agent(name, self._address, self._size, on_gpu=bool(self._enter_gpu))
+        name = f"{self._backend}-{uuid.uuid4().hex}"
+        arena = self._address, self._size, bool(self._enter_gpu)
+        agent = ucx.Agent(*arena) if self._backend is Backend.UCX else nixl.Agent(name, *arena)
         self._emit(Opened(self._lane, Port(name, agent.metadata(), self._address, self._layout)))
         return agent
 
@@ -97,6 +102,11 @@ class Transport:
         for port in write.endpoint if write.lane == self._lane else ():
             pieces = plan(self._layout, port.layout, write.group, write.sources, write.targets)
             try:
+                if not port.name.startswith(self._backend):
+                    raise TransportError(
+                        f"the receiver does not use the {self._backend.name} back end. Set one "
+                        "cache_transceiver_config.backend at the top of the config."
+                    )
                 if len(pieces):
                     posted.handles[self._agent.write(port, pieces)] = int(pieces[:, 2].sum())
             except TransportError as error:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from transceiver.agent import Backend
 from transceiver.layout import Layout
 from transceiver.messages import Fingerprint, Reopen, Write
 from transceiver.transport import Transport
@@ -144,8 +145,21 @@ def _assemble(
         state=layout.groups,
     )
     enter_gpu = gpu.enter if gpu else None
-    transport = Transport(arena.address, arena.size, layout, place.lane, emit, enter_gpu)
+    backend = _backend(settings, warn=place.rank == 0)
+    transport = Transport(arena.address, arena.size, layout, place.lane, emit, enter_gpu, backend)
     return Rank(layout, sizes, fingerprint, loader.matrix_bytes, runner, transport, device)
+
+
+def _backend(settings: WorkerSettings, warn: bool) -> Backend:
+    """TensorRT-LLM's files often ask for UCX. NIXL runs over UCX too, so they need not fail."""
+    if (asked := Backend(settings.transfer_backend)).is_installed:
+        return asked
+    if warn:
+        _log.warning(
+            "backend UCX needs disagg's `ucx` extra, which is not installed, so transfers use "
+            "NIXL, which also runs over UCX."
+        )
+    return Backend.NIXL
 
 
 def _open_gpu(ranks: Collectives, allowance: Allowance) -> "Gpu":

@@ -1,0 +1,51 @@
+"""What a transport needs of a back end."""
+
+import importlib.util
+import select
+from enum import StrEnum
+from typing import Protocol
+
+from transceiver.layout import Integers
+from transceiver.messages import Port
+
+
+class Backend(StrEnum):
+    NIXL = "nixl"
+    UCX = "ucx"
+
+    @property
+    def is_installed(self) -> bool:
+        return self is Backend.NIXL or importlib.util.find_spec("ucxx") is not None
+
+
+class TransportError(Exception):
+    pass
+
+
+class Agent(Protocol):
+    """One arena and its connections. Use it from one thread at a time.
+
+    If the arena is on a GPU, that thread needs a CUDA context.
+    """
+
+    def metadata(self) -> bytes:
+        """What a peer's agent needs in order to reach this one."""
+
+    def write(self, peer: Port, pieces: Integers) -> int:
+        """Start to copy rows of (our offset, their offset, bytes). Returns a handle."""
+
+    def landed(self, handle: int) -> bool:
+        """Whether the data is in the peer's memory. True, or an error, ends the handle."""
+
+    def wait(self, doorbell: int) -> None:
+        """Serve peers until a write of ours may have ended, or `doorbell` can be read."""
+
+    def close(self) -> None:
+        """Once this returns, nothing from the network lands in the arena."""
+
+
+def await_readable(descriptors: list[int], timeout_s: float | None) -> bool:
+    poll = select.poll()  # `select.select` fails in a process with over 1,024 open files.
+    for descriptor in descriptors:
+        poll.register(descriptor, select.POLLIN)
+    return bool(poll.poll(None if timeout_s is None else timeout_s * 1000))
