@@ -33,6 +33,10 @@ def main() -> None:
 
             launch.run(config, lambda url: _announce(url, bool(config.api_key)))
             return
+        if command == "doctor":
+            from disagg.doctor import report
+
+            sys.exit(0 if report.run() else 1)
         options["api_key"] = options["api_key"] or os.environ.get(API_KEY_VARIABLE)
         if command == "bench":
             from disagg.bench.command import run
@@ -80,6 +84,7 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--url", default="http://127.0.0.1:8000", help="(%(default)s)")
     bench = commands.add_parser("bench", help="measure and compare OpenAI-compatible servers")
     bench_options.declare(bench)
+    commands.add_parser("doctor", help="check this machine's devices and its transfer path")
     for command in (serve, status, chat, scale, bench):
         command.add_argument("--api-key", metavar="K", help=f"or set {API_KEY_VARIABLE}")
     return parser

@@ -1,0 +1,108 @@
+"""Looks at the machine, prints a line for each finding, and ends with advice."""
+
+import os
+import platform
+import re
+import textwrap
+from pathlib import Path
+
+import psutil
+import torch
+
+from disagg import machine
+from disagg.doctor.transfer import Failed, Result, Trial, measure
+from transceiver.agent import Backend
+from workers.devices import gpu
+from workers.kernels.cpu import simd
+
+_PIECES, _PIECE_BYTES, _ROUNDS = 64, 1 << 20, 5
+# Below this, a long prompt's state takes long enough to show in its first-token time.
+_SLOW_BYTES_PER_S = 1e9
+
+
+def run() -> bool:
+    """Returns whether every installed back end moved its data."""
+    gpus = _devices()
+    _line("RDMA ports", ", ".join(_rdma_ports()) or "none")
+    names = {name for name in os.environ if name.startswith("UCX_")} - {"UCX_NET_DEVICES"}
+    if settings := [f"{name}={os.environ[name]}" for name in sorted(names)]:
+        _line("UCX settings", " ".join(settings))
+    advice: list[str] = []
+    is_sound = True
+    for backend in Backend:
+        name = f"Back end {backend.name}"
+        if not backend.is_installed:
+            _line(name, "not installed; it comes with the `ucx` extra")
+            continue
+        try:
+            result = measure(Trial(backend, _PIECES, _PIECE_BYTES, _ROUNDS, gpus))
+        except Failed as error:
+            is_sound = False
+            _line(name, f"FAILED: {error}")
+            if settings:
+                advice.append("A transfer failed. Try again without the UCX settings above.")
+            continue
+        between = "GPU memory of two processes" if gpus else "two processes"
+        _line(name, f"{result.bytes_per_s / 1e9:.2f} GB/s between {between}")
+        _line("  chosen", ", ".join(result.chosen) or "unknown")
+        _line("  available", ", ".join(result.available) or "unknown")
+        advice += _advice(result, on_gpu=bool(gpus))
+    for text in dict.fromkeys(advice):
+        print(f"\n{textwrap.fill(text, 100)}")
+    return is_sound
+
+
+def processor() -> str:
+    named = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return named[1] if named else platform.machine()
+
+
+def _devices() -> tuple[str, str] | None:
+    """Returns the GPUs for a sender and a receiver, if workers would use any."""
+    free_gib = psutil.virtual_memory().available / 2**30
+    cores = len(machine.physical_cores())
+    _line("CPU", f"{processor()}; physical cores: {cores}; free memory: {free_gib:.1f} GiB")
+    vectors = "AVX-512" if simd.TILE_COLUMNS == 64 else "AVX2, NEON or narrower vectors"
+    bfloat16 = "by the CPU's dot product" if simd.HAS_PAIR_DOT else "widened to float32"
+    _line("CPU kernels", f"{vectors}; bfloat16 {bfloat16}")
+    if reason := gpu.obstacle():
+        _line("GPU", f"none: {reason} (torch {torch.__version__})")
+        _line("Fabric memory", "no: it needs a GPU")
+        return None
+    count = torch.cuda.device_count()
+    for index in range(count):
+        card = torch.cuda.get_device_properties(index)
+        _line(f"GPU {index}", f"{card.name}, {card.total_memory / 2**30:.0f} GiB")
+    reason = gpu.fabric_obstacle()
+    _line("Fabric memory", f"no: {reason}" if reason else "yes")
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")[:count]
+    return visible[0], visible[:2][-1]
+
+
+def _rdma_ports() -> list[str]:
+    states = sorted(Path("/sys/class/infiniband").glob("*/ports/*/state"))
+    return [f"{s.parents[2].name}:{s.parent.name} ({s.read_text().split()[-1]})" for s in states]
+
+
+def _advice(result: Result, on_gpu: bool) -> list[str]:
+    fast = "cuda_ipc" if on_gpu else "cma"
+    if result.chosen and not any(name.startswith(fast) for name in result.chosen):
+        if "UCX_TLS" in os.environ:
+            remedy = f"Unset UCX_TLS, or add {fast} to it."
+        elif on_gpu:
+            remedy = "See `nvidia-smi topo -p2p r`, and give a container all its GPUs at once."
+        else:
+            remedy = (
+                "Processes must be allowed to copy to each other: set kernel.yama.ptrace_scope "
+                "to 0 or 1, and give a container SYS_PTRACE."
+            )
+        return [f"The path is slow: UCX is not using {fast}, which copies directly. {remedy}"]
+    if result.bytes_per_s < _SLOW_BYTES_PER_S:
+        return [
+            f"The path is slower than {fast} should be. Try again when nothing else is running."
+        ]
+    return []
+
+
+def _line(name: str, finding: str) -> None:
+    print(f"{name:<15}{finding}", flush=True)
