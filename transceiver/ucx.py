@@ -41,6 +41,8 @@ _OPTIONS = {
     # Without its registration cache, UCX crashes when a receiver dies, so refuse to start. Loading
     # NIXL's copy of UCX into the same process takes the cache away.
     "RCACHE_ENABLE": "y",
+    # Each segment costs a system call, and the default of 8 KiB leaves TCP a third of its speed.
+    "TCP_TX_SEG_SIZE": "64k",
 }
 _LANDED, _REFUSED = b"\x01", b"\x02"
 # While data moves we look this often, in case a device has no event to wake us with.
