@@ -2,7 +2,7 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 
-.PHONY: install run test lint bench
+.PHONY: install run test lint bench test-gpu bench-gpu
 
 install: .venv/installed
 
@@ -26,3 +26,9 @@ test: lint
 bench: install
 	$(BIN)/python -m benchmarks.serving
 	$(BIN)/python -m benchmarks.state
+
+test-gpu: install
+	TRITON_INTERPRET=0 $(BIN)/pytest tests/gpu $(ARGS)
+
+bench-gpu: install
+	$(BIN)/python -m benchmarks.gpu

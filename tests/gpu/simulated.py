@@ -1,0 +1,222 @@
+"""Stands in for what needs a GPU: `torch.cuda`, CUDA's driver, NCCL and UCX's device memory.
+
+All of our own code runs over it unchanged.
+"""
+
+import collections
+import ctypes
+import importlib
+import itertools
+import threading
+import types
+
+import torch
+import torch.distributed as dist
+from cuda.bindings import driver as cu
+from torch.utils._python_dispatch import _disable_current_modes
+from triton.runtime.interpreter import GridExecutor
+
+from tests.gpu import streams
+from workers.devices import gpu
+from workers.kernels import Spans, cpu, cuda
+
+GRANULE = 2 << 20
+_OK = cu.CUresult.CUDA_SUCCESS
+
+
+class Driver:
+    """Each method has the name, the arguments and the documented conditions of the real call."""
+
+    def __init__(self):
+        self.fabric = False
+        self.imex_channel = True
+        self.taken = {}  # (kind, address or handle) -> bytes
+        self.created = []  # the properties of each fabric allocation
+        self._memory = {}  # It outlives its release, so that a late write fails no other test.
+        self._thread, self._contexts = threading.local(), itertools.count(1)
+
+    def cuInit(self, flags):
+        return (_OK,)
+
+    def cuDeviceGet(self, ordinal):
+        return _OK, cu.CUdevice(ordinal)
+
+    def cuDevicePrimaryCtxRetain(self, device):
+        """Ranks are threads here. Each has its own context, as it would in its own process."""
+        return _OK, cu.CUcontext(next(self._contexts))
+
+    def cuCtxSetCurrent(self, context):
+        self._thread.context = context
+        return (_OK,)
+
+    def cuCtxGetCurrent(self):
+        return _OK, getattr(self._thread, "context", cu.CUcontext(0))
+
+    def cuDeviceGetAttribute(self, attribute, device):
+        return _OK, int(self.fabric or "FABRIC" not in attribute.name)
+
+    def cuMemAlloc(self, size):
+        return _OK, cu.CUdeviceptr(self._take("plain", self._map(size), size))
+
+    def cuMemFree(self, address):
+        return self._give("plain", address)
+
+    def cuMemHostRegister(self, address, size, flags):
+        self._take("pinned", address, size)
+        return (_OK,)
+
+    def cuMemHostUnregister(self, address):
+        return self._give("pinned", address)
+
+    def cuMemGetAllocationGranularity(self, properties, option):
+        return _OK, GRANULE
+
+    def cuMemCreate(self, size, properties, flags):
+        assert size % GRANULE == 0 == flags
+        if not self.imex_channel:
+            return cu.CUresult.CUDA_ERROR_NOT_PERMITTED, None
+        self.created.append(properties)
+        return _OK, cu.CUmemGenericAllocationHandle(self._take("handle", len(self.created), size))
+
+    def cuMemRelease(self, handle):
+        return self._give("handle", handle)
+
+    def cuMemAddressReserve(self, size, alignment, hint, flags):
+        return _OK, cu.CUdeviceptr(self._take("range", self._map(size), size))
+
+    def cuMemAddressFree(self, address, size):
+        assert ("mapping", int(address)) not in self.taken
+        return self._give("range", address, size)
+
+    def cuMemMap(self, address, size, offset, handle, flags):
+        assert self.taken["range", int(address)] == self.taken["handle", int(handle)] == size
+        self._take("mapping", int(address), size)
+        return (_OK,)
+
+    def cuMemUnmap(self, address, size):
+        return self._give("mapping", address, size)
+
+    def cuMemSetAccess(self, address, size, accesses, count):
+        (access,) = accesses[:count]
+        assert self.taken["mapping", int(address)] == size
+        assert access.location.type == cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+        return (_OK,)
+
+    def _map(self, size):
+        memory = torch.full((size,), 255, dtype=torch.uint8)  # NaN, in every dtype
+        self._memory[memory.data_ptr()] = memory
+        return memory.data_ptr()
+
+    def _take(self, kind, key, size):
+        assert int(self.cuCtxGetCurrent()[1]), "the thread has no context"
+        self.taken[kind, key] = size
+        return key
+
+    def _give(self, kind, key, size=None):
+        assert int(self.cuCtxGetCurrent()[1]), "the thread has no context"
+        assert self.taken.pop((kind, int(key))) == size or size is None
+        return (_OK,)
+
+
+class Nccl:
+    """gloo, in the order of the caller's stream."""
+
+    Options = dict
+
+    def __init__(self, store, rank, size, options):
+        options = dist.ProcessGroupGloo._Options()
+        options._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
+        self._group = dist.ProcessGroupGloo(store, rank, size, options)
+
+    def __getattr__(self, name):
+        def collective(*arguments):
+            streams.launch(lambda: getattr(self._group, name)(*arguments).wait())
+            streams.current_stream().flush()  # A peer may be waiting, and no event need follow.
+            return types.SimpleNamespace(wait=lambda: None)
+
+        return collective
+
+
+class Machine:
+    def __init__(self, monkeypatch):
+        self.driver, self.streams = Driver(), []
+        self.total_bytes = self.free_bytes = 8 << 30
+        self.late_s = 0.001  # how long a new stream lets its work lie
+        self.step_bytes = 0  # what torch's allocator holds, once a step has run
+        self._patch = patch = monkeypatch.setattr
+        for name in filter(lambda name: name.startswith("cu"), vars(Driver)):
+            patch(cu, name, getattr(self.driver, name))
+        patch(gpu, "cuda", self._torch_cuda())
+        patch(gpu, "PLACE", torch.device("cpu"))
+        patch(gpu, "_pinned", lambda shape, dtype: torch.empty(shape, dtype=dtype))
+        patch(gpu, "_as_tensor", _as_tensor)
+        monkeypatch.setattr(dist, "ProcessGroupNCCL", Nccl, raising=False)
+        nixl = importlib.import_module("nixl_cu13._bindings")
+        patch(nixl, "VRAM_SEG", nixl.DRAM_SEG)
+        interpret, lock = GridExecutor.__call__, threading.Lock()
+
+        def run_kernel(*arguments, **options):
+            with lock:  # The interpreter's state is global.
+                interpret(*arguments, **options)
+
+        patch(GridExecutor, "__call__", lambda *a, **o: streams.launch(lambda: run_kernel(*a, **o)))
+
+    def use_fast_kernels(self):
+        """The interpreter takes too long for hundreds of steps. The CPU's kernels do the same."""
+        for name in cuda.__all__:
+            kernel = getattr(cpu, name)
+            self._patch(cuda, name, kernel if name == "pack" else _deferred(kernel))
+
+    def _torch_cuda(self):
+        by_context = collections.defaultdict(list)
+
+        def own_streams():
+            return by_context[int(self.driver.cuCtxGetCurrent()[1])]
+
+        def new_stream(place):
+            self.streams.append(stream := streams.Stream(self.late_s))
+            own_streams().append(stream)
+            stream.append(lambda: cpu.use_threads(1))
+            return stream
+
+        def synchronize(place):
+            for played in [stream.flush() for stream in own_streams()]:
+                played.result()
+
+        def reserved(place):
+            return self.step_bytes if self.streams else 0
+
+        return types.SimpleNamespace(
+            is_available=lambda: True,
+            get_device_capability=lambda place: (9, 0),
+            mem_get_info=lambda place: (self.free_bytes - reserved(place), self.total_bytes),
+            memory_reserved=reserved,
+            synchronize=synchronize,
+            Stream=new_stream,
+            set_stream=streams.set_stream,
+            current_stream=streams.current_stream,
+            Event=streams.Event,
+            graph_pool_handle=lambda: None,
+            CUDAGraph=streams.Graph,
+            graph=streams.capturing,
+        )
+
+
+def _as_tensor(address, size):
+    return torch.frombuffer((ctypes.c_uint8 * size).from_address(address), dtype=torch.uint8)
+
+
+def _deferred(kernel):
+    def harmless(value):
+        if isinstance(value, Spans):
+            # Rows in scratch memory, whatever the real ones hold so far.
+            rows = torch.arange(len(value.positions) + 1).int()
+            return Spans(rows, 0 * rows[1:], 0 * rows[1:, None])
+        return value.clone() if isinstance(value, torch.Tensor) else value
+
+    def call(*arguments):
+        with _disable_current_modes():
+            stand_ins = list(map(harmless, arguments))
+        return streams.launch_returning(kernel, *arguments, rehearsed_with=stand_ins)
+
+    return call

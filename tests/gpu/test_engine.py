@@ -1,0 +1,227 @@
+"""The engine on a device that runs behind it gives transformers' answers."""
+
+import threading
+
+import pytest
+import torch
+from llguidance import LLMatcher
+
+from tests.checkpoints import EOS, FAMILIES, WINDOW, logprobs, prompt, tiny
+from tests.gpu.hardware import REAL, needs_gpu, needs_no_gpu
+from tests.rig import BLOCK, Rig
+from transceiver.messages import Written
+from workers.cache.copies import Copy, Route
+from workers.engine.graphs import batch_sizes
+from workers.engine.steps import Forward, Sampled
+from workers.protocol import Role
+from workers.settings import Graphs, WorkerSettings
+
+CUDA = {"device": "cuda", "graphs": Graphs((4,))}
+
+
+def decoding(rig):
+    steps = rig.seen("generation", Forward)
+    return [len(s.spans) for s in steps if all(len(span.tokens) == 1 for span in s.spans)]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_runs_on_the_triton_kernels_through_a_padded_graph(family, machine, replays):
+    # The interpreter is slow, so a prompt only just crosses a window, or else a block.
+    length = (WINDOW if "sliding_window" in FAMILIES[family] else BLOCK) + 1
+    chunked = {"max_num_tokens": length - 3, "device": "cuda", "graphs": Graphs((3,))}
+    with Rig(tiny(family), aggregated=True, **chunked) as rig:
+        asks = [rig.ask(prompt(length), 3), rig.ask(prompt(2), 3)]
+        rig.finish()
+        for ask in asks:
+            rig.check(ask)
+        assert replays == [3] * len(decoding(rig)) and max(decoding(rig)) == 2
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("graphs", [None, Graphs((2, 4))], ids=["eager", "graphs"])
+@pytest.mark.parametrize("family", FAMILIES if REAL else ["nemotron_h"])
+def test_a_pair_has_parity_with_graphs_and_overlap_on_and_off(
+    family, graphs, overlap, quick, replays
+):
+    with Rig(tiny(family), device="cuda", graphs=graphs, overlap=overlap) as rig:
+        asks = [rig.ask(prompt(n), 10 + n % 7) for n in (50, 1, 8)]
+        forked = rig.ask(prompt(21), 8, n=3, temperature=1.0)
+        rig.finish()
+        for ask in asks:
+            rig.check(ask)
+        rig.check(forked, greedy=False)
+        assert rig.status("generation").bytes_received > 0
+        # A batch that is too large for any graph runs eagerly.
+        fitting = [max(2, n + n % 2) for n in decoding(rig) if n <= 4 and graphs]
+        assert set(fitting) <= set(replays) and bool(replays) == bool(graphs)
+
+
+@needs_gpu
+@pytest.mark.parametrize(
+    ("family", "dtype"), [*((family, "bfloat16") for family in FAMILIES), ("llama", "float16")]
+)
+def test_16_bits_stay_near_float32(family, dtype):
+    with Rig(tiny(family), dtype=dtype, **CUDA) as rig:
+        ask = rig.answer(prompt(50), 20)
+    output = ask.outputs[0]
+    expected = logprobs(tiny(family), ask.prompt + output)[49:-1][range(20), output]
+    errors = sorted(abs(t.score.logprob - e) for t, e in zip(ask.tokens(), expected, strict=True))
+    assert errors[10] < 0.1
+
+
+@pytest.mark.parametrize("cuda_role", list(Role))
+def test_a_gpu_pairs_with_a_cpu(cuda_role, quick):
+    with Rig(tiny("gemma3_text"), **{cuda_role.value: CUDA}) as rig:
+        rig.check(rig.answer(prompt(30), 4))
+        assert rig.status("generation").bytes_received > 0
+
+
+def test_sampling_options_and_grammars_draw_what_they_do_on_a_cpu(quick):
+    digits = LLMatcher.grammar_from_regex("[0-9]{4}x")
+    options = [
+        {"top_k": 5},
+        {"top_p": 0.3, "logprobs": 3},
+        {"min_p": 0.5, "logprobs": None},
+        {"presence_penalty": 2.0, "frequency_penalty": 1.0, "repetition_penalty": 2.0},
+        {"logit_bias": {7: 9.0}, "min_tokens": 3, "stop_tokens": frozenset([7])},
+        {"grammar": digits, "stop_tokens": frozenset([EOS])},
+        {"score_prompt": True},
+        {"n": 130, "max_tokens": 1},
+    ]
+    answers = []
+    for settings in ({}, CUDA):
+        with Rig(tiny("llama"), aggregated=True, **settings) as rig:
+            asks = [rig.ask(prompt(6), temperature=1.0, **each) for each in options]
+        answers.append([ask.outputs for ask in asks])
+    assert answers[0] == answers[1]
+    scores = [score.logprob for score in asks[6].tokens()[0].prompt_scores]
+    expected = logprobs(tiny("llama"), prompt(6))[range(5), prompt(6)[1:]]
+    assert scores == pytest.approx(expected.tolist(), abs=2e-3)
+    assert len(asks[1].tokens()[0].score.top) == 3 and asks[2].tokens()[0].score is None
+
+
+def test_padding_takes_no_slot_when_every_slot_holds_a_request(quick, replays):
+    with Rig(tiny("nemotron_h"), max_batch_size=3, block_reuse=False, **CUDA) as rig:
+        # The third has a seat but is kept from its state, and the fourth has the spare slot.
+        asks = [rig.ask(prompt(9, seed), 30) for seed in range(2)]
+        rig.run(lambda: all(len(ask.outputs[0]) > 1 for ask in asks))
+        rig.hold = lambda _, event: isinstance(event, Written)
+        asks += [rig.ask(prompt(9, seed), 4) for seed in (2, 3)]
+        rig.run(lambda: len(asks[0].outputs[0]) > 25)
+        assert rig.status("generation").slots_in_use == 4
+        assert (decoding(rig)[-1], replays[-1]) == (2, 3)
+        rig.release()
+        rig.finish()
+        for ask in asks:
+            rig.check(ask)
+
+
+@pytest.mark.parametrize("late", ["steps", "copies"])
+@pytest.mark.parametrize("family", ["gemma3_text", "nemotron_h"] if REAL else ["nemotron_h"])
+def test_prefixes_that_overflow_into_the_host_tier_keep_their_answers(family, late, quick):
+    prompts = [prompt(60, seed) for seed in range(12)]
+    pools = {"cache_tokens": 288, "max_batch_size": 4, "host_cache_bytes": 8 << 20}
+    with Rig(tiny(family), **pools, **CUDA) as rig:
+        if quick and late == "copies":
+            quick.late_s = 0.05  # Only the streams for copies have yet to start.
+        for round_ in range(100 if REAL else 6):
+            asks = [rig.ask(prompts[(5 * round_ + i) % 12], 4) for i in range(4)]
+            rig.finish()
+            for ask in asks:
+                rig.check(ask)
+        for role in Role:
+            routes = {page.route for copy in rig.seen(role, Copy) for page in copy.pages}
+            assert {Route.TO_HOST, Route.FROM_HOST} <= routes
+
+
+def test_graphs_stay_valid_when_pools_rebalance_under_transfers(quick, replays):
+    with Rig(tiny("gemma3_text"), cache_tokens=256, max_seq_len=160, rebalance=True, **CUDA) as rig:
+        pools = rig.engines["generation"].cache.stores[0].pools
+        before = list(map(len, pools))
+        rig.hold = lambda _, event: isinstance(event, Written)
+        asks = [rig.ask(prompt(130, seed), 5) for seed in range(3)]
+        rig.run(lambda: asks[0].outputs[0])
+        assert rig.status("generation").transfers_in_flight == 3
+        assert list(map(len, pools)) != before and not replays
+        rig.release()
+        asks += [rig.ask(prompt(18, seed), 8) for seed in range(2)]
+        rig.finish()
+        for ask in asks:
+            rig.check(ask)
+        assert replays and min(decoding(rig)) < 4
+
+
+def test_a_small_pool_preempts(quick):
+    with Rig(tiny("llama"), aggregated=True, cache_tokens=48, **CUDA) as rig:
+        asks = [rig.ask(prompt(7, seed), 20) for seed in range(3)]
+        rig.finish()
+        for ask in asks:
+            rig.check(ask)
+        assert rig.status("generation").preemptions
+
+
+@needs_no_gpu
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [
+        ("nemotron_h", {"tensor_parallel": 2, "pipeline_parallel": 2}),
+        ("qwen3_moe", {"tensor_parallel": 2, "attention_dp": True}),
+    ],
+)
+def test_ranks_exchange_tensors_inside_their_graphs(family, layout, quick, replays):
+    with Rig(tiny(family), aggregated=True, **layout, **CUDA) as rig:
+        asks = [rig.ask(prompt(n), 3 + n % 5) for n in (40, 3, 9)]
+        rig.finish()
+        for ask in asks:
+            rig.check(ask)
+        assert replays
+
+
+@needs_no_gpu
+def test_the_host_launches_the_next_step_while_the_device_is_on_this_one(quick, monkeypatch):
+    with Rig(tiny("llama"), aggregated=True, **CUDA) as rig:
+        (stream,), launched = quick.streams, threading.Semaphore(0)
+        monkeypatch.setattr(stream, "on_flush", launched.release)
+        stream.ready.clear()
+        ask = rig.ask(prompt(4), 6)
+        rig.run(lambda: rig.status("generation").running)
+        # The first forward, its draw, and the forward that the draw feeds.
+        arrived = [launched.acquire(timeout=20) for _ in range(3)]
+        stream.ready.set()
+        assert all(arrived) and not rig.seen("generation", Sampled)
+        rig.finish()
+        rig.check(ask)
+
+
+@needs_gpu
+def test_a_steady_step_never_synchronizes():
+    with Rig(tiny("qwen3_moe"), aggregated=True, **CUDA) as rig:
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            ask = rig.answer(prompt(50), 20, temperature=1.0, top_p=0.9, presence_penalty=1.0)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        rig.check(ask, greedy=False)
+
+
+def test_without_padding_only_a_batch_of_a_graphs_size_uses_it(quick, replays):
+    graphs = Graphs((2,), padding=False)
+    with Rig(tiny("llama"), aggregated=True, device="cuda", graphs=graphs) as rig:
+        asks = [rig.ask(prompt(4, n), n) for n in (6, 8, 10)]
+        rig.finish()
+        for ask in asks:
+            rig.check(ask)
+        assert set(decoding(rig)) == {1, 2, 3} and len(replays) == decoding(rig).count(2)
+
+
+@pytest.mark.parametrize(
+    ("graphs", "expected"),
+    [
+        (None, []),
+        (Graphs(), [1, 2, 4, 8, 16, 20]),
+        (Graphs(max_batch_size=6), [1, 2, 4, 6]),
+        (Graphs((64, 3, 3)), [3, 20]),
+    ],
+)
+def test_graphs_go_up_to_the_largest_batch(graphs, expected):
+    assert batch_sizes(WorkerSettings(max_batch_size=20, graphs=graphs)) == expected

@@ -1,0 +1,157 @@
+"""Each Triton kernel computes what the plain torch reference does."""
+
+import dataclasses
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tests.gpu.hardware import DEVICE, REAL, needs_no_gpu
+from tests.workers.test_kernels import spans
+from workers.kernels import Matrix, Pages, Ssm, cuda, reference
+from workers.models.architecture import Activation
+
+# The interpreter has no arithmetic in bfloat16.
+HALF = torch.bfloat16 if REAL else torch.float16
+DTYPES = [torch.float32, HALF]
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def there(value):
+    """A copy on the device."""
+    if dataclasses.is_dataclass(value):
+        return type(value)(*(there(getattr(value, f.name)) for f in dataclasses.fields(value)))
+    return value.to(DEVICE, copy=True) if isinstance(value, torch.Tensor) else value
+
+
+def close(ours, theirs, tolerance=2e-5):
+    tolerance = max(tolerance, 3 * torch.finfo(ours.dtype).eps)
+    ours, theirs = ours.cpu().float(), theirs.float()
+    torch.testing.assert_close(ours, theirs, atol=tolerance, rtol=tolerance, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_linear_and_embed(dtype):
+    weight, bias, x = (torch.randn(40, 33) / 6).to(dtype), torch.randn(40), torch.randn(5, 33)
+    ours, theirs = cuda.pack(there(weight), there(bias)), reference.pack(weight, bias)
+    close(cuda.linear(there(x), ours), reference.linear(x, theirs))
+    tokens = torch.tensor([39, 0, 7], dtype=torch.int32)
+    close(cuda.embed(there(tokens), ours), reference.embed(tokens, theirs))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_norms(dtype):
+    x, residual, weight = torch.randn(3, 2500).to(dtype), torch.randn(3, 2500), torch.randn(2500)
+    twin = there(residual)
+    normed = cuda.add_norm(there(x), twin, there(weight), 0.1)
+    close(normed, reference.add_norm(x, residual, weight, 0.1))
+    close(twin, residual)
+    ours, theirs, weight = there(x), x.float().clone(), torch.randn(19, 100)
+    cuda.norm_heads(ours, there(weight), 0.1)
+    reference.norm_heads(theirs, weight, 0.1)
+    close(ours, theirs)
+
+
+@pytest.mark.parametrize("kind", Activation)
+def test_activations(kind):
+    x = torch.randn(6, 750) * torch.tensor([[0], [0.1], [1], [10], [100], [1e4]])
+    close(cuda.activate(there(x), kind), reference.activate(x, kind))
+
+
+@pytest.mark.parametrize(("dtype", "rows"), [(torch.float32, 1), (torch.float32, 150), (HALF, 20)])
+def test_experts_skip_those_of_other_ranks(dtype, rows):
+    up, down = (
+        Matrix((torch.randn(4, n, k) / k**0.5).to(dtype), n, None) for n, k in [(48, 70), (70, 24)]
+    )
+    x, scores = torch.randn(rows, 70).to(dtype), torch.rand(rows, 7)
+    scores[:, 3] = 0  # No row chooses this one.
+    weights, chosen = scores.topk(3)
+    rest = (weights, chosen - 1, up, down)
+    expected = reference.mix_experts(x.float(), *rest)
+    assert expected.any()
+    close(cuda.mix_experts(there(x), *map(there, rest)), expected)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "heads", "kv_heads", "block", "dim", "window"),
+    [
+        (torch.float32, 4, 2, 8, 16, None),
+        (torch.float32, 3, 1, 8, 24, 1),
+        (torch.float32, 40, 1, 16, 256, None),
+        (HALF, 8, 2, 32, 128, 70),
+        (HALF, 7, 1, 5, 80, 11),
+    ],
+)
+def test_attention_reads_only_what_was_written(dtype, heads, kv_heads, block, dim, window):
+    pool = torch.full((90, 2, kv_heads, block * dim), torch.nan, dtype=dtype)
+    pools = [there(pool), pool]
+    ours, theirs = (
+        Pages(p[:, 0].unflatten(2, (dim, block)), p[:, 1].unflatten(2, (block, dim))) for p in pools
+    )
+    tables, long = torch.randperm(90).view(3, 30), 20 if dim == 256 else 130
+    for ranges in (
+        [range(long), range(1), range(15)],
+        [range(long, long + 1), range(1, 6), range(15, 16)],
+        [range(long + 1, long + 2), range(1), range(16, 17)],
+    ):
+        where = spans(ranges, tables)
+        qkv = torch.randn(len(where.positions), (heads + 2 * kv_heads) * dim).to(dtype)
+        angles = torch.rand(len(qkv), dim)
+        queries = cuda.rotate_and_store(there(qkv), there(angles), ours, there(where))
+        close(queries, reference.rotate_and_store(qkv.float(), angles, theirs, where))
+        close(*pools)
+        pool.copy_(pools[0])
+        mixed = cuda.attend(queries, ours, there(where), 0.1, window)
+        assert mixed.isfinite().all()
+        close(mixed, reference.attend(queries.cpu().float(), theirs, where, 0.1, window))
+
+
+def test_a_context_with_several_rounds_for_each_split():
+    pages = Pages(torch.randn(150, 1, 16, 32), torch.randn(150, 1, 32, 16))
+    where, queries = spans([range(4700, 4701)], torch.randperm(150)[None]), torch.randn(1, 2, 16)
+    mixed = cuda.attend(there(queries), there(pages), there(where), 1.0, None)
+    close(mixed, reference.attend(queries, pages, where, 1.0, None))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "heads", "groups", "size", "dim"),
+    [(torch.float32, 4, 2, 8, 8), (torch.float32, 1, 1, 128, 80), (HALF, 2, 1, 16, 16)],
+)
+def test_mamba_starts_from_zero_and_goes_on_from_its_slot(dtype, heads, groups, size, dim):
+    channels = heads * dim + 2 * groups * size
+    weight, bias = torch.randn(4, channels) / 2, torch.randn(channels)
+    constants = (-torch.rand(heads), torch.randn(heads), torch.randn(heads), (0.05, 1.5))
+    inputs = torch.full((4, channels, 3), torch.nan)
+    ssm = Ssm(*constants, torch.full((4, heads, size, dim), torch.nan))
+    our_inputs, our_ssm = there(inputs), there(ssm)
+    tolerance = 5e-4 if dtype == torch.float32 else 2e-2
+    for ranges in (
+        [range(70), range(1), range(2)],
+        [range(70, 71), range(1, 3), range(2, 40)],
+        [range(71, 72), range(1), range(40, 41)],
+    ):
+        where = spans(ranges, [[3], [0], [1]])
+        x, steps, gates = (
+            torch.randn(len(where.positions), n).to(dtype) for n in (channels, heads, heads * dim)
+        )
+        xbc = cuda.convolve(there(x), there(weight), there(bias), our_inputs, there(where))
+        close(xbc, reference.convolve(x.float(), weight, bias, inputs, where))
+        close(our_inputs, inputs)
+        y = cuda.scan(xbc, there(steps), there(gates), our_ssm, there(where))
+        expected = reference.scan(xbc.cpu().float(), steps.float(), gates.float(), ssm, where)
+        close(y, expected, tolerance)
+        close(our_ssm.states, ssm.states, tolerance)
+
+
+@needs_no_gpu
+@pytest.mark.parametrize("capability", [80, 90])
+def test_every_kernel_compiles_and_fits_in_shared_memory(capability, monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    command = [sys.executable, "-m", "tests.gpu.compile", str(capability)]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr

@@ -1,0 +1,110 @@
+"""Real UCX between arenas on a GPU."""
+
+import contextlib
+import multiprocessing
+import queue
+import threading
+import time
+
+import pytest
+import torch
+from cuda.bindings import driver as cu
+
+from tests.gpu.hardware import REAL
+from tests.gpu.simulated import Machine
+from transceiver.layout import Group, Layout, Part
+from transceiver.messages import Reopen, Write
+from transceiver.nixl import Agent
+from transceiver.transport import Transport
+from workers.devices.gpu import Gpu
+
+PAGE, PAGES = 1 << 20, 8
+LAYOUT = Layout((Group((0,), (Part("kv", 1, PAGE),)),), 1)
+IDLE_S = 2 if REAL else 0.02
+
+
+class End:
+    """Each page starts out filled with its number."""
+
+    def __init__(self):
+        self.gpu, self.events = Gpu(1.0, try_fabric=True), queue.SimpleQueue()
+        self.pages = self.gpu.allocate(PAGES * PAGE).view(PAGES, PAGE)
+        self.pages[:] = torch.arange(PAGES, device=self.gpu.place)[:, None]
+        self.gpu.synchronize()
+        arena = self.pages.data_ptr(), self.pages.numel()
+        self.transport = Transport(*arena, LAYOUT, 0, self.events.put, self.gpu.enter)
+        self.port = self.next().port
+
+    def next(self):
+        return self.events.get(timeout=60)
+
+    def write(self, port, source, target):
+        self.transport.submit(Write(0, "t", 0, (port,), 0, [source], [target]))
+        written = self.next()
+        assert (written.error, written.sent_bytes) == ("", PAGE)
+
+    def close(self):
+        self.transport.close()
+        self.gpu.close()
+
+
+def receive(pipe):
+    if not REAL:
+        Machine(pytest.MonkeyPatch())
+    end = End()
+    pipe.send(end.port)
+    while True:
+        page = end.pages[pipe.recv()]
+        pipe.send(page.unique().tolist())
+
+
+def test_pages_reach_another_process_across_idle_gaps(machine):
+    context = multiprocessing.get_context("spawn")
+    pipe, theirs = context.Pipe()
+    process = context.Process(target=receive, args=(theirs,))
+    process.start()
+    theirs.close()
+    try:
+        with contextlib.closing(End()) as sender:
+            port = pipe.recv()
+            for source in range(1, PAGES):
+                sender.write(port, source, 0)
+                pipe.send(0)
+                assert pipe.recv() == [source]
+                time.sleep(IDLE_S)
+        assert process.is_alive()
+    finally:
+        process.kill()
+        process.join()
+
+
+def test_ucx_runs_only_on_threads_that_have_a_cuda_context(machine, monkeypatch):
+    from nixl_cu13 import _bindings as nixl
+
+    calls, own_threads, idled = set(), [], threading.Event()
+
+    def watch(name):
+        method = getattr(Agent, name)
+
+        def watched(*arguments, **options):
+            calls.add((name, bool(int(cu.cuCtxGetCurrent()[1]))))
+            if name == "progress":
+                idled.set()
+            return method(*arguments, **options)
+
+        monkeypatch.setattr(Agent, name, watched)
+
+    def make_agent(name, config, make=nixl.nixlAgent):
+        own_threads.append(config.useProgThread or config.useListenThread)
+        return make(name, config)
+
+    names = ["__init__", "progress", "write", "landed", "close"]
+    for name in names:
+        watch(name)
+    monkeypatch.setattr(nixl, "nixlAgent", make_agent)
+    with contextlib.closing(End()) as sender, contextlib.closing(End()) as receiver:
+        assert idled.wait(60)
+        receiver.transport.submit(Reopen())
+        sender.write(receiver.next().port, 3, 5)
+        assert receiver.pages[5].unique().tolist() == [3]
+    assert calls == {(name, True) for name in names} and own_threads == [False] * 3
