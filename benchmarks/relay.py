@@ -1,8 +1,9 @@
-"""The router's own CPU time for each token that it relays, by streams and by workers.
+"""The router's and the scheduler's CPU time for a token and a request, by streams and by workers.
 
 This process is the real router. One child stands in for the workers, with real sockets and no
 model, and another streams chat completions over HTTP. CPU time is counted for all the router's
-threads, and includes taking each request in, so the figures hold on a busy machine too.
+threads. A token's cost includes its share of taking the request in. A request's cost is that of
+an answer of one token: HTTP, the chat template, tokenizing and choosing a worker.
 """
 
 import argparse
@@ -20,6 +21,7 @@ import uvicorn
 import uvloop
 import zmq
 
+from benchmarks.scheduling import scheduling_s
 from disagg import download
 from router.app import create_app
 from router.cluster import Cluster
@@ -38,6 +40,7 @@ CASES = [(50, 8), (500, 8), (500, 80), (50, 80)]  # streams, workers
 HOST = "127.0.0.1"
 LONGEST = 4096
 TOKENS = 256
+HEAD = f"POST /v1/chat/completions HTTP/1.1\r\nHost: {HOST}"
 
 
 class StandIn:
@@ -47,7 +50,7 @@ class StandIn:
         self.sockets = Sockets(HOST)
         self.peer = Peer(name, self.sockets.address, LONGEST)
         self._text = text
-        self._positions: dict[str, int] = {}
+        self._left: dict[str, range] = {}  # each request's positions
         self._pinged = False
 
     def hear(self) -> None:
@@ -55,16 +58,16 @@ class StandIn:
             while data := self.sockets.inbox.recv(zmq.NOBLOCK):
                 match msgspec.msgpack.decode(data, type=protocol.ToWorker):
                     case Submit(request):
-                        self._positions[request.id] = 0
+                        self._left[request.id] = range(request.sampling.max_tokens)
                     case Ping():
                         self._pinged = True
 
     def step(self, router: str) -> None:
         tokens = [
-            Token(request, 0, at, self._text[at], Finish.LENGTH if at == TOKENS - 1 else None)
-            for request, at in self._positions.items()
+            Token(request, 0, left[0], self._text[left[0]], None if left[1:] else Finish.LENGTH)
+            for request, left in self._left.items()
         ]
-        self._positions = {t.request: t.position + 1 for t in tokens if not t.finish}
+        self._left = {t.request: self._left[t.request][1:] for t in tokens if not t.finish}
         if tokens or self._pinged:
             report = Report(self.peer.incarnation, Status(len(tokens)), tokens, [], self._pinged)
             self.sockets.send(router, protocol.encode(report))
@@ -86,25 +89,25 @@ def stand_in(parent: Connection, router: str, count: int, text: list[int], step_
 
 
 def clients(parent: Connection, port: int, streams: int) -> None:
-    """Each time the parent sends a number, make that many requests, `streams` at a time."""
-    ask = {"messages": [{"role": "user", "content": "Tell me a story."}], "max_tokens": TOKENS}
-    body = json.dumps(ask | {"stream": True})
-    head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: {HOST}\r\nContent-Length: {len(body)}"
+    """The parent sends how many requests to make, `streams` at a time, and of how many tokens."""
+    ask = {"messages": [{"role": "user", "content": "Tell me a story."}], "stream": True}
 
     async def client(requests: list[int]) -> None:
         reader, writer = await asyncio.open_connection(HOST, port, limit=1 << 20)
         while requests:
-            requests.pop()
-            writer.write(f"{head}\r\n\r\n{body}".encode())
+            tokens = requests.pop()
+            body = json.dumps(ask | {"max_tokens": tokens})
+            writer.write(f"{HEAD}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
             answer = await reader.readuntil(b"\r\n0\r\n\r\n")
-            assert answer.count(b'data: {"id"') == TOKENS, answer[-500:]
+            assert answer.count(b'data: {"id"') == tokens, answer[-500:]
         writer.close()
 
     async def run(requests: list[int]) -> None:
         await asyncio.gather(*(client(requests) for _ in range(streams)))
 
     while True:
-        uvloop.run(run(list(range(parent.recv()))))
+        count, tokens = parent.recv()
+        uvloop.run(run([tokens] * count))
         parent.send(None)
 
 
@@ -127,19 +130,26 @@ async def measure(
         async with asyncio.TaskGroup() as tasks:
             listening = tasks.create_task(cluster.listen())
             serving = tasks.create_task(http.serve([listener]))
-            for count in (streams // 5, requests):  # The first round warms up.
-                cpu_s, wall_s = time.process_time(), time.monotonic()
-                load.send(count)
-                await asyncio.to_thread(load.recv)
-                cpu_s, wall_s = time.process_time() - cpu_s, time.monotonic() - wall_s
+            await _round(load, streams // 5, TOKENS)  # This one warms up.
+            cpu_s, wall_s = await _round(load, requests, TOKENS)
+            asking_s, _ = await _round(load, requests, 1)
             http.should_exit = True
             await serving
             listening.cancel()
     tokens = requests * TOKENS
     return (
         f"{streams:3} streams, {workers:2} workers: {1e6 * cpu_s / tokens:5.1f} µs a token, "
-        f"{tokens / cpu_s:6,.0f} tokens a CPU second, {tokens / wall_s:6,.0f} a second relayed"
+        f"{tokens / cpu_s:6,.0f} tokens a CPU second, {tokens / wall_s:6,.0f} a second relayed, "
+        f"{1e6 * asking_s / requests:4.0f} µs a request"
     )
+
+
+async def _round(load: Connection, requests: int, tokens: int) -> tuple[float, float]:
+    """The CPU time and the time on the clock that these requests take."""
+    cpu_s, wall_s = time.process_time(), time.monotonic()
+    load.send((requests, tokens))
+    await asyncio.to_thread(load.recv)
+    return time.process_time() - cpu_s, time.monotonic() - wall_s
 
 
 def _child(stack: contextlib.ExitStack, job: object, *arguments: object) -> Connection:
@@ -161,5 +171,11 @@ if __name__ == "__main__":
     parser.add_argument("--rate", type=float, default=22_000, help="tokens a second to offer")
     options = parser.parse_args()
     tokenizer = Tokenizer(download.find(MODEL))
-    for case in options.case or CASES:
+    cases = options.case or CASES
+    print("The router")
+    for case in cases:
         print(uvloop.run(measure(tokenizer, *case, options.requests, options.rate)), flush=True)
+    print("One worker's scheduler, with all the streams in its batch")
+    for streams in sorted({streams for streams, _ in cases}):
+        request_s = scheduling_s(streams, options.requests, TOKENS)
+        print(f"{streams:3} streams: {1e6 * request_s:5.0f} µs a request of {TOKENS} tokens")

@@ -1,0 +1,54 @@
+"""A worker's CPU time for each request, with no model: its scheduler, cache and reports."""
+
+import random
+import time
+
+from transceiver.layout import Group, Layout, Part
+from transceiver.messages import Fingerprint
+from workers import protocol
+from workers.cache.sizing import size_pools
+from workers.engine.loop import Engine, Event
+from workers.engine.steps import Sample, Sampled
+from workers.protocol import Peer, Report, Request, Sampling, Submit, WorkerInfo
+from workers.settings import WorkerSettings
+
+PROMPT_TOKENS = 128
+
+
+def scheduling_s(streams: int, requests: int, tokens: int) -> float:
+    """The real engine keeps `streams` requests in its batch, and each step is answered at once."""
+    engine, rng = _engine(streams, PROMPT_TOKENS + tokens), random.Random(0)
+    asks = [
+        Submit(
+            Request(
+                str(n),
+                rng.choices(range(1 << 15), k=PROMPT_TOKENS),
+                PROMPT_TOKENS,
+                Sampling(tokens),
+            )
+        )
+        for n in range(requests)
+    ]
+    events: list[Event] = [asks.pop() for _ in range(min(streams, requests))]
+    finished, start_s = 0, time.thread_time()
+    while events:
+        commands, events = engine.turn(events, time.monotonic()), []
+        for command in commands:
+            match command:
+                case Sample(draws):
+                    events.append(Sampled([1] * len(draws), [None] * len(draws), []))
+                case Report():
+                    ended = sum(token.finish is not None for token in command.tokens)
+                    events += [asks.pop() for _ in range(min(ended, len(asks)))]
+                    finished += ended
+    took_s = time.thread_time() - start_s
+    assert finished == requests and not engine.status().preemptions
+    return took_s / requests
+
+
+def _engine(streams: int, longest: int) -> Engine:
+    settings = WorkerSettings(max_batch_size=streams, max_num_tokens=2048 + streams)
+    layout = Layout((Group((0,), (Part("kv", 1, 64),)),), settings.tokens_per_block)
+    sizes = size_pools(layout, settings, 2 * streams * longest, longest)
+    fingerprint = Fingerprint(protocol.VERSION, "", layout.block_tokens, "", "", layout.groups)
+    return Engine(WorkerInfo(Peer("worker", "", longest), fingerprint, ()), layout, sizes, settings)
