@@ -13,7 +13,8 @@ const endOf = (request) => request.arrived_at + took(request);
 const count = (value) => Math.round(value).toLocaleString("en");
 const time = (s) => (s == null ? "–" : s < 1 ? `${+(s * 1e3).toPrecision(3)} ms` : `${+s.toPrecision(3)} s`);
 const median = (values) => values.filter((v) => v != null).sort((a, b) => a - b).find((_, at, all) => at === all.length >> 1);
-const stages = (request) => STAGES.map((stage) => `${stage} ${time(request[`${stage}_s`])}`).join(", ");
+const unbroken = (text) => text.replaceAll(" ", "\u00a0");
+const stages = (request) => STAGES.map((stage) => unbroken(`${stage} ${time(request[`${stage}_s`])}`)).join(", ");
 
 let key = sessionStorage.getItem("key");
 let ended = [];
@@ -157,7 +158,7 @@ function chart(node, now, format, series, joined = false) {
   for (const value of [0, top / 2, top]) {
     node.append(
       svg("line", { x1: x(now - span), x2: width, y1: y(value), y2: y(value) }),
-      svg("text", { x: 46, y: y(value) + 4, "text-anchor": "end" }, format(value)),
+      svg("text", { x: 46, y: y(value) + 4, "text-anchor": "end" }, value ? format(value) : "0"),
     );
   }
   for (const [kind, each] of Object.entries(series)) {
