@@ -131,8 +131,8 @@ def _assemble(
     arena = Arena(layout, sizes.arena_extents, device.allocate)
     runner.bind(arena, Arena(layout, sum(sizes.host_extents), device.allocate_host))
     runner.rehearse([rehearsal.smallest(layout, settings)])
+    runner.capture(gpu.capture if gpu else cpu.capture, sizes.max_seq_len)
     if gpu:
-        runner.capture(gpu.capture, sizes.max_seq_len)
         gpu.synchronize()
     else:
         cpu.keep_freed_memory()

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from workers.kernels import Pages, Spans, Ssm, cpu, reference
+from workers.kernels.cpu.matmul import to_bfloat16
 from workers.models.architecture import Activation
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -48,6 +49,25 @@ def test_linear_and_embed(dtype, outputs, inputs):
 def test_float32_keeps_every_bit_of_its_inputs():
     x = torch.randn(3, 64)
     assert torch.equal(cpu.linear(x, cpu.pack(torch.eye(64), None)), x)
+
+
+def test_rounding_to_bfloat16_is_torchs():
+    edges = [0, -0.0, 1 + 2**-8, 1 + 3 * 2**-8, 3.4e38, torch.inf, -torch.inf, torch.nan]
+    x = torch.cat([torch.tensor(edges), torch.randn(993) * 100]).view(7, -1)
+    close(to_bfloat16(x), x.bfloat16(), 0)
+
+
+def test_a_tape_computes_from_what_its_inputs_hold_when_it_is_replayed():
+    x, matrix = torch.zeros(3, 64), cpu.pack(torch.randn(70, 64).bfloat16(), torch.randn(70))
+
+    def work():
+        values, order = cpu.activate(cpu.linear(x, matrix), Activation.GATED_SILU).sort()
+        return (values[:, 1:] * 2).add_(order[:, :-1])
+
+    replay = cpu.capture(work)
+    for _ in range(2):
+        x.normal_()
+        assert torch.equal(replay(), work())
 
 
 def test_norms():

@@ -62,12 +62,12 @@ def test_features_work_together(family, features):
 def test_prompts_around_block_and_window_edges_cold_and_warm(family):
     lengths = [1, 2, WINDOW - 1, WINDOW, WINDOW + 1]
     lengths += [k * BLOCK + d for k in (1, 3) for d in (-1, 0, 1)]
-    with Rig(tiny(family)) as pair, Rig(tiny(family), aggregated=True) as alone:
+    with Rig(tiny(family)) as pair, Rig(tiny(family), aggregated=True, graphs=None) as alone:
         for length, warm in itertools.product(lengths, [False, True]):
             before = pair.status("generation").bytes_received
             ask, expected = pair.answer(prompt(length)), alone.answer(prompt(length))
             pair.check(ask)
-            # On one kind of CPU the answers agree to the bit.
+            # On one kind of CPU the answers agree to the bit, from a tape or not.
             assert [t.score for t in ask.tokens()] == [t.score for t in expected.tokens()]
             assert ask.tokens()[0].cached_tokens == warm * (length - 1) // BLOCK * BLOCK
             assert pair.status("generation").bytes_received > before

@@ -1,7 +1,6 @@
 """A CPU as a device: work is done by the time that its launch returns."""
 
 import mmap
-import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,7 +37,7 @@ class Cpu:
         """The thread is the stream."""
 
     def prepare_step(self) -> None:
-        cpu.use_threads(min(self.threads, len(os.sched_getaffinity(0))))
+        cpu.use_threads(self.threads)
 
     def upload(self, array: NDArray[Any]) -> Tensor:
         return torch.from_numpy(array)

@@ -1,4 +1,4 @@
-"""Decoding steps as CUDA graphs, one for each of a few batch sizes.
+"""Decoding steps as graphs, one for each of a few batch sizes.
 
 A graph holds the addresses of its inputs and of the arena. Which pages it touches is only data in
 its tables, so it stays valid when extents change pools.
@@ -22,6 +22,9 @@ def batch_sizes(settings: WorkerSettings) -> list[int]:
     if (wanted := settings.graphs) is None:
         return []
     seats = min(settings.max_batch_size * settings.lanes, settings.max_num_tokens)
+    if settings.device == "cpu":
+        # A tape cannot hold gloo's calls, and a larger step gains too little for its buffers.
+        return list(range(1, min(seats, 8) + 1)) if settings.ranks == 1 else []
     if wanted.batch_sizes:
         return sorted({min(size, seats) for size in wanted.batch_sizes})
     most = min(wanted.max_batch_size or seats, seats)

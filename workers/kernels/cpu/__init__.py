@@ -10,11 +10,13 @@ from workers.kernels.cpu.experts import mix_experts
 from workers.kernels.cpu.jit import keep_freed_memory, use_threads
 from workers.kernels.cpu.mamba import convolve, scan
 from workers.kernels.cpu.matmul import embed, linear, pack
+from workers.kernels.cpu.tape import capture
 
 __all__ = [
     "activate",
     "add_norm",
     "attend",
+    "capture",
     "convolve",
     "embed",
     "keep_freed_memory",

@@ -4,13 +4,14 @@ from functools import cache
 
 import numpy as np
 import torch
-from numba import get_num_threads, prange
+from numba import prange
 from torch import Tensor
 
 from workers.kernels import Pages, Spans
 from workers.kernels.cpu import simd
-from workers.kernels.cpu.jit import Array, Kernel, inline, kernel
+from workers.kernels.cpu.jit import Array, Kernel, fit_threads, inline, kernel
 from workers.kernels.cpu.simd import exp, maximum, multiply, store
+from workers.kernels.cpu.tape import launch
 
 # Each block is read once for about this many (token, query head) pairs.
 _QUERIES_AT_ONCE = 24
@@ -21,9 +22,8 @@ def rotate_and_store(qkv: Tensor, angles: Tensor, pages: Pages, spans: Spans) ->
     _, kv_heads, block_tokens, dim = pages.values.shape
     rows, width = qkv.shape
     queries = torch.empty(rows, width // dim - 2 * kv_heads, dim)
-    _rotation(simd.FORMATS[pages.keys.dtype], kv_heads, block_tokens, dim)(
-        qkv.numpy(), angles.numpy(), queries.numpy(), *_locate(pages, spans)
-    )
+    rotate = _rotation(simd.FORMATS[pages.keys.dtype], kv_heads, block_tokens, dim)
+    launch(rotate, qkv.numpy(), angles.numpy(), queries.numpy(), *_locate(pages, spans))
     return queries
 
 
@@ -31,18 +31,10 @@ def attend(queries: Tensor, pages: Pages, spans: Spans, scale: float, window: in
     _, kv_heads, block_tokens, dim = pages.values.shape
     rows, heads, _ = queries.shape
     out = torch.empty(rows, heads * dim)
-    scratch = (get_num_threads(), max(_QUERIES_AT_ONCE, heads // kv_heads))
-    _attention(simd.FORMATS[pages.keys.dtype], kv_heads, heads // kv_heads, block_tokens, dim)(
-        queries.numpy(),
-        out.numpy(),
-        scale,
-        window or _NO_WINDOW,
-        np.empty((*scratch, dim), np.float32),
-        # An odd number of cache lines a row keeps the rows from evicting each other.
-        np.empty((*scratch, (spans.tables.shape[1] * block_tokens // 16 + 1 | 1) * 16), np.float32),
-        np.empty(scratch, np.float32),
-        *_locate(pages, spans),
-    )
+    format_ = simd.FORMATS[pages.keys.dtype]
+    attention = _attention(format_, kv_heads, heads // kv_heads, block_tokens, dim)
+    arguments = (queries.numpy(), out.numpy(), scale, window or _NO_WINDOW, *_locate(pages, spans))
+    launch(lambda: attention(fit_threads(), *arguments))
     return out
 
 
@@ -123,13 +115,11 @@ def _attention(format_: int, kv_heads: int, group: int, block_tokens: int, dim: 
 
     @kernel(format_, kv_heads, group, block_tokens, dim, parallel=True)
     def attention(
+        threads: int,
         queries: Array,
         out: Array,
         scale: float,
         window: int,
-        all_work: Array,
-        all_scores: Array,
-        all_totals: Array,
         keys: int,
         values: int,
         page_bytes: int,
@@ -137,6 +127,14 @@ def _attention(format_: int, kv_heads: int, group: int, block_tokens: int, dim: 
         positions: Array,
         tables: Array,
     ) -> None:
+        most, seen = tokens_at_once * group, 0
+        for latest in positions:
+            seen = max(seen, min(latest, window + tokens_at_once) + 2 * block_tokens)
+        all_work = np.empty((threads, most, dim), np.float32)
+        # An odd number of cache lines a row keeps the rows from evicting each other.
+        all_scores = np.empty((threads, most, (seen // 16 + 1 | 1) * 16), np.float32)
+        all_totals = np.empty((threads, most), np.float32)
+
         def one_task(thread: int, table: Array, head: int, row: int, tokens: int) -> None:
             """Attend from a few tokens' query heads to the KV head that they share."""
             work, scores, totals = all_work[thread], all_scores[thread], all_totals[thread]
@@ -173,7 +171,6 @@ def _attention(format_: int, kv_heads: int, group: int, block_tokens: int, dim: 
                     target[i] = work[query, i] / totals[query]
 
         # Later tokens see more keys, so threads take tasks in turn rather than in runs.
-        threads = len(all_work)
         for thread in prange(threads):
             task = 0
             for span in range(len(tables)):

@@ -7,17 +7,18 @@ from torch import Tensor
 from workers.kernels import GATES
 from workers.kernels.cpu.jit import Array, inline, kernel
 from workers.kernels.cpu.simd import exp
+from workers.kernels.cpu.tape import launch
 from workers.models.architecture import Activation
 
 
 def add_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
     out = torch.empty_like(x)
-    _add_norm(x.numpy(), residual.numpy(), weight.numpy(), eps, out.numpy())
+    launch(_add_norm, x.numpy(), residual.numpy(), weight.numpy(), eps, out.numpy())
     return out
 
 
 def norm_heads(qkv: Tensor, weight: Tensor, eps: float) -> None:
-    _norm_heads(qkv.numpy(), weight.numpy(), eps)
+    launch(_norm_heads, qkv.numpy(), weight.numpy(), eps)
 
 
 def activate(x: Tensor, kind: Activation) -> Tensor:
@@ -25,7 +26,7 @@ def activate(x: Tensor, kind: Activation) -> Tensor:
         return x.relu().square_()
     rows, width = x.shape
     out = torch.empty(rows, width // 2)
-    _gate(x.numpy(), *GATES[kind], out.numpy())
+    launch(_gate, x.numpy(), *GATES[kind], out.numpy())
     return out
 
 

@@ -2,6 +2,8 @@
 
 import ctypes
 import hashlib
+import os
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -44,11 +46,29 @@ def kernel(*constants: object, parallel: bool = False) -> Callable[[Kernel], Ker
     return compile_
 
 
-def use_threads(count: int) -> None:
-    """Let the kernels that this thread calls use `count` cores."""
+class _Threads(threading.local):
+    most = 1
+    now = 0
+
+
+_threads = _Threads()
+
+
+def use_threads(most: int) -> None:
+    """Let the kernels that this thread calls use so many cores."""
     # torch has a thread pool of its own, whose idle threads would spin on the same cores.
     torch.set_num_threads(1)
-    numba.set_num_threads(min(count, numba.config.NUMBA_NUM_THREADS))
+    _threads.most = min(most, numba.config.NUMBA_NUM_THREADS)
+    fit_threads()
+
+
+def fit_threads() -> int:
+    """Each layer calls this: a core that was lent to us may be taken back in mid-step."""
+    count = min(_threads.most, len(os.sched_getaffinity(0)))
+    if count != _threads.now:
+        _threads.now = count
+        numba.set_num_threads(count)
+    return count
 
 
 def keep_freed_memory() -> None:

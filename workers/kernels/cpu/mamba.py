@@ -13,13 +13,14 @@ from torch import Tensor
 
 from workers.kernels import Spans, Ssm
 from workers.kernels.cpu.elementwise import sigmoid
-from workers.kernels.cpu.jit import Array, Kernel, kernel
+from workers.kernels.cpu.jit import Array, Kernel, fit_threads, kernel
 from workers.kernels.cpu.simd import pointer, registers
+from workers.kernels.cpu.tape import launch
 
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor, states: Tensor, spans: Spans) -> Tensor:
     out = torch.empty_like(x)
-    _convolve(x.numpy(), weight.numpy(), bias.numpy(), out.numpy(), *_locate(states, spans))
+    launch(_convolve, x.numpy(), weight.numpy(), bias.numpy(), out.numpy(), *_locate(states, spans))
     return out
 
 
@@ -29,14 +30,14 @@ def scan(xbc: Tensor, steps: Tensor, gates: Tensor, ssm: Ssm, spans: Spans) -> T
     decays = (steps * ssm.rates).exp_()
     out = torch.empty_like(gates)
     arrays = (t.numpy() for t in (xbc, steps.float(), decays.float(), gates, ssm.skips, out))
-    _scanner(size, dim)(*arrays, *_locate(ssm.states, spans))
+    launch(fit_threads)
+    launch(_scanner(size, dim), *arrays, *_locate(ssm.states, spans))
     return out
 
 
 def _locate(states: Tensor, spans: Spans) -> tuple[Array, Array, Array]:
-    slots = spans.tables.numpy()[:, 0].astype(np.int64)
-    addresses = states.data_ptr() + slots * (4 * states.stride(0))
-    return addresses, spans.starts.numpy(), spans.positions.numpy()
+    addresses = spans.tables[:, 0].long().mul_(4 * states.stride(0)).add_(states.data_ptr())
+    return addresses.numpy(), spans.starts.numpy(), spans.positions.numpy()
 
 
 @kernel()

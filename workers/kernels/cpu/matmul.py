@@ -13,8 +13,9 @@ from torch import Tensor
 
 from workers.kernels import Matrix
 from workers.kernels.cpu import simd
-from workers.kernels.cpu.jit import Kernel, kernel
-from workers.kernels.cpu.simd import TILE_COLUMNS, multiply
+from workers.kernels.cpu.jit import Array, Kernel, kernel
+from workers.kernels.cpu.simd import BFLOAT16, TILE_COLUMNS, multiply, store
+from workers.kernels.cpu.tape import launch
 
 # A panel's slice and the rows that it meets stay in the second-level cache.
 _ROWS_AT_ONCE = 192
@@ -42,12 +43,24 @@ def linear(x: Tensor, matrix: Matrix) -> Tensor:
     rows, inputs = x.shape
     assert inputs == depth * run and x.is_contiguous()
     format_ = simd.PAIRS if run == 2 else simd.FORMATS[data.dtype]
-    x = x.bfloat16() if run == 2 else x
+    x = to_bfloat16(x) if run == 2 else x
     out = torch.empty(rows, panels * TILE_COLUMNS)
-    _product(format_)(x.data_ptr(), data.data_ptr(), out.data_ptr(), rows, depth, panels)
+    launch(_product(format_), x.data_ptr(), data.data_ptr(), out.data_ptr(), rows, depth, panels)
     if matrix.outputs % TILE_COLUMNS:
         out = out[:, : matrix.outputs].contiguous()
     return out if matrix.bias is None else out.add_(matrix.bias)
+
+
+def to_bfloat16(x: Tensor) -> Tensor:
+    out = torch.empty_like(x, dtype=torch.bfloat16)
+    launch(_round, x.numpy().ravel(), out.data_ptr())
+    return out
+
+
+@kernel()
+def _round(x: Array, out: int) -> None:
+    for i in range(len(x)):
+        store(BFLOAT16, out, i, x[i])
 
 
 @cache
