@@ -22,6 +22,8 @@ class RankActor:
     def __init__(self, threads: int) -> None:
         logging.basicConfig(format="%(levelname)s: %(message)s")
         self._threads = threads
+        # By default OpenMP's threads spin for milliseconds, on cores that others may need.
+        os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 
     def locate(self) -> tuple[str, machine.ProcessId]:
         """Its Ray node and its process. This comes before anything slow, so all that is watched."""

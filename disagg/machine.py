@@ -46,16 +46,11 @@ def physical_cores() -> list[int]:
     return list(cores.values())
 
 
-def share_cores(pids: list[int]) -> None:
-    """Give each process its own physical cores or, if there are too few, one to share."""
-    cores, count = physical_cores(), len(pids)
-    for index, pid in enumerate(pids):
-        own = cores[len(cores) * index // count : len(cores) * (index + 1) // count]
-        own = own if count <= len(cores) else [cores[index % len(cores)]]
-        with contextlib.suppress(psutil.NoSuchProcess):
-            for thread in psutil.Process(pid).threads():
-                with contextlib.suppress(ProcessLookupError):
-                    os.sched_setaffinity(thread.id, own)
+def pin(pid: int, cores: list[int]) -> None:
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            with contextlib.suppress(ProcessLookupError):
+                os.sched_setaffinity(int(thread), cores)
 
 
 def use_interface_of(address: str) -> None:

@@ -14,6 +14,7 @@ from ray._private.utils import estimate_available_memory
 
 from disagg import machine
 from disagg.config import Config
+from disagg.cores import Cores
 from disagg.placement import Need, Node, gpu_need, place
 from disagg.replica import Replica, Terms
 from workers.protocol import Role
@@ -54,7 +55,7 @@ class Site:
             need = Need("CPU", config.cpus_per_rank)
             threads = math.ceil(config.cpus_per_rank)
         self._terms = Terms(need, threads, config.router.replace_after_s, is_local)
-        self._pins = is_local and device == "cpu"
+        self.cores = Cores() if is_local and device == "cpu" else None
 
     def launch(self, workers: Mapping[str, Role]) -> list[Replica]:
         """Start the processes of all these workers, or refuse them all."""
@@ -85,9 +86,9 @@ class Site:
         self._share_cores()
 
     def _share_cores(self) -> None:
-        if self._pins:
+        if self.cores:
             replicas = sorted(self._replicas, key=lambda replica: replica.name)
-            machine.share_cores([g.card.pid for replica in replicas for g in replica.greetings])
+            self.cores.divide([g.card.pid for replica in replicas for g in replica.greetings])
 
     def _nodes(self) -> list[Node]:
         resources, free = available_resources_per_node(), Counter[str]()

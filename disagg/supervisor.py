@@ -19,9 +19,20 @@ from workers.settings import SetupError
 
 log = logging.getLogger(__name__)
 
-# A worker that keeps dying young waits twice as long each time, up to this.
 _LONGEST_BACKOFF_S = 30
 _GROWN_UP_S = 60
+
+
+class Backoff:
+    """A worker that keeps dying young waits twice as long each time to be replaced."""
+
+    def __init__(self) -> None:
+        self._next_s = 0
+
+    def wait_s(self, lived_s: float) -> float:
+        wait_s = 0 if lived_s > _GROWN_UP_S else self._next_s
+        self._next_s = min(2 * wait_s or 1, _LONGEST_BACKOFF_S)
+        return wait_s
 
 
 @dataclass(eq=False)
@@ -38,6 +49,8 @@ class Supervisor:
     def __init__(self, config: Config, cluster: Cluster) -> None:
         """Start the first workers' processes. Ray must be running."""
         self._config, self._cluster, self._site = config, cluster, Site(config)
+        if self._site.cores:
+            cluster.on_busy = self._site.cores.lend_to
         self._seats: dict[str, _Seat] = {}
         self._scaling = asyncio.Lock()
         self._first_roles = self._name(config.counts)
@@ -86,27 +99,28 @@ class Supervisor:
             infos = await asyncio.gather(*loads)
             members = list(map(Member, roles, roles.values(), infos))
             self._cluster.roster.check(members)
-        except (SetupError, PairingError) as error:
+        except Exception as error:
             await asyncio.gather(*map(self._site.end, replicas))
-            raise SetupError(str(error)) from None
+            if isinstance(error, PairingError):
+                raise SetupError(str(error)) from None
+            raise
         for member in members:
             log.info("Loaded %s, for up to %d tokens a request", member.id, member.peer.max_seq_len)
             self._cluster.join(member)
         return members
 
     async def _keep(self, seat: _Seat, replica: Replica | None) -> None:
-        name, backoff_s = seat.member.id, 0.0
+        name, backoff = seat.member.id, Backoff()
         while True:
             began_s = time.monotonic()
             if replica:
                 await self._outlive(seat.member, replica)
-            backoff_s = 0 if time.monotonic() > began_s + _GROWN_UP_S else backoff_s
-            await asyncio.sleep(0 if seat.retired else backoff_s)
+            lived_s = time.monotonic() - began_s
+            await asyncio.sleep(0 if seat.retired else backoff.wait_s(lived_s))
             if seat.retired:
                 del self._seats[name], self._cluster.roster.members[name]
                 log.info("Removed %s", name)
                 return
-            backoff_s = min(2 * backoff_s or 1, _LONGEST_BACKOFF_S)
             replica = await self._replace(seat)
 
     async def _outlive(self, member: Member, replica: Replica) -> None:
@@ -124,7 +138,7 @@ class Supervisor:
         try:
             (replica,) = self._site.launch({name: seat.role})
             (seat.member,) = await self._load({name: seat.member.role}, [replica])
-        except SetupError as error:
+        except Exception as error:  # Whatever Ray raises, the seat must not stay empty.
             log.error("Cannot replace %s yet: %s", name, error)
             return None
         if seat.retired:

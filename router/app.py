@@ -1,8 +1,10 @@
 """The HTTP routes."""
 
 import asyncio
+import dataclasses
 import time
 from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -79,14 +81,18 @@ def create_app(
         app.add_exception_handler(kind, refuse)
 
     async def respond(
-        request: Request, kind: type[_Generation], take: Callable[[_Generation], list[Order]]
+        request: Request,
+        kind: type[_Generation],
+        take: Callable[[Intake, _Generation], list[Order]],
     ) -> Response:
         trace = (request.headers.get(name, "") for name in ("traceparent", "tracestate"))
         arrival = Arrival(time.monotonic(), time.time(), *trace)
-        body, orders = await _read(request, kind, take)
+        servable = max((member.peer.max_seq_len for member in cluster.roster.ready()), default=0)
+        now = dataclasses.replace(intake, servable_len=servable)
+        body, orders = await _read(request, kind, partial(take, now))
+        request.scope["ticket"].admit(len(orders) * body.n)
         answer = Answer(cluster, monitor, intake.tokenizer, body, orders, arrival)
         request.scope["answer_id"] = answer.id
-        request.scope["ticket"].count(len(answer.choices))
         watcher = asyncio.create_task(_close_when_client_leaves(request, answer))
         watchers.add(watcher)
         watcher.add_done_callback(watchers.remove)
@@ -105,11 +111,11 @@ def create_app(
 
     @app.post("/v1/completions")
     async def completions(request: Request) -> Response:
-        return await respond(request, schema.Completion, intake.completion)
+        return await respond(request, schema.Completion, Intake.completion)
 
     @app.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
-        return await respond(request, schema.Chat, intake.chat)
+        return await respond(request, schema.Chat, Intake.chat)
 
     @app.post("/tokenize")
     async def tokenize(request: Request) -> Response:

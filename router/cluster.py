@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import zmq.asyncio
 
@@ -24,6 +24,8 @@ class Cluster:
         self._watch = Watch(self._dispatcher)
         self._sockets = Sockets(host)
         self.address = self._sockets.address
+        # Is told the processes that have something to compute, before they are.
+        self.on_busy: Callable[[list[int]], None] | None = None
 
     @property
     def recoveries(self) -> int:
@@ -84,6 +86,9 @@ class Cluster:
             await asyncio.sleep(protocol.PING_S)
 
     def _flush(self) -> None:
+        if self.on_busy:
+            members = self.roster.members.values()
+            self.on_busy([pid for member in members if member.is_busy for pid in member.info.pids])
         for post in self._dispatcher.posts:
             self._sockets.send(post.peer.address, protocol.encode(post.message))
         self._dispatcher.posts.clear()

@@ -20,6 +20,12 @@ class Ticket:
     door: "Door"
     choices: int = 0
 
+    def admit(self, choices: int) -> None:
+        """Others may have filled the server while the body was read."""
+        if error := self.door.fullness(self.choices):
+            raise error
+        self.count(choices)
+
     def count(self, choices: int) -> None:
         self.door.open_choices += choices - self.choices
         self.choices = choices
@@ -50,6 +56,12 @@ class Door:
         finally:
             ticket.count(0)
 
+    def fullness(self, own_choices: int = 0) -> ApiError | None:
+        if self.open_choices - own_choices < self._limit:
+            return None
+        message = f"The server is full: {self._limit} choices are open. Try again shortly."
+        return ApiError(message, status=429, code="rate_limit_exceeded")
+
     def _objection(self, scope: Scope) -> ApiError | None:
         if self._api_key and scope["path"] not in _OPEN_ROUTES:
             scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
@@ -57,7 +69,4 @@ class Door:
             if not (right and scheme.lower() == "bearer"):
                 message = "This server needs its API key, as `Authorization: Bearer KEY`."
                 return ApiError(message, status=401, code="invalid_api_key")
-        if scope["method"] == "POST" and self.open_choices >= self._limit:
-            message = f"The server is full: {self._limit} choices are open. Try again shortly."
-            return ApiError(message, status=429, code="rate_limit_exceeded")
-        return None
+        return self.fullness() if scope["method"] == "POST" else None

@@ -11,6 +11,7 @@ from router.tokenizer import Prompt, Tokenizer
 from workers.protocol import Sampling
 
 _COMPLETION_TOKENS = 16  # OpenAI's default
+_REPEATED_ENTRIES = 1 << 17  # Echoes cost the router much, and the workers nothing.
 _COUNTED_TOKENS = 1 << 17  # Clients ask /tokenize about texts that they have yet to shorten.
 
 
@@ -32,6 +33,7 @@ class Intake:
     vocabulary: int
     max_seq_len: int
     max_prompt_len: int
+    servable_len: int = 0  # the longest sequence that a worker could take now
 
     def completion(self, body: schema.Completion) -> list[Order]:
         if len(body.prompt) * body.n > schema.MAX_CHOICES:
@@ -51,6 +53,10 @@ class Intake:
             if body.echo and not prompt.offsets:
                 prompt = spell(self.tokenizer, prompt.tokens, body.skip_special_tokens)
             orders.append(Order(prompt, sampling))
+        echoed = sum(len(order.prompt.tokens) for order in orders) if body.echo else 0
+        if echoed * (body.n - 1) * (1 + (body.logprobs or 0)) > _REPEATED_ENTRIES:
+            message = "With echo, prompt tokens times (n - 1) times (logprobs + 1) must be at most"
+            raise ApiError(f"{message} {_REPEATED_ENTRIES}.", "echo")
         return orders
 
     def chat(self, body: schema.Chat) -> list[Order]:
@@ -120,7 +126,9 @@ class Intake:
             raise _too_long(f"{prompt_tokens} prompt tokens", self.max_prompt_len, field)
         room, asked = self.max_seq_len - prompt_tokens, _max_tokens(body)
         if asked is None:
-            usual = _COMPLETION_TOKENS if isinstance(body, schema.Completion) else room
+            # Whoever sets no limit would rather have a smaller one than wait for another worker.
+            rest = self.servable_len - prompt_tokens if self.servable_len > prompt_tokens else room
+            usual = _COMPLETION_TOKENS if isinstance(body, schema.Completion) else rest
             asked = min(room, max(body.min_tokens, self.defaults.max_new_tokens or usual))
         if asked > room:
             size = f"{prompt_tokens} prompt tokens and max_tokens of {asked}"

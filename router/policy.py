@@ -76,6 +76,7 @@ class Policy:
             return Plan(writer, holder, uncached(holder))
         # Two workers that each held memory for the other to fill could wait for ever.
         readers = [m for m in roster.ready(Role.CONTEXT, len(tokens) + 1) if not m.grants]
+        readers = [m for m in readers if m.peer.incarnation not in writer.unreached]
         if not readers:
             return local
         reader = _pick(readers, settings.context_pairing, uncached, weight)

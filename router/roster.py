@@ -31,6 +31,8 @@ class Member:
     silent: bool = False
     dead: bool = False  # given up, though its processes may not have exited yet
     quiet_s: float = 0.0
+    unreached: Sequence[str] = ()  # the incarnations that it has lost touch with in mid-transfer
+    missed_s: float = 0.0  # how long some other worker has said that of it
     streams: int = 0  # the samples that it is answering
     grants: int = 0  # the prompts that another worker has yet to read for it
     unread_tokens: int = 0  # of the prompts that it has yet to read, for itself or others
@@ -45,6 +47,11 @@ class Member:
     @property
     def answers(self) -> bool:
         return not (self.silent or self.dead)
+
+    @property
+    def is_busy(self) -> bool:
+        """Waiting for another worker to read a prompt is not work."""
+        return self.answers and (self.unread_tokens > 0 or self.streams > self.grants)
 
     @property
     def state(self) -> State:

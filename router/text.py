@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from router.tokenizer import Prompt, Tokenizer
 
 _CONTEXT_TOKENS = 6
+_CHARACTER_TOKENS = 4  # No character has more bytes.
 
 
 class Detokenizer:
@@ -24,8 +25,15 @@ class Detokenizer:
         if not self._pending and (text := self._tokenizer.fixed_text(token)):
             self._context, self._context_text = [token], text
             return text
+        if self._tokenizer.is_silent(token, self._skip_special):
+            return ""
         self._pending.append(token)
         text = self.rest()
+        if text.endswith("\ufffd") and len(self._pending) > 4 * _CHARACTER_TOKENS:
+            # Only the last character can still change, and holding more would take ever longer.
+            self._context, self._pending = [], self._pending[-_CHARACTER_TOKENS:]
+            self._context_text = self._decode(self._pending)[:-1]
+            return text[:-1]
         if not text or text.endswith("\ufffd"):
             return ""
         self._context, self._pending = self._pending, []

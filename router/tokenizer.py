@@ -71,6 +71,11 @@ class Tokenizer:
             return self._fast.decode_batch([tokens], skip_special_tokens=False)[0]
         return self._fast.decode(tokens, skip_special_tokens=False)
 
+    def is_silent(self, token: int, skip_special_tokens: bool) -> bool:
+        """A model may have more tokens than its tokenizer."""
+        skipped = skip_special_tokens and token in self._skipped
+        return skipped or self._fast.id_to_token(token) is None
+
     def fixed_text(self, token: int) -> str:
         """The token's text if it reads the same wherever it stands, and otherwise nothing."""
         if token not in self._fixed_texts:

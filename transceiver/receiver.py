@@ -116,6 +116,11 @@ class Receiver:
                 self._fail(transfer, f"the context worker was silent for {self._timeout_s:g} s")
         return unstopped
 
+    def unreached(self, now: float) -> list[str]:
+        """The senders that hold pages in quarantine, and have not been heard from in time."""
+        held = map(self._receives.__getitem__, self._in(_State.QUARANTINED))
+        return sorted({each.sender for each in held if now > each.heard_s + self._timeout_s})
+
     def _from(self, sender: str) -> list[str]:
         return [name for name, receive in self._receives.items() if receive.sender == sender]
 

@@ -17,7 +17,7 @@ import pytest
 
 from router import schema
 from tests.checkpoints import EOS, VOCABULARY, prompt, tiny
-from tests.live import live, until
+from tests.live import frozen, live, until
 
 CONFIG = {
     "max_num_tokens": 32,
@@ -247,6 +247,7 @@ def test_a_completion_follows_a_schema_too(server):
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages"),
         ({"messages": HELLO, "top_logprobs": 2}, "top_logprobs"),
         ({"n": 129}, "n"),
+        ({"prompt": prompt(100), "n": 128, "echo": True, "logprobs": 20}, "echo"),
         ({"prompt": ["a"] * 1025}, "prompt"),
         ({"prompt": ["a"] * 9, "n": 128}, "n"),
         ({"stop": ["a"] * 65}, "stop"),
@@ -345,3 +346,12 @@ def test_status_and_chat_commands(server):
     printed = run("chat", typed="Hello\n")
     assert list(filter(str.isalnum, printed)) == list(filter(str.isalnum, said))
     assert "\x1b" not in printed and printed == run("chat", "Hello")
+
+
+def test_a_chat_with_no_limit_is_served_by_a_context_worker_with_a_smaller_cache(server):
+    workers = server.workers().values()
+    with frozen(*(pid for w in workers if w["role"] == "generation" for pid in w["pids"])):
+        until(lambda: sum(w["state"] == "ready" for w in server.workers().values()) == 2)
+        usage = server.post(CHAT, messages=HELLO, ignore_eos=True)["usage"]
+    assert usage["total_tokens"] == 200
+    until(server.is_whole)

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import socket
 import subprocess
 import sys
 import threading
@@ -98,6 +99,21 @@ def test_a_full_server_says_when_to_try_again(server):
         assert server.http.get("/health").status_code == 200
     until(lambda: server.http.post("/tokenize", json={"prompt": "a"}).status_code == 200)
     server.check(prompt(30))
+
+
+def test_a_request_whose_body_comes_late_does_not_slip_into_a_full_server(server):
+    options = SAMPLED | {"n": MOST_CHOICES, "max_tokens": 2000, "logprobs": 20}
+    body, address = b'{"prompt": "a"}', httpx.URL(server.url)
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {KEY}\r\n"
+    head += f"Expect: 100-continue\r\nContent-Length: {len(body)}\r\n\r\n"
+    with socket.create_connection((address.host, address.port)) as late:
+        late.sendall(head.encode())
+        assert late.recv(999).startswith(b"HTTP/1.1 100")
+        with contextlib.closing(server.stream(prompt(10), **options)) as stream:
+            next(stream)
+            late.sendall(body)
+            assert late.recv(999).startswith(b"HTTP/1.1 429")
+    until(lambda: server.http.post("/tokenize", json={"prompt": "a"}).status_code == 200)
 
 
 @pytest.mark.parametrize("header", [None, "Bearer", f"Bearer {KEY}x", f"Basic {KEY}", KEY])

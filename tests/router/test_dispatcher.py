@@ -3,6 +3,7 @@ import pytest
 from router.dispatcher import Dispatcher, Job
 from router.roster import Member, PairingError, Roster
 from router.settings import Pairing, RouterSettings
+from router.watch import Watch
 from transceiver.messages import Fingerprint
 from workers.protocol import Finish, Peer, Report, Retry, Role, Sampling, Status, Token, WorkerInfo
 
@@ -68,6 +69,18 @@ def test_a_request_that_outlives_three_workers_fails():
         writer.dead = True
         dispatcher.evacuate(writer)
     assert [error.status for error in received] == [503]
+
+
+def test_a_request_is_not_moved_through_workers_that_fall_silent_together():
+    dispatcher = cluster(count=0)
+    watch, members = Watch(dispatcher), [member(Role.GENERATION, n) for n in range(5)]
+    for each in members:
+        watch.join(each)
+    _, received = submit(dispatcher)
+    while members[0].answers:
+        watch.receive(Report("generation-4", Status(), [], [], pong=True))
+        watch.tick()
+    assert not received and members[4].streams == 1
 
 
 def test_workers_that_differ_are_refused_by_field():

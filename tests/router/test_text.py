@@ -1,4 +1,6 @@
 import functools
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import tokenizers
@@ -8,7 +10,7 @@ from hypothesis import strategies as st
 
 from router.text import Detokenizer, StopStrings
 from router.tokenizer import Tokenizer
-from tests.checkpoints import VOCABULARY, tiny
+from tests.checkpoints import EOS, VOCABULARY, tiny
 
 
 @functools.cache
@@ -42,6 +44,27 @@ def streamed(tokenizer, before, tokens):
 @given(st.lists(st.integers(0, VOCABULARY - 1), max_size=30))
 def test_any_tokens_stream_into_the_text_that_they_decode_to(tokens):
     assert streamed(byte_level(), [], tokens) == byte_level().decode(tokens, True)
+
+
+@given(st.lists(st.sampled_from([0x80, 0x9F, 0xC3, 0xE6, 0xF0, None]), min_size=60))
+def test_a_long_run_of_stray_bytes_and_special_tokens_is_not_held_back(bytes_):
+    tokenizer = byte_level()
+    spelled = {tokenizer.token_bytes(token): token for token in range(VOCABULARY)}
+    tokens = [EOS if byte is None else spelled[bytes([byte])] for byte in bytes_]
+    detokenizer = Detokenizer(tokenizer, [], skip_special=True)
+    text = "".join(map(detokenizer.add, tokens))
+    assert text + detokenizer.rest() == tokenizer.decode(tokens, True)
+    assert len(detokenizer._pending) <= 16
+
+
+def test_other_threads_run_while_a_long_text_is_tokenized():
+    tokenizer, usual_s = byte_level(), sys.getswitchinterval()
+    sys.setswitchinterval(1000)  # Now a thread keeps the interpreter until it lets go.
+    try:
+        with ThreadPoolExecutor() as pool:
+            assert not pool.submit(tokenizer.encode, "word " * 200_000, False).done()
+    finally:
+        sys.setswitchinterval(usual_s)
 
 
 @given(st.text("ab é😀日", min_size=1), st.text("ab é😀日"))

@@ -7,7 +7,7 @@ from tests.simulator import model
 from workers.protocol import Role, Sampling
 from workers.settings import TransferMode, WorkerSettings
 
-FAULTS = ("kill", "freeze", "cut off", "partition", "drain", "add")
+FAULTS = ("kill", "freeze", "cut off", "partition", "lasting partition", "drain", "add")
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,10 @@ FAULTS_PUT_BACK = {
         WRONG,
         (Receiver, "tick", "return unstopped", "return [t for t in unstopped if free(self, t)]"),
     ),
+    "a sender that is out of reach for good is kept": (
+        STUCK,
+        (Receiver, "unreached", "return sorted", "return [] and sorted"),
+    ),
     "a failed reservation keeps a part": (
         STUCK,
         (Store, "acquire", "    return None", "    return keep_a_page(self, spare)"),

@@ -187,6 +187,8 @@ class World:
                 self.network.cut(worker.name, other, seconds, rng.random() < 0.5)
         elif fault == "partition" and others:
             self.network.cut(worker.name, rng.choice(others), seconds, rng.random() < 0.5)
+        elif fault == "lasting partition" and others:
+            self.network.cut(worker.name, rng.choice(others), math.inf, lossy=True)
         elif fault == "drain":
             staying = (m for m in members if m is not member and not m.draining)
             if member.role is Role.CONTEXT or any(m.role is member.role for m in staying):
@@ -206,6 +208,7 @@ class World:
             client.check(self.scenario)
             if client.error:
                 troubles = sum(seen[key] for key in ("kill", "freeze", "cut off"))
+                troubles += 2 * seen["lasting partition"]  # Each side may be missed by the other.
                 waited = "No worker" in str(client.error)
                 assert client.error.status == 503
                 assert troubles >= 3 or (troubles and waited), f"{client.error} For no reason."

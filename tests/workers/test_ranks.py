@@ -59,6 +59,15 @@ def test_stages_with_unlike_bytes_per_token_agree_on_a_quota_in_tokens():
     assert all(r.sizes.arena_extents * r.layout.extent_bytes < 2 << 20 for r in ranks)
 
 
+def test_an_allocation_that_fails_names_its_request(caplog):
+    with Rig(tiny("llama"), aggregated=True, cache_tokens=64, **layout(pp=2)) as rig:
+        older, younger = rig.ask(prompt(20), 40), rig.ask(prompt(20, 1), 40)
+        rig.finish()
+        rig.check(older)
+        rig.check(younger)
+    assert "request request/0: the cache is full, so request/1 will be" in caplog.text
+
+
 def test_a_lane_with_no_request_takes_part_without_allocating():
     with Rig(tiny("qwen3_moe"), aggregated=True, **layout(tp=2, dp=True)) as rig:
         busy, idle = rig.engines["generation"].cache.stores

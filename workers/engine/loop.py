@@ -82,7 +82,7 @@ class Engine:
         self._launch_steps(now)
         self._commands += self._inbound.grant(self._tally.endpoints, now)
         self._commands += self.cache.copies.flush()
-        self._report()
+        self._report(now)
         commands, self._commands = self._commands, []
         return commands
 
@@ -184,10 +184,11 @@ class Engine:
                 if sequence.inbound is not None:
                     self._commands += self._inbound.call_off(sequence.inbound)
 
-    def _report(self) -> None:
+    def _report(self, now: float) -> None:
         status, cached = self.status(), self.cache.news()
         if self._tokens or self._retries or self._pong or cached or status != self._reported:
             me = self.info.peer.incarnation
-            report = Report(me, status, self._tokens, self._retries, self._pong, cached)
+            unreached = self._receiver.unreached(now) if self._pong else []
+            report = Report(me, status, self._tokens, self._retries, self._pong, cached, unreached)
             self._commands.append(report)
             self._tokens, self._retries, self._pong, self._reported = [], [], False, status

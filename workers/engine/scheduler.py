@@ -1,6 +1,7 @@
 """Decides which tokens each step computes, and who gives up memory when there is too little."""
 
 import itertools
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -11,6 +12,8 @@ from workers.engine.steps import Forward, Sample, Sampled, Scoring, Span
 from workers.engine.waiting import Waiting
 from workers.protocol import Token
 from workers.settings import WorkerSettings
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -228,6 +231,8 @@ class Scheduler:
             # A step still uses its pages. It gets no further step, so it can go next time.
             if victim is sequence or victim.lease.computed < victim.scheduled:
                 break
+            names = sequence.request.id, victim.request.id
+            log.warning("request %s: the cache is full, so %s will be recomputed later", *names)
             self._cache.release(victim.lease)
             victim.lease = None
             self.running.remove(victim)
