@@ -18,6 +18,13 @@ class Greeting:
     free_memory_bytes: int
 
 
+def survey_gpus() -> tuple[str | None, float]:
+    """Why torch cannot use this machine's GPUs, or else how much of their memory is free."""
+    from workers.devices import gpu
+
+    return (reason, 0.0) if (reason := gpu.obstacle()) else (None, gpu.free_share())
+
+
 class RankActor:
     def __init__(self, threads: int) -> None:
         logging.basicConfig(format="%(levelname)s: %(message)s")

@@ -33,6 +33,7 @@ class Terms:
     threads: int
     frozen_after_s: float
     is_local: bool  # every rank is on this machine, in a Ray of our own
+    free_gpu_share: float  # before any rank was started
 
 
 class Replica:
@@ -45,10 +46,11 @@ class Replica:
         self.greetings: list[Greeting] = []
         self._processes: list[tuple[str, machine.ProcessId]] = []  # each with its Ray node
         self._terms, need = terms, terms.need
-        self._gpus = need.amount if need.resource == "GPU" else 0
+        gpus = need.amount if need.resource == "GPU" else 0
+        self._gpu_share = gpus * terms.free_gpu_share if gpus < 1 else gpus
         takes = {need.resource: need.amount}
         self._group = ray.util.placement_group([{f"node:{node}": 0.001} | takes for node in nodes])
-        actor = ray.remote(num_cpus=takes.get("CPU", 0), num_gpus=self._gpus)(RankActor)
+        actor = ray.remote(num_cpus=takes.get("CPU", 0), num_gpus=gpus)(RankActor)
         self._actors = [
             actor.options(
                 scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, rank)
@@ -71,7 +73,9 @@ class Replica:
         """`memory_bytes` is a rank's share on each node."""
         cards = [greeting.card for greeting in self.greetings]
         infos: list[WorkerInfo] = await self._watched(
-            actor.load.remote(name, model, self.settings, memory_bytes[node], self._gpus, cards)
+            actor.load.remote(
+                name, model, self.settings, memory_bytes[node], self._gpu_share, cards
+            )
             for actor, node in zip(self._actors, self.nodes, strict=True)
         )
         for info, node in zip(infos, self.nodes, strict=True):

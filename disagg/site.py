@@ -13,6 +13,7 @@ from ray._private.state import available_resources_per_node
 from ray._private.utils import estimate_available_memory
 
 from disagg import machine
+from disagg.actor import survey_gpus
 from disagg.config import Config
 from disagg.cores import Cores
 from disagg.placement import Need, Node, gpu_need, place
@@ -32,10 +33,7 @@ class Site:
         self._memory_bytes: dict[str, int] = {}  # a rank's share, by node
         self._replicas: list[Replica] = []
         gpus = ray.available_resources().get("GPU", 0)
-        usable = ray.cluster_resources().get("GPU") and not version("torch").endswith("+cpu")
-        if config.device == "cuda" and not usable:
-            raise SetupError("there is no GPU here that torch can use. Use --device cpu.")
-        device = "cuda" if usable and config.device != "cpu" else "cpu"
+        device, free_share = _choose_device(config, gpus)
         if device == "cpu" and any(each.fabric_memory for each in config.workers.values()):
             log.warning("fabric memory needs a GPU, so the cache is in ordinary memory")
         self._settings = {
@@ -54,7 +52,7 @@ class Site:
         else:
             need = Need("CPU", config.cpus_per_rank)
             threads = math.ceil(config.cpus_per_rank)
-        self._terms = Terms(need, threads, config.router.replace_after_s, is_local)
+        self._terms = Terms(need, threads, config.router.replace_after_s, is_local, free_share)
         self.cores = Cores() if is_local and device == "cpu" else None
 
     def launch(self, workers: Mapping[str, Role]) -> list[Replica]:
@@ -97,6 +95,26 @@ class Site:
                 amount = resources.get(node["NodeID"], {}).get(self._terms.need.resource, 0)
                 free[node["NodeManagerAddress"]] += amount
         return [Node(address, amount) for address, amount in sorted(free.items())]
+
+
+def _choose_device(config: Config, free_gpus: float) -> tuple[str, float]:
+    """Also returns the part of a GPU's memory that the workers on it may divide."""
+    if config.device == "cpu":
+        return "cpu", 1.0
+    usable = ray.cluster_resources().get("GPU") and not version("torch").endswith("+cpu")
+    reason, free_share = None, 1.0
+    if usable and config.ray_address is None:
+        # Ray also counts GPUs that are too old, and torch stays out of this process.
+        survey = ray.remote(num_cpus=0, num_gpus=free_gpus)(survey_gpus)
+        reason, free_share = ray.get(survey.remote())
+    if usable and not reason:
+        return "cuda", free_share
+    if config.device == "cuda":
+        why = f": {reason}" if reason else ""
+        raise SetupError(f"there is no GPU here that torch can use{why}. Use --device cpu.")
+    if reason:
+        log.warning("Serving on the CPU: %s", reason)
+    return "cpu", 1.0
 
 
 def _check_memory(ranks: int) -> None:

@@ -43,6 +43,9 @@ class Transport:
         self._doorbell = os.eventfd(0, os.EFD_SEMAPHORE | os.EFD_CLOEXEC)  # counts the commands
         weakref.finalize(self, os.close, self._doorbell).atexit = False
         self._posted: list[_Posted] = []
+        if enter_gpu:
+            # UCX would keep a dead peer's arena mapped, and so leave no room for its successor.
+            os.environ.setdefault("UCX_CUDA_IPC_CACHE", "n")
         self._agent = self._open()
         self._thread = threading.Thread(target=self._run, name="transfer", daemon=True)
         self._thread.start()

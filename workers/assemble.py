@@ -133,6 +133,8 @@ def _assemble(
     runner.rehearse([rehearsal.smallest(layout, settings)])
     runner.capture(gpu.capture if gpu else cpu.capture, sizes.max_seq_len)
     if gpu:
+        # Capturing gave a step's memory back, and a neighbour on this GPU could take it.
+        runner.rehearse(rehearsal.largest(layout, settings, LOGITS_AT_ONCE))
         gpu.synchronize()
     else:
         cpu.keep_freed_memory()

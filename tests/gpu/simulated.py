@@ -188,6 +188,7 @@ class Machine:
 
         return types.SimpleNamespace(
             is_available=lambda: True,
+            device_count=lambda: 1,
             get_device_capability=lambda place: (9, 0),
             mem_get_info=lambda place: (self.free_bytes - reserved(place), self.total_bytes),
             memory_reserved=reserved,

@@ -82,7 +82,8 @@ def test_experts_skip_those_of_other_ranks(dtype, rows):
     [
         (torch.float32, 4, 2, 8, 16, None),
         (torch.float32, 3, 1, 8, 24, 1),
-        (torch.float32, 40, 1, 16, 256, None),
+        (torch.float32, 12, 1, 16, 256, None),
+        (torch.float32, 40, 1, 16, 16, None),
         (HALF, 8, 2, 32, 128, 70),
         (HALF, 7, 1, 5, 80, 11),
     ],

@@ -7,6 +7,7 @@ import pytest
 import torch
 from cuda.bindings import driver as cu
 
+from disagg.actor import survey_gpus
 from tests.checkpoints import prompt, tiny
 from tests.gpu.hardware import needs_gpu, needs_no_gpu
 from tests.gpu.simulated import GRANULE
@@ -58,12 +59,15 @@ def test_workers_that_share_a_gpu_take_no_more_than_it_has(machine):
     assert machine.total_bytes / 2 < halves < machine.total_bytes
     machine.free_bytes = 100 * MIB
     assert gpu.Gpu(0.5, try_fabric=False).free_bytes() == 100 * MIB
+    machine.free_bytes = machine.total_bytes // 2
+    reason, share = survey_gpus()
+    assert not reason and 2 * gpu.Gpu(share / 2, False).free_bytes() < machine.free_bytes
 
 
 @needs_no_gpu
 def test_a_missing_or_old_gpu_is_refused_in_one_line(machine):
     gpu.cuda.get_device_capability = lambda place: (7, 5)
-    assert "compute capability 7.5" in refusal(machine)
+    assert "compute capability 7.5" in refusal(machine) and "7.5" in survey_gpus()[0]
     gpu.cuda.is_available = lambda: False
     assert refusal(machine).endswith("Use --device cpu.")
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import multiprocessing
+import os
 import queue
 import threading
 import time
@@ -10,8 +11,10 @@ import pytest
 import torch
 from cuda.bindings import driver as cu
 
-from tests.gpu.hardware import REAL
+from disagg.doctor.transfer import Trial, measure
+from tests.gpu.hardware import REAL, needs_gpu
 from tests.gpu.simulated import Machine
+from transceiver.agent import Backend
 from transceiver.layout import Group, Layout, Part
 from transceiver.messages import Reopen, Write
 from transceiver.nixl import Agent
@@ -26,10 +29,10 @@ IDLE_S = 2 if REAL else 0.02
 class End:
     """Each page starts out filled with its number."""
 
-    def __init__(self):
+    def __init__(self, pages=PAGES):
         self.gpu, self.events = Gpu(1.0, try_fabric=True), queue.SimpleQueue()
-        self.pages = self.gpu.allocate(PAGES * PAGE).view(PAGES, PAGE)
-        self.pages[:] = torch.arange(PAGES, device=self.gpu.place)[:, None]
+        self.pages = self.gpu.allocate(pages * PAGE).view(pages, PAGE)
+        self.pages[:] = torch.arange(pages, device=self.gpu.place)[:, None]
         self.gpu.synchronize()
         arena = self.pages.data_ptr(), self.pages.numel()
         self.transport = Transport(*arena, LAYOUT, 0, self.events.put, self.gpu.enter)
@@ -48,34 +51,56 @@ class End:
         self.gpu.close()
 
 
-def receive(pipe):
+def receive(pipe, pages):
     if not REAL:
         Machine(pytest.MonkeyPatch())
-    end = End()
+    end = End(pages)
     pipe.send(end.port)
     while True:
         page = end.pages[pipe.recv()]
         pipe.send(page.unique().tolist())
 
 
-def test_pages_reach_another_process_across_idle_gaps(machine):
+@contextlib.contextmanager
+def receiver(pages=PAGES):
     context = multiprocessing.get_context("spawn")
     pipe, theirs = context.Pipe()
-    process = context.Process(target=receive, args=(theirs,))
+    process = context.Process(target=receive, args=(theirs, pages))
     process.start()
     theirs.close()
     try:
-        with contextlib.closing(End()) as sender:
-            port = pipe.recv()
-            for source in range(1, PAGES):
-                sender.write(port, source, 0)
-                pipe.send(0)
-                assert pipe.recv() == [source]
-                time.sleep(IDLE_S)
+        yield pipe
         assert process.is_alive()
     finally:
         process.kill()
         process.join()
+
+
+def test_pages_reach_another_process_across_idle_gaps(machine):
+    with receiver() as pipe, contextlib.closing(End()) as sender:
+        port = pipe.recv()
+        for source in range(1, PAGES):
+            sender.write(port, source, 0)
+            pipe.send(0)
+            assert pipe.recv() == [source]
+            time.sleep(IDLE_S)
+
+
+@needs_gpu
+def test_a_sender_does_not_keep_a_dead_receivers_memory():
+    with contextlib.closing(End()) as sender:
+        free_bytes, _ = torch.cuda.mem_get_info()
+        with receiver(pages=4096) as pipe:
+            sender.write(pipe.recv(), 1, 0)
+        assert torch.cuda.mem_get_info()[0] > free_bytes - 2048 * PAGE
+
+
+@needs_gpu
+@pytest.mark.parametrize("backend", [each for each in Backend if each.is_installed])
+def test_pages_go_from_gpu_to_gpu(backend):
+    card = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    chosen = measure(Trial(backend, PAGES, PAGE, 1, (card, card))).chosen
+    assert any(name.startswith("cuda_ipc") for name in chosen), chosen
 
 
 def test_ucx_runs_only_on_threads_that_have_a_cuda_context(machine, monkeypatch):
@@ -102,9 +127,9 @@ def test_ucx_runs_only_on_threads_that_have_a_cuda_context(machine, monkeypatch)
     for name in names:
         watch(name)
     monkeypatch.setattr(nixl, "nixlAgent", make_agent)
-    with contextlib.closing(End()) as sender, contextlib.closing(End()) as receiver:
+    with contextlib.closing(End()) as sender, contextlib.closing(End()) as other:
         assert idled.wait(60)
-        receiver.transport.submit(Reopen())
-        sender.write(receiver.next().port, 3, 5)
-        assert receiver.pages[5].unique().tolist() == [3]
+        other.transport.submit(Reopen())
+        sender.write(other.next().port, 3, 5)
+        assert other.pages[5].unique().tolist() == [3]
     assert calls == {(name, True) for name in names} and own_threads == [False] * 3

@@ -1,5 +1,6 @@
 """An NVIDIA GPU as a device. Nothing here waits for it, but `synchronize` and a mark."""
 
+import gc
 import importlib
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -24,10 +25,17 @@ _CONTEXT_BYTES = 768 << 20
 def obstacle() -> str | None:
     """Why this process cannot compute on a GPU, if it cannot."""
     if not cuda.is_available():
-        return "no GPU is visible" if torch.version.cuda else "this build of torch has no CUDA"
+        if not torch.version.cuda:
+            return "this build of torch has no CUDA"
+        return f"no GPU is visible, or the driver is too old for CUDA {torch.version.cuda}"
     if (capability := cuda.get_device_capability(PLACE)) < _OLDEST:
         return "the GPU has compute capability {}.{}, and 8.0 is the least".format(*capability)
     return None
+
+
+def free_share() -> float:
+    """The part of its memory that is free on the fullest GPU in sight."""
+    return min(free / total for free, total in map(cuda.mem_get_info, range(cuda.device_count())))
 
 
 def fabric_obstacle() -> str | None:
@@ -110,9 +118,13 @@ class Gpu:
         """Returns a function that launches `work` again as one graph, over the same tensors."""
         work()  # Kernels and libraries set themselves up at their first call.
         graph, stream = cuda.CUDAGraph(), cuda.current_stream()
-        # By default, a call to CUDA on any other thread would spoil the capture.
-        with cuda.graph(graph, self._graph_pool, stream, capture_error_mode="thread_local"):
-            result = work()
+        gc.disable()  # Collecting some older graph would spoil the capture.
+        try:
+            # So, by default, would a call to CUDA on any other thread.
+            with cuda.graph(graph, self._graph_pool, stream, capture_error_mode="thread_local"):
+                result = work()
+        finally:
+            gc.enable()
 
         def replay() -> Tensor:
             graph.replay()
