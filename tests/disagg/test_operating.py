@@ -23,6 +23,7 @@ SAMPLED = {"temperature": 1, "seed": 5, "ignore_eos": True}
 @pytest.fixture(scope="module")
 def server():
     config = {"max_open_choices": MOST_CHOICES, "kv_cache_config": {"max_tokens": 65_536}}
+    config["router"] = {"type": "round_robin"}  # so that a new worker, with no cache, gets work
     with live(roomy("llama"), config=config, split="always", api_key=KEY) as server:
         yield server
         server.drains()

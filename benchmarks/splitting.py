@@ -1,0 +1,86 @@
+"""SmolLM2 against itself: ways to split, the exposed part of a transfer, and ways to pair."""
+
+import argparse
+import asyncio
+import contextlib
+import random
+import statistics
+import subprocess
+import sys
+
+import disagg
+from benchmarks.serving import MODEL
+from disagg.bench import stages
+from disagg.bench.endpoint import Endpoint
+
+TOPOLOGIES = {
+    "auto": {},
+    "always": {"split": "always"},
+    "aggregated": {"context": 0, "generation": 2},
+}
+PREFIXES, VISITS = 12, 4
+
+
+def topologies(flags: list[str]) -> None:
+    with contextlib.ExitStack() as stack:
+        urls = [
+            f"{name}={stack.enter_context(disagg.serve(MODEL, port=0, **options)).url}"
+            for name, options in TOPOLOGIES.items()
+        ]
+        subprocess.run([sys.executable, "-m", "disagg", "bench", *urls, *flags], check=True)
+
+
+async def transfer() -> None:
+    with disagg.serve(MODEL, port=0, split="always") as running:
+        server = Endpoint.find(running.url)
+        streams = [await server.stream(server.prompt(1024), 8) for _ in range(16)]
+        records = [record for _, record in stages.fetch(server, streams[1:])]
+    prefill_s, transfer_s = (
+        statistics.median(record.spent_s(stage) for record in records)
+        for stage in ("prefill", "transfer")
+    )
+    print(
+        f"1,024 tokens: a prefill of {1e3 * prefill_s:.0f} ms, and then {1e3 * transfer_s:.1f} ms "
+        f"of transfer, or {transfer_s / prefill_s:.2%}"
+    )
+
+
+async def pairing() -> None:
+    """Each prefix of 1,024 tokens comes a few times, in a random order, with 32 new tokens."""
+    order = random.Random(0).sample(list(range(PREFIXES)) * VISITS, PREFIXES * VISITS)
+    with contextlib.ExitStack() as stack:
+        servers = {}
+        for kind in ("kv_cache_aware", "round_robin"):
+            # Each worker could hold every prefix, so round robin loses nothing to eviction.
+            config = {"router": {"type": kind}, "kv_cache_config": {"max_tokens": 16_384}}
+            running = disagg.serve(MODEL, port=0, context=2, generation=2, config=config)
+            servers[kind] = Endpoint.find(stack.enter_context(running).url)
+        prompt = servers["round_robin"].prompt
+        prefixes = [prompt(1024) for _ in range(PREFIXES)]
+        waits_s: dict[str, list[float]] = {kind: [] for kind in servers}
+        for number in order:
+            for kind, server in servers.items():
+                stream = await server.stream(prefixes[number] + prompt(32), 8)
+                waits_s[kind].append(stream.first_token_s)
+    for kind, all_s in waits_s.items():
+        again_s = [each for turn, each in enumerate(all_s) if order[turn] in order[:turn]]
+        print(
+            f"{kind}: mean first token {1e3 * statistics.fmean(again_s):.0f} ms when a prefix "
+            f"comes again, and {1e3 * statistics.fmean(all_s):.0f} ms over all requests"
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to disagg bench.")
+    parser.add_argument("--only", choices=["topologies", "transfer", "pairing"])
+    options, flags = parser.parse_known_args()
+    if options.only in (None, "transfer"):
+        asyncio.run(transfer())
+    if options.only in (None, "pairing"):
+        asyncio.run(pairing())
+    if options.only in (None, "topologies"):
+        topologies(flags)
+
+
+if __name__ == "__main__":
+    main()
