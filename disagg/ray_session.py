@@ -9,6 +9,7 @@ import socket
 import subprocess
 import tempfile
 from collections.abc import Iterator
+from typing import Any
 
 import psutil
 
@@ -36,6 +37,13 @@ def without_dashboard() -> None:
     Node.start_monitor = lambda *args, **kwargs: None  # We need no autoscaler either.
 
 
+def _job() -> Any:
+    """Otherwise actors import from the current folder, where a `workers.py` would shadow ours."""
+    from ray.job_config import JobConfig
+
+    return JobConfig(_client_job=True)
+
+
 @contextlib.contextmanager
 def joined_ray(address: str) -> Iterator[None]:
     """All that we start belongs to our job, so Ray ends it when we leave, however we do."""
@@ -47,7 +55,7 @@ def joined_ray(address: str) -> Iterator[None]:
             # Ray itself would go on trying for minutes.
             host, _, port = address.rpartition(":")
             socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
-        ray.init(address=address, logging_level=logging.ERROR)
+        ray.init(address=address, job_config=_job(), logging_level=logging.ERROR)
     except Exception as error:  # Its connection, its token and its version each fail in their way.
         reason = str(error).strip().partition("\n")[0]
         raise SetupError(
@@ -73,6 +81,7 @@ def local_ray() -> Iterator[None]:
     try:
         ray.init(
             address="local",
+            job_config=_job(),
             include_dashboard=False,
             num_cpus=0,  # Ray would start an idle process for each, and we place by core ourselves.
             object_store_memory=_SMALLEST_OBJECT_STORE_BYTES,

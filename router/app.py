@@ -1,10 +1,11 @@
 """The HTTP routes."""
 
 import asyncio
+import contextlib
 import dataclasses
 import time
 from collections.abc import Awaitable, Callable, Mapping
-from functools import partial
+from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -22,6 +23,7 @@ from router.cluster import Cluster
 from router.dashboard import Dashboard
 from router.door import Door
 from router.errors import ApiError, ClientLeft
+from router.grammar import Unchecked
 from router.intake import Intake, Order
 from router.monitor import Monitor
 from router.replies import Reply
@@ -63,6 +65,7 @@ def create_app(
         "max_model_len": intake.max_seq_len,
     }
     watchers: set[asyncio.Task[None]] = set()
+    grammar_thread = ThreadPoolExecutor(1, "grammar")
 
     def refusal(scope: Scope, error: ApiError) -> Response:
         monitor.metrics.errors.labels(error.status).inc()
@@ -89,7 +92,15 @@ def create_app(
         arrival = Arrival(time.monotonic(), time.time(), *trace)
         servable = max((member.peer.max_seq_len for member in cluster.roster.ready()), default=0)
         now = dataclasses.replace(intake, servable_len=servable)
-        body, orders = await _read(request, kind, partial(take, now))
+
+        def take_unless_slow(body: _Generation) -> list[Order] | None:
+            with contextlib.suppress(Unchecked):
+                return take(dataclasses.replace(now, may_check_grammars=False), body)
+            return None
+
+        body, taken = await _read(request, kind, take_unless_slow)
+        # However many new schemas come, they take no thread that other requests need.
+        orders = taken or await asyncio.wrap_future(grammar_thread.submit(take, now, body))
         request.scope["ticket"].admit(len(orders) * body.n)
         answer = Answer(cluster, monitor, intake.tokenizer, body, orders, arrival)
         request.scope["answer_id"] = answer.id

@@ -1,9 +1,10 @@
 """Says `response_format` and `tools` as one grammar, and checks that workers can afford it."""
 
-import functools
+import contextlib
 import json
 import re
 import time
+from collections import deque
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,9 @@ MAX_GRAMMAR_BYTES = 128 << 10
 # A worker compiles a new grammar between two steps, and its streams wait meanwhile.
 MAX_COMPILE_S = 0.1
 
+_REMEMBERED = 256
+_MOST_SIFTINGS = 32
+
 # With forcing, every mask tokenizes all the text that must come next, however long that is.
 _OPTIONS = '%llguidance {"no_forcing": true}\n'
 _ANY_OBJECT = {"type": "object"}
@@ -26,11 +30,17 @@ _ANY_OBJECT = {"type": "object"}
 _SPACE = r" |\n[ \t]{0,40}"
 
 
+class Unchecked(Exception):
+    """The grammar is new, and the caller did not have the time to check it."""
+
+
 class GrammarWriter:
+    """Any thread may write a grammar, but only one at a time may check a new one."""
+
     def __init__(self, folder: Path, form: CallFormat, visible: Collection[int]) -> None:
         """`visible` are the added tokens that are shown as text, such as <think>."""
         self._form = form
-        self._check = functools.lru_cache(256)(self._compile)
+        self._known: dict[str, str] = {}  # by the rules that were asked for
         self._tokenizer: LLTokenizer | None = None
         self._marks: dict[str, int] = {}
         try:
@@ -45,7 +55,7 @@ class GrammarWriter:
                 self._marks[mark] = found[0]
         self._tags = sorted(set(filter(tokens.is_special_token, visible)) - {*self._marks.values()})
 
-    def write(self, body: schema.Generation) -> str | None:
+    def write(self, body: schema.Generation, may_check: bool = True) -> str | None:
         functions = body.callable if isinstance(body, schema.Chat) else []
         if not functions and body.response_format.type == "text":
             return None
@@ -56,17 +66,44 @@ class GrammarWriter:
         if body.response_format.type != "text":
             given = body.response_format.json_schema
             answer = _json(given.definition, given.strict) if given else _json(_ANY_OBJECT, True)
-            grammar = self._check(f"start: {answer}", "response_format")
-            if not functions:
-                return grammar
-        assert isinstance(body, schema.Chat)
-        if body.must_call and not all(function.strict for function in functions):
+        asked = f"start: {answer}"
+        if isinstance(body, schema.Chat) and functions:
+            asked = self._with_calls(body, answer, _enforced(body))
+        # Two requests may ask for the same, and differ in how much of it they insist on.
+        key = asked + str([function.strict for function in functions])
+        if grammar := self._known.get(key):
+            return grammar
+        if not may_check:
+            raise Unchecked
+        if answer:
+            grammar = self._compile(f"start: {answer}", "response_format")
+        if isinstance(body, schema.Chat) and functions:
+            grammar = self._compile_calls(body, answer)
+        assert grammar is not None
+        if len(self._known) == _REMEMBERED:
+            del self._known[next(iter(self._known))]
+        self._known[key] = grammar
+        return grammar
+
+    def _compile_calls(self, body: schema.Chat, answer: str | None) -> str:
+        """Only a strict function is promised its schema. The others keep theirs if they can."""
+        kept = [function for function in body.callable if function.strict]
+        loose = [function for function in _enforced(body) if not function.strict]
+        with contextlib.suppress(ApiError):
+            if loose:
+                return self._compile(self._with_calls(body, answer, kept + loose), "tools")
+        grammar = self._compile(self._with_calls(body, answer, kept), "tools")
+        doubtful = deque(_halves(loose))
+        for _ in range(_MOST_SIFTINGS):
+            if not doubtful:
+                break
+            some = doubtful.popleft()
             try:
-                return self._check(self._with_calls(body, answer, functions), field)
+                grammar = self._compile(self._with_calls(body, answer, kept + some), "tools")
+                kept += some
             except ApiError:
-                pass  # Only a strict function is promised its schema.
-        strict = [function for function in functions if function.strict]
-        return self._check(self._with_calls(body, answer, strict), field)
+                doubtful += _halves(some)
+        return grammar
 
     def _with_calls(
         self, body: schema.Chat, answer: str | None, enforced: Sequence[schema.Function]
@@ -130,6 +167,15 @@ class GrammarWriter:
         if time.thread_time() - start_s > MAX_COMPILE_S:
             raise too_complex
         return grammar
+
+
+def _enforced(body: schema.Chat) -> list[schema.Function]:
+    return [function for function in body.callable if function.strict or body.must_call]
+
+
+def _halves(functions: list[schema.Function]) -> list[list[schema.Function]]:
+    middle = len(functions) // 2
+    return [functions[:middle], functions[middle:]] if middle else []
 
 
 def _json(definition: dict[str, Any], strict: bool) -> str:

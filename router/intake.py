@@ -25,7 +25,7 @@ class Order:
 
 @dataclass(frozen=True)
 class Intake:
-    """Its methods may take long, and are safe to call from other threads."""
+    """Its methods may take long. Call them from other threads: only one, if it checks grammars."""
 
     model_name: str
     tokenizer: Tokenizer
@@ -34,6 +34,7 @@ class Intake:
     max_seq_len: int
     max_prompt_len: int
     servable_len: int = 0  # the longest sequence that a worker could take now
+    may_check_grammars: bool = True
 
     def completion(self, body: schema.Completion) -> list[Order]:
         if len(body.prompt) * body.n > schema.MAX_CHOICES:
@@ -104,7 +105,7 @@ class Intake:
             raise _too_long(f"{len(text)} characters", self.max_seq_len, field)
 
     def _grammar(self, body: schema.Generation) -> str | None:
-        grammar = self.tokenizer.grammars.write(body)
+        grammar = self.tokenizer.grammars.write(body, self.may_check_grammars)
         # Only a stop token can follow a complete answer, and a grammar starts at its beginning.
         clashes = {"ignore_eos": body.ignore_eos, "min_tokens": body.min_tokens}
         if isinstance(body, schema.Chat) and body.response_format.type != "text":

@@ -35,6 +35,8 @@ class MessageWriter:
         if not (first or reader or piece.finish):
             return Delta({"content": piece.text}, None)
         said = reader.add(piece.text, piece.finish is not None) if reader else Said(piece.text)
+        if isinstance(self._body, schema.Chat) and self._body.must_call:
+            said.content = ""  # It can only be the start of a call that was cut short.
         message: Json = {"role": "assistant"} if first else {}
         has_called = reader is not None and reader.calls > 0
         # Clients join the deltas, and a message of calls alone has null for its content.

@@ -1,5 +1,6 @@
 """The bodies of requests. A field that we would not honour is refused, never ignored."""
 
+import contextlib
 import difflib
 from collections import Counter
 from typing import Annotated, Any, Literal, Self
@@ -81,7 +82,10 @@ def _joined(content: object) -> object:
 
 def _arguments(value: object) -> object:
     """OpenAI sends a call's arguments as JSON text, and chat templates want the object."""
-    return bounded_json.parse(value.strip().encode() or b"{}") if isinstance(value, str) else value
+    with contextlib.suppress(ValueError):  # A call that max_tokens cut short comes back too.
+        if isinstance(value, str):
+            return bounded_json.parse(value.strip().encode() or b"{}")
+    return value
 
 
 def _few_tokens(value: object) -> object:
@@ -202,6 +206,13 @@ class Function(Body):
     parameters: dict[str, Any] = {"type": "object", "properties": {}, "additionalProperties": False}
     strict: bool = False
 
+    @model_validator(mode="after")
+    def _takes_an_object(self) -> Self:
+        kinds = _listed(self.parameters.get("type", "object"))
+        if self.strict and not (isinstance(kinds, list) and "object" in kinds):
+            raise ValueError("a strict function's parameters must be of type 'object'")
+        return self
+
 
 class Tool(Body):
     type: Literal["function"] = "function"
@@ -214,7 +225,7 @@ class Called(Body):
     model_config = ConfigDict(extra="ignore")
 
     name: str
-    arguments: Annotated[dict[str, Any], BeforeValidator(_arguments)] = {}
+    arguments: Annotated[dict[str, Any] | str, BeforeValidator(_arguments)] = {}
 
 
 class ToolCall(Body):

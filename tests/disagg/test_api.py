@@ -28,6 +28,7 @@ CONFIG = {
 CHAT, HELLO = "/v1/chat/completions", [{"role": "user", "content": "Hello"}]
 OTHER_STOP = 1
 DIG = {"type": "function", "function": {"name": "dig"}}
+LISTED = {"name": "dig", "parameters": {"type": "array"}, "strict": True}
 
 
 class Hole(pydantic.BaseModel):
@@ -260,6 +261,7 @@ def test_a_completion_follows_a_schema_too(server):
         ({"response_format": {"type": "json_object"}, "min_tokens": 1}, "min_tokens"),
         ({"tools": [DIG]}, "tools"),
         ({"messages": HELLO, "tools": [DIG, DIG]}, "tools"),
+        ({"messages": HELLO, "tools": [{"function": LISTED}]}, "tools"),
         ({"messages": HELLO, "tools": [{"function": {"name": 'a"b'}}]}, "tools"),
         ({"messages": HELLO, "tool_choice": "required"}, "tool_choice"),
         ({"messages": HELLO, "tool_choice": DIG}, "tool_choice"),
@@ -296,6 +298,18 @@ def test_a_bad_request_gets_a_400_that_names_the_field(server, body, param, stre
 def test_a_bad_body_is_refused(server, content, status):
     response = server.http.post("/v1/completions", content=content)
     assert response.status_code == status and response.json()["error"]["message"]
+
+
+def test_a_queue_of_bad_schemas_holds_up_no_other_request(server):
+    good = {"prompt": "a", "max_tokens": 1, "response_format": formatted({"type": "integer"})}
+    server.post(**good)
+    bad = good | {"response_format": formatted({"type": "strng"})}
+    with ThreadPoolExecutor(48) as pool:
+        refusals = [pool.submit(server.http.post, "/v1/completions", json=bad) for _ in range(48)]
+        until(lambda: sum(each.done() for each in refusals) >= 4)
+        server.post(**good)
+        assert sum(each.done() for each in refusals) < 40
+    assert {each.result().status_code for each in refusals} == {400}
 
 
 def test_another_model_is_not_found(server):

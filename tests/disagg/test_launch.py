@@ -19,7 +19,7 @@ from tests.checkpoints import prompt, tiny
 from tests.live import Live, frozen, until
 from tests.namespaces import can_isolate
 
-SERVE = [sys.executable, "-m", "disagg", "serve"]
+SERVE = [sys.executable, "-P", "-m", "disagg", "serve"]
 
 
 @contextlib.contextmanager
@@ -38,6 +38,7 @@ def launched(*arguments):
 
     folder = tiny("llama").parent / mark
     folder.mkdir()
+    (folder / "workers.py").touch()  # A file of the user's must not shadow our package.
     command = [*SERVE, tiny("llama"), "--port", "0", *arguments]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with subprocess.Popen(command, cwd=folder, process_group=0, **pipes) as process:

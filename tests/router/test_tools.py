@@ -116,6 +116,7 @@ def formatted(definition, strict=True):
         (DIG, formatted(SIZE), (None, [DUG], "tool_calls")),
         (DUG[1], formatted(SIZE), (DUG[1], [], "stop")),
         ("No.", formatted(SIZE), None),
+        (DIG, {"stop": "\n", "tool_choice": "required"}, ("", [], "stop")),
         (DIG, {"stop": "ize"}, (None, [("dig", '{"s')], "stop")),
     ],
 )
@@ -205,6 +206,23 @@ def test_only_a_strict_schema_is_refused_for_a_keyword_that_cannot_be_enforced(m
     assert model.say(DIG, tools=[{"function": function}], tool_choice="required")[1] == [DUG]
     with pytest.raises(ApiError, match="look-around"):
         model.order(tools=[{"function": function | {"strict": True}}])
+
+
+def test_a_tool_that_cannot_be_enforced_costs_the_others_nothing(models):
+    odd = {"name": "odd", "parameters": {"properties": {"a": {"pattern": "(?=a)"}}}}
+    functions = [{"name": "other"}, odd, {"name": "dig", "parameters": SIZE}]
+    options = {"tools": [{"function": each} for each in functions], "tool_choice": "required"}
+    assert models["qwen"].say(DIG, **options) and not models["qwen"].say(
+        DIG.replace("1", "2"), **options
+    )
+    assert models["qwen"].say(DIG.replace("dig", "odd"), **options)
+
+
+def test_a_call_that_was_cut_short_may_be_sent_back(models):
+    call = {"id": "1", "function": {"name": "dig", "arguments": '{"si'}}
+    messages = [*HELLO, {"role": "assistant", "tool_calls": [call]}, *HELLO]
+    for model in models.values():
+        assert '{\\"si' in model.order(messages=messages, tools=TOOLS)[1].prompt.text
 
 
 def test_a_schema_that_would_kill_or_stall_its_compiler_is_refused(models):
