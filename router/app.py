@@ -100,7 +100,9 @@ def create_app(
 
         body, taken = await _read(request, kind, take_unless_slow)
         # However many new schemas come, they take no thread that other requests need.
-        orders = taken or await asyncio.wrap_future(grammar_thread.submit(take, now, body))
+        orders: list[Order] = taken or await asyncio.wrap_future(
+            grammar_thread.submit(take, now, body)
+        )
         request.scope["ticket"].admit(len(orders) * body.n)
         answer = Answer(cluster, monitor, intake.tokenizer, body, orders, arrival)
         request.scope["answer_id"] = answer.id
