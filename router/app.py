@@ -98,11 +98,11 @@ def create_app(
                 return take(dataclasses.replace(now, may_check_grammars=False), body)
             return None
 
-        body, taken = await _read(request, kind, take_unless_slow)
-        # However many new schemas come, they take no thread that other requests need.
-        orders: list[Order] = taken or await asyncio.wrap_future(
-            grammar_thread.submit(take, now, body)
-        )
+        body, orders = await _read(request, kind, take_unless_slow)
+        if orders is None:
+            # However many new schemas come, they take no thread that other requests need.
+            checked = asyncio.wrap_future(grammar_thread.submit(take, now, body))
+            orders = await checked
         request.scope["ticket"].admit(len(orders) * body.n)
         answer = Answer(cluster, monitor, intake.tokenizer, body, orders, arrival)
         request.scope["answer_id"] = answer.id

@@ -27,11 +27,9 @@ class Watch:
 
     def receive(self, report: Report) -> None:
         if member := self._living.get(report.incarnation):
-            member.status = report.status
+            member.status, member.unreached = report.status, report.unreached
             for key, cached in report.cached.items():
                 (member.cached.add if cached else member.cached.discard)(key)
-            if report.pong:
-                member.unreached = report.unreached
             if report.pong or report.tokens:
                 member.quiet_s, member.silent = 0.0, False
         self._dispatcher.receive(report)

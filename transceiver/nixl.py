@@ -26,11 +26,8 @@ class Agent:
     def __init__(self, name: str, address: int, size: int, on_gpu: bool) -> None:
         # UCX reads its environment when it is loaded, which must be after the launcher sets it.
         self._nixl: Any = importlib.import_module("nixl_cu13._bindings")
-        self._errors = tuple(
-            kind
-            for kind in vars(self._nixl).values()
-            if isinstance(kind, type) and issubclass(kind, Exception)
-        )
+        kinds = (kind for kind in vars(self._nixl).values() if isinstance(kind, type))
+        self._errors = (TransportError, *(kind for kind in kinds if issubclass(kind, Exception)))
         config = self._nixl.nixlAgentConfig()
         # NIXL's own thread has no CUDA context, and UCX can crash on it when it goes to sleep.
         config.useProgThread = not on_gpu
@@ -38,6 +35,7 @@ class Agent:
         config.useListenThread = config.captureTelemetry = False
         self._address, self._on_gpu = address, on_gpu
         self._peers: set[str] = set()
+        self._lost: set[str] = set()  # A receiver replaces its agent after any failed write.
         self._handles: dict[int, str] = {}
         with self._translated():
             self._agent = self._nixl.nixlAgent(name, config)
@@ -65,11 +63,10 @@ class Agent:
     def write(self, peer: Port, pieces: Integers) -> int:
         ours = self._ranges(pieces[:, 0] + self._address, pieces[:, 2], self._on_gpu)
         theirs = self._ranges(pieces[:, 1] + peer.address, pieces[:, 2], bool(peer.metadata[0]))
-        with self._translated():
+        with self._translated(peer.name):
             if peer.name not in self._peers:
                 self._agent.loadRemoteMD(peer.metadata[1:])
                 self._peers.add(peer.name)
-        with self._translated(peer.name):
             handle = self._agent.createXferReq(self._nixl.NIXL_WRITE, ours, theirs, peer.name)
         self._handles[handle] = peer.name
         with self._translated(peer.name, handle):
@@ -102,14 +99,19 @@ class Agent:
 
     @contextlib.contextmanager
     def _translated(self, peer: str | None = None, handle: int | None = None) -> Iterator[None]:
-        """Raise NIXL's errors as ours, and drop the handle and the connection that failed."""
+        """Raise NIXL's errors as ours. Once a write has failed, so do all to that peer.
+
+        NIXL may never end the others, or may connect again to an agent that is closing.
+        """
         try:
+            if peer in self._lost:
+                raise TransportError("the connection was lost")
             yield
         except self._errors as error:
-            if handle is not None:
+            if peer and handle is not None:
                 self._release(handle)
-            if peer in self._peers and peer not in self._handles.values():
-                self._peers.remove(peer)
-                with contextlib.suppress(*self._errors):
-                    self._agent.invalidateRemoteMD(peer)
+                self._lost.add(peer)
+                if peer not in self._handles.values():
+                    with contextlib.suppress(*self._errors):
+                        self._agent.invalidateRemoteMD(peer)
             raise TransportError(str(error)) from None

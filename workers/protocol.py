@@ -133,7 +133,7 @@ class Report(Struct, frozen=True):
     retries: list[Retry]
     pong: bool = False  # every rank has answered a ping, and no step is stuck
     cached: dict[bytes, bool] = {}  # the block keys that it has gained (true) or lost
-    unreached: list[str] = []  # with a pong: the silent senders that it keeps pages for
+    unreached: list[str] = []  # the silent senders that it keeps pages for
 
 
 class Submit(Struct, frozen=True, tag=True):

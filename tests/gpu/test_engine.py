@@ -224,4 +224,4 @@ def test_without_padding_only_a_batch_of_a_graphs_size_uses_it(quick, replays):
     ],
 )
 def test_graphs_go_up_to_the_largest_batch(graphs, expected):
-    assert batch_sizes(WorkerSettings(max_batch_size=20, graphs=graphs)) == expected
+    assert batch_sizes(WorkerSettings(device="cuda", max_batch_size=20, graphs=graphs)) == expected

@@ -164,7 +164,8 @@ def test_nothing_lands_after_the_receiver_has_replaced_its_agent(pair):
     receiver.reopen()
     new = receiver.port()
     receiver.fill([0] * PAGES)
-    assert sender.errors(199)[-1]
+    sender.write(old, ALL, ALL)
+    assert sender.errors(200)[-1]
     assert not sender.copy(new, [3], [0]).error
     assert receiver.read() == [3] + [0] * 31
 

@@ -73,6 +73,7 @@ class Engine:
         self._retries: list[Retry] = []
         self._reported: Status | None = None
         self._pong = False
+        self._unreached: list[str] = []
         self._step_began_s = 0.0  # when the oldest step in flight got the device
 
     def turn(self, events: list[Event], now: float) -> list[Command]:
@@ -188,7 +189,9 @@ class Engine:
         status, cached = self.status(), self.cache.news()
         if self._tokens or self._retries or self._pong or cached or status != self._reported:
             me = self.info.peer.incarnation
-            unreached = self._receiver.unreached(now) if self._pong else []
-            report = Report(me, status, self._tokens, self._retries, self._pong, cached, unreached)
+            if self._pong or self._unreached:
+                self._unreached = self._receiver.unreached(now)
+            news = (self._tokens, self._retries, self._pong, cached, self._unreached)
+            report = Report(me, status, *news)
             self._commands.append(report)
             self._tokens, self._retries, self._pong, self._reported = [], [], False, status
