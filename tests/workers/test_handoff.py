@@ -155,6 +155,16 @@ def test_a_long_local_prompt_leaves_room_for_every_stream():
         assert min(widths) >= 3 and max(widths) == 4
 
 
+def test_a_long_prompt_makes_way_for_a_stream_whose_first_token_is_still_being_drawn():
+    with Rig(tiny("llama"), aggregated=True, max_num_tokens=128) as rig:
+        rig.ask(prompt(260), 4)
+        rig.ask(prompt(400, 1))
+        rig.finish()
+        steps = rig.seen("generation", Forward)
+        queued = next(step for step in steps if step.spans[0].carried_from is not None)
+        assert [len(span.tokens) for span in queued.spans] == [1, 16]
+
+
 @pytest.mark.parametrize(
     ("other", "field"),
     [({"dtype": "bfloat16"}, "dtype"), ({"tokens_per_block": 2 * BLOCK}, "tokens_per_block")],

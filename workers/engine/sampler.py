@@ -55,11 +55,11 @@ def choose(
         _adjust(row, draw, device)
     if mask is not None:
         Mask(device.upload(mask.rows.numpy()), device.upload(mask.bits.numpy())).apply(logits)
-    best, tokens = logits.max(dim=1, keepdim=True)
-    tokens = tokens[:, 0]
+    tokens = _argmax(logits, device)
     if warm := [row for row, draw in enumerate(draws) if draw.sampling.temperature >= _COLDEST]:
         rows = _integers(warm, device)
-        tokens[rows] = _race(logits[rows] - best[rows], [draws[row] for row in warm], device)
+        lowered = logits[rows] - logits.gather(1, tokens[:, None])[rows]
+        tokens[rows] = _race(lowered, [draws[row] for row in warm], device)
     return tokens
 
 
@@ -73,6 +73,11 @@ def score(logprobs: Tensor, tokens: Tensor, alternatives: Sequence[int], device:
             chosen.tolist(), ids.tolist(), values.tolist(), alternatives, strict=True
         )
     ]
+
+
+def _argmax(values: Tensor, device: Device) -> Tensor:
+    """On a CPU, NumPy's is vectorized and torch's is not."""
+    return values.argmax(1) if device.runs_behind else torch.from_numpy(values.numpy().argmax(1))
 
 
 def _adjust(logits: Tensor, draw: Draw, device: Device) -> None:
@@ -104,7 +109,7 @@ def _race(logits: Tensor, draws: Sequence[Draw], device: Device) -> Tensor:
     if any(each.min_p for each in options):
         speeds *= weights >= min_p
     if min(top_k) == vocabulary and all(each.top_p >= 1 for each in options):
-        return speeds.max(dim=1).indices
+        return _argmax(speeds, device)
     if device.runs_behind:
         return _win_by_sorting(speeds, weights, _integers(top_k, device)[:, None], top_p)
     return _win_by_striking(speeds, weights, top_k, top_p[:, 0])
@@ -128,7 +133,7 @@ def _win_by_striking(speeds: Tensor, weights: Tensor, top_k: list[int], top_p: T
             kept = weight >= weight.topk(count).values[-1]
             weight *= kept
             speed *= kept
-    winners = speeds.max(dim=1).indices
+    winners = _argmax(speeds, _HOST)
     rows = (top_p < 1).nonzero()[:, 0]
     while len(rows):
         candidates = weights[rows]
@@ -136,7 +141,7 @@ def _win_by_striking(speeds: Tensor, weights: Tensor, top_k: list[int], top_p: T
         above = (candidates * likelier).sum(1)
         outside = (above > 0) & (above >= top_p[rows] * candidates.sum(1))
         rows = rows[outside]
-        winners[rows] = (speeds[rows] * likelier[outside]).max(dim=1).indices
+        winners[rows] = _argmax(speeds[rows] * likelier[outside], _HOST)
     return winners
 
 

@@ -183,7 +183,9 @@ class Scheduler:
     def _is_stream(self, sequence: Sequence) -> bool:
         """Whether a client is waiting between its tokens. One that moved here redoes a block."""
         unread = len(sequence.tokens) - sequence.scheduled
-        return sequence.position > 0 and unread <= self._cache.block_tokens
+        if sequence.position == 0:
+            return not unread and sequence.outbound is None  # Its first token is on the way.
+        return unread <= self._cache.block_tokens
 
     def _bearable_tokens(self) -> int:
         streams = sum(map(self._is_stream, self.running))
