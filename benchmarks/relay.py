@@ -33,6 +33,7 @@ from router.tokenizer import Tokenizer
 from transceiver.messages import Fingerprint
 from workers import protocol
 from workers.protocol import Finish, Peer, Ping, Report, Role, Status, Submit, Token, WorkerInfo
+from workers.settings import WorkerSettings
 from workers.sockets import Sockets
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -75,7 +76,7 @@ class StandIn:
 
 
 def stand_in(parent: Connection, router: str, count: int, text: list[int], step_s: float) -> None:
-    workers = [StandIn(f"generation-{number}", text) for number in range(count)]
+    workers = [StandIn(f"worker-{number}", text) for number in range(count)]
     poller, owners = zmq.Poller(), {worker.sockets.inbox: worker for worker in workers}
     for inbox in owners:
         poller.register(inbox, zmq.POLLIN)
@@ -116,15 +117,15 @@ async def measure(
 ) -> str:
     text = tokenizer.encode(f"Naïve cafés, 日本語 😀. {__doc__}" * 4, False).tokens
     intake = Intake(MODEL, tokenizer, Defaults(), 1 << 20, LONGEST, LONGEST - 1)
-    fingerprint = Fingerprint(protocol.VERSION, "", 0, "", "", ())
+    fingerprint = Fingerprint(protocol.VERSION, "", 32, "", "", ())
     with contextlib.ExitStack() as stack:
         cluster = stack.enter_context(contextlib.closing(Cluster(RouterSettings(), HOST)))
         listener = stack.enter_context(socket.create_server((HOST, 0), backlog=2048))
         fleet = _child(stack, stand_in, cluster.address, workers, text, streams / rate)
         load = _child(stack, clients, listener.getsockname()[1], streams)
-        for peer in fleet.recv():
-            info = WorkerInfo(peer, fingerprint, ())
-            cluster.join(Member(peer.incarnation, Role.GENERATION, info))
+        for peer, role in zip(fleet.recv(), itertools.cycle(Role)):
+            info = WorkerInfo(peer, fingerprint, (), WorkerSettings(max_batch_size=streams))
+            cluster.join(Member(peer.incarnation, role, info))
         app = create_app(cluster, intake, lambda counts: asyncio.sleep(0), None)
         http = uvicorn.Server(uvicorn.Config(app, lifespan="off", log_level="warning"))
         async with asyncio.TaskGroup() as tasks:

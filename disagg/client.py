@@ -25,9 +25,20 @@ class Refused(Exception):
 
 def connect(url: str, api_key: str | None) -> httpx.Client:
     base = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+    _check(httpx.URL(base))
     headers = {b"Authorization": f"Bearer {api_key.strip()}".encode()} if api_key else {}
     timeout = httpx.Timeout(None, connect=5)
     return httpx.Client(base_url=base, headers=headers, timeout=timeout, trust_env=False)
+
+
+def _check(url: httpx.URL) -> None:
+    """The resolver would wrap a large port round to another, and crash on an empty label."""
+    if (url.port or 0) > 65535:
+        raise httpx.InvalidURL("a port is at most 65535")
+    try:
+        url.host.encode("idna")
+    except UnicodeError:
+        raise httpx.InvalidURL("a label of the host is empty or too long") from None
 
 
 def status(server: httpx.Client) -> None:

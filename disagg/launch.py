@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import signal
 import socket
@@ -96,6 +97,7 @@ async def _serve(
                 timeout_graceful_shutdown=DRAIN_S,
             )
         )
+        gc.freeze()  # As in a rank, so that a full collection is short.
         host, port = listener.getsockname()[:2]
         async with asyncio.TaskGroup() as tasks:
             listening = tasks.create_task(cluster.listen())

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import os
 import time
+from collections.abc import Iterable
 from pathlib import Path
 
 import psutil
@@ -34,6 +35,16 @@ def cpu_time_ns(pid: int, began: float) -> int | None:
         if is_same and ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock)) == 0:
             return time.clock_gettime_ns(clock.value)
     return None
+
+
+def busy_s(cores: list[int], except_for: Iterable[int]) -> float:
+    """All the time that these cores have worked, less that of some processes."""
+    times = psutil.cpu_times(percpu=True)
+    total_s = sum(t.user + t.nice + t.system for core, t in enumerate(times) if core in cores)
+    for pid in except_for:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            total_s -= sum(psutil.Process(pid).cpu_times()[:2])
+    return total_s
 
 
 def physical_cores() -> list[int]:

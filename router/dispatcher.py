@@ -171,11 +171,12 @@ class Dispatcher:
                 self._start(attempt, plan)
 
     def _hand_over(self, member: Member) -> None:
-        """Move the streams that a context worker is writing to generation workers."""
+        """Move the streams that a context worker is writing to free seats of generation workers."""
         for attempt in [each for each in self._attempts.values() if each.writer is member]:
             job = attempt.job
             begun = [sample for sample in attempt.samples if job.outputs[sample]]
-            if self.roster.ready(Role.GENERATION, _total_tokens(job)):
+            takers = self.roster.ready(Role.GENERATION, _total_tokens(job))
+            if sum(max(0, taker.free_seats) for taker in takers) >= len(begun):
                 self._attempt_each(job, begun, split=True, holder=member)
 
     def _start(self, attempt: _Attempt, plan: Plan) -> None:

@@ -12,7 +12,8 @@ from dataclasses import dataclass
 
 from router.roster import Member, Roster
 from router.settings import Pairing
-from workers.protocol import PING_S, Role, block_key
+from transceiver.messages import Fingerprint
+from workers.protocol import PING_S, Role, block_key, snapshot_key
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +40,8 @@ class Policy:
         self._roster, self._settings = roster, roster.settings
         self._picks = itertools.count(1)
         self._reading = self._decoding = 0.0  # busy context workers, and streams, on average
-        self._unchanged_s = 0.0
+        self._wanted: Role | None = None  # the role that is short of workers
+        self._wanted_s = 0.0
 
     def plan(
         self, tokens: list[int], total_tokens: int, may_split: bool, holder: Member | None
@@ -66,9 +68,10 @@ class Policy:
         writers = roster.ready(Role.GENERATION, total_tokens) or roster.ready(None, total_tokens)
         if not writers:
             return None
-        uncached = _uncached(tokens, writers[0].info.fingerprint.tokens_per_block)
+        writers = [member for member in writers if member.free_seats > 0] or writers
+        unsent, uncached = _lacks(tokens, writers[0].info.fingerprint)
         weight = min(total_tokens - len(tokens), _STREAM_TOKENS)
-        writer = _pick(writers, settings.generation_pairing, uncached, weight)
+        writer = _pick(writers, settings.generation_pairing, unsent, weight)
         local = Plan(writer, None, uncached(writer))
         if writer.role is Role.CONTEXT or not may_split:
             return local
@@ -91,20 +94,20 @@ class Policy:
         weight = min(1, 3 * PING_S / patience_s)
         self._reading += (sum(m.unread_tokens > 0 for m in context) - self._reading) * weight
         self._decoding += (sum(m.streams - m.grants for m in generation) - self._decoding) * weight
-        self._unchanged_s += PING_S
-        if self._unchanged_s < patience_s:
-            return
-        crowd = _crowd(generation[0], context[0])
+        crowd, wanted = _crowd(generation[0], context[0]), None
         if self._reading < 0.5 * (len(context) - 1) and self._decoding > crowd * len(generation):
-            self._turn(min(context, key=lambda m: m.unread_tokens), Role.GENERATION)
+            wanted = Role.GENERATION
         elif self._reading > 0.9 * len(context) and self._decoding < 3 * crowd * len(
             generation[1:]
         ):
-            self._turn(min(generation, key=lambda m: m.streams), Role.CONTEXT)
-
-    def _turn(self, member: Member, role: Role) -> None:
-        log.info("%s is now a %s worker", member.id, role)
-        member.role, self._unchanged_s = role, 0.0
+            wanted = Role.CONTEXT
+        self._wanted_s = self._wanted_s + PING_S if wanted is self._wanted else 0.0
+        self._wanted = wanted
+        if wanted and self._wanted_s >= patience_s:
+            others = generation if wanted is Role.CONTEXT else context
+            member = min(others, key=lambda m: (m.streams, m.unread_tokens))
+            log.info("%s is now a %s worker", member.id, wanted)
+            member.role, self._wanted_s = wanted, 0.0
 
 
 def _weigh(local: Plan, split: Plan, total_tokens: int) -> Plan:
@@ -115,18 +118,26 @@ def _weigh(local: Plan, split: Plan, total_tokens: int) -> Plan:
     if not (step_s and token_s):
         return split  # which measures both
     long = local.unread_tokens * token_s > _LONG_STEPS * step_s
-    spare = not (long or reader.reserved_s) and total_tokens <= reader.peer.max_seq_len
+    spare = not (long or reader.reserved_s) and _can_answer(reader, total_tokens)
     if spare and writer.streams >= max(_crowd(writer, reader), reader.streams + 1):
         return Plan(reader, None, split.unread_tokens)
     here_s = (writer.unread_tokens + local.unread_tokens) * token_s
     there_s = (reader.unread_tokens + split.unread_tokens) * _token_s(reader, writer)
     here_s *= _SLOWED if long or writer.streams else 1  # Streams will come before a long one ends.
     there_s *= _SLOWED if reader.streams and not long else 1
-    if here_s <= there_s + _HANDOFF_STEPS * step_s:
+    # Were it left to the estimates, a reader that once seemed slow would never be measured again.
+    relieves = long and writer.streams and not reader.unread_tokens
+    if here_s <= there_s + _HANDOFF_STEPS * step_s and not relieves:
         return local
     if long:
         reader.reserved_s = max(reader.reserved_s, _RESERVED * local.unread_tokens * token_s)
     return Plan(writer, reader, split.unread_tokens, clears_reader=long)
+
+
+def _can_answer(reader: Member, total_tokens: int) -> bool:
+    """It keeps a seat for prompts. It hands streams over from its cache, so it must have one."""
+    has_room = reader.free_seats > 1 and total_tokens <= reader.peer.max_seq_len
+    return has_room and reader.info.settings.block_reuse
 
 
 def _token_s(member: Member, otherwise: Member) -> float:
@@ -149,8 +160,11 @@ def _pick(members: list[Member], pairing: Pairing, uncached: _Uncached, weight: 
     return min(members, key=burden)
 
 
-def _uncached(tokens: list[int], block_tokens: int) -> _Uncached:
-    """How many of these tokens a worker would have to read. It evicts a prefix from the end."""
+def _lacks(tokens: list[int], fingerprint: Fingerprint) -> tuple[_Uncached, _Uncached]:
+    """How many of these tokens a worker would have to be sent, and how many to read."""
+    block_tokens = fingerprint.tokens_per_block
+    is_recurrent = any(group.recurrent for group in fingerprint.state)
+    first = block_key(b"", tokens[:block_tokens])
 
     @functools.cache
     def keys() -> list[bytes]:
@@ -158,12 +172,16 @@ def _uncached(tokens: list[int], block_tokens: int) -> _Uncached:
         blocks = (tokens[start : start + block_tokens] for start in starts)
         return list(itertools.accumulate(blocks, block_key, initial=b""))[1:]
 
-    first = block_key(b"", tokens[:block_tokens])
-
-    def count(member: Member) -> int:
+    def held(member: Member) -> int:
+        """A worker evicts a prefix from its end."""
         if first not in member.cached:
-            return len(tokens)
-        blocks = bisect.bisect_left(keys(), True, key=lambda key: key not in member.cached)
+            return 0
+        return bisect.bisect_left(keys(), True, key=lambda key: key not in member.cached)
+
+    def unread(member: Member) -> int:
+        blocks = held(member)
+        while is_recurrent and blocks and snapshot_key(keys()[blocks - 1]) not in member.cached:
+            blocks -= 1
         return len(tokens) - blocks * block_tokens
 
-    return count
+    return lambda member: len(tokens) - held(member) * block_tokens, unread

@@ -49,6 +49,10 @@ class Member:
         return not (self.silent or self.dead)
 
     @property
+    def free_seats(self) -> int:
+        return self.info.settings.seats - self.streams
+
+    @property
     def is_busy(self) -> bool:
         """Waiting for another worker to read a prompt is not work."""
         return self.answers and (self.unread_tokens > 0 or self.streams > self.grants)

@@ -81,7 +81,9 @@ class Rig:
             settings = WorkerSettings(**DEFAULTS | both | dict(roles[role]))
             self.ranks[role] = ranks = load(folder, settings, functools.partial(self._emit, role))
             first = ranks[0]
-            info = WorkerInfo(Peer(role, role, first.sizes.max_seq_len), first.fingerprint, ())
+            info = WorkerInfo(
+                Peer(role, role, first.sizes.max_seq_len), first.fingerprint, (), settings
+            )
             self.engines[role] = Engine(info, first.layout, first.sizes, settings)
             self.watch.join(Member(role, role, info))
 

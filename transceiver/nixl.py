@@ -27,7 +27,8 @@ class Agent:
         # UCX reads its environment when it is loaded, which must be after the launcher sets it.
         self._nixl: Any = importlib.import_module("nixl_cu13._bindings")
         kinds = (kind for kind in vars(self._nixl).values() if isinstance(kind, type))
-        self._errors = (TransportError, *(kind for kind in kinds if issubclass(kind, Exception)))
+        errors = (kind for kind in kinds if issubclass(kind, Exception))
+        self._errors: tuple[type[Exception], ...] = (TransportError, *errors)
         config = self._nixl.nixlAgentConfig()
         # NIXL's own thread has no CUDA context, and UCX can crash on it when it goes to sleep.
         config.useProgThread = not on_gpu

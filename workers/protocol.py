@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from transceiver.messages import Fingerprint, Grant, Notice
+from workers.settings import WorkerSettings
 
 VERSION = 1
 PING_S = 0.5
@@ -16,6 +17,11 @@ PING_S = 0.5
 def block_key(before: bytes, tokens: list[int]) -> bytes:
     """Names a block by its tokens and the key of the block before, so by its whole prefix."""
     return hashlib.blake2b(before + array("I", tokens).tobytes(), digest_size=16).digest()
+
+
+def snapshot_key(key: bytes) -> bytes:
+    """Names the recurrent state at the end of a block, in a report of what is cached."""
+    return key + b"+"
 
 
 class Role(StrEnum):
@@ -77,6 +83,7 @@ class WorkerInfo(Struct, frozen=True):
     peer: Peer
     fingerprint: Fingerprint
     pids: tuple[int, ...]
+    settings: WorkerSettings
 
 
 class Score(Struct, frozen=True, array_like=True):

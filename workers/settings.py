@@ -53,3 +53,8 @@ class WorkerSettings:
     def lanes(self) -> int:
         """How many separate caches the worker has."""
         return self.tensor_parallel if self.attention_dp else 1
+
+    @property
+    def seats(self) -> int:
+        """How many sequences a step can hold."""
+        return min(self.max_batch_size * self.lanes, self.max_num_tokens)

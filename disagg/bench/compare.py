@@ -1,5 +1,6 @@
 """Gives servers their turns, so that a machine's changing speed touches all of them alike."""
 
+import asyncio
 import logging
 from collections import Counter
 from collections.abc import Sequence
@@ -35,6 +36,8 @@ async def warm_up(server: Endpoint) -> None:
             *(server.label, _WARM_UP.prompt_tokens, _WARM_UP.answer_tokens),
             *(stream.prompt_tokens, stream.tokens),
         )
+    # A server may compile or allocate at its first batch, and at its first long prompt.
+    await asyncio.gather(*map(server.attempt, [_WARM_UP] * 8 + [Shape(1024, 2)]))
 
 
 async def alternate(
@@ -81,16 +84,18 @@ class _Seeker:
         if (count := self._search.next()) is None:
             return
         server, trials, limits = self._server, self._trials, self._limits
-        arrivals = poisson(trials.mix, count, trials.duration_s, trials.seed)
+        # Whole turns of the mix, or some rates would have an easier one than others.
+        sent = count + -count % len(trials.mix)
+        arrivals = poisson(trials.mix, sent, trials.duration_s * sent / count, trials.seed)
         # The lowest rate runs to its end, so that a goodput of 0 comes with whole figures.
         streams = await on_schedule(
-            server, arrivals, limits, None if count == FEWEST else spare(count)
+            server, arrivals, limits, None if count == FEWEST else spare(sent)
         )
         figures = reduce([streams], limits)
-        passed = count - figures.in_time <= spare(count)
+        passed = sent - figures.in_time <= spare(sent)
         self._search.note(count, passed)
         self._done[count] = Trial(count / trials.duration_s, passed, figures)
-        verdict = f"{'passes' if passed else 'fails'}, {figures.in_time} of {count} in time"
+        verdict = f"{'passes' if passed else 'fails'}, {figures.in_time} of {sent} in time"
         _tell(server, f"goodput at {count / trials.duration_s:.3g}/s", verdict, streams)
         # What was given up must have left the machine before the next trial.
         await server.attempt(_WARM_UP)
@@ -116,5 +121,7 @@ def _order(count: int, round_: int) -> range:
 
 def _tell(server: Endpoint, what: str, outcome: str, streams: Sequence[Stream]) -> None:
     log.info("%s: %s: %s", server.label, what, outcome)
+    if short := sum(0 < s.tokens < s.asked_tokens for s in streams):
+        log.warning("%s: %d answers were shorter than asked", server.label, short)
     for error, count in Counter(s.error for s in streams if s.error).most_common(3):
         log.warning("%s: %d of %d failed: %s", server.label, count, len(streams), error)

@@ -82,6 +82,7 @@ class Endpoint:
         body = {"model": self.model, "prompt": prompt, "max_tokens": tokens, **_ALWAYS, **fields}
         headers = {"Authorization": f"Bearer {self.api_key.strip()}"} if self.api_key else {}
         url, content = httpx.URL(f"{self.url}/v1/completions"), msgspec.json.encode(body)
+        stream.asked_tokens = tokens
         try:
             async with asyncio.timeout(self.timeout_s):
                 stream.end(await wire.post(url, headers, content, stream.read))

@@ -1,7 +1,7 @@
 """The flags of `disagg bench`."""
 
 import argparse
-import math
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -69,11 +69,11 @@ def declare(parser: argparse.ArgumentParser) -> None:
 def _positive(kind: Callable[[str], float], name: str) -> Callable[[str], float]:
     def convert(text: str) -> float:
         try:
-            if 0 < (value := kind(text)) < math.inf:
+            if 1e-6 <= (value := kind(text)) <= 1e7:
                 return value
         except ValueError:
             pass
-        raise argparse.ArgumentTypeError(f"{text!r} is not a {name} above 0")
+        raise argparse.ArgumentTypeError(f"{text!r} is not a {name} above 0, and up to 10 million")
 
     return convert
 
@@ -92,7 +92,7 @@ def _output(*suffixes: str) -> Callable[[str], Path]:
         path = Path(text)
         if suffixes and path.suffix.lower() not in suffixes:
             raise argparse.ArgumentTypeError(f"{text} should end in {' or '.join(suffixes)}")
-        if path.is_dir() or not path.parent.is_dir():
+        if os.path.isdir(path) or not os.path.isdir(path.parent):
             raise argparse.ArgumentTypeError(f"{text} is not a file in a folder that exists")
         return path
 

@@ -1,4 +1,4 @@
-"""Chooses the trials that find a server's goodput. A trial is known by its number of requests."""
+"""Chooses the trials that find a server's goodput. A rate is in requests per `--trial-s`."""
 
 import math
 from dataclasses import dataclass

@@ -41,6 +41,7 @@ class Stream:
     prompt_tokens: int = 0
     tokens: int = 0
     error: str | None = None
+    asked_tokens: int = 0
     _unread: bytes = b""
     _said: bytes = b""
 

@@ -53,7 +53,7 @@ async def in_lanes(server: Endpoint, shape: Shape, count: int, lanes: int) -> li
 
 
 def poisson(mix: Sequence[Shape], count: int, duration_s: float, seed: int) -> list[Arrival]:
-    """Poisson arrivals, given their number. So even a short run has the rate and mix asked for."""
+    """Poisson arrivals, given their number, so that even a short run has the rate asked for."""
     chance = random.Random(seed)
     shapes = [mix[index % len(mix)] for index in range(count)]
     chance.shuffle(shapes)
@@ -71,10 +71,7 @@ async def on_schedule(
         nonlocal misses
         prompt, stream = server.prompt(shape.prompt_tokens), Stream()
         streams.append(stream)
-        answer = group.create_task(server.fill(stream, prompt, shape.answer_tokens, {}))
-        await asyncio.wait([answer], timeout=limits.first_token_s)
-        if stream.began_within(limits):
-            await asyncio.wait([answer])
+        await server.fill(stream, prompt, shape.answer_tokens, {})
         misses += not stream.meets(limits)
         if spare is not None and misses > spare:
             raise _Lost

@@ -101,7 +101,7 @@ def test_servers_take_turns_and_each_gets_fresh_prompts(bench, peer, tmp_path, c
     servers = peer("_<a>"), peer("$b^$", ids=False)
     results = bench(*servers, "-w", "single,batch,mixed", "--chart", str(chart))
     a, b = "_<a>", "$b^$"
-    assert [name for name, *_ in peer.log[2:8]] == [a, b, b, a, a, b]
+    assert [name for name, *_ in peer.log[20:26]] == [a, b, b, a, a, b]
     assert len({str(prompt) for _, prompt, _ in peer.log}) == len(peer.log)
     counts = [(r["figures"]["prompt_tokens"], r["figures"]["answer_tokens"]) for r in results[:4]]
     assert counts == [(3 * 512, 192), (3 * 513, 192), (24 * 128, 1536), (24 * 129, 1536)]
@@ -187,10 +187,25 @@ def test_the_bottleneck_is_the_stage_that_made_requests_late(arrivals_s, stage, 
 
 
 @pytest.mark.parametrize(
-    "wrong", ["--rates=1,nan", "--rounds=0", "-wfast", "--chart=a.gif", "--chart=missing/a.svg"]
+    "wrong",
+    [
+        "--rates=1,nan",
+        "--rates=1e-320",
+        f"--input-tokens={10**20}",
+        "--rounds=0",
+        "-wfast",
+        "--chart=a.gif",
+        "--chart=missing/a.svg",
+    ],
 )
 def test_a_wrong_flag_is_refused_before_any_request(bench, peer, wrong, capsys):
     with pytest.raises(SystemExit):
         bench(peer("a"), wrong)
     assert "error: argument" in capsys.readouterr().err
     assert not peer.log
+
+
+@pytest.mark.parametrize("url", ["127.0.0..1:8000", "127.0.0.1:105443"])
+def test_a_wrong_address_is_one_line(bench, url):
+    with pytest.raises(SystemExit, match=r"no answer from .*(label|65535)"):
+        bench(url)

@@ -1,7 +1,13 @@
+import os
+import subprocess
+import time
+
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from disagg.cores import deal
+from disagg.cores import Cores, deal
+from disagg.machine import physical_cores
 
 
 @given(st.integers(1, 12), st.lists(st.booleans(), min_size=1, max_size=8))
@@ -13,3 +19,20 @@ def test_busy_ranks_get_every_core_and_share_none_unless_they_must(count, are_bu
     dealt = [core for pid in busy or pids for core in hands[pid]]
     assert set(dealt) == set(cores)
     assert len(dealt) == max(count, len(busy or pids))
+
+
+@pytest.mark.skipif(len(physical_cores()) < 2, reason="there is no core to lend")
+def test_a_core_that_another_program_needs_is_not_lent():
+    commands = ["sleep", "99"], ["sleep", "99"], ["sh", "-c", "while :; do :; done"]
+    busy, idle, _ = processes = list(map(subprocess.Popen, commands))
+    try:
+        cores, deadline_s = Cores(), time.monotonic() + 60
+        cores.divide([busy.pid, idle.pid])
+        cores.lend_to([busy.pid])
+        while len(os.sched_getaffinity(busy.pid)) == len(physical_cores()):
+            assert time.monotonic() < deadline_s
+            cores.lend_to([busy.pid])
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()

@@ -6,12 +6,13 @@ from router.settings import Pairing, RouterSettings
 from router.watch import Watch
 from transceiver.messages import Fingerprint
 from workers.protocol import Finish, Peer, Report, Retry, Role, Sampling, Status, Token, WorkerInfo
+from workers.settings import WorkerSettings
 
 
 def member(role, number, dtype="float32"):
     name = f"{role}-{number}"
     fingerprint = Fingerprint(1, dtype, 8, "", "", ())
-    return Member(name, role, WorkerInfo(Peer(name, name, 1000), fingerprint, ()))
+    return Member(name, role, WorkerInfo(Peer(name, name, 1000), fingerprint, (), WorkerSettings()))
 
 
 def cluster(count=2, **settings):

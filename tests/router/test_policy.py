@@ -1,9 +1,13 @@
 """A step takes 10 ms here, and a prompt token 1 ms."""
 
+import dataclasses
+
+import pytest
 from msgspec.structs import replace
 
 from tests.router.test_dispatcher import cluster, report, submit
-from workers.protocol import PING_S, Cancel, Role, Status, Submit, Token, block_key
+from tests.simulator import model
+from workers.protocol import PING_S, Cancel, Role, Status, Submit, Token, block_key, snapshot_key
 
 
 def measured(count=1, **settings):
@@ -27,6 +31,13 @@ def cache(member, blocks):
     key = b""
     for _ in range(blocks):
         member.cached.add(key := block_key(key, [1] * 8))
+    return key
+
+
+def configure(member, **settings):
+    member.info = replace(
+        member.info, settings=dataclasses.replace(member.info.settings, **settings)
+    )
 
 
 def test_a_short_prompt_is_read_where_it_decodes_and_a_long_one_is_split():
@@ -50,6 +61,23 @@ def test_a_cached_prompt_is_not_split():
     assert begin(dispatcher, 500) == (None, "generation-0")
 
 
+def test_a_hybrid_has_cached_only_what_ends_in_a_snapshot():
+    dispatcher, members = measured()
+    writer, groups = members["generation-0"], (model.group([0], 8, recurrent=True),)
+    writer.info = replace(writer.info, fingerprint=replace(writer.info.fingerprint, state=groups))
+    last = cache(writer, 62)
+    assert begin(dispatcher, 500) == ("context-0", "generation-0")
+    writer.cached.add(snapshot_key(last))
+    assert begin(dispatcher, 500) == (None, "generation-0")
+
+
+def test_an_idle_reader_that_seems_slow_still_gets_a_prompt_that_would_slow_streams():
+    dispatcher, members = measured()
+    members["context-0"].status = Status(prefill_token_s=0.1)
+    begin(dispatcher)
+    assert begin(dispatcher, 500) == ("context-0", "generation-0")
+
+
 def test_pairing_weighs_a_cached_prefix_against_load():
     dispatcher = cluster()
     cache(dispatcher.roster.members["context-1"], 50)
@@ -67,6 +95,34 @@ def test_an_idle_context_worker_decodes_until_a_long_prompt_comes():
     assert {route(post) for post in dispatcher.posts[1::2]} == {("context-0", "generation-0")}
     assert members["context-0"].streams == 0
     assert begin(dispatcher)[1] == "generation-0"
+
+
+@pytest.mark.parametrize(
+    ("settings", "most"), [({"max_batch_size": 3}, 2), ({"block_reuse": False}, 0)]
+)
+def test_a_context_worker_takes_only_streams_that_it_can_seat_and_hand_over(settings, most):
+    dispatcher, members = measured()
+    configure(members["context-0"], **settings)
+    assert [begin(dispatcher)[1] for _ in range(12)].count("context-0") == most
+
+
+def test_streams_are_handed_over_only_to_free_seats():
+    dispatcher, members = measured()
+    configure(members["generation-0"], max_batch_size=6)
+    for _ in range(8):
+        begin(dispatcher)
+    begin(dispatcher, 500)
+    assert members["context-0"].streams == 2
+
+
+def test_a_burst_after_a_long_calm_changes_no_role():
+    dispatcher, _ = measured(2, change_role_after_s=10)
+    for streams, seconds in [(0, 100), (100, 9)]:
+        for _ in range(streams):
+            begin(dispatcher)
+        for _ in range(int(seconds / PING_S)):
+            dispatcher.tick()
+    assert len(dispatcher.roster.ready(Role.CONTEXT)) == 2
 
 
 def test_roles_follow_a_lasting_shift_and_then_settle():

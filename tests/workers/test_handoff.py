@@ -161,8 +161,20 @@ def test_a_long_prompt_makes_way_for_a_stream_whose_first_token_is_still_being_d
         rig.ask(prompt(400, 1))
         rig.finish()
         steps = rig.seen("generation", Forward)
-        queued = next(step for step in steps if step.spans[0].carried_from is not None)
+        queued = next(step for step in steps if step.spans[0].start == 260)
         assert [len(span.tokens) for span in queued.spans] == [1, 16]
+
+
+def test_steps_are_short_while_a_stream_is_on_its_way():
+    with Rig(tiny("llama"), max_num_tokens=128) as rig:
+        rig.hold = holding(Prefill)
+        rig.ask(prompt(20), 4)
+        rig.run(lambda: rig.held)
+        rig.dispatcher.roster.members["context"].draining = True
+        local = rig.ask(prompt(300, 1), 1)
+        rig.run(lambda: local.outputs[0])
+        assert len(rig.seen("generation", Forward)[0].spans[0].tokens) == 16
+        rig.release()
 
 
 @pytest.mark.parametrize(

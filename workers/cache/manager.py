@@ -7,6 +7,7 @@ from workers.cache.copies import Copies
 from workers.cache.prefix import Prefix
 from workers.cache.sizing import Sizes
 from workers.cache.store import Store
+from workers.protocol import snapshot_key
 from workers.settings import WorkerSettings
 
 # For each group, positions in its table, with the key to find there or None for an empty page.
@@ -133,12 +134,16 @@ class Cache:
 
     def news(self) -> dict[bytes, bool]:
         """The keys that have come or gone since the last call, and whether each is cached now."""
-        keys: set[bytes] = set()
+        news = {}
+        for group in (self._witness, *self._recurrent()):
+            tiers = (tier for store in self.stores for tier in (store.pools, store.host))
+            for key in {key for tier in tiers for key in tier[group].changed}:
+                name = snapshot_key(key) if self._groups[group].recurrent else key
+                news[name] = any(store.has(group, key) for store in self.stores)
         for store in self.stores:
-            keys |= store.pools[self._witness].changed | store.host[self._witness].changed
             for pool in store.pools + store.host:
                 pool.changed.clear()
-        return {key: any(store.has(self._witness, key) for store in self.stores) for key in keys}
+        return news
 
     def _best_first(self, prefix: Prefix) -> list[Store]:
         def burden(store: Store) -> int:

@@ -21,7 +21,7 @@ Capture = Callable[[Callable[[], Tensor]], Callable[[], Tensor]]
 def batch_sizes(settings: WorkerSettings) -> list[int]:
     if (wanted := settings.graphs) is None:
         return []
-    seats = min(settings.max_batch_size * settings.lanes, settings.max_num_tokens)
+    seats = settings.seats
     if settings.device == "cpu":
         # A tape cannot hold gloo's calls, and a larger step gains too little for its buffers.
         return list(range(1, min(seats, 8) + 1)) if settings.ranks == 1 else []

@@ -142,11 +142,12 @@ class Engine:
     def _launch_steps(self, now: float) -> None:
         if self._receiver.landing and not self._overlaps_transfers:
             return
+        arriving = len(self._inbound) > 0
         # A queued step delays a stream that arrives, and on a CPU it hides little of our own work.
-        patient = self._on_cpu and self._runs_ahead and len(self._inbound)
+        patient = self._on_cpu and self._runs_ahead and arriving
         while len(self._in_flight) < (1 if patient else self._depth):
             previous = self._in_flight[-1] if self._in_flight and self._runs_ahead else None
-            step = self._scheduler.next_step(previous, now)
+            step = self._scheduler.next_step(previous, arriving, now)
             self._commands += self.cache.copies.flush()
             if step is None:
                 return

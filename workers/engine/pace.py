@@ -4,7 +4,7 @@
 _MEMORY_STEPS = 16
 _MEMORY_TOKENS = 1024
 # Each waiting prompt may add this much of a decoding step, and all of them together this much.
-_EACH_PROMPT = 0.5
+_EACH_PROMPT = 1.0
 _ALL_PROMPTS = 2.0
 
 

@@ -47,7 +47,7 @@ class Scheduler:
         self.tokens_computed = 0
         self._cache = cache
         self._max_num_tokens = settings.max_num_tokens
-        self.seats = min(settings.max_batch_size * settings.lanes, settings.max_num_tokens)
+        self.seats = settings.seats
         self._stages = settings.pipeline_parallel
         self._requests: dict[str, list[Sequence]] = {}
         self._numbers = itertools.count(1)
@@ -80,8 +80,11 @@ class Scheduler:
             self.running.remove(sequence)
         self._cache.release(sequence.lease)
 
-    def next_step(self, previous: Step | None, now: float) -> Step | None:
-        """Fill a step. `previous` is the step in flight whose tokens this one can be fed."""
+    def next_step(self, previous: Step | None, arriving: bool, now: float) -> Step | None:
+        """Fill a step. `previous` is the step in flight whose tokens this one can be fed.
+
+        `arriving` says that a stream is on its way here, and would wait for a long step's end.
+        """
         drawing = {c.sequence: i for i, c in enumerate(previous.chunks)} if previous else {}
         chunks, spans, budget = [], [], self._max_num_tokens
         bearable: int | None = None
@@ -94,7 +97,7 @@ class Scheduler:
             if wanted <= 0:
                 continue
             if wanted > 1 and not self._is_stream(sequence):
-                bearable = self._bearable_tokens() if bearable is None else bearable
+                bearable = self._bearable_tokens(arriving) if bearable is None else bearable
                 wanted = max(1, min(wanted, bearable))
                 bearable -= wanted
             # A token is set aside for each sequence behind, so a long prompt pauses no stream.
@@ -184,13 +187,13 @@ class Scheduler:
         """Whether a client is waiting between its tokens. One that moved here redoes a block."""
         unread = len(sequence.tokens) - sequence.scheduled
         if sequence.position == 0:
-            return not unread and sequence.outbound is None  # Its first token is on the way.
+            return unread <= 0 and sequence.outbound is None  # Its first token is on the way.
         return unread <= self._cache.block_tokens
 
-    def _bearable_tokens(self) -> int:
-        streams = sum(map(self._is_stream, self.running))
-        prompts = len(self.running) - streams + len(self.waiting.local)
-        return self.pace.bearable_tokens(prompts) if streams else self._max_num_tokens
+    def _bearable_tokens(self, arriving: bool) -> int:
+        if streams := sum(map(self._is_stream, self.running)):
+            return self.pace.bearable_tokens(len(self.running) - streams + len(self.waiting.local))
+        return self.pace.bearable_tokens(self.seats) if arriving else self._max_num_tokens
 
     def _candidates(self, now: float) -> Iterator[tuple[Sequence, int]]:
         """Running sequences, then newly admitted ones, each with how many are seated behind it."""
