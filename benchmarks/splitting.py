@@ -18,6 +18,12 @@ TOPOLOGIES = {
     "always": {"split": "always"},
     "aggregated": {"context": 0, "generation": 2},
 }
+WORKLOADS = (
+    # Long prompts come first, since they also touch every page of the caches.
+    "--input-tokens 1024 --output-tokens 32 --requests 8 --concurrency 4",
+    "--input-tokens 32 --output-tokens 256 --requests 16 --concurrency 16",
+    "--workloads single,batch,mixed --rounds 7",
+)
 PREFIXES, VISITS = 12, 4
 
 
@@ -27,7 +33,8 @@ def topologies(flags: list[str]) -> None:
             f"{name}={stack.enter_context(disagg.serve(MODEL, port=0, **options)).url}"
             for name, options in TOPOLOGIES.items()
         ]
-        subprocess.run([sys.executable, "-m", "disagg", "bench", *urls, *flags], check=True)
+        for each in [flags] if flags else map(str.split, WORKLOADS):
+            subprocess.run([sys.executable, "-m", "disagg", "bench", *urls, *each], check=True)
 
 
 async def transfer() -> None:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 
 from disagg import machine
 
-_LOOK_EVERY_S = 1.0
+_LOOK_EVERY_S = 0.25
 
 
 def deal(

@@ -16,6 +16,8 @@ from disagg.bench.workloads import Workload, on_schedule, poisson
 log = logging.getLogger(__name__)
 
 _WARM_UP = Shape(32, 8)
+# A server's threads may spin for a while after its turn, on cores that the next one needs.
+SETTLE_S = 1.0
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,7 @@ async def alternate(
     for round_ in range(rounds):
         for index in _order(len(servers), round_):
             server = servers[index]
+            await asyncio.sleep(SETTLE_S)
             streams = await workload(server)
             runs[index].append(streams)
             traced[index] += stages.fetch(server, streams)
@@ -84,6 +87,7 @@ class _Seeker:
         if (count := self._search.next()) is None:
             return
         server, trials, limits = self._server, self._trials, self._limits
+        await asyncio.sleep(SETTLE_S)
         # Whole turns of the mix, or some rates would have an easier one than others.
         sent = count + -count % len(trials.mix)
         arrivals = poisson(trials.mix, sent, trials.duration_s * sent / count, trials.seed)

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 import disagg
 from disagg import cli
-from disagg.bench import figures, stages
+from disagg.bench import compare, figures, stages
 from disagg.bench.endpoint import Endpoint, Shape
 from disagg.bench.search import FEWEST, Search
 from disagg.bench.stream import Limits, Stream
@@ -78,6 +78,7 @@ def bench(monkeypatch, tmp_path):
         cli.main()
         return json.loads(path.read_text())["results"]
 
+    monkeypatch.setattr(compare, "SETTLE_S", 0)
     monkeypatch.setattr(logging.getLogger("disagg"), "handlers", [])
     monkeypatch.setattr(logging.getLogger("disagg"), "propagate", True)
     return bench

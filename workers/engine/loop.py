@@ -142,7 +142,7 @@ class Engine:
     def _launch_steps(self, now: float) -> None:
         if self._receiver.landing and not self._overlaps_transfers:
             return
-        arriving = len(self._inbound) > 0
+        arriving = bool(len(self._inbound) or self._scheduler.waiting.remote)
         # A queued step delays a stream that arrives, and on a CPU it hides little of our own work.
         patient = self._on_cpu and self._runs_ahead and arriving
         while len(self._in_flight) < (1 if patient else self._depth):
