@@ -51,6 +51,4 @@ def _engine(streams: int, longest: int) -> Engine:
     layout = Layout((Group((0,), (Part("kv", 1, 64),)),), settings.tokens_per_block)
     sizes = size_pools(layout, settings, 2 * streams * longest, longest)
     fingerprint = Fingerprint(protocol.VERSION, "", layout.block_tokens, "", "", layout.groups)
-    return Engine(
-        WorkerInfo(Peer("worker", "", longest), fingerprint, (), settings), layout, sizes, settings
-    )
+    return Engine(WorkerInfo(Peer("worker", "", longest), fingerprint, (), settings), layout, sizes)

@@ -91,10 +91,10 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _show_progress() -> None:
-    log = logging.getLogger("disagg")
-    log.addHandler(logging.StreamHandler())
-    log.setLevel(logging.INFO)
-    log.propagate = False
+    for log in map(logging.getLogger, ("disagg", "router")):
+        log.addHandler(logging.StreamHandler())
+        log.setLevel(logging.INFO)
+        log.propagate = False
 
 
 def _announce(url: str, guarded: bool) -> None:

@@ -20,7 +20,7 @@ _COLUMNS = {
 
 
 class Refused(Exception):
-    """The server answered with an error."""
+    """A command cannot go on. The message is one line for the user."""
 
 
 def connect(url: str, api_key: str | None) -> httpx.Client:

@@ -79,7 +79,7 @@ def load(flags: Flags) -> Config:
         RouterSettings(
             Pairing(context.router.type),
             Pairing(generation.router.type),
-            0 if flags.split == "always" else local_tokens,
+            {"always": 0, "auto": None, None: local_tokens}[flags.split],
             file.recovery_config.suspect_after_ms / 1000,
             file.recovery_config.replace_after_ms / 1000,
             file.recovery_config.wait_for_worker_ms / 1000,

@@ -36,7 +36,7 @@ class Backoff:
 
 
 @dataclass(eq=False)
-class _Seat:
+class _Berth:
     """A place in the cluster, which one life of a worker after another fills."""
 
     role: Role  # the one whose settings it has
@@ -51,7 +51,7 @@ class Supervisor:
         self._config, self._cluster, self._site = config, cluster, Site(config)
         if self._site.cores:
             cluster.on_busy = self._site.cores.lend_to
-        self._seats: dict[str, _Seat] = {}
+        self._berths: dict[str, _Berth] = {}
         self._scaling = asyncio.Lock()
         self._first_roles = self._name(config.counts)
         self._first = self._site.launch(self._first_roles)
@@ -64,7 +64,7 @@ class Supervisor:
     async def scale(self, counts: Mapping[Role, int]) -> None:
         """Return once there are so many workers of each role. New ones come before old ones go."""
         async with self._scaling:
-            held = {r: [p for p in self._seats.values() if p.member.role is r] for r in counts}
+            held = {r: [p for p in self._berths.values() if p.member.role is r] for r in counts}
             roles = self._name({role: count - len(held[role]) for role, count in counts.items()})
             try:
                 await self._appoint(roles, self._site.launch(roles))
@@ -72,24 +72,24 @@ class Supervisor:
                 raise ApiError(str(error), status=409) from None
             unwanted = []
             for role, count in counts.items():
-                unwanted += sorted(held[role], key=lambda seat: not seat.member.answers)[count:]
-            for seat in unwanted:
-                seat.retired = True
-                self._cluster.drain(seat.member)
-            await asyncio.gather(*(seat.keeper for seat in unwanted))
+                unwanted += sorted(held[role], key=lambda berth: not berth.member.answers)[count:]
+            for berth in unwanted:
+                berth.retired = True
+                self._cluster.drain(berth.member)
+            await asyncio.gather(*(berth.keeper for berth in unwanted))
 
     def _name(self, counts: Mapping[Role, int]) -> dict[str, Role]:
         roles: dict[str, Role] = {}
         for role, count in counts.items():
             names = (f"{role}-{number}" for number in itertools.count())
-            unused = (name for name in names if name not in self._seats)
+            unused = (name for name in names if name not in self._berths)
             roles |= dict.fromkeys(itertools.islice(unused, max(0, count)), role)
         return roles
 
     async def _appoint(self, roles: Mapping[str, Role], replicas: Sequence[Replica]) -> None:
         for replica, member in zip(replicas, await self._load(roles, replicas), strict=True):
-            seat = self._seats[member.id] = _Seat(member.role, member)
-            seat.keeper = asyncio.create_task(self._keep(seat, replica))
+            berth = self._berths[member.id] = _Berth(member.role, member)
+            berth.keeper = asyncio.create_task(self._keep(berth, replica))
 
     async def _load(self, roles: Mapping[str, Role], replicas: Sequence[Replica]) -> list[Member]:
         """Have them all join the cluster, or end them all."""
@@ -109,19 +109,19 @@ class Supervisor:
             self._cluster.join(member)
         return members
 
-    async def _keep(self, seat: _Seat, replica: Replica | None) -> None:
-        name, backoff = seat.member.id, Backoff()
+    async def _keep(self, berth: _Berth, replica: Replica | None) -> None:
+        name, backoff = berth.member.id, Backoff()
         while True:
             began_s = time.monotonic()
             if replica:
-                await self._outlive(seat.member, replica)
+                await self._outlive(berth.member, replica)
             lived_s = time.monotonic() - began_s
-            await asyncio.sleep(0 if seat.retired else backoff.wait_s(lived_s))
-            if seat.retired:
-                del self._seats[name], self._cluster.roster.members[name]
+            await asyncio.sleep(0 if berth.retired else backoff.wait_s(lived_s))
+            if berth.retired:
+                del self._berths[name], self._cluster.roster.members[name]
                 log.info("Removed %s", name)
                 return
-            replica = await self._replace(seat)
+            replica = await self._replace(berth)
 
     async def _outlive(self, member: Member, replica: Replica) -> None:
         running = asyncio.create_task(replica.run(self._cluster.address))
@@ -132,15 +132,15 @@ class Supervisor:
         await self._site.end(replica)
         self._cluster.bury(member)
 
-    async def _replace(self, seat: _Seat) -> Replica | None:
-        name = seat.member.id
+    async def _replace(self, berth: _Berth) -> Replica | None:
+        name = berth.member.id
         log.info("Replacing %s", name)
         try:
-            (replica,) = self._site.launch({name: seat.role})
-            (seat.member,) = await self._load({name: seat.member.role}, [replica])
-        except Exception as error:  # Whatever Ray raises, the seat must not stay empty.
+            (replica,) = self._site.launch({name: berth.role})
+            (berth.member,) = await self._load({name: berth.member.role}, [replica])
+        except Exception as error:  # Whatever Ray raises, the berth must not stay empty.
             log.error("Cannot replace %s yet: %s", name, error)
             return None
-        if seat.retired:
-            self._cluster.drain(seat.member)
+        if berth.retired:
+            self._cluster.drain(berth.member)
         return replica

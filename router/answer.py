@@ -58,7 +58,7 @@ class Choice:
         self._text = Detokenizer(tokenizer, before, body.skip_special_tokens)
         self._stops = StopStrings([s for s in body.stop if s], body.include_stop_str_in_output)
         self._offset = 0
-        self._only_reads = body.max_tokens == 0 and not body.max_completion_tokens
+        self._only_reads = body.asked_tokens == 0
 
     def add(self, token: Token) -> Piece:
         piece = Piece(self._index)

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import msgspec
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
-from pydantic import Field, StrictInt
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Scope
@@ -39,13 +38,6 @@ _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}
 _Body = TypeVar("_Body", bound=schema.Body)
 _Generation = TypeVar("_Generation", bound=schema.Generation)
 _Taken = TypeVar("_Taken")
-
-
-class Counts(schema.Body):
-    """A role that is left out stays as it is."""
-
-    context: StrictInt | None = Field(None, ge=0, le=1024)
-    generation: StrictInt | None = Field(None, ge=1, le=1024)
 
 
 def create_app(
@@ -142,7 +134,9 @@ def create_app(
 
     @app.put("/scale")
     async def set_counts(request: Request) -> Response:
-        _, counts = await _read(request, Counts, lambda body: body.model_dump(exclude_none=True))
+        _, counts = await _read(
+            request, schema.Counts, lambda body: body.model_dump(exclude_none=True)
+        )
         await scale({Role(role): count for role, count in counts.items()})
         return await cluster_info()
 

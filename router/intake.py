@@ -39,7 +39,7 @@ class Intake:
     def completion(self, body: schema.Completion) -> list[Order]:
         if len(body.prompt) * body.n > schema.MAX_CHOICES:
             raise ApiError(f"prompts times n must be at most {schema.MAX_CHOICES}.", "n")
-        if _max_tokens(body) == 0 and not body.echo:
+        if body.asked_tokens == 0 and not body.echo:
             raise ApiError("max_tokens must be at least 1, unless echo is set.", "max_tokens")
         self.check_model(body.model)
         orders, grammar = [], self._grammar(body)
@@ -63,7 +63,7 @@ class Intake:
     def chat(self, body: schema.Chat) -> list[Order]:
         if body.top_logprobs and not body.logprobs:
             raise ApiError("top_logprobs needs logprobs to be true.", "top_logprobs")
-        if _max_tokens(body) == 0:
+        if body.asked_tokens == 0:
             raise ApiError("max_tokens must be at least 1.", "max_tokens")
         self.check_model(body.model)
         prompt = self._converse(body.messages, body, self.max_prompt_len)
@@ -102,7 +102,7 @@ class Intake:
     def _check_text(self, text: str, limit: int, field: str) -> None:
         # Tokenizing is slow, and handing over millions of tokens would pause every stream.
         if self.tokenizer.is_far_over(text, limit):
-            raise _too_long(f"{len(text)} characters", self.max_seq_len, field)
+            raise _too_long(f"{len(text)} characters", limit, field)
 
     def _grammar(self, body: schema.Generation) -> str | None:
         grammar = self.tokenizer.grammars.write(body, self.may_check_grammars)
@@ -125,7 +125,7 @@ class Intake:
             raise ApiError(f"{field} must not be empty.", field)
         if prompt_tokens > self.max_prompt_len:
             raise _too_long(f"{prompt_tokens} prompt tokens", self.max_prompt_len, field)
-        room, asked = self.max_seq_len - prompt_tokens, _max_tokens(body)
+        room, asked = self.max_seq_len - prompt_tokens, body.asked_tokens
         if asked is None:
             # Whoever sets no limit would rather have a smaller one than wait for another worker.
             rest = self.servable_len - prompt_tokens if self.servable_len > prompt_tokens else room
@@ -175,10 +175,6 @@ class Intake:
             score_prompt=scored,
             grammar=grammar,
         )
-
-
-def _max_tokens(body: schema.Generation) -> int | None:
-    return body.max_completion_tokens or body.max_tokens
 
 
 def _given(value: float | None, default: float) -> float:

@@ -73,7 +73,7 @@ class Monitor:
             # The text of an error that is not ours might quote the prompt.
             reason = error if isinstance(error, ApiError) else type(error).__name__
             log.warning("request %s failed: %s", timing.id, reason)
-        elif timing.recoveries:
+        elif timing.recoveries and timing.outcome is Outcome.FINISHED:
             log.warning("request %s was recovered on %s", timing.id, timing.decoded_by[-1])
         if self._traces:
             self._traces.send(timing, stopwatch.arrival)

@@ -12,8 +12,7 @@ from dataclasses import dataclass
 
 from router.roster import Member, Roster
 from router.settings import Pairing
-from transceiver.messages import Fingerprint
-from workers.protocol import PING_S, Role, block_key, snapshot_key
+from workers.protocol import PING_S, Role, WorkerInfo, block_key, snapshot_key
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +68,7 @@ class Policy:
         if not writers:
             return None
         writers = [member for member in writers if member.free_seats > 0] or writers
-        unsent, uncached = _lacks(tokens, writers[0].info.fingerprint)
+        unsent, uncached = _lacks(tokens, writers[0].info)
         weight = min(total_tokens - len(tokens), _STREAM_TOKENS)
         writer = _pick(writers, settings.generation_pairing, unsent, weight)
         local = Plan(writer, None, uncached(writer))
@@ -160,10 +159,10 @@ def _pick(members: list[Member], pairing: Pairing, uncached: _Uncached, weight: 
     return min(members, key=burden)
 
 
-def _lacks(tokens: list[int], fingerprint: Fingerprint) -> tuple[_Uncached, _Uncached]:
+def _lacks(tokens: list[int], info: WorkerInfo) -> tuple[_Uncached, _Uncached]:
     """How many of these tokens a worker would have to be sent, and how many to read."""
-    block_tokens = fingerprint.tokens_per_block
-    is_recurrent = any(group.recurrent for group in fingerprint.state)
+    block_tokens = info.fingerprint.tokens_per_block
+    is_recurrent = any(group.recurrent for group in info.fingerprint.state)
     first = block_key(b"", tokens[:block_tokens])
 
     @functools.cache

@@ -190,6 +190,10 @@ class Generation(Body):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
+    @property
+    def asked_tokens(self) -> int | None:
+        return self.max_completion_tokens or self.max_tokens
+
 
 class Completion(Generation):
     prompt: Annotated[list[str | Tokens], BeforeValidator(_prompts)] = Field(
@@ -321,6 +325,13 @@ class Tokenize(Conversation):
 class Detokenize(Body):
     model: str | None = None
     tokens: Tokens
+
+
+class Counts(Body):
+    """A role that is left out stays as it is."""
+
+    context: StrictInt | None = Field(None, ge=0, le=1024)
+    generation: StrictInt | None = Field(None, ge=1, le=1024)
 
 
 class Defaults(BaseModel):

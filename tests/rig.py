@@ -84,7 +84,7 @@ class Rig:
             info = WorkerInfo(
                 Peer(role, role, first.sizes.max_seq_len), first.fingerprint, (), settings
             )
-            self.engines[role] = Engine(info, first.layout, first.sizes, settings)
+            self.engines[role] = Engine(info, first.layout, first.sizes)
             self.watch.join(Member(role, role, info))
 
     def __enter__(self):

@@ -1,4 +1,4 @@
-"""The one allocation that holds all of a worker's pools."""
+"""One allocation that holds a rank's pools, on its device or in the host tier."""
 
 import mmap
 from collections.abc import Callable

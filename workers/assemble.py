@@ -17,7 +17,7 @@ from workers import protocol
 from workers.arena import Arena
 from workers.cache.sizing import Sizes, size_pools
 from workers.devices import Device
-from workers.devices.cpu import Cpu
+from workers.devices.cpu import Cpu, keep_freed_memory
 from workers.engine import rehearsal
 from workers.engine.grammar import Grammars
 from workers.engine.loop import RankEvent, Work
@@ -35,7 +35,7 @@ from workers.settings import SetupError, WorkerSettings
 if TYPE_CHECKING:
     from workers.devices.gpu import Gpu
 
-_log = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,6 @@ class Rank:
     layout: Layout
     sizes: Sizes
     fingerprint: Fingerprint
-    weight_bytes: int
     runner: Runner
     transport: Transport
     device: Device
@@ -137,7 +136,7 @@ def _assemble(
         runner.rehearse(rehearsal.largest(layout, settings, LOGITS_AT_ONCE))
         gpu.synchronize()
     else:
-        cpu.keep_freed_memory()
+        keep_freed_memory()
     fingerprint = Fingerprint(
         protocol.VERSION,
         dtype_name,
@@ -149,7 +148,7 @@ def _assemble(
     enter_gpu = gpu.enter if gpu else None
     backend = _backend(settings, warn=place.rank == 0)
     transport = Transport(arena.address, arena.size, layout, place.lane, emit, enter_gpu, backend)
-    return Rank(layout, sizes, fingerprint, loader.matrix_bytes, runner, transport, device)
+    return Rank(layout, sizes, fingerprint, runner, transport, device)
 
 
 def _backend(settings: WorkerSettings, warn: bool) -> Backend:
@@ -157,7 +156,7 @@ def _backend(settings: WorkerSettings, warn: bool) -> Backend:
     if (asked := Backend(settings.transfer_backend)).is_installed:
         return asked
     if warn:
-        _log.warning(
+        log.warning(
             "backend UCX needs disagg's `ucx` extra, which is not installed, so transfers use "
             "NIXL, which also runs over UCX."
         )
@@ -178,7 +177,7 @@ def _open_gpu(ranks: Collectives, allowance: Allowance) -> "Gpu":
     lacking = settings.fabric_memory and ranks.anywhere([bool(gpu.fabric_obstacle)])[0]
     if lacking and ranks.place.rank == 0:
         reason = gpu.fabric_obstacle or "another rank's GPU has none"
-        _log.warning("use_fabric_memory is set, but the cache is in ordinary memory: %s.", reason)
+        log.warning("use_fabric_memory is set, but the cache is in ordinary memory: %s.", reason)
     ranks.use_nccl()
     return gpu
 

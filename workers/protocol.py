@@ -111,7 +111,6 @@ class Retry(Struct, frozen=True):
 
     request: str
     samples: tuple[int, ...]
-    reason: str
 
 
 class Status(Struct, frozen=True):

@@ -42,7 +42,7 @@ class RankProcess:
         self._rank = rank = assemble(model, ranks, allowance, self._mailbox.emit)
         peer = Peer(uuid.uuid4().hex, self.card.address, rank.sizes.max_seq_len)
         info = WorkerInfo(peer, rank.fingerprint, tuple(card.pid for card in cards), settings)
-        self._engine = None if place.rank else Engine(info, rank.layout, rank.sizes, settings)
+        self._engine = None if place.rank else Engine(info, rank.layout, rank.sizes)
         return info
 
     def run(self, router: str) -> NoReturn:

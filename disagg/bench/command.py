@@ -10,7 +10,7 @@ from disagg.bench.endpoint import Endpoint, Shape
 from disagg.bench.figures import Result
 from disagg.bench.options import WORKLOADS, Options
 from disagg.bench.stream import Limits
-from disagg.bench.workloads import FIXED, GOODPUT_MIX, Workload, in_lanes, on_schedule, poisson
+from disagg.bench.workloads import FIXED, GOODPUT_MIX, Workload, at_once, on_schedule, poisson
 from disagg.client import Refused
 
 
@@ -58,9 +58,11 @@ def _own(shape: Shape, options: Options, limits: Limits) -> dict[str, Workload]:
     name = f"{shape.prompt_tokens} in, {shape.answer_tokens} out"
     count = options.requests or max(16, options.concurrency or 0)
     if not options.rates:
-        lanes = min(count, options.concurrency or count)
+        concurrency = min(count, options.concurrency or count)
         return {
-            f"{name}, {lanes} at once": partial(in_lanes, shape=shape, count=count, lanes=lanes)
+            f"{name}, {concurrency} at once": partial(
+                at_once, shape=shape, count=count, concurrency=concurrency
+            )
         }
     return {
         f"{name}, {rate:g}/s": partial(

@@ -24,13 +24,13 @@ async def single(server: Endpoint) -> list[Stream]:
 
 
 async def batch(server: Endpoint) -> list[Stream]:
-    return await in_lanes(server, Shape(128, 64), 8, 8)
+    return await at_once(server, Shape(128, 64), 8, 8)
 
 
 async def mixed(server: Endpoint) -> list[Stream]:
     """Four long answers, while a long prompt arrives after 1 s and then every 4 s."""
     async with asyncio.TaskGroup() as group:
-        answers = group.create_task(in_lanes(server, Shape(32, 300), 4, 4))
+        answers = group.create_task(at_once(server, Shape(32, 300), 4, 4))
         prompts, pause_s = [], 1
         while not (await asyncio.wait([answers], timeout=pause_s))[0]:
             prompts.append(group.create_task(server.attempt(Shape(1024, 8))))
@@ -41,9 +41,9 @@ async def mixed(server: Endpoint) -> list[Stream]:
 FIXED: dict[str, Workload] = {"single": single, "batch": batch, "mixed": mixed}
 
 
-async def in_lanes(server: Endpoint, shape: Shape, count: int, lanes: int) -> list[Stream]:
-    """Keep `lanes` requests open until `count` have been made."""
-    free = asyncio.Semaphore(lanes)
+async def at_once(server: Endpoint, shape: Shape, count: int, concurrency: int) -> list[Stream]:
+    """Keep `concurrency` requests open until `count` have been made."""
+    free = asyncio.Semaphore(concurrency)
 
     async def one() -> Stream:
         async with free:

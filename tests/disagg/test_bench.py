@@ -79,8 +79,9 @@ def bench(monkeypatch, tmp_path):
         return json.loads(path.read_text())["results"]
 
     monkeypatch.setattr(compare, "SETTLE_S", 0)
-    monkeypatch.setattr(logging.getLogger("disagg"), "handlers", [])
-    monkeypatch.setattr(logging.getLogger("disagg"), "propagate", True)
+    for log in map(logging.getLogger, ("disagg", "router")):
+        monkeypatch.setattr(log, "handlers", [])
+        monkeypatch.setattr(log, "propagate", True)
     return bench
 
 

@@ -53,7 +53,7 @@ def test_only_the_next_position_of_the_current_attempt_is_accepted():
     post, received = submit(dispatcher)
     old = post.message.request.id
     report(dispatcher, Token(old, 0, 1, 66), Token(old, 0, 0, 10), Token(old, 0, 0, 66))
-    report(dispatcher, retries=[Retry(old, (0,), "")])
+    report(dispatcher, retries=[Retry(old, (0,))])
     again = dispatcher.posts[-1].message.request
     assert again.tokens == [1] * 5 + [10]
     report(dispatcher, Token(old, 0, 1, 66), Token(again.id, 0, 1, 11, Finish.STOP))

@@ -66,7 +66,7 @@ class Worker:
         layout, sizes = ranks[0].layout, ranks[0].sizes
         fingerprint = Fingerprint(1, "", layout.block_tokens, "", "", layout.groups)
         self.info = WorkerInfo(Peer(name, name, sizes.max_seq_len), fingerprint, (), spec.settings)
-        self.engine = Engine(self.info, layout, sizes, spec.settings)
+        self.engine = Engine(self.info, layout, sizes)
         self._events, self._paused = [], deque()
         self._steps, self._copies = deque(), deque()
         self._stepping = self._copying = False

@@ -64,7 +64,7 @@ class Store:
         return self._copies.fence(self.pools[group].extent(page))
 
     def check(self) -> None:
-        """Assert that each extent is in exactly one pool, and each page has one status."""
+        """For tests: each extent is in exactly one pool, and each page has one status."""
         extents = sorted(extent for pool in self.pools for extent in pool.check())
         assert extents == list(range(1, self._sizes.arena_extents))
         for pool in self.host:

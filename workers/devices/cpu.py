@@ -1,5 +1,6 @@
 """A CPU as a device: work is done by the time that its launch returns."""
 
+import ctypes
 import mmap
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,13 @@ def host_memory(size: int) -> Tensor:
     """The system backs a page only once it is written, so an unused cache costs nothing."""
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     return torch.frombuffer(memory, dtype=torch.uint8)
+
+
+def keep_freed_memory() -> None:
+    """By default glibc hands each large activation back, and the next step faults it in again."""
+    trim_threshold, mmap_threshold = -1, -3
+    ctypes.CDLL(None).mallopt(trim_threshold, 128 << 20)
+    ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from workers.engine.steps import Draw
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
-_log = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _COMPILED_GRAMMARS = 64
 # We are not told when a sequence ends, so its parser is dropped after this many steps without it.
@@ -40,10 +40,9 @@ class Mask:
     bits: Tensor
 
     def apply(self, logits: Tensor) -> None:
-        bits = self.bits.to(logits.device, non_blocking=True).int()
-        bias = torch.embedding(_bias_by_byte(logits.device, logits.dtype), bits).flatten(1)
-        rows = self.rows.to(logits.device, non_blocking=True)
-        logits.index_add_(0, rows, bias[:, : logits.shape[1]])
+        table = _bias_by_byte(logits.device, logits.dtype)
+        bias = torch.embedding(table, self.bits.int()).flatten(1)
+        logits.index_add_(0, self.rows, bias[:, : logits.shape[1]])
 
 
 @dataclass(slots=True)
@@ -82,7 +81,7 @@ class Grammars:
         try:
             may_stop = self._follow(allowed, draw)
         except (OSError, ValueError) as error:
-            _log.warning("request %s: its grammar failed: %.200s", draw.request, error)
+            log.warning("request %s: its grammar failed: %.200s", draw.request, error)
             allowed[:], may_stop = 0, True
         if may_stop:
             for token in draw.sampling.stop_tokens:

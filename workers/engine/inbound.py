@@ -90,7 +90,7 @@ class Inbound:
         retries = []
         for sequence in self._scheduler.sequences():
             if sequence.context == peer and sequence.inbound in (None, *self._unsent):
-                retries.append(self._retry(sequence, "the context worker does not answer"))
+                retries.append(self._retry(sequence))
                 if sequence.inbound is not None:
                     self.call_off(sequence.inbound)
         return retries
@@ -105,7 +105,7 @@ class Inbound:
                 log.warning("request %s: transfer failed: %s", sequence.request.id, outcome.reason)
                 self.failures += 1
                 posts.append(self._ask_to_stop(outcome.transfer))
-                retries.append(self._retry(sequence, outcome.reason))
+                retries.append(self._retry(sequence))
                 continue
             del self._jobs[outcome.transfer]
             if not sequence.ended:
@@ -118,7 +118,7 @@ class Inbound:
                     self._scheduler.advance(sequence, job.tokens)
                 else:
                     # Mostly the tokens have ended their samples, and the router ignores this.
-                    retries.append(self._retry(sequence, "the context worker stopped"))
+                    retries.append(self._retry(sequence))
             self._cache.release(job.lease)
         self.receiver.outcomes.clear()
         return posts
@@ -144,9 +144,9 @@ class Inbound:
         self._jobs[sequence.inbound] = _Job(sequence, sequence.context, sequence.lease)
         return True
 
-    def _retry(self, sequence: Sequence, reason: str) -> Retry:
+    def _retry(self, sequence: Sequence) -> Retry:
         self._scheduler.end(sequence)
-        return Retry(sequence.request.id, sequence.samples, reason)
+        return Retry(sequence.request.id, sequence.samples)
 
 
 def _restate(sequence: Sequence) -> Request:

@@ -38,7 +38,7 @@ from workers.protocol import (
     ToWorker,
     WorkerInfo,
 )
-from workers.settings import TransferMode, WorkerSettings
+from workers.settings import TransferMode
 
 RankEvent = Sampled | Copied | Written | Opened
 Event = ToWorker | RankEvent | Pong
@@ -50,10 +50,8 @@ _LONGEST_STEP_S = 600
 
 
 class Engine:
-    def __init__(
-        self, info: WorkerInfo, layout: Layout, sizes: Sizes, settings: WorkerSettings
-    ) -> None:
-        self.info = info
+    def __init__(self, info: WorkerInfo, layout: Layout, sizes: Sizes) -> None:
+        self.info, settings = info, info.settings
         self.cache = Cache(layout, sizes, settings)
         self._overlaps_transfers = settings.transfer_mode is TransferMode.ASYNC
         self._scheduler = scheduler = Scheduler(self.cache, settings)

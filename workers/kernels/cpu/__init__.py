@@ -7,7 +7,7 @@ does not depend on the rows beside it, so batching and chunking change no bit of
 from workers.kernels.cpu.attention import attend, rotate_and_store
 from workers.kernels.cpu.elementwise import activate, add_norm, norm_heads
 from workers.kernels.cpu.experts import mix_experts
-from workers.kernels.cpu.jit import keep_freed_memory, use_threads
+from workers.kernels.cpu.jit import use_threads
 from workers.kernels.cpu.mamba import convolve, scan
 from workers.kernels.cpu.matmul import embed, linear, pack
 from workers.kernels.cpu.tape import capture
@@ -19,7 +19,6 @@ __all__ = [
     "capture",
     "convolve",
     "embed",
-    "keep_freed_memory",
     "linear",
     "mix_experts",
     "norm_heads",

@@ -1,6 +1,5 @@
 """How the CPU kernels are compiled, cached and threaded."""
 
-import ctypes
 import hashlib
 import os
 import threading
@@ -69,10 +68,3 @@ def fit_threads() -> int:
         _threads.now = count
         numba.set_num_threads(count)
     return count
-
-
-def keep_freed_memory() -> None:
-    """By default glibc hands each large activation back, and the next step faults it in again."""
-    trim_threshold, mmap_threshold = -1, -3
-    ctypes.CDLL(None).mallopt(trim_threshold, 128 << 20)
-    ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
