@@ -99,7 +99,7 @@ class _Seeker:
         passed = sent - figures.in_time <= spare(sent)
         self._search.note(count, passed)
         self._done[count] = Trial(count / trials.duration_s, passed, figures)
-        verdict = f"{'passes' if passed else 'fails'}, {figures.in_time} of {sent} in time"
+        verdict = f"passes, {figures.in_time} of {sent} in time" if passed else "fails"
         _tell(server, f"goodput at {count / trials.duration_s:.3g}/s", verdict, streams)
         # What was given up must have left the machine before the next trial.
         await server.attempt(_WARM_UP)

@@ -47,6 +47,12 @@ def test_a_role_wins_over_the_top_and_a_flag_over_both(read):
     assert config.router.context_pairing is Pairing.ROUND_ROBIN
 
 
+@pytest.mark.parametrize(("split", "limit"), [(None, 64), ("auto", None), ("always", 0)])
+def test_the_split_flag_wins_over_a_fixed_rule(read, split, limit):
+    rule = "conditional_disagg_config: {max_local_prefill_length: 64}\n"
+    assert read(FILE + rule, split=split).router.max_local_prefill_tokens == limit
+
+
 @pytest.mark.parametrize(
     "saved",
     [

@@ -3,9 +3,8 @@
 # How many decoding steps, and how many prompt tokens, an estimate remembers.
 _MEMORY_STEPS = 16
 _MEMORY_TOKENS = 1024
-# Each waiting prompt may add this much of a decoding step, and all of them together this much.
-_EACH_PROMPT = 1.0
-_ALL_PROMPTS = 2.0
+# How many decoding steps' time one, two or more waiting prompts may add to a step.
+_SHARES = (0.5, 0.75, 2.0)
 
 
 class Pace:
@@ -13,10 +12,11 @@ class Pace:
         self.decode_step_s = 0.0
         self.prefill_token_s = 0.0
         self._max_num_tokens = max_num_tokens
-        self._steps = self._tokens = 0
+        self._steps = self._tokens = self._backlog = 0
 
     def observe(self, prompt_tokens: int, took_s: float) -> None:
         if not prompt_tokens:
+            self._backlog = 0
             self._steps = min(self._steps + 1, _MEMORY_STEPS)
             self.decode_step_s = _blend(self.decode_step_s, took_s, 1 / self._steps)
             return
@@ -26,11 +26,15 @@ class Pace:
         self.prefill_token_s = _blend(self.prefill_token_s, each_s, prompt_tokens / self._tokens)
 
     def bearable_tokens(self, prompts: int) -> int:
-        """How many tokens of so many waiting prompts may share a step with streams."""
+        """How many tokens of so many waiting prompts may share a step with streams.
+
+        The pace holds until a backlog is gone, since the streams have borne such gaps already.
+        """
+        self._backlog = max(self._backlog, prompts, 1)
         least = max(1, self._max_num_tokens // 32)
         if not (self.decode_step_s and self.prefill_token_s):
             return 4 * least
-        share = min(prompts * _EACH_PROMPT, _ALL_PROMPTS)
+        share = _SHARES[min(self._backlog, len(_SHARES)) - 1]
         return max(least, int(share * self.decode_step_s / self.prefill_token_s))
 
 

@@ -191,9 +191,9 @@ class Scheduler:
         return unread <= self._cache.block_tokens
 
     def _bearable_tokens(self, arriving: bool) -> int:
-        if streams := sum(map(self._is_stream, self.running)):
-            return self.pace.bearable_tokens(len(self.running) - streams + len(self.waiting.local))
-        return self.pace.bearable_tokens(self.seats) if arriving else self._max_num_tokens
+        streams = sum(map(self._is_stream, self.running))
+        prompts = len(self.running) - streams + len(self.waiting.local)
+        return self.pace.bearable_tokens(prompts) if streams or arriving else self._max_num_tokens
 
     def _candidates(self, now: float) -> Iterator[tuple[Sequence, int]]:
         """Running sequences, then newly admitted ones, each with how many are seated behind it."""
