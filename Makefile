@@ -1,5 +1,6 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+BENCHMARKS ?= serving splitting state ranks recovery relay schema observing transport
 BIN := .venv/bin
 
 .PHONY: install run test lint bench test-gpu bench-gpu
@@ -24,8 +25,7 @@ test: lint
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 bench: install
-	$(BIN)/python -m benchmarks.serving
-	$(BIN)/python -m benchmarks.state
+	set -e; for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name; done
 
 test-gpu: install
 	TRITON_INTERPRET=0 $(BIN)/pytest tests/gpu $(ARGS)

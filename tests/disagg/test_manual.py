@@ -74,3 +74,13 @@ def test_the_manuals_config_files_load():
     assert examples
     for example in examples:
         config_file.check(yaml.safe_load(example), example)
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    for page in [*DOCS.glob("*.md"), DOCS.parent / "README.md"]:
+        for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / name if name else page
+            assert target.is_file(), (page.name, name)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+                assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
