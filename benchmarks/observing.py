@@ -13,6 +13,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import httpx
+import psutil
 
 import disagg
 from disagg.bench.endpoint import Endpoint
@@ -59,7 +60,8 @@ def recording_s(requests: int = 2000) -> float:
 
 def main(model: str, rounds: int, browser: bool) -> None:
     with contextlib.ExitStack() as stack:
-        url = stack.enter_context(disagg.serve(model, port=0)).url
+        running = stack.enter_context(disagg.serve(model, port=0))
+        url = running.url
         http = stack.enter_context(httpx.Client(base_url=url, trust_env=False))
         page = stack.enter_context(browser_page()) if browser else None
         server, since = Endpoint.find(url), 0.0
@@ -74,6 +76,11 @@ def main(model: str, rounds: int, browser: bool) -> None:
                 since = http.get("/perf_metrics", params={"since": since}).json()["now"]
 
         rate(server, watch)
+        router, polls = psutil.Process(running.pid), 200
+        before_s = sum(router.cpu_times()[:2])
+        for _ in range(polls):
+            watch()
+        poll_s = (sum(router.cpu_times()[:2]) - before_s) / polls
         rates: dict[bool, list[float]] = {False: [], True: []}
         for round_ in range(rounds):
             for watched in sorted(rates, reverse=bool(round_ % 2)):
@@ -85,6 +92,7 @@ def main(model: str, rounds: int, browser: bool) -> None:
     costs = [100 * (1 - w / a) for a, w in zip(*rates.values(), strict=True)]
     low, median, high = statistics.quantiles(costs)
     print(f"watching, cost, %: {median:.1f} (quartiles {low:.1f}, {high:.1f})")
+    print(f"watching, the router's CPU time, % of a core: {100 * poll_s:.2f}")
     token_s = recording_s()
     print(f"recording, cost, %: {100 * token_s * alone:.3f} ({1e6 * token_s:.2f} µs a token)")
 

@@ -23,6 +23,7 @@ import zmq
 
 from benchmarks.scheduling import scheduling_s
 from disagg import download
+from disagg.machine import calm_collector
 from router.app import create_app
 from router.cluster import Cluster
 from router.intake import Intake
@@ -172,6 +173,7 @@ if __name__ == "__main__":
     parser.add_argument("--rate", type=float, default=22_000, help="tokens a second to offer")
     options = parser.parse_args()
     tokenizer = Tokenizer(download.find(MODEL))
+    calm_collector()  # as a server does
     cases = options.case or CASES
     print("The router")
     for case in cases:

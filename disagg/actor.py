@@ -1,7 +1,6 @@
 """The Ray actor that hosts a rank. Ray starts and watches it, and carries none of its tokens."""
 
 import dataclasses
-import gc
 import logging
 import os
 from collections.abc import Sequence
@@ -69,7 +68,5 @@ class RankActor:
         return self._rank.load(model, settings, allowance, cards)
 
     def run(self, router: str) -> None:
-        # A full collection of torch's objects would pause every stream for 0.1 s.
-        gc.collect()
-        gc.freeze()
+        machine.calm_collector()
         self._rank.run(router)

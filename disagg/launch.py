@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import logging
 import signal
 import socket
@@ -16,6 +15,7 @@ from pydantic import ValidationError
 
 from disagg import download
 from disagg.config import Config
+from disagg.machine import calm_collector
 from disagg.ray_session import joined_ray, local_ray
 from router.app import create_app
 from router.cluster import Cluster
@@ -97,7 +97,7 @@ async def _serve(
                 timeout_graceful_shutdown=DRAIN_S,
             )
         )
-        gc.freeze()  # As in a rank, so that a full collection is short.
+        calm_collector()
         host, port = listener.getsockname()[:2]
         async with asyncio.TaskGroup() as tasks:
             listening = tasks.create_task(cluster.listen())

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import os
 import time
 from collections.abc import Iterable
@@ -45,6 +46,13 @@ def busy_s(cores: list[int], except_for: Iterable[int]) -> float:
         with contextlib.suppress(psutil.NoSuchProcess):
             total_s -= sum(psutil.Process(pid).cpu_times()[:2])
     return total_s
+
+
+def calm_collector() -> None:
+    """Call this once loaded. A collection that walked torch's objects would pause every stream."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(10_000)  # At the default, one large batch's objects set off several.
 
 
 def physical_cores() -> list[int]:

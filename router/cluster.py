@@ -1,6 +1,7 @@
 """The dispatcher and the watch, joined to the workers' sockets and a clock."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Callable, Iterable
 
@@ -13,6 +14,8 @@ from router.settings import RouterSettings
 from router.watch import Watch
 from workers import protocol
 from workers.sockets import Sockets
+
+_REPORTS_AT_ONCE = 16
 
 
 class Cluster:
@@ -75,6 +78,11 @@ class Cluster:
         inbox = zmq.asyncio.Socket.from_socket(self._sockets.inbox)
         while True:
             self._watch.receive(protocol.decode_report(await inbox.recv()))
+            # With many workers, a turn of the event loop costs more than a report does.
+            with contextlib.suppress(zmq.Again):
+                for _ in range(_REPORTS_AT_ONCE - 1):
+                    data = self._sockets.inbox.recv(zmq.NOBLOCK)
+                    self._watch.receive(protocol.decode_report(data))
             self._flush()
             # A receive that finds a message does not yield, and the clients must have a turn.
             await asyncio.sleep(0)
