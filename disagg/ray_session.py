@@ -102,9 +102,12 @@ def local_ray() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _cleaned_up_if_we_are_killed(folder: str) -> Iterator[None]:
-    """Ray's agents would outlive us by a minute, trying to report our death."""
+    """Ray's agents would outlive us by a minute, and a frozen rank for ever."""
     pids = [str(child.pid) for child in psutil.Process().children(recursive=True)]
-    command = ["sh", "-c", 'read _; kill -9 "$@" 2>/dev/null; rm -rf "$0"', folder, *pids]
+    # Ranks start later. They are known by their standard error, which is a log in our folder.
+    ranks = 'find /proc/[0-9]*/fd/2 -maxdepth 0 -lname "$0/*" | cut -d/ -f3'
+    script = f'exec 2>/dev/null; read _; kill -9 "$@"; kill -9 $({ranks}); rm -rf "$0"'
+    command = ["sh", "-c", script, folder, *pids]
     with subprocess.Popen(command, stdin=subprocess.PIPE, process_group=0) as reaper:
         try:
             yield

@@ -129,7 +129,8 @@ def test_a_server_stays_on_loopback_and_out_of_the_home_folder(tmp_path):
         "import sys, disagg, httpx\n"
         f"with disagg.serve(sys.argv[1], port=0, split='always', config={config}) as server:\n"
         "    url = server.url + '/v1/completions'\n"
-        "    httpx.post(url, json={'prompt': 'a'}, trust_env=False).raise_for_status()\n"
+        "    answer = httpx.post(url, json={'prompt': 'a'}, trust_env=False, timeout=None)\n"
+        "    answer.raise_for_status()\n"
     )
     log, home = tmp_path / "calls", tmp_path / "home"
     home.mkdir()

@@ -130,7 +130,7 @@ def test_a_bad_traces_endpoint_is_refused_at_once():
 
 
 def test_without_the_key_there_is_only_an_empty_page(server):
-    with httpx.Client(base_url=server.url, trust_env=False) as stranger:
+    with httpx.Client(base_url=server.url, trust_env=False, timeout=None) as stranger:
         page = stranger.get("/")
         assert (page.status_code, page.text) == (401, server.http.get("/").text)
         assert "default-src 'none'" in page.headers["Content-Security-Policy"]

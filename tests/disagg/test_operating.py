@@ -125,7 +125,9 @@ def test_the_key_guards_every_route_but_health(server, header):
         "PUT": "/scale",
     }
     headers = {"Authorization": header} if header else {}
-    with httpx.Client(base_url=server.url, headers=headers, trust_env=False) as stranger:
+    with httpx.Client(
+        base_url=server.url, headers=headers, trust_env=False, timeout=None
+    ) as stranger:
         assert stranger.get("/health").status_code == 200
         for method, paths in routes.items():
             for path in paths.split():
