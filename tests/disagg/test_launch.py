@@ -159,3 +159,19 @@ def test_a_server_stays_on_loopback_and_out_of_the_home_folder(tmp_path):
         address = ipaddress.ip_address(host.removeprefix("::ffff:"))
         assert address.is_loopback and port != "53", (call, host, port)
     assert not list(home.iterdir())
+
+
+def test_a_frozen_rank_that_began_after_ray_is_ended_when_we_are_killed(tmp_path):
+    script = (
+        "import os, signal, subprocess, sys\n"
+        "from disagg.ray_session import _cleaned_up_if_we_are_killed as guarded\n"
+        "with guarded(sys.argv[1]), open(sys.argv[1] + '/log', 'w') as log:\n"
+        "    rank = subprocess.Popen(['sleep', '99'], stdout=log, stderr=log, start_new_session=1)\n"
+        "    rank.send_signal(signal.SIGSTOP)\n"
+        "    print(rank.pid, flush=True)\n"
+        "    os.kill(os.getpid(), signal.SIGKILL)\n"
+    )
+    result = subprocess.run([sys.executable, "-c", script, tmp_path], capture_output=True)
+    with contextlib.suppress(psutil.NoSuchProcess):
+        rank = psutil.Process(int(result.stdout))
+        until(lambda: rank.status() == psutil.STATUS_ZOMBIE, timeout_s=20)
