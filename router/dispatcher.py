@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from router.errors import ApiError
 from router.policy import Plan, Policy
 from router.roster import Member, Roster
-from workers.protocol import PING_S, Cancel, Post, Report, Request, Role, Sampling, Submit, Token
+from workers.protocol import PING_S, Cancel, Post, Report, Request, Sampling, Submit, Token
 
 # A request that has outlived this many workers may be what kills them.
 _MAX_DEATHS = 3
@@ -36,6 +36,7 @@ class Job:
     deliver: Callable[[Token | ApiError], None]
     label: str = "request"  # what logs call it
     journey: Journey = field(default_factory=Journey)
+    order: int | None = None  # of its first submission
     outputs: list[list[int]] = field(init=False)
     attempts: dict[int, "_Attempt"] = field(default_factory=dict)  # by unfinished sample
     outlived: list[Member] = field(default_factory=list)
@@ -68,6 +69,8 @@ class Dispatcher:
 
     def submit(self, job: Job, samples: Iterable[int]) -> None:
         """Have these samples written, each from its last token."""
+        if job.order is None:
+            job.order = next(self._numbers)
         self._attempt_each(job, samples, split=True)
 
     def cancel(self, job: Job, samples: Iterable[int]) -> None:
@@ -109,10 +112,14 @@ class Dispatcher:
             if writer and writer.answers and not writer.draining:
                 del self._stranded[attempt]
             elif self.roster.ready(None, _total_tokens(attempt.job)):
-                holder = writer if writer and writer.answers else None
-                if writer and not holder:
+                if writer and writer.answers:
+                    unbegun = [n for n in attempt.samples if not attempt.job.outputs[n]]
+                    self._attempt_each(attempt.job, unbegun, split=True)
+                    self._hand_over(attempt, needs_slot=False)
+                    continue
+                if writer:
                     self._count_recovery(attempt.job)
-                self._attempt_each(attempt.job, attempt.samples, split=True, holder=holder)
+                self._attempt_each(attempt.job, attempt.samples, split=True)
 
     def tick(self) -> None:
         """Call this every `PING_S`."""
@@ -144,10 +151,7 @@ class Dispatcher:
             self._detach(job, token.sample)
         job.deliver(token)
 
-    def _attempt_each(
-        self, job: Job, samples: Iterable[int], split: bool, holder: Member | None = None
-    ) -> None:
-        """`holder` has their state, and can hand it over."""
+    def _attempt_each(self, job: Job, samples: Iterable[int], split: bool) -> None:
         alike: dict[tuple[int, ...], list[int]] = {}
         for sample in sorted(samples):
             alike.setdefault((sample,) if job.outputs[sample] else (), []).append(sample)
@@ -157,27 +161,31 @@ class Dispatcher:
         for group in alike.values():
             self.cancel(job, group)
             tokens = job.prompt + job.outputs[group[0]]
-            handed = holder if job.outputs[group[0]] else None
-            plan = self._policy.plan(tokens, _total_tokens(job), split, handed)
+            plan = self._policy.plan(tokens, _total_tokens(job), split)
             if plan and plan.clears_reader and plan.reader and plan.reader.streams:
-                self._hand_over(plan.reader)
-            name, prompt_tokens = f"{job.label}/{next(self._numbers)}", len(job.prompt)
-            request = Request(name, tokens, prompt_tokens, job.sampling, tuple(group))
-            attempt = self._attempts[name] = _Attempt(request, job, set(group))
-            job.attempts.update(dict.fromkeys(group, attempt))
-            if plan is None:
-                self._stranded[attempt] = 0.0
-            else:
-                self._start(attempt, plan)
+                for attempt in [a for a in self._attempts.values() if a.writer is plan.reader]:
+                    self._hand_over(attempt, needs_slot=True)
+            self._attempt(job, group, tokens, plan)
 
-    def _hand_over(self, member: Member) -> None:
-        """Move the streams that a context worker is writing to free seats of generation workers."""
-        for attempt in [each for each in self._attempts.values() if each.writer is member]:
-            job = attempt.job
-            begun = [sample for sample in attempt.samples if job.outputs[sample]]
-            takers = self.roster.ready(Role.GENERATION, _total_tokens(job))
-            if sum(max(0, taker.free_seats) for taker in takers) >= len(begun):
-                self._attempt_each(job, begun, split=True, holder=member)
+    def _hand_over(self, attempt: _Attempt, needs_slot: bool) -> None:
+        """Move each stream that has begun to a worker with room for it. The others stay."""
+        job, holder = attempt.job, attempt.writer
+        assert holder is not None
+        for sample in sorted(sample for sample in attempt.samples if job.outputs[sample]):
+            tokens = job.prompt + job.outputs[sample]
+            if plan := self._policy.hand_over(tokens, _total_tokens(job), holder, needs_slot):
+                self.cancel(job, [sample])
+                self._attempt(job, [sample], tokens, plan)
+
+    def _attempt(self, job: Job, samples: list[int], tokens: list[int], plan: Plan | None) -> None:
+        name, order = f"{job.label}/{next(self._numbers)}", job.order or 0
+        request = Request(name, tokens, len(job.prompt), job.sampling, tuple(samples), order)
+        attempt = self._attempts[name] = _Attempt(request, job, set(samples))
+        job.attempts.update(dict.fromkeys(samples, attempt))
+        if plan is None:
+            self._stranded[attempt] = 0.0
+        else:
+            self._start(attempt, plan)
 
     def _start(self, attempt: _Attempt, plan: Plan) -> None:
         request, journey = attempt.request, attempt.job.journey

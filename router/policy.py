@@ -10,6 +10,8 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from router.roster import Member, Roster
 from router.settings import Pairing
 from workers.protocol import PING_S, Role, WorkerInfo, block_key, snapshot_key
@@ -42,14 +44,30 @@ class Policy:
         self._wanted: Role | None = None  # the role that is short of workers
         self._wanted_s = 0.0
 
-    def plan(
-        self, tokens: list[int], total_tokens: int, may_split: bool, holder: Member | None
+    def plan(self, tokens: list[int], total_tokens: int, may_split: bool) -> Plan | None:
+        plan = self._plan(tokens, total_tokens, may_split)
+        return plan and self._note(plan)
+
+    def hand_over(
+        self, tokens: list[int], total_tokens: int, holder: Member, needs_slot: bool
     ) -> Plan | None:
-        """`holder` has the state of these tokens, and is to hand it over."""
-        plan = self._plan(tokens, total_tokens, may_split, holder)
-        for member in filter(None, (plan.writer, plan.reader) if plan else ()):
-            member.last_picked = next(self._picks)
-        return plan
+        """Who takes a stream from `holder`. Without memory for it, the stream would stall there."""
+        weight = min(total_tokens - len(tokens), _STREAM_TOKENS)
+        takers = [
+            member
+            for member in self._writers(total_tokens)
+            if member is not holder and member.status.free_tokens >= len(tokens) + weight
+        ]
+        seated = [member for member in takers if member.free_seats > 0]
+        if not (takers := seated if seated or needs_slot else takers):
+            return None
+        unsent, uncached = _lacks(tokens, holder.info)
+        taker = _pick(takers, self._settings.generation_pairing, unsent, weight)
+        # Its next report will say so too, but more streams may move before then.
+        free_tokens = taker.status.free_tokens - len(tokens) - weight
+        taker.status = replace(taker.status, free_tokens=free_tokens)
+        reader = None if taker.role is Role.CONTEXT else holder
+        return self._note(Plan(taker, reader, uncached(reader or taker)))
 
     def tick(self) -> None:
         """Call this every `PING_S`."""
@@ -59,12 +77,18 @@ class Policy:
         if self._settings.max_local_prefill_tokens is None and context and generation:
             self._reconsider_roles(context, generation)
 
-    def _plan(
-        self, tokens: list[int], total_tokens: int, may_split: bool, holder: Member | None
-    ) -> Plan | None:
-        roster, settings = self._roster, self._settings
-        # With one role gone, the other does both jobs.
-        writers = roster.ready(Role.GENERATION, total_tokens) or roster.ready(None, total_tokens)
+    def _note(self, plan: Plan) -> Plan:
+        for member in filter(None, (plan.writer, plan.reader)):
+            member.last_picked = next(self._picks)
+        return plan
+
+    def _writers(self, total_tokens: int) -> list[Member]:
+        """With one role gone, the other does both jobs."""
+        roster = self._roster
+        return roster.ready(Role.GENERATION, total_tokens) or roster.ready(None, total_tokens)
+
+    def _plan(self, tokens: list[int], total_tokens: int, may_split: bool) -> Plan | None:
+        roster, settings, writers = self._roster, self._settings, self._writers(total_tokens)
         if not writers:
             return None
         writers = [member for member in writers if member.free_seats > 0] or writers
@@ -74,8 +98,6 @@ class Policy:
         local = Plan(writer, None, uncached(writer))
         if writer.role is Role.CONTEXT or not may_split:
             return local
-        if holder:
-            return Plan(writer, holder, uncached(holder))
         # Two workers that each held memory for the other to fill could wait for ever.
         readers = [m for m in roster.ready(Role.CONTEXT, len(tokens) + 1) if not m.grants]
         readers = [m for m in readers if m.peer.incarnation not in writer.unreached]

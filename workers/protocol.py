@@ -60,6 +60,7 @@ class Request(Struct, frozen=True):
     prompt_tokens: int
     sampling: Sampling
     samples: tuple[int, ...] = (0,)
+    order: int = 0  # of arrival at the router; a request that is submitted again keeps it
 
 
 class Peer(Struct, frozen=True):
@@ -118,6 +119,7 @@ class Status(Struct, frozen=True):
     waiting: int = 0
     blocks_total: int = 0
     blocks_in_use: int = 0
+    free_tokens: int = 0  # the longest sequence that it has memory for now
     slots_in_use: int = 0
     transfers_in_flight: int = 0
     transfers_failed: int = 0

@@ -42,13 +42,15 @@ class Scenario:
         self.router = RouterSettings(
             rng.choice(list(Pairing)),
             rng.choice(list(Pairing)),
-            rng.choice([None, None, 0, 0, 0, 6]),
+            rng.choice([None, None, 0, 0, 6, 6]),
             suspect_after_s=rng.choice([1, 1.5, 4]),
             replace_after_s=rng.choice([2, 5]),
             wait_for_worker_s=rng.choice([1, 30, 30]),
             change_role_after_s=rng.choice([0.5, 60]),
         )
         self.busy_s = rng.choice([0.05, 0.5, 2])
+        # Enough requests, for long enough, that one which is passed over would wait visibly.
+        self.flooded = rng.random() < 0.08
         faults = range(rng.choice([0, 1, 1, 2, 3, 5]))
         self.faults = [(rng.random() * (self.busy_s + 0.3), rng.choice(FAULTS)) for _ in faults]
 
@@ -56,7 +58,7 @@ class Scenario:
         """Prompts share stems, so that they find each other's blocks."""
         rng = self._rng
         stems = [rng.choices(range(model.VOCABULARY), k=longest) for _ in range(2)]
-        for _ in range(rng.choice([2, 4, 6, 8, 12])):
+        for _ in range(50 if self.flooded else rng.choice([2, 4, 6, 8, 12])):
             length = rng.randrange(1, longest)
             shared = rng.choice([0, length, rng.randrange(length)])
             prompt = rng.choice(stems)[:shared] + rng.choices(range(3), k=length - shared)

@@ -3,6 +3,7 @@
 from collections import deque
 
 from tests.simulator import model
+from tests.simulator.fairness import Fairness
 from transceiver.layout import Layout
 from transceiver.messages import Fingerprint, Opened, Port, Reopen, Write, Written
 from transceiver.plan import plan
@@ -67,6 +68,7 @@ class Worker:
         fingerprint = Fingerprint(1, "", layout.block_tokens, "", "", layout.groups)
         self.info = WorkerInfo(Peer(name, name, sizes.max_seq_len), fingerprint, (), spec.settings)
         self.engine = Engine(self.info, layout, sizes)
+        self._fairness = Fairness(self.engine.scheduler, self.engine.cache)
         self._events, self._paused = [], deque()
         self._steps, self._copies = deque(), deque()
         self._stepping = self._copying = False
@@ -120,6 +122,7 @@ class Worker:
                 case Reopen():
                     for rank in self.ranks:
                         self._later(self._rng.random() * 0.4, self._open, rank)
+        self._fairness.check(self.engine.receiver.is_open, self.engine.status().transfers_in_flight)
         self._drive()
 
     def _events_of_all(self, event):

@@ -33,7 +33,7 @@ class Client:
     def __init__(self, world, ask):
         self.ask, self.error, self.left = ask, None, False
         self.received = [[] for _ in range(ask.n)]
-        self.job = Job(ask.prompt, ask.sampling, ask.n, self._deliver)
+        self.job = Job(ask.prompt, ask.sampling, ask.n, self._deliver, repr(ask.at_s))
         self._world = world
         world.plan(ask.at_s, self._submit)
         if ask.leaves_after_s is not None:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from transceiver.layout import SCRATCH, Group, Layout
 from workers.cache.copies import Copies
+from workers.cache.pool import Pool
 from workers.cache.prefix import Prefix
 from workers.cache.sizing import Sizes
 from workers.cache.store import Store
@@ -40,7 +41,7 @@ class Cache:
             for lane in range(settings.lanes)
         ]
         self.block_tokens = layout.block_tokens
-        self._groups = layout.groups
+        self._groups, self._max_seq_len = layout.groups, sizes.max_seq_len
         self._reuse = settings.block_reuse
         # The group that best shows how much of a prompt is cached: full attention, if any.
         kinds = [(group.recurrent, bool(group.window)) for group in layout.groups]
@@ -131,6 +132,23 @@ class Cache:
         kind = [i for i, group in enumerate(self._groups) if group.recurrent == recurrent]
         pools = [store.pools[index] for store in self.stores for index in kind]
         return sum(map(len, pools)), sum(len(pool.holders) for pool in pools)
+
+    def holds(self, prefix: Prefix) -> bool:
+        """Whether all but its last block seems to be cached. It looks at one block only."""
+        last = (len(prefix.tokens) - 1) // self.block_tokens - 1
+        return last < 0 or any(store.has(self._witness, prefix.key(last)) for store in self.stores)
+
+    def free_tokens(self) -> int:
+        """The longest sequence that could be given memory without preempting any."""
+
+        def room(group: Group, pool: Pool) -> int:
+            tokens = pool.available * self.block_tokens
+            if group.recurrent:
+                return tokens and self._max_seq_len
+            holds_window = group.window and tokens >= group.window - 1 + self.block_tokens
+            return self._max_seq_len if holds_window else min(tokens, self._max_seq_len)
+
+        return max(min(map(room, self._groups, store.pools)) for store in self.stores)
 
     def news(self) -> dict[bytes, bool]:
         """The keys that have come or gone since the last call, and whether each is cached now."""

@@ -4,6 +4,8 @@ import itertools
 import logging
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from transceiver.messages import Endpoint, Fingerprint, Grant
 from transceiver.receiver import Receiver, Verdict
 from workers.cache.manager import Cache, Lease
@@ -12,9 +14,6 @@ from workers.engine.sequence import Sequence
 from workers.protocol import CallOff, Handoff, Peer, Post, Prefill, Request, Retry, Token
 
 log = logging.getLogger(__name__)
-
-# Even a batch of one keeps a few context workers busy.
-_MIN_GRANTS = 4
 
 
 @dataclass(slots=True)
@@ -51,11 +50,8 @@ class Inbound:
         """Reserve pages for waiting prompts, in order, and ask their context workers to begin."""
         if not self.receiver.is_open:
             return []
-        waiting = self._scheduler.waiting
-        while (sequence := waiting.next_in(waiting.remote)) and self._may_grant():
-            if not self._reserve(sequence):
-                break
-            waiting.remote.popleft()
+        while (sequence := self._next()) and self._reserve(sequence):
+            self._scheduler.waiting.remove(sequence)
         posts = []
         for transfer, pages in list(self._unsent.items()):
             job = self._jobs[transfer]
@@ -111,11 +107,7 @@ class Inbound:
             if not sequence.ended:
                 tokens += job.tokens
                 if outcome.verdict is Verdict.ARRIVED:
-                    self._cache.commit(job.lease, len(sequence.tokens))
-                    sequence.inbound = sequence.context = None
-                    sequence.scheduled = len(sequence.tokens)
-                    self._scheduler.running.append(sequence)
-                    self._scheduler.advance(sequence, job.tokens)
+                    self._scheduler.resume(sequence, job.tokens)
                 else:
                     # Mostly the tokens have ended their samples, and the router ignores this.
                     retries.append(self._retry(sequence))
@@ -126,11 +118,12 @@ class Inbound:
     def _ask_to_stop(self, transfer: str) -> Post:
         return Post(self._jobs[transfer].sender, CallOff(transfer, self._me))
 
-    def _may_grant(self) -> bool:
+    def _next(self) -> Sequence | None:
         scheduler = self._scheduler
-        unseated = max(0, len(scheduler.running) - scheduler.seats)
-        room = len(self._jobs) + unseated < max(_MIN_GRANTS, scheduler.seats)
-        return room and not scheduler.starved
+        if scheduler.starved or not scheduler.waiting:
+            return None
+        receiving = [len(job.sequence.samples) for job in self._jobs.values()]
+        return scheduler.waiting.next_to_receive(scheduler.running, receiving, scheduler.seats)
 
     def _reserve(self, sequence: Sequence) -> bool:
         reservation = self._cache.reserve_to_receive(sequence.prefix)
@@ -150,7 +143,4 @@ class Inbound:
 
 
 def _restate(sequence: Sequence) -> Request:
-    old = sequence.request
-    return Request(
-        old.id, sequence.tokens.copy(), old.prompt_tokens, old.sampling, sequence.samples
-    )
+    return replace(sequence.request, tokens=sequence.tokens.copy(), samples=sequence.samples)

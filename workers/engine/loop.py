@@ -54,12 +54,12 @@ class Engine:
         self.info, settings = info, info.settings
         self.cache = Cache(layout, sizes, settings)
         self._overlaps_transfers = settings.transfer_mode is TransferMode.ASYNC
-        self._scheduler = scheduler = Scheduler(self.cache, settings)
+        self.scheduler = scheduler = Scheduler(self.cache, settings)
         self._sender = Sender(layout, self._overlaps_transfers, settings.transfer_timeout_s)
         # Signs of life come only with pings, so the receiver allows for a few of those.
-        self._receiver = Receiver(settings.transfer_timeout_s + 4 * PING_S)
+        self.receiver = Receiver(settings.transfer_timeout_s + 4 * PING_S)
         self._outbound = Outbound(self._sender, scheduler, self.cache, info.fingerprint)
-        self._inbound = Inbound(self._receiver, scheduler, self.cache, info.fingerprint, info.peer)
+        self._inbound = Inbound(self.receiver, scheduler, self.cache, info.fingerprint, info.peer)
         self._tally = Tally(settings.ranks, settings.lanes)
         self._depth = settings.pipeline_parallel + settings.overlap
         # In a pipeline, a token is drawn on the last stage and needed on the first.
@@ -88,19 +88,20 @@ class Engine:
     def status(self) -> Status:
         blocks_total, blocks_in_use = self.cache.count(recurrent=False)
         return Status(
-            running=len(self._scheduler.running),
-            waiting=len(self._scheduler.waiting),
+            running=len(self.scheduler.running),
+            waiting=len(self.scheduler.waiting),
             blocks_total=blocks_total,
             blocks_in_use=blocks_in_use,
+            free_tokens=self.cache.free_tokens(),
             slots_in_use=self.cache.count(recurrent=True)[1],
             transfers_in_flight=len(self._outbound) + len(self._inbound),
             transfers_failed=self._inbound.failures,
             bytes_sent=self._sender.sent_bytes,
-            bytes_received=self._receiver.received_bytes,
-            tokens_computed=self._scheduler.tokens_computed,
-            preemptions=self._scheduler.preemptions,
-            decode_step_s=self._scheduler.pace.decode_step_s,
-            prefill_token_s=self._scheduler.pace.prefill_token_s,
+            bytes_received=self.receiver.received_bytes,
+            tokens_computed=self.scheduler.tokens_computed,
+            preemptions=self.scheduler.preemptions,
+            decode_step_s=self.scheduler.pace.decode_step_s,
+            prefill_token_s=self.scheduler.pace.prefill_token_s,
         )
 
     def _receive(self, event: Event, now: float) -> None:
@@ -109,7 +110,7 @@ class Engine:
                 self._settle_step(event, now)
             case Submit(request, context):
                 prefix = Prefix(request.tokens.copy(), self.cache.block_tokens)
-                self._scheduler.add(Sequence(request, prefix, request.samples, context))
+                self.scheduler.add(Sequence(request, prefix, request.samples, context))
             case Cancel():
                 self._cancel(event)
             case Prefill():
@@ -123,29 +124,29 @@ class Engine:
             case Copied() if self._tally.copied(event):
                 self.cache.copies.finish(event)
             case Opened() if self._tally.opened(event):
-                self._receiver.opened()
+                self.receiver.opened()
             case Ping():
                 self._commands += [event, *self._inbound.tick(now)]
                 if self._sender.tick(now):
-                    self._receiver.reopen()
+                    self.receiver.reopen()
             case Pong() if self._tally.ponged(event):
                 self._pong = not self._in_flight or now < self._step_began_s + _LONGEST_STEP_S
             case PeerSilent(peer) | PeerGone(peer):
                 self._outbound.lose(peer)
                 self._retries += self._inbound.lose(peer)
-                self._receiver.suspect(peer.incarnation)
+                self.receiver.suspect(peer.incarnation)
                 if isinstance(event, PeerGone):
-                    self._receiver.lose(peer.incarnation)
+                    self.receiver.lose(peer.incarnation)
 
     def _launch_steps(self, now: float) -> None:
-        if self._receiver.landing and not self._overlaps_transfers:
+        if self.receiver.landing and not self._overlaps_transfers:
             return
-        arriving = bool(len(self._inbound) or self._scheduler.waiting.remote)
+        arriving = bool(self._inbound) or any(s.context for s in self.scheduler.waiting)
         # A queued step delays a stream that arrives, and on a CPU it hides little of our own work.
         patient = self._on_cpu and self._runs_ahead and arriving
         while len(self._in_flight) < (1 if patient else self._depth):
             previous = self._in_flight[-1] if self._in_flight and self._runs_ahead else None
-            step = self._scheduler.next_step(previous, arriving, now)
+            step = self.scheduler.next_step(previous, arriving, now)
             self._commands += self.cache.copies.flush()
             if step is None:
                 return
@@ -155,32 +156,32 @@ class Engine:
             self._in_flight.append(step)
             # What is drawn may depend on the token before, so that one has to settle first.
             if all(span.carried_from is None for span in step.forward.spans):
-                self._commands.append(self._scheduler.sample(step))
+                self._commands.append(self.scheduler.sample(step))
 
     def _settle_step(self, result: Sampled, now: float) -> None:
         step = self._in_flight.popleft()
-        self._scheduler.pace.observe(step.prompt_tokens, now - self._step_began_s)
+        self.scheduler.pace.observe(step.prompt_tokens, now - self._step_began_s)
         self._step_began_s = now
-        for sequence, tokens in self._scheduler.settle(step, result, now):
+        for sequence, tokens in self.scheduler.settle(step, result, now):
             self._tokens += tokens
             if sequence.outbound is not None:
                 self._outbound.progress(sequence, tokens, now)
             elif tokens:
-                self._scheduler.advance(sequence, tokens)
+                self.scheduler.advance(sequence, tokens)
         if self._in_flight and self._in_flight[0].sample is None:
-            self._commands.append(self._scheduler.sample(self._in_flight[0]))
+            self._commands.append(self.scheduler.sample(self._in_flight[0]))
 
     def _settle_transfers(self, now: float) -> None:
         self._commands += self._outbound.poll(now)
         self._commands += self._inbound.settle(self._tokens, self._retries)
-        self._commands += self._receiver.commands
-        self._receiver.commands.clear()
+        self._commands += self.receiver.commands
+        self.receiver.commands.clear()
 
     def _cancel(self, cancel: Cancel) -> None:
-        for sequence in self._scheduler.find(cancel.request):
+        for sequence in self.scheduler.find(cancel.request):
             sequence.samples = tuple(s for s in sequence.samples if s not in cancel.samples)
             if not sequence.samples:
-                self._scheduler.end(sequence)
+                self.scheduler.end(sequence)
                 if sequence.inbound is not None:
                     self._commands += self._inbound.call_off(sequence.inbound)
 
@@ -189,7 +190,7 @@ class Engine:
         if self._tokens or self._retries or self._pong or cached or status != self._reported:
             me = self.info.peer.incarnation
             if self._pong or self._unreached:
-                self._unreached = self._receiver.unreached(now)
+                self._unreached = self.receiver.unreached(now)
             news = (self._tokens, self._retries, self._pong, cached, self._unreached)
             report = Report(me, status, *news)
             self._commands.append(report)

@@ -1,6 +1,6 @@
 """Decides which tokens each step computes, and who gives up memory when there is too little."""
 
-import itertools
+import bisect
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from workers.cache.manager import Cache, Lease
 from workers.engine.pace import Pace
 from workers.engine.sequence import Sequence
 from workers.engine.steps import Forward, Sample, Sampled, Scoring, Span
-from workers.engine.waiting import Waiting
+from workers.engine.waiting import WaitingQueue
 from workers.protocol import Token
 from workers.settings import WorkerSettings
 
@@ -35,13 +35,12 @@ class Step:
 
 
 class Scheduler:
-    """Older sequences come first, and may take memory from younger ones, so the oldest ends."""
+    """Older sequences may take memory from younger ones, so the oldest always ends."""
 
     def __init__(self, cache: Cache, settings: WorkerSettings) -> None:
-        self.waiting = Waiting()
+        self.waiting = WaitingQueue()
         self.pace = Pace(settings.max_num_tokens)
-        # Those past the last seat have their state, and wait for a place in the batch.
-        self.running: list[Sequence] = []
+        self.running: list[Sequence] = []  # those with a batch slot, oldest first
         self.starved = False
         self.preemptions = 0
         self.tokens_computed = 0
@@ -50,12 +49,11 @@ class Scheduler:
         self.seats = settings.seats
         self._stages = settings.pipeline_parallel
         self._requests: dict[str, list[Sequence]] = {}
-        self._numbers = itertools.count(1)
 
     def add(self, sequence: Sequence) -> None:
-        self._register(sequence)
-        sequence.number = next(self._numbers)
-        self.waiting.line_of(sequence).append(sequence)
+        if sequence.outbound is None:
+            self._requests.setdefault(sequence.request.id, []).append(sequence)
+        self.waiting.add(sequence)
 
     def find(self, request: str) -> list[Sequence]:
         return self._requests.get(request, []).copy()
@@ -73,12 +71,10 @@ class Scheduler:
             self._requests[sequence.request.id].remove(sequence)
             if not self._requests[sequence.request.id]:
                 del self._requests[sequence.request.id]
-        if sequence.lease is None:
-            self.waiting.line_of(sequence).remove(sequence)
-            return
         if sequence.inbound is None:
-            self.running.remove(sequence)
-        self._cache.release(sequence.lease)
+            self._dequeue(sequence)
+        if sequence.lease is not None:
+            self._cache.release(sequence.lease)
 
     def next_step(self, previous: Step | None, arriving: bool, now: float) -> Step | None:
         """Fill a step. `previous` is the step in flight whose tokens this one can be fed.
@@ -86,43 +82,29 @@ class Scheduler:
         `arriving` says that a stream is on its way here, and would wait for a long step's end.
         """
         drawing = {c.sequence: i for i, c in enumerate(previous.chunks)} if previous else {}
-        chunks, spans, budget = [], [], self._max_num_tokens
-        bearable: int | None = None
+        self._admit(arriving, now)
+        shares = self._share_tokens(drawing, arriving)
+        chunks, spans = [], []
         self.starved = False
-        for sequence, behind in self._candidates(now):
+        for sequence in self.running:  # Preemption removes only those that are further on.
+            if sequence not in shares:
+                continue
             lease, start = sequence.lease, sequence.scheduled
             assert lease is not None
-            ahead = start == len(sequence.tokens) and sequence in drawing and sequence.may_run_ahead
-            wanted = 1 if ahead else len(sequence.tokens) - start
-            if wanted <= 0:
-                continue
-            if wanted > 1 and not self._is_stream(sequence):
-                bearable = self._bearable_tokens(arriving) if bearable is None else bearable
-                wanted = max(1, min(wanted, bearable))
-                bearable -= wanted
-            # A token is set aside for each sequence behind, so a long prompt pauses no stream.
-            stop = self._make_room(sequence, lease, start + min(wanted, budget - behind))
+            stop = self._make_room(sequence, lease, start + shares[sequence])
             if stop == start:
                 self.starved = True
                 break
             self._cache.hold(lease)
             sequence.scheduled = stop
             chunks.append(Chunk(sequence, lease, start, stop))
-            tokens = [0] if ahead else sequence.tokens[start:stop]
-            tables = [table.copy() for table in lease.tables]
-            spans.append(
-                Span(start, tokens, tables, lease.store.lane, drawing[sequence] if ahead else None)
-            )
-            budget -= stop - start
-            # A pipeline's stages are all busy only if its sequences are spread over as many steps.
-            sequences = min(len(self.running) + len(self.waiting), self.seats)
-            spread = self._stages > 1 and len(chunks) * self._stages >= sequences
-            if spread or not budget:
-                break
+            tokens, tables = sequence.tokens[start:stop], [table.copy() for table in lease.tables]
+            carried_from = None if tokens else drawing[sequence]
+            spans.append(Span(start, tokens or [0], tables, lease.store.lane, carried_from))
         if not chunks:
             return None
         fences = [chunk.lease.fence for chunk in chunks if self._cache.is_copying(chunk.lease)]
-        prompt_tokens = self._max_num_tokens - budget - len(chunks)
+        prompt_tokens = sum(chunk.stop - chunk.start - 1 for chunk in chunks)
         return Step(chunks, Forward(spans, max(fences, default=0)), prompt_tokens)
 
     def sample(self, step: Step) -> Sample:
@@ -165,73 +147,117 @@ class Scheduler:
             self.end(sequence)
             return
         assert sequence.lease is not None
-        for token in reversed(going_on[1:]):
+        for token in going_on[1:]:
             prefix = sequence.prefix.copy()
             prefix.tokens.append(token.token)
             child = Sequence(sequence.request, prefix, (token.sample,))
-            self._register(child)
+            child.compiling = sequence.compiling
             child.lease = self._cache.fork(sequence.lease, prefix)
-            if child.lease is None:
-                self.waiting.local.appendleft(child)
-            else:
-                child.scheduled = child.lease.computed
-                self.running.insert(self.running.index(sequence) + 1, child)
+            child.scheduled = child.lease.computed if child.lease else 0
+            self.add(child)
         sequence.samples = (going_on[0].sample,)
         sequence.tokens.append(going_on[0].token)
 
-    def _register(self, sequence: Sequence) -> None:
-        if sequence.outbound is None:
-            self._requests.setdefault(sequence.request.id, []).append(sequence)
+    def resume(self, sequence: Sequence, tokens: list[Token]) -> None:
+        """A KV transfer has brought its state, and the first token of each sample."""
+        assert sequence.lease is not None
+        self._cache.commit(sequence.lease, len(sequence.tokens))
+        sequence.scheduled = len(sequence.tokens)
+        self.advance(sequence, tokens)
+        sequence.inbound = sequence.context = None
+        if not sequence.ended:
+            self.waiting.add(sequence)
 
-    def _is_stream(self, sequence: Sequence) -> bool:
-        """Whether a client is waiting between its tokens. One that moved here redoes a block."""
-        unread = len(sequence.tokens) - sequence.scheduled
+    def _is_decoding(self, sequence: Sequence) -> bool:
+        """A handed-over stream recomputes its last partial block, so it still counts."""
         if sequence.position == 0:
-            return unread <= 0 and sequence.outbound is None  # Its first token is on the way.
-        return unread <= self._cache.block_tokens
+            return sequence.unscheduled <= 0 and sequence.outbound is None
+        return sequence.unscheduled <= self._cache.block_tokens
 
-    def _bearable_tokens(self, arriving: bool) -> int:
-        streams = sum(map(self._is_stream, self.running))
-        prompts = len(self.running) - streams + len(self.waiting.local)
-        return self.pace.bearable_tokens(prompts) if streams or arriving else self._max_num_tokens
+    def _prefill_budget(self, arriving: bool) -> int:
+        decoding = sum(map(self._is_decoding, self.running))
+        if not (decoding or arriving):
+            return self._max_num_tokens
+        waiting = sum(s.context is None and s.lease is None for s in self.waiting)
+        return self.pace.bearable_tokens(len(self.running) - decoding + waiting)
 
-    def _candidates(self, now: float) -> Iterator[tuple[Sequence, int]]:
-        """Running sequences, then newly admitted ones, each with how many are seated behind it."""
-        reading = False  # Admit no more while a prompt is unfinished: it may need more memory.
-        for index in range(self.seats):
-            if index == len(self.running) and (reading or not self._admit(now)):
-                return
-            sequence = self.running[index]
-            assert sequence.lease is not None
-            # A step would wait for the copies that bring this prompt back, and stall the others.
-            unstarted = sequence.scheduled == sequence.cached_tokens
-            if not (unstarted and self._cache.is_copying(sequence.lease)):
-                yield sequence, self._seated() - index - 1
-            reading |= sequence.scheduled < len(sequence.tokens)
+    def _admit(self, arriving: bool, now: float) -> None:
+        """Give out batch slots in order. A stream may take that of a prompt, which pauses."""
+        if not self.waiting:
+            return
+        budget = self._prefill_budget(arriving)
+        prefills = [s for s in self.running if not self._is_decoding(s)]
+        for sequence in self.waiting.for_batch():
+            paused = None
+            if len(self.running) == self.seats:
+                prompts = [s for s in prefills if not s.position and s.unscheduled]
+                if not (sequence.position and prompts):
+                    return
+                paused = max(prompts, key=lambda prompt: prompt.priority)
+            if sequence.lease is None:
+                # It could compute nothing yet, and later it may find more in the prefix cache.
+                ahead = sum(s.unscheduled for s in prefills if s.priority <= sequence.priority)
+                is_early = ahead >= max(1, min(budget, self._max_num_tokens - len(self.running)))
+                if is_early and not (sequence.position and self._cache.holds(sequence.prefix)):
+                    if sequence.position:
+                        continue
+                    return
+                if not self._reserve(sequence, now):
+                    continue
+            if paused:
+                prefills.remove(paused)
+                self.running.remove(paused)
+                self.waiting.add(paused)
+            self.waiting.remove(sequence)
+            bisect.insort(self.running, sequence, key=lambda each: each.request.order)
+            if not self._is_decoding(sequence):
+                prefills.append(sequence)
 
-    def _seated(self) -> int:
-        return min(len(self.running), self.seats)
-
-    def _admit(self, now: float) -> bool:
-        sequence = self.waiting.next_in(self.waiting.local)
-        if sequence is None:
-            return False
+    def _reserve(self, sequence: Sequence, now: float) -> bool:
         sequence.lease = self._cache.reserve(sequence.prefix, reuse=not sequence.scores_prompt)
         sequence.refused = sequence.lease is None
-        if sequence.lease is None:
-            return False
-        sequence.scheduled = sequence.cached_tokens = sequence.lease.computed
-        sequence.prompt_scores, sequence.admitted_s = [], now
-        self.running.append(self.waiting.local.popleft())
-        return True
+        if sequence.lease is not None:
+            sequence.scheduled = sequence.cached_tokens = sequence.lease.computed
+            sequence.prompt_scores, sequence.admitted_s = [], now
+        return not sequence.refused
+
+    def _share_tokens(self, drawing: dict[Sequence, int], arriving: bool) -> dict[Sequence, int]:
+        """Each sequence gets one token. Streams have the first claim to more, and then prompts."""
+        shares: dict[Sequence, int] = {}
+        longer = []
+        # A pipeline's stages are all busy only if its streams are spread over as many steps.
+        streams = -(-min(len(self.running) + len(self.waiting), self.seats) // self._stages)
+        for sequence in self.running:
+            assert sequence.lease is not None
+            wanted = sequence.unscheduled
+            if wanted == 0 and sequence in drawing and sequence.may_run_ahead:
+                wanted = 1
+            # A step would wait for the copies that bring this prompt back, and stall the others.
+            unstarted = sequence.scheduled == sequence.cached_tokens
+            if wanted <= 0 or (unstarted and self._cache.is_copying(sequence.lease)):
+                continue
+            if wanted > 1:
+                longer.append(sequence)
+            elif (streams := streams - 1) < 0:
+                continue
+            shares[sequence] = 1
+        spare = self._max_num_tokens - len(shares)
+        budget = self._prefill_budget(arriving) if longer else 0
+        for sequence in sorted(longer, key=lambda s: (not self._is_decoding(s), s.priority)):
+            share = min(sequence.unscheduled, 1 + spare)
+            if not self._is_decoding(sequence):
+                share = max(1, min(share, budget))
+                budget -= share
+            shares[sequence] = share
+            spare -= share - 1
+        return shares
 
     def _make_room(self, sequence: Sequence, lease: Lease, stop: int) -> int:
         while (
             reached := self._cache.extend(lease, sequence.scheduled, stop)
         ) == sequence.scheduled:
-            victim = next(
-                s for s in reversed(self.running) if s.lease and s.lease.store is lease.store
-            )
+            holders = reversed([*self.running, *self.waiting])
+            victim = next(s for s in holders if s.lease and s.lease.store is lease.store)
             assert victim.lease is not None
             # A step still uses its pages. It gets no further step, so it can go next time.
             if victim is sequence or victim.lease.computed < victim.scheduled:
@@ -240,7 +266,10 @@ class Scheduler:
             log.warning("request %s: the cache is full, so %s will be recomputed later", *names)
             self._cache.release(victim.lease)
             victim.lease = None
-            self.running.remove(victim)
-            self.waiting.local.appendleft(victim)
+            self._dequeue(victim)
+            self.waiting.add(victim)
             self.preemptions += 1
         return reached
+
+    def _dequeue(self, sequence: Sequence) -> None:
+        (self.running if sequence in self.running else self.waiting).remove(sequence)

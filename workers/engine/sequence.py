@@ -18,7 +18,7 @@ class Sequence:
     context: Peer | None = None  # who is to read its prompt, if not we
     outbound: str | None = None  # the transfer that takes its state to another worker
     inbound: str | None = None  # the transfer that is bringing its state
-    number: int = 0  # in order of arrival
+    compiling: bool = False  # its grammar is not ready
     refused: bool = False  # it has asked for memory in vain
     lease: Lease | None = None
     scheduled: int = 0  # the tokens that are computed or in a step
@@ -35,6 +35,15 @@ class Sequence:
     def position(self) -> int:
         """Where the next token stands in the output."""
         return len(self.tokens) - self.request.prompt_tokens
+
+    @property
+    def unscheduled(self) -> int:
+        return len(self.tokens) - self.scheduled
+
+    @property
+    def priority(self) -> tuple[bool, int]:
+        """Lower goes first: answers that have begun, and then by arrival at the router."""
+        return self.position == 0, self.request.order
 
     @property
     def scores_prompt(self) -> bool:

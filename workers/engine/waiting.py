@@ -1,28 +1,68 @@
-"""The sequences that have no memory yet."""
+"""The one admission order of a worker, for local prefills and KV transfers alike."""
 
-from collections import deque
+import bisect
+from collections.abc import Iterator
+from operator import attrgetter
 
 from workers.engine.sequence import Sequence
 
+# Even a batch of one keeps a few context workers busy.
+_MIN_LOOKAHEAD = 4
 
-class Waiting:
-    """One line for prompts that we read, and one for those that a context worker will.
 
-    Either may overtake the other, except a sequence that has been refused memory.
+class WaitingQueue:
+    """The sequences that wait for memory or for a batch slot, in order of priority.
+
+    A sequence passes one that is ahead only to take what that one cannot use yet. No one is given
+    memory after a sequence that was refused it.
     """
 
     def __init__(self) -> None:
-        self.local: deque[Sequence] = deque()
-        self.remote: deque[Sequence] = deque()
+        self._queue: list[Sequence] = []
 
     def __len__(self) -> int:
-        return len(self.local) + len(self.remote)
+        return len(self._queue)
 
-    def line_of(self, sequence: Sequence) -> deque[Sequence]:
-        return self.local if sequence.context is None else self.remote
+    def __iter__(self) -> Iterator[Sequence]:
+        return iter(self._queue)
 
-    def next_in(self, line: deque[Sequence]) -> Sequence | None:
-        other = self.remote if line is self.local else self.local
-        if not line or (other and other[0].refused and other[0].number < line[0].number):
+    def add(self, sequence: Sequence) -> None:
+        bisect.insort(self._queue, sequence, key=attrgetter("priority"))
+
+    def remove(self, sequence: Sequence) -> None:
+        self._queue.remove(sequence)
+
+    def for_batch(self) -> Iterator[Sequence]:
+        """Those that may be offered a batch slot. The caller may change the queue meanwhile."""
+        memory_is_short = False
+        for sequence in self._queue.copy():
+            is_local = sequence.context is None and not sequence.compiling
+            if is_local and (sequence.lease or not memory_is_short):
+                yield sequence
+            memory_is_short |= sequence.refused
+
+    def next_to_receive(
+        self, running: list[Sequence], receiving: list[int], batch_slots: int
+    ) -> Sequence | None:
+        """The sequence whose KV transfer may begin now. `receiving` has each transfer's samples.
+
+        Transfers run ahead of the free slots, so that the batch refills at once. That stops while
+        an earlier request has yet to be prefilled here, since they would take its slot.
+        """
+        ahead: list[Sequence] = []
+        for sequence in self._queue:
+            if sequence.context is not None:
+                break
+            if sequence.refused:
+                return None
+            ahead.append(sequence)
+        else:
             return None
-        return line[0]
+        if sequence.position:
+            return sequence  # A stream that moves here must not wait for other prompts.
+        order = sequence.request.order
+        prefilling = any(not s.position and s.request.order <= order for s in running)
+        if prefilling or not all(s.lease and s.position for s in ahead):
+            claimed = sum(len(s.samples) for s in running + ahead) + sum(receiving)
+            return sequence if claimed + len(sequence.samples) <= batch_slots else None
+        return sequence if len(receiving) + len(ahead) < max(_MIN_LOOKAHEAD, batch_slots) else None
