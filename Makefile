@@ -1,6 +1,6 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
-BENCHMARKS ?= serving splitting state ranks recovery relay schema observing transport
+BENCHMARKS ?= serving fairness splitting state ranks recovery relay schema observing transport
 BIN := .venv/bin
 
 .PHONY: install run test lint bench test-gpu bench-gpu

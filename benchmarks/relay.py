@@ -27,7 +27,7 @@ from disagg.machine import calm_collector
 from router.app import create_app
 from router.cluster import Cluster
 from router.intake import Intake
-from router.roster import Member
+from router.roster import Limits, Member
 from router.schema import Defaults
 from router.settings import RouterSettings
 from router.tokenizer import Tokenizer
@@ -117,8 +117,8 @@ async def measure(
     tokenizer: Tokenizer, streams: int, workers: int, requests: int, rate: float
 ) -> str:
     text = tokenizer.encode(f"Naïve cafés, 日本語 😀. {__doc__}" * 4, False).tokens
-    intake = Intake(MODEL, tokenizer, Defaults(), 1 << 20, LONGEST, LONGEST - 1)
-    fingerprint = Fingerprint(protocol.VERSION, "", 32, "", "", ())
+    intake = Intake(MODEL, tokenizer, Defaults(), 1 << 20, Limits(LONGEST, LONGEST - 1))
+    fingerprint = Fingerprint(protocol.VERSION, "", 32, "", ())
     with contextlib.ExitStack() as stack:
         cluster = stack.enter_context(contextlib.closing(Cluster(RouterSettings(), HOST)))
         listener = stack.enter_context(socket.create_server((HOST, 0), backlog=2048))

@@ -50,5 +50,5 @@ def _engine(streams: int, longest: int) -> Engine:
     settings = WorkerSettings(max_batch_size=streams, max_num_tokens=2048 + streams)
     layout = Layout((Group((0,), (Part("kv", 1, 64),)),), settings.tokens_per_block)
     sizes = size_pools(layout, settings, 2 * streams * longest, longest)
-    fingerprint = Fingerprint(protocol.VERSION, "", layout.block_tokens, "", "", layout.groups)
+    fingerprint = Fingerprint(protocol.VERSION, "", layout.block_tokens, "", layout.groups)
     return Engine(WorkerInfo(Peer("worker", "", longest), fingerprint, (), settings), layout, sizes)

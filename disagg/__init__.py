@@ -1,6 +1,5 @@
 """A disaggregated prefill/decode LLM server."""
 
-from disagg.embedded import Server, serve
-from workers.settings import SetupError
+from disagg.embedded import Server, SetupError, serve
 
 __all__ = ["Server", "SetupError", "serve"]

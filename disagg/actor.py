@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from disagg import download, machine
 from workers.models.catalog import Model
 from workers.protocol import RankCard, WorkerInfo
-from workers.settings import WorkerSettings
+from workers.settings import CheckpointError, SetupError, WorkerSettings
+from workers.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class RankActor:
     def __init__(self, threads: int) -> None:
         logging.basicConfig(format="%(levelname)s: %(message)s")
         self._threads = threads
+        machine.allow_more_files()
         # By default OpenMP's threads spin for milliseconds, on cores that others may need.
         os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 
@@ -38,6 +40,7 @@ class RankActor:
 
         return ray.get_runtime_context().get_node_id(), machine.identify(os.getpid())
 
+    @machine.blaming_memory()
     def greet(self) -> Greeting:
         import ray
         from ray._private.utils import estimate_available_memory
@@ -51,6 +54,7 @@ class RankActor:
         # Unlike psutil, Ray knows a container's limit.
         return Greeting(self._rank.card, estimate_available_memory())
 
+    @machine.blaming_memory()
     def load(
         self,
         name: str,
@@ -63,9 +67,15 @@ class RankActor:
         from workers.assemble import Allowance
 
         if not model.folder.is_dir():
-            model = dataclasses.replace(model, folder=download.find(name))
+            try:
+                model = dataclasses.replace(model, folder=download.find(name))
+            except SetupError as error:
+                raise CheckpointError(str(error)) from None
         allowance = Allowance(self._threads, memory_bytes, gpu_share)
         return self._rank.load(model, settings, allowance, cards)
+
+    def index(self, vocabulary: Vocabulary) -> None:
+        self._rank.index(vocabulary)
 
     def run(self, router: str) -> None:
         machine.calm_collector()

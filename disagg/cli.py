@@ -11,7 +11,8 @@ import httpx
 
 from disagg import client
 from disagg.bench import options as bench_options
-from disagg.config import API_KEY_VARIABLE, CHOICES, Flags, load
+from disagg.config import API_KEY_VARIABLE, CHOICES, load
+from disagg.flags import Flags
 from workers.settings import SetupError
 
 _HELP = {

@@ -5,10 +5,10 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from disagg import config_file
 from disagg.config_keys import File, Servers, WorkerKeys
+from disagg.flags import Flags
 from router.settings import Pairing, RouterSettings
 from workers.protocol import Role
 from workers.settings import Graphs, SetupError, TransferMode, WorkerSettings
@@ -20,24 +20,6 @@ CHOICES = {
     "transfer": ("async", "sync"),
     "split": ("auto", "always"),
 }
-
-
-@dataclass(frozen=True)
-class Flags:
-    """The options of `disagg serve` and `disagg.serve`. None leaves the choice to the file."""
-
-    model: str | os.PathLike[str] | None = None
-    config: str | os.PathLike[str] | Mapping[str, Any] | None = None
-    context: int | None = None
-    generation: int | None = None
-    host: str | None = None
-    port: int | None = None
-    dtype: str | None = None
-    device: str | None = None
-    transfer: str | None = None
-    split: str | None = None
-    ray_address: str | None = None
-    api_key: str | None = None
 
 
 @dataclass(frozen=True)
@@ -85,6 +67,8 @@ def load(flags: Flags) -> Config:
             file.recovery_config.wait_for_worker_ms / 1000,
             file.max_open_choices,
             file.otlp_config.otlp_traces_endpoint,
+            file.drain_timeout_ms / 1000,
+            file.allow_special_tokens_in_messages,
         ),
         {Role.CONTEXT: context.num_instances, Role.GENERATION: generation.num_instances},
         {Role.CONTEXT: _worker(context), Role.GENERATION: _worker(generation)},

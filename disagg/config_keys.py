@@ -170,6 +170,8 @@ class File(WorkerKeys):
     hostname: str = "127.0.0.1"
     port: int = Field(8000, ge=0, le=65535)
     max_open_choices: PositiveInt = 1024
+    drain_timeout_ms: NonNegativeInt = 30_000
+    allow_special_tokens_in_messages: bool = False
     cpus_per_rank: float = Field(default=1, ge=0.01)
     otlp_config: Otlp = Otlp()
     recovery_config: Recovery = Recovery()

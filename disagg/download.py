@@ -4,13 +4,19 @@ import contextlib
 import logging
 import os
 from pathlib import Path
+from typing import Any
 
 from workers.models.catalog import check_supported, weight_files
 from workers.settings import SetupError
 
 log = logging.getLogger(__name__)
 
-_FILES = ["*.json", "*.jinja", "tokenizer.model", "merges.txt", "model*.safetensors"]
+_TOKENIZERS = ("tokenizer.json", "tokenizer.model", "tekken.json", "vocab.json")
+# A pattern also matches in folders, such as Llama's `original`, which hold other formats.
+_FILES: dict[str, Any] = {
+    "allow_patterns": ["*.json", "*.jinja", "tokenizer.model", "merges.txt", "model*.safetensors"],
+    "ignore_patterns": ["*/*"],
+}
 
 
 def find(model: str) -> Path:
@@ -29,9 +35,7 @@ def _missing(folder: Path) -> str | None:
     for path in weight_files(folder):
         if not path.exists():
             return f"{path.name} (weights are read only from safetensors files)"
-    if not any(
-        (folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")
-    ):
+    if not any((folder / name).exists() for name in _TOKENIZERS):
         return "tokenizer.json"
     return None
 
@@ -44,12 +48,12 @@ def _from_hub(name: str) -> Path:
     try:
         # A model that is already here starts with no network at all.
         with contextlib.suppress(FileNotFoundError):
-            folder = Path(hub.snapshot_download(name, allow_patterns=_FILES, local_files_only=True))
+            folder = Path(hub.snapshot_download(name, local_files_only=True, **_FILES))
             if (folder / "config.json").exists() and not _missing(folder):
                 return folder
         check_supported(Path(hub.hf_hub_download(name, "config.json")))
         log.info("Downloading %s", name)
-        return Path(hub.snapshot_download(name, allow_patterns=_FILES, ignore_patterns=["*/*"]))
+        return Path(hub.snapshot_download(name, **_FILES))
     except SetupError:
         raise
     except Exception as error:  # The hub, its HTTP client and the disk each have their own kinds.

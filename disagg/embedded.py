@@ -1,21 +1,26 @@
 """`disagg.serve`: a server for the length of a `with` block.
 
 It runs in a process of its own, so it neither shares the caller's interpreter lock nor
-disturbs the caller's environment, signals or Ray.
+disturbs the caller's environment, signals or Ray. The caller imports none of our other top-level
+packages, so it may have its own of those names.
 """
 
 import contextlib
+import json
 import os
-import pickle
 import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from workers.settings import SetupError
+from disagg.flags import Flags
+
+
+class SetupError(Exception):
+    """The server cannot start. The message is one line that says why, and what would work."""
 
 
 @dataclass(frozen=True)
@@ -31,14 +36,11 @@ def serve(model: str | os.PathLike[str] | None = None, **options: Any) -> Iterat
     The options are the flags of `disagg serve`. `config` is a file's path or a mapping of its
     keys, and `port=0` takes any free port. Raises `SetupError` if the server cannot start.
     """
-    from disagg.config import Flags, load
-
-    config = load(Flags(model, **options))
+    flags = json.dumps(vars(Flags(model, **options)), default=_plain)
     reading, writing = os.pipe()
     code = f"from disagg.embedded import _child; _child({writing})"
     with (
         open(reading, "rb") as replies,
-        # -P keeps a `router.py` or `workers.py` in the caller's folder from shadowing ours.
         subprocess.Popen(
             [sys.executable, "-P", "-c", code],
             stdin=subprocess.PIPE,
@@ -49,31 +51,47 @@ def serve(model: str | os.PathLike[str] | None = None, **options: Any) -> Iterat
         # Leaving this block closes the child's input, which stops it, and waits for it.
         os.close(writing)
         assert process.stdin is not None
-        pickle.dump(config, process.stdin)
+        process.stdin.write(flags.encode() + b"\n")
         process.stdin.flush()
-        if not replies.peek(1):
+        if not (line := replies.readline()):
             raise SetupError(f"the server exited with status {process.wait()} as it started.")
-        reply = pickle.load(replies)
-        if isinstance(reply, SetupError):
-            raise reply
-        yield Server(reply, process.pid)
+        reply = json.loads(line)
+        if "error" in reply:
+            raise SetupError(reply["error"])
+        yield Server(reply["url"], process.pid)
+
+
+def _plain(value: Any) -> object:
+    """The child may not be able to import the caller's classes."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value.tolist() if hasattr(value, "tolist") else list(value)
 
 
 def _child(reply_to: int) -> None:
-    from disagg import launch
+    from disagg.__main__ import prefer_own_packages
 
-    def reply(content: str | SetupError) -> None:
-        with open(reply_to, "wb") as replies:
-            pickle.dump(content, replies)
+    prefer_own_packages()
+    from disagg import config, launch
+    from workers import settings
 
     def stop_with_parent() -> None:
         os.read(sys.stdin.fileno(), 1)
         os.kill(os.getpid(), signal.SIGTERM)
 
+    def reply(**content: str) -> None:
+        with replies:
+            print(json.dumps(content), file=replies)
+
     os.set_inheritable(reply_to, False)
-    config = pickle.load(sys.stdin.buffer)
+    flags = Flags(**json.loads(sys.stdin.buffer.readline()))
     threading.Thread(target=stop_with_parent, daemon=True).start()
-    try:
-        launch.run(config, reply)
-    except SetupError as error:
-        reply(error)
+    with open(reply_to, "w") as replies:
+        try:
+            launch.run(config.load(flags), lambda url: reply(url=url))
+        except settings.SetupError as error:
+            if replies.closed:
+                sys.exit(f"disagg: {error}")
+            reply(error=str(error))

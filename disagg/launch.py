@@ -5,27 +5,26 @@ import contextlib
 import logging
 import signal
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import uvicorn
 import uvloop
 from pydantic import ValidationError
 
-from disagg import download
+from disagg import download, machine
 from disagg.config import Config
-from disagg.machine import calm_collector
 from disagg.ray_session import joined_ray, local_ray
 from router.app import create_app
 from router.cluster import Cluster
+from router.http_server import HttpServer
 from router.intake import Intake
 from router.schema import Defaults
 from router.tokenizer import Tokenizer
 from workers.models import catalog
 from workers.parallel.place import check_layout
-from workers.protocol import Role
 from workers.settings import SetupError
+from workers.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from disagg.supervisor import Supervisor
@@ -33,7 +32,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-DRAIN_S = 30
+_RUNTIME_ADDRESS_BYTES = 5 << 29
 # A client that takes none of its answer for this long is cut off.
 _UNREAD_MS = 300_000
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -41,13 +40,19 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 def run(config: Config, ready: Callable[[str], None]) -> None:
     """Serve until a signal comes. `ready` is called with the URL. Needs the main thread."""
-    _on_stop_signal(signal.default_int_handler)
+    _on_stop_signal(_interrupt_once)
+    machine.allow_more_files()
     with (
         contextlib.suppress(KeyboardInterrupt),
+        machine.blaming_memory(),
         _bind(config.host, config.port) as listener,
         _traces(config) as traces,
     ):
         folder = download.find(config.model)
+        # Below this, Ray's own code aborts the process, or a worker cannot map the weights.
+        largest_bytes = max(path.stat().st_size for path in catalog.weight_files(folder))
+        if advice := machine.address_space_advice(at_least=_RUNTIME_ADDRESS_BYTES + largest_bytes):
+            raise SetupError(f"too little memory for {config.model}: {advice}")
         log.info("Joining Ray" if config.ray_address else "Starting Ray")
         with joined_ray(config.ray_address) if config.ray_address else local_ray():
             try:
@@ -56,18 +61,9 @@ def run(config: Config, ready: Callable[[str], None]) -> None:
                 _on_stop_signal(signal.SIG_IGN)  # Nothing may interrupt the cleaning up.
 
 
-class _Http(uvicorn.Server):
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        """The first signal lets open requests finish, and the second does not."""
-
-        def stop(*_: object) -> None:
-            if not self.should_exit and self.server_state.tasks:
-                log.info("Finishing open requests. Press Ctrl-C again to stop at once.")
-            self.force_exit, self.should_exit = self.should_exit, True
-
-        _on_stop_signal(stop)
-        yield
+def _interrupt_once(*_: object) -> None:
+    _on_stop_signal(signal.SIG_IGN)  # A second signal must not interrupt the cleaning up.
+    raise KeyboardInterrupt
 
 
 async def _serve(
@@ -86,39 +82,42 @@ async def _serve(
         supervisor = Supervisor(config, cluster)
         log.info("Loading %s", config.model)
         intake = await _load(config, folder, cluster, supervisor)
-        http = _Http(
-            uvicorn.Config(
-                create_app(cluster, intake, supervisor.scale, config.api_key, traces),
-                lifespan="off",
-                ws="none",
-                log_level="warning",
-                # Longer than clients keep a connection, so we never close one as it is reused.
-                timeout_keep_alive=120,
-                timeout_graceful_shutdown=DRAIN_S,
-            )
+        app = create_app(cluster, intake, supervisor.scale, config.api_key, traces)
+        http, loop = (
+            HttpServer(app, cluster, config.router.drain_timeout_s),
+            asyncio.get_running_loop(),
         )
-        calm_collector()
+        _on_stop_signal(lambda *_: loop.call_soon_threadsafe(http.stop))
+        supervisor.hopeless.add_done_callback(lambda _: http.stop(at_once=True))
+        machine.calm_collector()
         host, port = listener.getsockname()[:2]
         async with asyncio.TaskGroup() as tasks:
             listening = tasks.create_task(cluster.listen())
-            asyncio.get_running_loop().call_soon(
+            loop.call_soon(
                 ready, f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
             )
             await http.serve([listener])
             listening.cancel()
+        _on_stop_signal(signal.SIG_IGN)
+        if supervisor.hopeless.done():
+            raise supervisor.hopeless.result()
 
 
 async def _load(config: Config, folder: Path, cluster: Cluster, supervisor: "Supervisor") -> Intake:
+    await supervisor.launch()
     model, defaults = catalog.identify(folder), _defaults(folder)
     for settings in config.workers.values():
         check_layout(model.architecture, settings)
-    tokenizer, _ = await asyncio.gather(
-        asyncio.to_thread(_tokenizer, folder), supervisor.start(model)
-    )
-    longest = cluster.roster.max_seq_len(Role.GENERATION) or 0
-    readable = min(longest, cluster.roster.max_seq_len(Role.CONTEXT) or longest)
-    vocabulary = model.architecture.vocabulary
-    return Intake(config.model, tokenizer, defaults, vocabulary, longest, readable - 1)
+    vocabulary: asyncio.Future[Vocabulary] = asyncio.get_running_loop().create_future()
+
+    async def read_tokenizer() -> Tokenizer:
+        tokenizer = await asyncio.to_thread(_tokenizer, folder, config.router.trust_messages)
+        vocabulary.set_result(tokenizer.vocabulary)
+        return tokenizer
+
+    tokenizer, _ = await asyncio.gather(read_tokenizer(), supervisor.start(model, vocabulary))
+    width = model.architecture.vocabulary
+    return Intake(config.model, tokenizer, defaults, width, cluster.roster.limits())
 
 
 def _on_stop_signal(handler: Callable[..., object] | signal.Handlers) -> None:
@@ -155,9 +154,9 @@ def _traces(config: Config) -> contextlib.AbstractContextManager["Traces | None"
         ) from None
 
 
-def _tokenizer(folder: Path) -> Tokenizer:
+def _tokenizer(folder: Path, trust_messages: bool) -> Tokenizer:
     try:
-        return Tokenizer(folder)
+        return Tokenizer(folder, trust_messages)
     except Exception as error:  # Each tokenizer format fails in its own way.
         reason = " ".join(str(error).split())
         raise SetupError(f"cannot read the tokenizer in {folder}: {reason}") from None

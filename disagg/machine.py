@@ -4,11 +4,14 @@ import contextlib
 import ctypes
 import gc
 import os
+import resource
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import psutil
+
+from workers.settings import SetupError
 
 # A pid, and when it began: pids are used again.
 ProcessId = tuple[int, float]
@@ -46,6 +49,38 @@ def busy_s(cores: list[int], except_for: Iterable[int]) -> float:
         with contextlib.suppress(psutil.NoSuchProcess):
             total_s -= sum(psutil.Process(pid).cpu_times()[:2])
     return total_s
+
+
+def allow_more_files() -> None:
+    """Each connection takes a descriptor, and the usual soft limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 1 << 16)), hard))
+
+
+def address_space_advice(at_least: int = 0) -> str:
+    """Empty unless `ulimit -v` is set, and lower than `at_least` if that is given."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_AS)
+    if limit == resource.RLIM_INFINITY or 0 < at_least <= limit:
+        return ""
+    return (
+        f"`ulimit -v` allows a process only {limit / 2**30:.1f} GiB of virtual memory. Raise it to "
+        "unlimited, and limit real memory with a cgroup."
+    )
+
+
+@contextlib.contextmanager
+def blaming_memory() -> Iterator[None]:
+    """Short of address space, libraries fail in any way at all, and none of them says why."""
+    try:
+        yield
+    except SetupError:
+        raise
+    except Exception as error:
+        advice = address_space_advice()
+        if not (advice or isinstance(error, MemoryError)):
+            raise
+        reason = str(error).strip().partition("\n")[0][:200] or type(error).__name__
+        raise SetupError(f"too little memory ({reason}). {advice}".strip()) from None
 
 
 def calm_collector() -> None:

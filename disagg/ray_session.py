@@ -77,7 +77,7 @@ def local_ray() -> Iterator[None]:
 
     without_dashboard()
     # Unix sockets live in here, and their paths must be short.
-    folder = tempfile.mkdtemp(prefix="disagg-", dir="/tmp")
+    folder = tempfile.mkdtemp(prefix="disagg-", dir="/tmp" if os.access("/tmp", os.W_OK) else None)
     try:
         ray.init(
             address="local",

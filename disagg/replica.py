@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +17,8 @@ from disagg.actor import Greeting, RankActor
 from disagg.placement import Need
 from workers.models.catalog import Model
 from workers.protocol import WorkerInfo
-from workers.settings import SetupError, WorkerSettings
+from workers.settings import CheckpointError, SetupError, WorkerSettings
+from workers.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +70,13 @@ class Replica:
             ) from None
         self.greetings = await self._watched(actor.greet.remote() for actor in self._actors)
 
-    async def load(self, name: str, model: Model, memory_bytes: dict[str, int]) -> WorkerInfo:
+    async def load(
+        self,
+        name: str,
+        model: Model,
+        memory_bytes: dict[str, int],
+        vocabulary: Awaitable[Vocabulary],
+    ) -> WorkerInfo:
         """`memory_bytes` is a rank's share on each node."""
         cards = [greeting.card for greeting in self.greetings]
         infos: list[WorkerInfo] = await self._watched(
@@ -80,7 +87,11 @@ class Replica:
         )
         for info, node in zip(infos, self.nodes, strict=True):
             if mismatch := infos[0].fingerprint.mismatch(info.fingerprint):
-                raise SetupError(f"{self.name}: {self.nodes[0]} and {node} differ: {mismatch}.")
+                raise CheckpointError(
+                    f"{self.name}: {self.nodes[0]} and {node} differ: {mismatch}."
+                )
+        tokens = await asyncio.shield(vocabulary)
+        await self._watched(actor.index.remote(tokens) for actor in self._actors)
         return infos[0]
 
     async def run(self, router: str) -> None:
@@ -139,9 +150,12 @@ class Replica:
         try:
             return await asyncio.gather(*calls)
         except ray.exceptions.RayTaskError as error:
-            reason = error.cause if isinstance(error.cause, SetupError) else error
-            raise SetupError(f"{self.name}: {reason}") from None
+            if isinstance(error.cause, SetupError):
+                raise type(error.cause)(f"{self.name}: {error.cause}") from None
+            raise SetupError(f"{self.name}: {error}") from None
         except ray.exceptions.ActorDiedError as error:
+            if advice := machine.address_space_advice():
+                raise SetupError(f"{self.name} died as it loaded. {advice}") from None
             if error.actor_init_failed:
                 raise SetupError(f"{self.name} could not start: {error}") from None
             raise SetupError(

@@ -1,10 +1,12 @@
 """The machines that Ray offers, and how we divide them among ranks."""
 
 import asyncio
+import contextlib
 import dataclasses
 import logging
 import math
-from collections import Counter
+import time
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 
@@ -19,12 +21,14 @@ from disagg.cores import Cores
 from disagg.placement import Need, Node, gpu_need, place
 from disagg.replica import Replica, Terms
 from workers.protocol import Role
-from workers.settings import SetupError
+from workers.settings import SetupError, WorkerSettings
 
 log = logging.getLogger(__name__)
 
 # The least that a rank takes before it can check its share of the memory.
 _PROCESS_BYTES = 384 << 20
+# How long Ray may take to report that a resource has been given back.
+_REPORT_LAG_S = 3
 
 
 class Site:
@@ -32,7 +36,7 @@ class Site:
         is_local = config.ray_address is None
         self._memory_bytes: dict[str, int] = {}  # a rank's share, by node
         self._replicas: list[Replica] = []
-        gpus = ray.available_resources().get("GPU", 0)
+        gpus = (ray.cluster_resources if is_local else ray.available_resources)().get("GPU", 0)
         device, free_share = _choose_device(config, gpus)
         if device == "cpu" and any(each.fabric_memory for each in config.workers.values()):
             log.warning("fabric memory needs a GPU, so the cache is in ordinary memory")
@@ -55,12 +59,12 @@ class Site:
         self._terms = Terms(need, threads, config.router.replace_after_s, is_local, free_share)
         self.cores = Cores() if is_local and device == "cpu" else None
 
-    def launch(self, workers: Mapping[str, Role]) -> list[Replica]:
+    async def launch(self, workers: Mapping[str, Role]) -> list[Replica]:
         """Start the processes of all these workers, or refuse them all."""
         settings = [self._settings[role] for role in workers.values()]
         if self._terms.is_local:
             _check_memory(sum(each.ranks for each in settings))
-        placed = place(settings, self._terms.need, self._nodes())
+        placed = await self._place(settings)
         replicas = [
             Replica(name, each, nodes, self._terms)
             for name, each, nodes in zip(workers, settings, placed, strict=True)
@@ -88,13 +92,28 @@ class Site:
             replicas = sorted(self._replicas, key=lambda replica: replica.name)
             self.cores.divide([g.card.pid for replica in replicas for g in replica.greetings])
 
+    async def _place(self, settings: Sequence[WorkerSettings]) -> list[list[str]]:
+        deadline_s = time.monotonic() + (0 if self._terms.is_local else _REPORT_LAG_S)
+        while time.monotonic() < deadline_s:
+            with contextlib.suppress(SetupError):
+                return place(settings, self._terms.need, self._nodes())
+            await asyncio.sleep(0.1)
+        return place(settings, self._terms.need, self._nodes())
+
     def _nodes(self) -> list[Node]:
-        resources, free = available_resources_per_node(), Counter[str]()
-        for node in ray.nodes():
-            if node["Alive"]:
-                amount = resources.get(node["NodeID"], {}).get(self._terms.need.resource, 0)
-                free[node["NodeManagerAddress"]] += amount
-        return [Node(address, amount) for address, amount in sorted(free.items())]
+        """Ray's report of what is free lags, so we go by our own count wherever we can."""
+        need, reports = self._terms.need, available_resources_per_node()
+        total: dict[str, float] = defaultdict(float)
+        free: dict[str, float] = defaultdict(float)
+        for node in (node for node in ray.nodes() if node["Alive"]):
+            address = node["NodeManagerAddress"]
+            total[address] += node["Resources"].get(need.resource, 0)
+            free[address] += reports.get(node["NodeID"], {}).get(need.resource, 0)
+        ranks = Counter(address for replica in self._replicas for address in replica.nodes)
+        left = {address: max(0, total[address] - ranks[address] * need.amount) for address in total}
+        if self._terms.is_local:  # No other job takes any.
+            free = left
+        return [Node(address, min(left[address], free[address])) for address in sorted(total)]
 
 
 def _choose_device(config: Config, free_gpus: float) -> tuple[str, float]:

@@ -15,7 +15,8 @@ from router.errors import ApiError
 from router.roster import Member, PairingError
 from workers.models.catalog import Model
 from workers.protocol import PING_S, Role
-from workers.settings import SetupError
+from workers.settings import CheckpointError, SetupError
+from workers.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 
@@ -43,40 +44,52 @@ class _Berth:
     member: Member
     keeper: asyncio.Task[None] = field(init=False)
     retired: bool = False
+    is_refused: bool = False  # Its last replacement found the checkpoint changed.
 
 
 class Supervisor:
     def __init__(self, config: Config, cluster: Cluster) -> None:
-        """Start the first workers' processes. Ray must be running."""
+        """Ray must be running."""
         self._config, self._cluster, self._site = config, cluster, Site(config)
         if self._site.cores:
             cluster.on_busy = self._site.cores.lend_to
         self._berths: dict[str, _Berth] = {}
         self._scaling = asyncio.Lock()
-        self._first_roles = self._name(config.counts)
-        self._first = self._site.launch(self._first_roles)
+        # Says why, once no worker is left and none can load.
+        self.hopeless: asyncio.Future[SetupError] = asyncio.get_running_loop().create_future()
 
-    async def start(self, model: Model) -> None:
+    async def launch(self) -> None:
+        """Start the first workers' processes, which take seconds to import torch."""
+        self._first_roles = self._name(self._config.counts)
+        self._first = await self._site.launch(self._first_roles)
+
+    async def start(self, model: Model, vocabulary: asyncio.Future[Vocabulary]) -> None:
         """Return once every worker is serving."""
-        self._model = model
+        self._model, self._vocabulary = model, vocabulary
         await self._appoint(self._first_roles, self._first)
 
     async def scale(self, counts: Mapping[Role, int]) -> None:
         """Return once there are so many workers of each role. New ones come before old ones go."""
         async with self._scaling:
-            held = {r: [p for p in self._berths.values() if p.member.role is r] for r in counts}
-            roles = self._name({role: count - len(held[role]) for role, count in counts.items()})
+            self._cluster.roster.is_scaling = True
             try:
-                await self._appoint(roles, self._site.launch(roles))
+                await self._scale(counts)
             except SetupError as error:
                 raise ApiError(str(error), status=409) from None
-            unwanted = []
-            for role, count in counts.items():
-                unwanted += sorted(held[role], key=lambda berth: not berth.member.answers)[count:]
-            for berth in unwanted:
-                berth.retired = True
-                self._cluster.drain(berth.member)
-            await asyncio.gather(*(berth.keeper for berth in unwanted))
+            finally:
+                self._cluster.roster.is_scaling = False
+
+    async def _scale(self, counts: Mapping[Role, int]) -> None:
+        held = {r: [p for p in self._berths.values() if p.member.role is r] for r in counts}
+        roles = self._name({role: count - len(held[role]) for role, count in counts.items()})
+        await self._appoint(roles, await self._site.launch(roles))
+        unwanted = []
+        for role, count in counts.items():
+            unwanted += sorted(held[role], key=lambda berth: not berth.member.answers)[count:]
+        for berth in unwanted:
+            berth.retired = True
+            self._cluster.drain(berth.member)
+        await asyncio.gather(*(berth.keeper for berth in unwanted))
 
     def _name(self, counts: Mapping[Role, int]) -> dict[str, Role]:
         roles: dict[str, Role] = {}
@@ -95,9 +108,10 @@ class Supervisor:
         """Have them all join the cluster, or end them all."""
         try:
             memory_bytes = await self._site.allot(replicas)
-            loads = (r.load(self._config.model, self._model, memory_bytes) for r in replicas)
-            infos = await asyncio.gather(*loads)
+            arguments = self._config.model, self._model, memory_bytes, self._vocabulary
+            infos = await asyncio.gather(*(replica.load(*arguments) for replica in replicas))
             members = list(map(Member, roles, roles.values(), infos))
+            self._check_weights(members)
             self._cluster.roster.check(members)
         except Exception as error:
             await asyncio.gather(*map(self._site.end, replicas))
@@ -108,6 +122,14 @@ class Supervisor:
             log.info("Loaded %s, for up to %d tokens a request", member.id, member.peer.max_seq_len)
             self._cluster.join(member)
         return members
+
+    def _check_weights(self, members: Sequence[Member]) -> None:
+        serving = {berth.member.info.fingerprint.weights for berth in self._berths.values()}
+        if len(serving | {member.info.fingerprint.weights for member in members}) > 1:
+            raise CheckpointError(
+                f"the weights of {self._config.model} differ from those that the server started "
+                "with. Put the old checkpoint back, or restart the server."
+            )
 
     async def _keep(self, berth: _Berth, replica: Replica | None) -> None:
         name, backoff = berth.member.id, Backoff()
@@ -136,11 +158,18 @@ class Supervisor:
         name = berth.member.id
         log.info("Replacing %s", name)
         try:
-            (replica,) = self._site.launch({name: berth.role})
+            (replica,) = await self._site.launch({name: berth.role})
             (berth.member,) = await self._load({name: berth.member.role}, [replica])
         except Exception as error:  # Whatever Ray raises, the berth must not stay empty.
             log.error("Cannot replace %s yet: %s", name, error)
+            berth.is_refused = isinstance(error, CheckpointError)
+            staying = (each for each in self._berths.values() if not each.retired)
+            if all(each.is_refused for each in staying) and not self.hopeless.done():
+                self.hopeless.set_result(
+                    SetupError(f"no worker is left, and none can load: {error}")
+                )
             return None
+        berth.is_refused = False
         if berth.retired:
             self._cluster.drain(berth.member)
         return replica

@@ -1,6 +1,7 @@
 """The one path by which tokens become an answer: its text, its end, and its usage."""
 
 import asyncio
+import itertools
 import uuid
 from collections import deque
 from collections.abc import Awaitable, Iterator
@@ -18,7 +19,7 @@ from router.monitor import Monitor
 from router.text import Detokenizer, StopStrings
 from router.timing import Arrival
 from router.tokenizer import Tokenizer
-from workers.protocol import Finish, Score, Token
+from workers.protocol import Finish, Score, Token, unpack_scores
 
 # When a client is this many tokens behind, its answer is set aside until it has caught up.
 _BACKLOG_TOKENS = 2048
@@ -34,19 +35,15 @@ class Scored:
 
 
 class Piece(Struct):
-    """A stretch of one choice."""
+    """What one token adds to a choice."""
 
     index: int
     text: str = ""
     tokens: list[int] = []
     scored: list[Scored] = []
     finish: Finish | None = None
-
-    def extend(self, later: "Piece") -> None:
-        self.text += later.text
-        self.tokens += later.tokens
-        self.scored += later.scored
-        self.finish = later.finish
+    is_holding: bool = False  # Some text of the tokens so far has yet to come.
+    echoed: Iterator[Scored] | None = None  # the prompt's, which come first and may be many
 
 
 class Choice:
@@ -81,16 +78,18 @@ class Choice:
         piece.finish = Finish.STOP if self._stops.found else token.finish
         if piece.finish:
             piece.text += self._stops.held
+        piece.is_holding = bool(self._stops.held) or self._text.is_holding
 
     def _last_text(self, token: Token) -> str:
         silent = token.finish is Finish.STOP and not self._body.include_stop_str_in_output
         return ("" if silent else self._text.add(token.token)) + self._text.rest()
 
-    def _echo(self, piece: Piece, scores: list[Score] | None) -> None:
+    def _echo(self, piece: Piece, packed: bytes | None) -> None:
         prompt = self._order.prompt
         piece.text, self._offset = prompt.text, len(prompt.text)
-        if scores is not None:
-            piece.scored += map(Scored, prompt.tokens, [None, *scores], prompt.offsets)
+        if packed is not None:
+            scores = itertools.chain([None], unpack_scores(packed, len(prompt.tokens) - 1))
+            piece.echoed = map(Scored, prompt.tokens, scores, prompt.offsets)
 
 
 class Answer:

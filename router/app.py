@@ -3,8 +3,9 @@
 import asyncio
 import contextlib
 import dataclasses
+import threading
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -14,16 +15,17 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
-from starlette.types import ASGIApp, Scope
+from starlette.types import Scope
 
 from router import schema
 from router.answer import Answer
+from router.bodies import Bodies
 from router.cluster import Cluster
 from router.dashboard import Dashboard
-from router.door import Door
+from router.door import Door, Ticket
 from router.errors import ApiError, ClientLeft
-from router.grammar import Unchecked
-from router.intake import Intake, Order
+from router.grammar import Constraint
+from router.intake import Intake, Order, constraint_of, with_grammar
 from router.monitor import Monitor
 from router.replies import Reply
 from router.timing import Arrival
@@ -32,9 +34,11 @@ from workers.protocol import Role
 if TYPE_CHECKING:
     from router.traces import Traces
 
-MAX_BODY_BYTES = 16 << 20
-
-_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_ERROR_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    408: {"Connection": "close"},
+    429: {"Retry-After": "1"},
+}
 _Body = TypeVar("_Body", bound=schema.Body)
 _Generation = TypeVar("_Generation", bound=schema.Generation)
 _Taken = TypeVar("_Taken")
@@ -46,17 +50,10 @@ def create_app(
     scale: Callable[[Mapping[Role, int]], Awaitable[None]],
     api_key: str | None,
     traces: "Traces | None" = None,
-) -> ASGIApp:
+) -> Door:
     app = FastAPI(openapi_url=None)
     monitor, dashboard = Monitor(cluster, intake.model_name, traces), Dashboard()
-    card = {
-        "id": intake.model_name,
-        "object": "model",
-        "created": int(time.time()),
-        "owned_by": "disagg",
-        "max_model_len": intake.max_seq_len,
-    }
-    watchers: set[asyncio.Task[None]] = set()
+    created, bodies = int(time.time()), Bodies()
     grammar_thread = ThreadPoolExecutor(1, "grammar")
 
     def refusal(scope: Scope, error: ApiError) -> Response:
@@ -75,6 +72,44 @@ def create_app(
     for kind in (ApiError, HTTPException, ClientDisconnect):
         app.add_exception_handler(kind, refuse)
 
+    def card() -> dict[str, Any]:
+        return {
+            "id": intake.model_name,
+            "object": "model",
+            "created": created,
+            "owned_by": "disagg",
+            "max_model_len": cluster.roster.limits().max_seq_len,
+        }
+
+    @contextlib.asynccontextmanager
+    async def read(
+        request: Request, kind: type[_Body], take: Callable[[Intake, _Body], _Taken]
+    ) -> AsyncIterator[tuple[_Body, _Taken]]:
+        def parse_and_take() -> tuple[_Body, _Taken]:
+            body = kind.parse(raw)
+            return body, take(now, body)
+
+        ticket: Ticket = request.scope["ticket"]
+        async with contextlib.AsyncExitStack() as held:
+            raw = await ticket.unless_interrupted(held.enter_async_context(bodies.read(request)))
+            ticket.watch(request.receive)
+            if request.method == "POST":
+                ticket.admit(1)
+            now = dataclasses.replace(intake, limits=cluster.roster.limits())
+            yield await ticket.unless_interrupted(asyncio.to_thread(parse_and_take))
+
+    async def write_grammar(constraint: Constraint) -> str:
+        """However many new schemas come, they take no thread that other requests need."""
+        writer, abandoned = intake.tokenizer.grammars, threading.Event()
+        if grammar := writer.known(constraint):
+            return grammar
+        try:
+            return await asyncio.wrap_future(
+                grammar_thread.submit(writer.write, constraint, abandoned)
+            )
+        finally:
+            abandoned.set()
+
     async def respond(
         request: Request,
         kind: type[_Generation],
@@ -82,28 +117,19 @@ def create_app(
     ) -> Response:
         trace = (request.headers.get(name, "") for name in ("traceparent", "tracestate"))
         arrival = Arrival(time.monotonic(), time.time(), *trace)
-        servable = max((member.peer.max_seq_len for member in cluster.roster.ready()), default=0)
-        now = dataclasses.replace(intake, servable_len=servable)
-
-        def take_unless_slow(body: _Generation) -> list[Order] | None:
-            with contextlib.suppress(Unchecked):
-                return take(dataclasses.replace(now, may_check_grammars=False), body)
-            return None
-
-        body, orders = await _read(request, kind, take_unless_slow)
-        if orders is None:
-            # However many new schemas come, they take no thread that other requests need.
-            checked = asyncio.wrap_future(grammar_thread.submit(take, now, body))
-            orders = await checked
-        request.scope["ticket"].admit(len(orders) * body.n)
+        ticket: Ticket = request.scope["ticket"]
+        async with read(request, kind, take) as (body, orders):
+            if constraint := constraint_of(body):
+                grammar = await ticket.unless_interrupted(write_grammar(constraint))
+                orders = [with_grammar(order, grammar) for order in orders]
+        ticket.admit(len(orders) * body.n)
         answer = Answer(cluster, monitor, intake.tokenizer, body, orders, arrival)
         request.scope["answer_id"] = answer.id
-        watcher = asyncio.create_task(_close_when_client_leaves(request, answer))
-        watchers.add(watcher)
-        watcher.add_done_callback(watchers.remove)
+        ticket.interrupted.add_done_callback(lambda error: answer.close(error.result()))
         try:
             # Once a stream has begun, it is too late for an error's status.
-            await cluster.until_ready(unless=watcher)
+            if not cluster.roster.ready():
+                await ticket.unless_interrupted(cluster.until_ready())
         except ApiError as error:
             answer.close(error)
             raise
@@ -124,30 +150,31 @@ def create_app(
 
     @app.post("/tokenize")
     async def tokenize(request: Request) -> Response:
-        _, tokens = await _read(request, schema.Tokenize, intake.tokenize)
-        return _json({"count": len(tokens), "max_model_len": intake.max_seq_len, "tokens": tokens})
+        async with read(request, schema.Tokenize, Intake.tokenize) as (_, tokens):
+            longest = cluster.roster.limits().max_seq_len
+            return _json({"count": len(tokens), "max_model_len": longest, "tokens": tokens})
 
     @app.post("/detokenize")
-    async def detokenize(request: Request) -> dict[str, Any]:
-        _, text = await _read(request, schema.Detokenize, intake.detokenize)
-        return {"prompt": text}
+    async def detokenize(request: Request) -> Response:
+        async with read(request, schema.Detokenize, Intake.detokenize) as (_, text):
+            return _json({"prompt": text})
 
     @app.put("/scale")
     async def set_counts(request: Request) -> Response:
-        _, counts = await _read(
-            request, schema.Counts, lambda body: body.model_dump(exclude_none=True)
-        )
-        await scale({Role(role): count for role, count in counts.items()})
+        async with read(request, schema.Counts, lambda *_: None) as (body, _):
+            counts = {Role(role): count for role, count in body if count is not None}
+        # A change that has begun goes on, even if its client leaves.
+        await request.scope["ticket"].unless_interrupted(asyncio.shield(scale(counts)))
         return await cluster_info()
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
-        return {"object": "list", "data": [card]}
+        return {"object": "list", "data": [card()]}
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> dict[str, Any]:
         intake.check_model(name)
-        return card
+        return card()
 
     @app.get("/health")
     async def health() -> dict[str, Any]:
@@ -185,29 +212,6 @@ def create_app(
         return dashboard.response()
 
     return Door(app, api_key, cluster.roster.settings.max_open_choices, refusal)
-
-
-async def _read(
-    request: Request, kind: type[_Body], take: Callable[[_Body], _Taken]
-) -> tuple[_Body, _Taken]:
-    raw = bytearray()
-    async for chunk in request.stream():
-        raw += chunk
-        if len(raw) > MAX_BODY_BYTES:
-            raise ApiError(f"The body is larger than {MAX_BODY_BYTES >> 20} MiB.", status=413)
-
-    def parse_and_take() -> tuple[_Body, _Taken]:
-        body = kind.parse(bytes(raw))
-        return body, take(body)
-
-    return await asyncio.to_thread(parse_and_take)
-
-
-async def _close_when_client_leaves(request: Request, answer: Answer) -> None:
-    # The server also says this once the response is complete, so the task always ends.
-    while (await request.receive())["type"] != "http.disconnect":
-        pass
-    answer.close(ClientLeft())
 
 
 def _json(content: object) -> Response:

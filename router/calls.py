@@ -56,13 +56,18 @@ class CallReader:
         }
         self._initials = {start[0] for start in self._starts}
         self._longest = max(map(len, self._starts))
-        self._held = ""
+        self._held = ""  # what may be the start of a call
+        self._spaces: list[str] = []  # before that; a call would drop them
         self._has_content = False
         self._arguments: _ObjectScanner | None = None
 
     @property
     def is_inside_call(self) -> bool:
         return self._arguments is not None
+
+    @property
+    def is_holding(self) -> bool:
+        return bool(self._held or self._spaces)
 
     def add(self, text: str, last: bool) -> Said:
         said = Said()
@@ -71,7 +76,7 @@ class CallReader:
             read = self._read_arguments if self._arguments else self._find_call
             text = read(text, said)
         if last and not self.calls:
-            said.content += self._held
+            said.content += "".join(self._spaces) + self._held
         return said
 
     def _find_call(self, text: str, said: Said) -> str:
@@ -79,10 +84,13 @@ class CallReader:
         # The space between the content and a call belongs to neither.
         content = text[:at].rstrip()
         if content and not self.calls:
-            said.content += content
+            said.content += "".join(self._spaces) + content
             self._has_content = True
+        if content or start:
+            self._spaces.clear()
         if start is None:
-            self._held = text[len(content) :]
+            self._spaces += filter(None, [text[len(content) : at]])
+            self._held = text[at:]
             return ""
         said.calls.append(CallPart(self.calls, self._starts[start]))
         self.calls += 1
@@ -91,7 +99,7 @@ class CallReader:
 
     def _next_start(self, text: str) -> tuple[int, str | None]:
         """Where a call starts and with what, or else where one may yet turn out to start."""
-        at_start = not (self._has_content or self.calls)
+        at_start = not (self._has_content or self._spaces or self.calls)
         for at in range(len(text) if self._anywhere else at_start):
             if text[at] not in self._initials:
                 continue

@@ -59,14 +59,14 @@ class Cluster:
         self._dispatcher.cancel(job, samples)
         self._flush()
 
-    async def until_ready(self, unless: asyncio.Task[None]) -> None:
+    async def until_ready(self) -> None:
         """Wait, for a bounded time, until some worker can serve."""
         limit_s = self.roster.settings.wait_for_worker_s
         deadline_s = time.monotonic() + limit_s
-        while not (self.roster.ready() or unless.done()):
+        while not self.roster.ready():
             if time.monotonic() >= deadline_s:
                 raise ApiError(f"No worker became ready in {limit_s:g} s.", status=503)
-            await asyncio.wait([unless], timeout=protocol.PING_S)
+            await asyncio.sleep(protocol.PING_S)
 
     async def listen(self) -> None:
         await asyncio.gather(self._receive(), self._tick())

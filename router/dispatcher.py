@@ -7,12 +7,16 @@ from dataclasses import dataclass, field
 from router.errors import ApiError
 from router.policy import Plan, Policy
 from router.roster import Member, Roster
-from workers.protocol import PING_S, Cancel, Post, Report, Request, Sampling, Submit, Token
+from workers.protocol import PING_S, Cancel, Finish, Post, Report, Request, Sampling, Submit, Token
 
 # A request that has outlived this many workers may be what kills them.
 _MAX_DEATHS = 3
 # One that has since written this many tokens is not.
 _CLEARING_TOKENS = 64
+_NOT_FINITE = (
+    "The model's logits for this request are NaN or infinite. Either a weight is damaged, or a "
+    "value overflowed. If the server runs in float16, try bfloat16 or float32."
+)
 
 
 @dataclass
@@ -36,6 +40,7 @@ class Job:
     deliver: Callable[[Token | ApiError], None]
     label: str = "request"  # what logs call it
     journey: Journey = field(default_factory=Journey)
+    on_prefill: Callable[[], None] = lambda: None  # A worker has begun on the prompt.
     order: int | None = None  # of its first submission
     outputs: list[list[int]] = field(init=False)
     attempts: dict[int, "_Attempt"] = field(default_factory=dict)  # by unfinished sample
@@ -84,6 +89,9 @@ class Dispatcher:
                 self.posts.append(Post(attempt.writer.peer, cancel))
 
     def receive(self, report: Report) -> None:
+        for name in report.prefilling:
+            if attempt := self._attempts.get(name):
+                attempt.job.on_prefill()
         for token in report.tokens:
             self._accept(token)
         for retry in report.retries:
@@ -137,6 +145,9 @@ class Dispatcher:
         if attempt is None or token.sample not in attempt.samples:
             return
         job, request = attempt.job, attempt.request
+        if token.finish is Finish.NOT_FINITE:
+            self._fail(job, _NOT_FINITE, status=500)
+            return
         output = job.outputs[token.sample]
         if token.position == 0:
             job.journey.prefill_s, job.journey.transfer_s = token.prefill_s, token.transfer_s
@@ -205,9 +216,9 @@ class Dispatcher:
         self.recoveries += 1
         job.journey.recoveries += 1
 
-    def _fail(self, job: Job, message: str) -> None:
+    def _fail(self, job: Job, message: str, status: int = 503) -> None:
         self.cancel(job, range(job.n))
-        job.deliver(ApiError(message, status=503))
+        job.deliver(ApiError(message, status=status))
 
     def _detach(self, job: Job, sample: int) -> _Attempt:
         attempt = job.attempts.pop(sample)

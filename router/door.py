@@ -1,24 +1,52 @@
 """Who gets in: only those with the key, and no more of them than we have room for."""
 
+import asyncio
 import hmac
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
 
 from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from router.errors import ApiError
+from router.errors import ApiError, ClientLeft
 
 _OPEN_ROUTES = ("/health",)
+_Result = TypeVar("_Result")
 
 
-@dataclass
 class Ticket:
-    """What one open request counts for. It is one until its body has been read."""
+    """What one open request counts for, and how it learns that it must end early."""
 
-    door: "Door"
-    choices: int = 0
+    def __init__(self, door: "Door") -> None:
+        self.door, self.choices = door, 0
+        self.interrupted: asyncio.Future[ApiError] = asyncio.get_running_loop().create_future()
+        self._watcher: asyncio.Task[None] | None = None
+
+    def interrupt(self, error: ApiError) -> None:
+        if not self.interrupted.done():
+            self.interrupted.set_result(error)
+
+    def watch(self, receive: Receive) -> None:
+        """Call this once the body has been read."""
+
+        async def until_gone() -> None:
+            # The server also says this once the response is complete, so the task always ends.
+            while (await receive())["type"] != "http.disconnect":
+                pass
+            self.interrupt(ClientLeft())
+
+        self._watcher = asyncio.create_task(until_gone())
+
+    async def unless_interrupted(self, work: Awaitable[_Result]) -> _Result:
+        """An interruption cancels the work, and so takes it out of any thread's queue."""
+        task = asyncio.ensure_future(work)
+        either: list[asyncio.Future[Any]] = [task, self.interrupted]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        if task.done():
+            return task.result()
+        task.cancel()
+        raise self.interrupted.result()
 
     def admit(self, choices: int) -> None:
         """Others may have filled the server while the body was read."""
@@ -44,17 +72,23 @@ class Door:
         self.open_choices = 0
         self._app, self._api_key, self._limit = app, api_key, max_open_choices
         self._refusal = refusal
+        self._tickets: set[Ticket] = set()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         ticket = scope["ticket"] = Ticket(self)
         if error := self._objection(scope):
             await self._refusal(scope, error)(scope, receive, send)
             return
+        self._tickets.add(ticket)
         try:
-            ticket.count(scope["method"] == "POST")
             await self._app(scope, receive, send)
         finally:
+            self._tickets.remove(ticket)
             ticket.count(0)
+
+    def interrupt_all(self, error: ApiError) -> None:
+        for ticket in self._tickets:
+            ticket.interrupt(error)
 
     def fullness(self, own_choices: int = 0) -> ApiError | None:
         if self.open_choices - own_choices < self._limit:

@@ -1,184 +1,211 @@
 """Says `response_format` and `tools` as one grammar, and checks that workers can afford it."""
 
 import contextlib
+import functools
+import hashlib
 import json
 import re
+import threading
 import time
 from collections import deque
-from collections.abc import Collection, Sequence
-from pathlib import Path
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from router import schema, trial
+from router import json_schema, trial
 from router.calls import CallFormat
-from router.errors import ApiError
+from router.errors import ApiError, ClientLeft
+from workers.vocabulary import GrammarCompiler, Vocabulary
 
 MAX_GRAMMAR_BYTES = 128 << 10
-# A worker compiles a new grammar between two steps, and its streams wait meanwhile.
 MAX_COMPILE_S = 0.1
 
 _REMEMBERED = 256
 _MOST_SIFTINGS = 32
 
-# With forcing, every mask tokenizes all the text that must come next, however long that is.
-_OPTIONS = '%llguidance {"no_forcing": true}\n'
-_ANY_OBJECT = {"type": "object"}
+_OBJECT = {"type": "object"}
 # Left free, a model that is denied the token it wants may write white space for ever.
 _SPACE = r" |\n[ \t]{0,40}"
 
 
-class Unchecked(Exception):
-    """The grammar is new, and the caller did not have the time to check it."""
+@dataclass(frozen=True)
+class Schema:
+    definition: dict[str, Any]
+    strict: bool
+
+
+@dataclass(frozen=True)
+class Constraint:
+    """What an answer must be: a JSON value, tool calls, or either."""
+
+    answer: Schema | None
+    functions: Mapping[str, Schema]  # by name, with their parameters
+    must_call: bool = False
+    may_call_many: bool = False
+
+    @functools.cached_property
+    def key(self) -> bytes:
+        return hashlib.blake2b(msgspec.json.encode(self)).digest()
 
 
 class GrammarWriter:
-    """Any thread may write a grammar, but only one at a time may check a new one."""
+    """Any thread may ask what is `known`, but only one at a time may `write`."""
 
-    def __init__(self, folder: Path, form: CallFormat, visible: Collection[int]) -> None:
-        """`visible` are the added tokens that are shown as text, such as <think>."""
-        self._form = form
-        self._known: dict[str, str] = {}  # by the rules that were asked for
-        self._tokenizer: LLTokenizer | None = None
-        self._marks: dict[str, int] = {}
-        try:
-            # Workers read the same file. This holds the GIL, so it cannot wait for a request.
-            self._tokenizer = tokens = LLTokenizer((folder / "tokenizer.json").read_text("utf-8"))
-        except (OSError, ValueError):
-            return
+    def __init__(self, vocabulary: Vocabulary, form: CallFormat) -> None:
+        self._form, self._compiler = form, GrammarCompiler(vocabulary)
+        self._known: dict[bytes, str] = {}
+        self._abandoned = threading.Event()
         # No text in a grammar matches a special token, so those have to be named by number.
-        for mark in (form.opener, form.closer, form.herald):
-            found = tokens.tokenize_str(mark, parse_special=True)
-            if len(found) == 1 and tokens.is_special_token(found[0]):
-                self._marks[mark] = found[0]
-        self._tags = sorted(set(filter(tokens.is_special_token, visible)) - {*self._marks.values()})
+        special = {vocabulary.tokens[token]: token for token in vocabulary.special}
+        marks = filter(None, (form.opener, form.closer, form.herald))
+        self._marks = {mark: special[mark.encode()] for mark in marks if mark.encode() in special}
 
-    def write(self, body: schema.Generation, may_check: bool = True) -> str | None:
-        functions = body.callable if isinstance(body, schema.Chat) else []
-        if not functions and body.response_format.type == "text":
-            return None
-        field = "tools" if functions else "response_format"
-        if self._tokenizer is None:
-            raise ApiError(f"{field} needs a tokenizer.json that this model lacks.", field)
-        answer = None
-        if body.response_format.type != "text":
-            given = body.response_format.json_schema
-            answer = _json(given.definition, given.strict) if given else _json(_ANY_OBJECT, True)
-        asked = f"start: {answer}"
-        if isinstance(body, schema.Chat) and functions:
-            asked = self._with_calls(body, answer, _enforced(body))
-        # Two requests may ask for the same, and differ in how much of it they insist on.
-        key = asked + str([function.strict for function in functions])
-        if grammar := self._known.get(key):
+    def known(self, constraint: Constraint) -> str | None:
+        return self._known.get(constraint.key)
+
+    def write(self, constraint: Constraint, abandoned: threading.Event | None = None) -> str:
+        """A new constraint takes a tenth of a second or more, unless it is `abandoned`."""
+        if grammar := self.known(constraint):
             return grammar
-        if not may_check:
-            raise Unchecked
-        if answer:
-            grammar = self._compile(f"start: {answer}", "response_format")
-        if isinstance(body, schema.Chat) and functions:
-            grammar = self._compile_calls(body, answer)
+        self._abandoned, answer = abandoned or threading.Event(), None
+        if constraint.answer:
+            with _blamed_on("response_format"):
+                answer = self._json(constraint.answer)
+                grammar = self._compile(f"start: {answer}")
+        if constraint.functions:
+            with _blamed_on("tools"):
+                grammar = self._compile_calls(constraint, answer)
         assert grammar is not None
         if len(self._known) == _REMEMBERED:
             del self._known[next(iter(self._known))]
-        self._known[key] = grammar
+        self._known[constraint.key] = grammar
         return grammar
 
-    def _compile_calls(self, body: schema.Chat, answer: str | None) -> str:
+    def _compile_calls(self, constraint: Constraint, answer: str | None) -> str:
         """Only a strict function is promised its schema. The others keep theirs if they can."""
-        kept = [function for function in body.callable if function.strict]
-        loose = [function for function in _enforced(body) if not function.strict]
-        with contextlib.suppress(ApiError):
+
+        def compile_with(names: list[str]) -> str:
+            # As one schema, so that one process checks the keywords of them all.
+            schemas = [constraint.functions[name].definition | _OBJECT for name in names]
+            prepared = self._prepare(Schema({"anyOf": schemas}, strict=False))["anyOf"]
+            rules = {name: _rule(each, False) for name, each in zip(names, prepared, strict=True)}
+            return self._compile(self._with_calls(constraint, answer, strict | rules))
+
+        strict = {
+            name: self._json(Schema(schema.definition | _OBJECT, strict=True))
+            for name, schema in constraint.functions.items()
+            if schema.strict
+        }
+        loose = [
+            name for name in constraint.functions if constraint.must_call and name not in strict
+        ]
+        with contextlib.suppress(json_schema.Unenforceable):
             if loose:
-                return self._compile(self._with_calls(body, answer, kept + loose), "tools")
-        grammar = self._compile(self._with_calls(body, answer, kept), "tools")
-        doubtful = deque(_halves(loose))
+                return compile_with(loose)
+        grammar, kept, doubtful = compile_with([]), list[str](), deque(_halves(loose))
         for _ in range(_MOST_SIFTINGS):
             if not doubtful:
                 break
             some = doubtful.popleft()
             try:
-                grammar = self._compile(self._with_calls(body, answer, kept + some), "tools")
+                grammar = compile_with(kept + some)
                 kept += some
-            except ApiError:
+            except json_schema.Unenforceable:
                 doubtful += _halves(some)
         return grammar
 
     def _with_calls(
-        self, body: schema.Chat, answer: str | None, enforced: Sequence[schema.Function]
+        self, constraint: Constraint, answer: str | None, arguments: Mapping[str, str]
     ) -> str:
-        form = self._form
-        schemas = {f.name: _json(f.parameters | _ANY_OBJECT, f.strict) for f in enforced}
-        calls = []
-        for function in body.callable:
-            heads = " | ".join(map(json.dumps, form.heads_of(function.name)))
-            calls.append(f"({heads}) {schemas.get(function.name, 'any_object')}")
+        form, calls = self._form, []
+        for name in constraint.functions:
+            heads = " | ".join(map(json.dumps, form.heads_of(name)))
+            calls.append(f"({heads}) {arguments.get(name, 'any_object')}")
         opener = self._mark(form.opener)
         if form.herald in self._marks:
             opener = f"{self._mark(form.herald)}? {opener}"
+        more = f' ("\\n" {opener} call)*' if form.opener and constraint.may_call_many else ""
         rules = [
             f"call: ({' | '.join(calls)}) {json.dumps(form.tail)} {self._mark(form.closer)}",
-            f"any_object: {_json(_ANY_OBJECT, True)}",
-            "calls: call"
-            + (f' ("\\n" {opener} call)*' if form.opener and body.may_call_many else ""),
+            f"any_object: {_rule(_OBJECT, True)}",
+            f"calls: call{more}",
         ]
-        if body.must_call:
+        if constraint.must_call:
             rules.append(f"start: {opener} calls")
         elif answer:
             rules.append(f"start: {opener} calls | {answer}")
         elif form.opener:
-            rules += self._text_then_calls(opener)
+            by_token = f"| TEXT? {opener} calls" if form.opener in self._marks else ""
+            rules.append(f"start: TEXT? | spelled calls {by_token}")
+            rules.append(f"spelled[lazy]: TEXT? {json.dumps(form.opener)}")
+            rules.append("TEXT: /(?s:.+)/")
         else:
-            heads = "|".join(_regex(h) for f in body.callable for h in form.heads_of(f.name))
+            heads = "|".join(
+                _regex(h) for name in constraint.functions for h in form.heads_of(name)
+            )
             rules.append(f"start: TEXT? | {opener} calls")
             rules.append(f"TEXT: /(?s:.+)/ & ~/({heads})(?s:.*)/")
         return "\n".join(rules)
 
-    def _text_then_calls(self, opener: str) -> list[str]:
-        tags = f"(TEXT? <[{','.join(map(str, self._tags))}]>)*" if self._tags else ""
-        by_token = f"| TEXT? {opener} calls" if self._form.opener in self._marks else ""
-        return [
-            f"start: {tags} (TEXT? | spelled calls {by_token})",
-            f"spelled[lazy]: TEXT? {json.dumps(self._form.opener)}",
-            "TEXT: /(?s:.+)/",
-        ]
-
     def _mark(self, text: str) -> str:
         return f"<[{self._marks[text]}]>" if text in self._marks else text and json.dumps(text)
 
-    def _compile(self, rules: str, field: str) -> str:
-        grammar = _OPTIONS + rules
-        if len(grammar.encode()) > MAX_GRAMMAR_BYTES:
-            raise ApiError(f"{field}: the schema is over {MAX_GRAMMAR_BYTES >> 10} KiB.", field)
-        too_complex = ApiError(
-            f"{field}: the schema is too complex. It must compile in {MAX_COMPILE_S} s, and its "
-            "references must not run hundreds deep.",
-            field,
-        )
-        if not trial.survives(grammar):
-            raise too_complex
-        assert self._tokenizer is not None
-        start_s, limits = time.thread_time(), LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
-        matcher.compute_bitmask()
+    def _json(self, schema: Schema) -> str:
+        return _rule(self._prepare(schema), schema.strict)
+
+    def _prepare(self, schema: Schema) -> dict[str, Any]:
+        def check(schemas: list[dict[str, Any]]) -> list[bool]:
+            return self._try([f"start: {_rule(each, False)}" for each in schemas])
+
+        _check_size(msgspec.json.encode(schema.definition))
+        return json_schema.prepare(schema.definition, schema.strict, check)
+
+    def _compile(self, grammar: str) -> str:
+        _check_size(grammar.encode())
+        self._try([grammar])
+        start_s = time.thread_time()
+        matcher = self._compiler.compile(grammar)
         if matcher.is_error():
-            raise ApiError(f"{field}: the schema cannot be used: {_cause(matcher)}", field)
+            raise json_schema.Unenforceable(_cause(matcher.get_error()))
         if time.thread_time() - start_s > MAX_COMPILE_S:
-            raise too_complex
+            raise json_schema.Unenforceable(_TOO_COMPLEX)
         return grammar
 
-
-def _enforced(body: schema.Chat) -> list[schema.Function]:
-    return [function for function in body.callable if function.strict or body.must_call]
-
-
-def _halves(functions: list[schema.Function]) -> list[list[schema.Function]]:
-    middle = len(functions) // 2
-    return [functions[:middle], functions[middle:]] if middle else []
+    def _try(self, grammars: list[str]) -> list[bool]:
+        if self._abandoned.is_set():
+            raise ClientLeft
+        if (verdicts := trial.compiles(grammars)) is None:
+            raise json_schema.Unenforceable(_TOO_COMPLEX)
+        return verdicts
 
 
-def _json(definition: dict[str, Any], strict: bool) -> str:
+_TOO_COMPLEX = (
+    f"it is too complex. It must compile in {MAX_COMPILE_S} s, and its references must not run "
+    "hundreds deep."
+)
+
+
+@contextlib.contextmanager
+def _blamed_on(field: str) -> Iterator[None]:
+    try:
+        yield
+    except json_schema.Unenforceable as error:
+        raise ApiError(f"{field}: the schema cannot be used: {error}", field) from None
+
+
+def _check_size(text: bytes) -> None:
+    if len(text) > MAX_GRAMMAR_BYTES:
+        raise json_schema.Unenforceable(f"it is over {MAX_GRAMMAR_BYTES >> 10} KiB.")
+
+
+def _halves(names: list[str]) -> list[list[str]]:
+    middle = len(names) // 2
+    return [names[:middle], names[middle:]] if middle else []
+
+
+def _rule(definition: dict[str, Any], strict: bool) -> str:
     options = {"whitespace_pattern": _SPACE, "lenient": not strict}
     return "%json " + msgspec.json.encode(definition | {"x-guidance": options}).decode()
 
@@ -187,10 +214,10 @@ def _regex(text: str) -> str:
     return re.sub(r"[{./]", r"\\\g<0>", text)
 
 
-def _cause(matcher: LLMatcher) -> str:
+def _cause(error: str) -> str:
     """llguidance's message, less its place in a grammar that the client never saw."""
-    if matcher.get_error().startswith("NoExtension"):
+    if error.startswith("NoExtension"):
         return "no JSON satisfies it"
-    cause = re.split(r"\n\s*\d+ \||<non-verbose/>", matcher.get_error())[0]
+    cause = re.split(r"\n\s*\d+ \||<non-verbose/>", error)[0]
     cause = " ".join(re.sub(r"^at \d+\(\d+\): ", "", cause).split())
     return cause if len(cause) < 500 else f"{cause[:250]} ... {cause[-250:]}"

@@ -4,14 +4,19 @@ import secrets
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from router import schema
 from router.errors import ApiError
+from router.grammar import Constraint, Schema
+from router.roster import Limits
 from router.text import spell
 from router.tokenizer import Prompt, Tokenizer
 from workers.protocol import Sampling
 
 _COMPLETION_TOKENS = 16  # OpenAI's default
 _REPEATED_ENTRIES = 1 << 17  # Echoes cost the router much, and the workers nothing.
+_ECHOED_ENTRIES = 1 << 21
 _COUNTED_TOKENS = 1 << 17  # Clients ask /tokenize about texts that they have yet to shorten.
 
 
@@ -25,16 +30,13 @@ class Order:
 
 @dataclass(frozen=True)
 class Intake:
-    """Its methods may take long. Call them from other threads: only one, if it checks grammars."""
+    """Its methods may take long. Call them from other threads."""
 
     model_name: str
     tokenizer: Tokenizer
     defaults: schema.Defaults
     vocabulary: int
-    max_seq_len: int
-    max_prompt_len: int
-    servable_len: int = 0  # the longest sequence that a worker could take now
-    may_check_grammars: bool = True
+    limits: Limits
 
     def completion(self, body: schema.Completion) -> list[Order]:
         if len(body.prompt) * body.n > schema.MAX_CHOICES:
@@ -42,15 +44,15 @@ class Intake:
         if body.asked_tokens == 0 and not body.echo:
             raise ApiError("max_tokens must be at least 1, unless echo is set.", "max_tokens")
         self.check_model(body.model)
-        orders, grammar = [], self._grammar(body)
+        orders = []
         for given in body.prompt:
             if isinstance(given, str):
-                self._check_text(given, self.max_prompt_len, "prompt")
+                self._check_text(given, self.limits.max_prompt_len, "prompt")
                 prompt = self.tokenizer.encode(given, body.add_special_tokens, offsets=body.echo)
             else:
                 prompt = Prompt(given)
             scored = body.echo and body.logprobs is not None
-            sampling = self._sampling(body, prompt, "prompt", body.logprobs, scored, grammar)
+            sampling = self._sampling(body, prompt, "prompt", body.logprobs, scored)
             if body.echo and not prompt.offsets:
                 prompt = spell(self.tokenizer, prompt.tokens, body.skip_special_tokens)
             orders.append(Order(prompt, sampling))
@@ -58,6 +60,9 @@ class Intake:
         if echoed * (body.n - 1) * (1 + (body.logprobs or 0)) > _REPEATED_ENTRIES:
             message = "With echo, prompt tokens times (n - 1) times (logprobs + 1) must be at most"
             raise ApiError(f"{message} {_REPEATED_ENTRIES}.", "echo")
+        if body.logprobs is not None and echoed * (1 + body.logprobs) > _ECHOED_ENTRIES:
+            message = "With echo, prompt tokens times (logprobs + 1) must be at most"
+            raise ApiError(f"{message} {_ECHOED_ENTRIES}.", "echo")
         return orders
 
     def chat(self, body: schema.Chat) -> list[Order]:
@@ -66,14 +71,14 @@ class Intake:
         if body.asked_tokens == 0:
             raise ApiError("max_tokens must be at least 1.", "max_tokens")
         self.check_model(body.model)
-        prompt = self._converse(body.messages, body, self.max_prompt_len)
+        prompt = self._converse(body.messages, body, self.limits.max_prompt_len)
         logprobs = body.top_logprobs if body.logprobs else None
-        sampling = self._sampling(body, prompt, "messages", logprobs, False, self._grammar(body))
+        sampling = self._sampling(body, prompt, "messages", logprobs, False)
         return [Order(prompt, sampling)]
 
     def tokenize(self, body: schema.Tokenize) -> list[int]:
         self.check_model(body.model)
-        limit = max(self.max_seq_len, _COUNTED_TOKENS)
+        limit = max(self.limits.max_seq_len, _COUNTED_TOKENS)
         if body.messages is not None and body.prompt is None:
             return self._converse(body.messages, body, limit).tokens
         if body.prompt is not None and body.messages is None:
@@ -94,26 +99,16 @@ class Intake:
     def _converse(
         self, messages: list[schema.Message], body: schema.Conversation, limit: int
     ) -> Prompt:
-        text = self.tokenizer.template.render(messages, body)
+        template = self.tokenizer.template
+        guarded = template.render(messages, body)
+        text = template.controls.unguard(guarded)
         self._check_text(text, limit, "messages")
-        # The template writes the special tokens itself.
-        return self.tokenizer.encode(text, add_special_tokens=False)
+        return Prompt(template.controls.encode(guarded), text)
 
     def _check_text(self, text: str, limit: int, field: str) -> None:
         # Tokenizing is slow, and handing over millions of tokens would pause every stream.
         if self.tokenizer.is_far_over(text, limit):
             raise _too_long(f"{len(text)} characters", limit, field)
-
-    def _grammar(self, body: schema.Generation) -> str | None:
-        grammar = self.tokenizer.grammars.write(body, self.may_check_grammars)
-        # Only a stop token can follow a complete answer, and a grammar starts at its beginning.
-        clashes = {"ignore_eos": body.ignore_eos, "min_tokens": body.min_tokens}
-        if isinstance(body, schema.Chat) and body.response_format.type != "text":
-            clashes["continue_final_message"] = body.continue_final_message
-        for field, is_set in clashes.items():
-            if grammar and is_set:
-                raise ApiError(f"{field} cannot be used with response_format or tools.", field)
-        return grammar
 
     def _check_tokens(self, tokens: Collection[int], field: str) -> None:
         if tokens and not 0 <= min(tokens) <= max(tokens) < self.vocabulary:
@@ -123,17 +118,21 @@ class Intake:
         """How many tokens to write, given that all of them must fit."""
         if not prompt_tokens:
             raise ApiError(f"{field} must not be empty.", field)
-        if prompt_tokens > self.max_prompt_len:
-            raise _too_long(f"{prompt_tokens} prompt tokens", self.max_prompt_len, field)
-        room, asked = self.max_seq_len - prompt_tokens, body.asked_tokens
+        if prompt_tokens > self.limits.max_prompt_len:
+            raise _too_long(f"{prompt_tokens} prompt tokens", self.limits.max_prompt_len, field)
+        room, asked = self.limits.max_seq_len - prompt_tokens, body.asked_tokens
         if asked is None:
             # Whoever sets no limit would rather have a smaller one than wait for another worker.
-            rest = self.servable_len - prompt_tokens if self.servable_len > prompt_tokens else room
+            rest = (
+                self.limits.servable_len - prompt_tokens
+                if self.limits.servable_len > prompt_tokens
+                else room
+            )
             usual = _COMPLETION_TOKENS if isinstance(body, schema.Completion) else rest
             asked = min(room, max(body.min_tokens, self.defaults.max_new_tokens or usual))
         if asked > room:
             size = f"{prompt_tokens} prompt tokens and max_tokens of {asked}"
-            raise _too_long(size, self.max_seq_len, "max_tokens")
+            raise _too_long(size, self.limits.max_seq_len, "max_tokens")
         if body.min_tokens > asked:
             raise ApiError(f"min_tokens must be at most max_tokens, here {asked}.", "min_tokens")
         return max(1, asked)  # Reading a prompt draws a token, even if no one wants it.
@@ -145,7 +144,6 @@ class Intake:
         field: str,
         logprobs: int | None,
         scored: bool,
-        grammar: str | None,
     ) -> Sampling:
         max_tokens = self._length(body, len(prompt.tokens), field)
         self._check_tokens(prompt.tokens, field)
@@ -173,8 +171,37 @@ class Intake:
             stop_tokens=frozenset(stops),
             logprobs=logprobs,
             score_prompt=scored,
-            grammar=grammar,
         )
+
+
+def constraint_of(body: schema.Generation) -> Constraint | None:
+    is_chat = isinstance(body, schema.Chat)
+    functions = body.callable if isinstance(body, schema.Chat) else []
+    answer = None
+    if body.response_format.type != "text":
+        given = body.response_format.json_schema
+        answer = (
+            Schema(given.definition, given.strict) if given else Schema({"type": "object"}, True)
+        )
+    if not (functions or answer):
+        return None
+    # Only a stop token can follow a complete answer, and a grammar starts at its beginning.
+    clashes = ["ignore_eos", "min_tokens"] + ["continue_final_message"] * bool(is_chat and answer)
+    for field in clashes:
+        if getattr(body, field):
+            raise ApiError(f"{field} cannot be used with response_format or tools.", field)
+    if not isinstance(body, schema.Chat):
+        return Constraint(answer, {})
+    # The parameters of a function that need not follow them would only make the grammar seem new.
+    schemas = {
+        f.name: Schema(f.parameters if f.strict or body.must_call else {}, f.strict)
+        for f in functions
+    }
+    return Constraint(answer, schemas, body.must_call, body.may_call_many)
+
+
+def with_grammar(order: Order, grammar: str) -> Order:
+    return Order(order.prompt, replace(order.sampling, grammar=grammar))
 
 
 def _given(value: float | None, default: float) -> float:

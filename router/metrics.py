@@ -18,7 +18,8 @@ from workers.protocol import Role
 _WAITS_S = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 3, 5, 10, 30, 60, 120, 300)
 _GAPS_S = (0.002, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 5, math.inf)
 
-# A field of `Status`: its series after `disagg_worker_`, and what that measures.
+# A field of `Status`: its series after `disagg_worker_`, and what that measures. A counter's first
+# name is the field's, as in /cluster_info. Any second is an older one that stays for dashboards.
 _WORKER_SERIES = {
     "running": ("running", "Sequences being prefilled or decoded."),
     "waiting": ("waiting", "Sequences waiting for memory or a place in the batch."),
@@ -26,10 +27,13 @@ _WORKER_SERIES = {
     "blocks_in_use": ("blocks_in_use", "Blocks held or in quarantine."),
     "slots_in_use": ("slots_in_use", "Mamba slots held."),
     "transfers_in_flight": ("transfers_in_flight", "Transfers open, in either direction."),
-    "transfers_failed": ("failed_transfers_total", "Transfers into this worker that failed."),
-    "bytes_sent": ("sent_bytes_total", "State written to other workers."),
-    "bytes_received": ("received_bytes_total", "State written by other workers."),
-    "tokens_computed": ("computed_tokens_total", "Tokens run through the model."),
+    "transfers_failed": (
+        "transfers_failed_total failed_transfers_total",
+        "Transfers into this worker that failed.",
+    ),
+    "bytes_sent": ("bytes_sent_total sent_bytes_total", "State written to other workers."),
+    "bytes_received": ("bytes_received_total received_bytes_total", "State written by others."),
+    "tokens_computed": ("tokens_computed_total computed_tokens_total", "Tokens run in the model."),
     "preemptions": ("preemptions_total", "Sequences that gave their memory to older ones."),
 }
 
@@ -90,12 +94,13 @@ class Metrics(Collector):
         for member in members:
             states.add_metric([member.id, member.role, member.state], 1)
         yield states
-        for field, (name, meaning) in _WORKER_SERIES.items():
-            kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-            family = kind(f"disagg_worker_{name}", meaning, labels=labels)
-            for member in members:
-                family.add_metric([member.id, member.role], getattr(member.status, field))
-            yield family
+        for field, (names, meaning) in _WORKER_SERIES.items():
+            for name in names.split():
+                kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+                family = kind(f"disagg_worker_{name}", meaning, labels=labels)
+                for member in members:
+                    family.add_metric([member.id, member.role], getattr(member.status, field))
+                yield family
 
     def _for_gateways(self) -> Iterator[Metric]:
         """To a gateway, the whole cluster is one vLLM server."""

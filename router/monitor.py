@@ -41,6 +41,7 @@ class Monitor:
 
     def start(self, job: Job, index: int, arrival: Arrival) -> Stopwatch:
         stopwatch = Stopwatch(job, index, arrival, time.monotonic())
+        job.on_prefill = lambda: stopwatch.mark_prefill(time.monotonic())
         self._open[stopwatch] = None
         self.metrics.open_requests += 1
         return stopwatch

@@ -74,7 +74,9 @@ class Policy:
         context, generation = self._roster.ready(Role.CONTEXT), self._roster.ready(Role.GENERATION)
         for member in context:
             member.reserved_s = max(0, member.reserved_s - PING_S)
-        if self._settings.max_local_prefill_tokens is None and context and generation:
+        if self._roster.is_scaling:
+            self._wanted = None
+        elif self._settings.max_local_prefill_tokens is None and context and generation:
             self._reconsider_roles(context, generation)
 
     def _note(self, plan: Plan) -> Plan:

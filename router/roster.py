@@ -64,10 +64,18 @@ class Member:
         return State.DRAINING if self.draining else State.READY
 
 
+@dataclass(frozen=True)
+class Limits:
+    max_seq_len: int
+    max_prompt_len: int
+    servable_len: int = 0  # the longest sequence that a worker could take now
+
+
 class Roster:
     def __init__(self, settings: RouterSettings) -> None:
         self.members: dict[str, Member] = {}  # by id
         self.settings = settings
+        self.is_scaling = False  # No role may change meanwhile, or the counts would be missed.
 
     def check(self, newcomers: Sequence[Member]) -> None:
         """Refuse workers whose state would mean nothing to the others."""
@@ -90,6 +98,13 @@ class Roster:
             and tokens <= member.peer.max_seq_len
         ]
 
-    def max_seq_len(self, role: Role) -> int | None:
-        limits = (m.peer.max_seq_len for m in self.members.values() if m.role is role)
-        return min(limits, default=None)
+    def limits(self) -> Limits:
+        """They follow the workers, through scaling and changes of role."""
+        staying = [member for member in self.members.values() if not member.draining]
+        lengths = [(m.role, m.peer.max_seq_len) for m in staying or self.members.values()]
+        shortest = min(length for _, length in lengths)
+        return Limits(
+            min((n for role, n in lengths if role is Role.GENERATION), default=shortest),
+            shortest - 1,
+            max((member.peer.max_seq_len for member in self.ready()), default=0),
+        )

@@ -3,6 +3,7 @@
 import contextlib
 import difflib
 from collections import Counter
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -10,6 +11,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    ModelWrapValidatorHandler,
     StrictInt,
     ValidationError,
     ValidationInfo,
@@ -27,6 +29,8 @@ MAX_NAMED_TOKENS = 1024  # in logit_bias, and in stop_token_ids
 MAX_TOOLS = 512
 
 _MAX_FIELDS = 256
+_TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+_THINKING_PARTS = {"thinking": "thinking", "reasoning": "text"}
 
 # These label a request, or tune a service that we are not. None changes the answer.
 _LABELS = frozenset(
@@ -69,22 +73,28 @@ def _prompts(value: object) -> object:
     return [value] if tokens else _listed(value)
 
 
+def _texts(parts: list[object], keys: Mapping[str, str]) -> list[str]:
+    """`keys` names, for each type of part, the key that holds its text."""
+    texts = []
+    for part in parts:
+        if isinstance(part, dict) and (key := keys.get(str(part.get("type")))):
+            part = _joined(part.get(key))
+        if not isinstance(part, str):
+            raise ValueError("only parts of type 'text' are supported, with a string as 'text'")
+        texts.append(part)
+    return texts
+
+
 def _joined(content: object) -> object:
-    if not isinstance(content, list):
-        return content
-    for part in content:
-        if not (isinstance(part, dict) and part.get("type") == "text"):
-            raise ValueError("only parts of type 'text' are supported")
-        if not isinstance(part.get("text"), str):
-            raise ValueError("a text part needs a string as its 'text'")
-    return "\n".join(part["text"] for part in content)
+    return "\n".join(_texts(content, _TEXT_PARTS)) if isinstance(content, list) else content
 
 
 def _arguments(value: object) -> object:
     """OpenAI sends a call's arguments as JSON text, and chat templates want the object."""
     with contextlib.suppress(ValueError):  # A call that max_tokens cut short comes back too.
         if isinstance(value, str):
-            return bounded_json.parse(value.strip().encode() or b"{}")
+            parsed = bounded_json.parse(value.strip().encode() or b"{}")
+            return {} if parsed is None else parsed if isinstance(parsed, dict) else value
     return value
 
 
@@ -146,7 +156,7 @@ class StreamOptions(Body):
 class JsonSchema(Body):
     name: str = ""
     description: str = ""
-    definition: dict[str, Any] = Field(alias="schema")
+    definition: dict[str, Any] = Field({"type": "object"}, alias="schema")
     strict: bool = False
 
 
@@ -205,6 +215,10 @@ class Completion(Generation):
 
 
 class Function(Body):
+    """Other fields are for the chat template to read."""
+
+    model_config = ConfigDict(extra="allow")
+
     name: str = Field(pattern=r"^[a-zA-Z0-9_.:/-]{1,128}$")
     description: str = ""
     parameters: dict[str, Any] = {"type": "object", "properties": {}, "additionalProperties": False}
@@ -219,8 +233,23 @@ class Function(Body):
 
 
 class Tool(Body):
+    model_config = ConfigDict(extra="allow")
+
     type: Literal["function"] = "function"
     function: Function
+    _as_sent: Any = None
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _remember(cls, data: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        tool = validate(data)
+        tool._as_sent = tool._as_sent or data
+        return tool
+
+    @property
+    def as_sent(self) -> dict[str, Any]:
+        """A template writes it into the prompt, so its keys and their order matter."""
+        return self._as_sent
 
 
 class Called(Body):
@@ -245,13 +274,32 @@ class Message(Body):
 
     model_config = ConfigDict(extra="allow")
 
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Annotated[str, BeforeValidator(_joined)] = ""
     tool_calls: list[ToolCall] = Field([], fail_fast=True)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _as_templates_read_it(cls, data: Any) -> Any:
+        """Thinking leaves the content, and a call in OpenAI's older form joins `tool_calls`."""
+        if not (isinstance(data, dict) and data.get("role") == "assistant"):
+            return data
+        data = data.copy()
+        if isinstance(parts := data.get("content"), list):
+            kinds = [str(part.get("type")) if isinstance(part, dict) else "" for part in parts]
+            typed = [each for each in zip(kinds, parts, strict=True) if "redacted" not in each[0]]
+            data["content"] = [part for kind, part in typed if kind not in _THINKING_PARTS]
+            thoughts = _texts([p for kind, p in typed if kind in _THINKING_PARTS], _THINKING_PARTS)
+            if thoughts and not data.get("reasoning_content"):
+                data["reasoning_content"] = "\n".join(thoughts)
+        if isinstance(data.get("function_call"), dict) and not data.get("tool_calls"):
+            data["tool_calls"] = [{"function": data.pop("function_call")}]
+        return data
+
     @model_validator(mode="after")
     def _has_content(self) -> Self:
-        if self.role != "assistant" and "content" not in self.model_fields_set:
+        may_be_empty = self.role in ("assistant", "tool", "function")
+        if not (may_be_empty or "content" in self.model_fields_set):
             raise ValueError("content is required")
         return self
 

@@ -24,5 +24,7 @@ class RouterSettings:
     wait_for_worker_s: float = 120.0
     max_open_choices: int = 1024
     otlp_traces_endpoint: str | None = None
+    drain_timeout_s: float = 30.0
+    trust_messages: bool = False  # A special token that a message spells is that token.
     # How long the mix of requests must have changed before a worker's role does.
     change_role_after_s: float = 60.0

@@ -8,6 +8,7 @@ from typing import Any
 
 from router import schema
 from router.calls import HERMES, LLAMA3, CallFormat
+from router.control_tokens import ControlTokens
 from router.errors import ApiError
 
 Json = dict[str, Any]
@@ -45,26 +46,41 @@ _PROBE_FUNCTION = {
 class ChatTemplate:
     """A template that writes calls in no format of ours is not shown tools: we write Hermes'."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, trust_messages: bool) -> None:
         self._tokenizer = tokenizer
         # transformers would obey these rather than pass them on, and one replaces the template.
         taken = inspect.signature(tokenizer.apply_chat_template).parameters
         self._reserved = {*taken, "conversations", "messages"} - {"documents"}
+        markers = {} if trust_messages else _markers(tokenizer)
+        self.controls = ControlTokens(tokenizer.backend_tokenizer, markers)
         self._own_format = self._probe()
-        self.call_format = self._own_format or HERMES
+        self.call_format = form = self._own_format or HERMES
+        # A model's past turns come back with the tags that it wrote, and templates look for them.
+        thinking = {text for text in markers.values() if "think" in text.lower()}
+        self._model_tags = thinking | {form.opener, form.closer}
 
     def render(self, messages: Sequence[schema.Message], body: schema.Conversation) -> str:
+        """The client's text in the result is guarded. `controls` encodes it, or unguards it."""
         if reserved := self._reserved & body.chat_template_kwargs.keys():
             message = f"chat_template_kwargs: {min(reserved)} is not a template's own variable."
             raise ApiError(message, "chat_template_kwargs")
-        turns = [_turn(message) for message in messages]
-        tools = [_describe(tool) for tool in body.shown_tools]
+        guard, tags = self.controls.guard, self._model_tags
+        turns = [guard(_turn(m), but=tags if m.role == "assistant" else ()) for m in messages]
+        tools = guard([tool.as_sent for tool in body.shown_tools])
         if self._own_format is None:
             turns, tools = _spell_out(turns, tools), []
-        options = body.chat_template_kwargs | {
+        options = guard(body.chat_template_kwargs) | {
             "add_generation_prompt": body.add_generation_prompt and not body.continue_final_message,
             "continue_final_message": body.continue_final_message,
         }
+        try:
+            return self._apply(turns, tools, options)
+        except ApiError:
+            if not tools:
+                raise
+        # Some templates insist on a description or on parameters, which OpenAI's API does not.
+        filled = [tool.function.model_dump(exclude={"strict"}) for tool in body.shown_tools]
+        tools = [{"type": "function", "function": function} for function in guard(filled)]
         return self._apply(turns, tools, options)
 
     def _apply(self, turns: list[Json], tools: list[Json], options: Mapping[str, Any]) -> str:
@@ -75,7 +91,8 @@ class ChatTemplate:
                 turns, tools or None, tokenize=False, **options
             )
         except Exception as error:  # A template is a program, and the request is its input.
-            message = f"The model's chat template refused the messages: {str(error)[:500]}"
+            reason = self.controls.unguard(str(error))[:500]
+            message = f"The model's chat template refused the messages: {reason}"
             raise ApiError(message, "messages") from None
 
     def _probe(self) -> CallFormat | None:
@@ -86,23 +103,28 @@ class ChatTemplate:
         return next((form for form, sign in _SIGNS.items() if re.search(sign, text)), None)
 
 
+def _markers(tokenizer: Any) -> dict[int, str]:
+    """The special tokens, and the tags that the template writes though they are not called so."""
+    source = str(tokenizer.chat_template)
+    return {
+        token: added.content
+        for token, added in tokenizer.backend_tokenizer.get_added_tokens_decoder().items()
+        if added.special or (added.content.startswith(("<", "[")) and added.content in source)
+    }
+
+
 def _turn(message: schema.Message) -> Json:
     turn = message.model_dump()
-    # It is OpenAI's newer name for the same thing, and chat templates do not know it.
-    if turn["role"] == "developer":
-        turn["role"] = "system"
+    # Chat templates know neither OpenAI's newer name for the one, nor its older for the other.
+    turn["role"] = {"developer": "system", "function": "tool"}.get(message.role, message.role)
     if not turn["tool_calls"]:
         del turn["tool_calls"]  # Templates ask only whether the key is there.
     return turn
 
 
-def _describe(tool: schema.Tool) -> Json:
-    return {"type": "function", "function": tool.function.model_dump(exclude={"strict"})}
-
-
 def _spell_out(turns: list[Json], tools: list[Json]) -> list[Json]:
     """The same conversation, with tools, calls and results as plain text."""
-    plain: list[Json] = []
+    runs: list[list[Json]] = []
     after_result = False
     for turn in turns:
         is_result = turn["role"] == "tool"
@@ -113,10 +135,11 @@ def _spell_out(turns: list[Json], tools: list[Json]) -> list[Json]:
             written = [_write_call(**call["function"]) for call in calls]
             turn["content"] = "\n".join(filter(None, [turn["content"], *written]))
         if after_result and turn["role"] == "user":  # Some templates insist that roles alternate.
-            plain[-1]["content"] += "\n" + turn["content"]
+            runs[-1].append(turn)
         else:
-            plain.append(turn)
+            runs.append([turn])
         after_result = is_result
+    plain = [run[0] | {"content": "\n".join(turn["content"] for turn in run)} for run in runs]
     if tools:
         system = plain.pop(0)["content"] + "\n\n" if plain[0]["role"] == "system" else ""
         listed = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)

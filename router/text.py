@@ -21,6 +21,10 @@ class Detokenizer:
         self._context_text = self._decode(self._context)
         self._pending: list[int] = []
 
+    @property
+    def is_holding(self) -> bool:
+        return bool(self._pending)
+
     def add(self, token: int) -> str:
         if not self._pending and (text := self._tokenizer.fixed_text(token)):
             self._context, self._context_text = [token], text

@@ -67,9 +67,13 @@ class Stopwatch:
         self._cached_tokens = 0
         self._job, self._index = job, index
         self._intake_s = now - arrival.monotonic_s
+        self._prefill_began_s: float | None = None
         self._latest_s: dict[int, float] = {}  # by sample
         self._gaps = 0
         self._all_gaps_s = self._longest_gap_s = 0.0
+
+    def mark_prefill(self, now: float) -> None:
+        self._prefill_began_s = self._prefill_began_s or now
 
     def mark_first(self, cached_tokens: int, now: float) -> float:
         """The prompt has been read. Returns how long that took."""
@@ -96,6 +100,8 @@ class Stopwatch:
         waited_s = total_s if self.first_token_s is None else self.first_token_s
         # Workers time these two by their own clocks, so each is cut to the span that we saw.
         prefill_s = min(journey.prefill_s, waited_s - self._intake_s)
+        if self.first_token_s is None and self._prefill_began_s:
+            prefill_s = now - self._prefill_began_s
         transfer_s = min(journey.transfer_s, total_s - waited_s)
         return Timing(
             id=job.label,

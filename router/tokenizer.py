@@ -7,6 +7,7 @@ from pathlib import Path
 
 from router.grammar import GrammarWriter
 from router.template import ChatTemplate
+from workers.vocabulary import Vocabulary
 
 _SLICE_CHARS = 1 << 15
 _CUT_TOKENS = 32  # more than cutting a text in two adds to its count
@@ -27,11 +28,16 @@ class Prompt:
 
 
 class Tokenizer:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, trust_messages: bool = False) -> None:
+        """With `trust_messages`, a special token that a message spells is that token."""
         # transformers takes seconds to import, and the launcher overlaps that with other work.
         from transformers import AutoTokenizer
 
-        self._full = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        # Some Mistral files split words otherwise than the model was trained to. The flag mends
+        # those alone, and also keeps transformers from choosing its mistral-common back end.
+        self._full = AutoTokenizer.from_pretrained(
+            folder, trust_remote_code=False, fix_mistral_regex=True
+        )
         self._fast = self._full.backend_tokenizer
         self._fast.no_truncation()
         self._fast.no_padding()
@@ -40,13 +46,15 @@ class Tokenizer:
         self._is_context_free = repr(self._fast.decoder).startswith("ByteLevel(")
         self._fixed_texts: dict[int, str] = {}
         self.eos: int | None = self._full.eos_token_id
-        self.template = ChatTemplate(self._full)
+        self.template = ChatTemplate(self._full, trust_messages)
         form = self.template.call_format
         # Calls are found in the text, so their marks stay in it even if they are special.
         special = {token for token, added in self._added.items() if added.special}
         marks = {self._fast.token_to_id(mark) for mark in (form.opener, form.closer)}
         self._skipped = special - marks
-        self.grammars = GrammarWriter(folder, form, self._added.keys() - special)
+        count = max(self._fast.get_vocab().values()) + 1
+        self.vocabulary = Vocabulary(list(map(self._spell, range(count))), frozenset(special))
+        self.grammars = GrammarWriter(self.vocabulary, form)
 
     def encode(self, text: str, add_special_tokens: bool, offsets: bool = False) -> Prompt:
         # Only the batch calls let other threads run meanwhile.
@@ -85,11 +93,15 @@ class Tokenizer:
 
     def token_bytes(self, token: int) -> bytes:
         """What a token stands for, which may be only part of a character."""
+        tokens = self.vocabulary.tokens
+        return tokens[token] if token < len(tokens) else b""
+
+    def _spell(self, token: int) -> bytes:
+        """The decoder treats added tokens as it does the others."""
         piece = self._fast.id_to_token(token) or ""
-        if token in self._added:
-            return piece.encode()
-        if self._byte_level and set(piece) <= _SPELLED_BYTES.keys():
-            return bytes(_SPELLED_BYTES[char] for char in piece)
+        if self._byte_level:
+            is_spelled = set(piece) <= _SPELLED_BYTES.keys()
+            return bytes(map(_SPELLED_BYTES.__getitem__, piece)) if is_spelled else piece.encode()
         if fallback := re.fullmatch("<0x([0-9A-F]{2})>", piece):
             return bytes.fromhex(fallback[1])
         return piece.replace("▁", " ").encode()

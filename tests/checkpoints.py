@@ -115,6 +115,13 @@ def save_tokenizer(folder, template=PLAIN_TEMPLATE, added=(), special=()):
     tokenizer.save_pretrained(folder)
 
 
+@functools.cache
+def vocabulary(folder):
+    from router.tokenizer import Tokenizer  # The GPU's tests run without the router's packages.
+
+    return Tokenizer(folder).vocabulary
+
+
 def prompt(length, seed=0):
     return random.Random(f"{length} {seed}").choices(range(3, VOCABULARY), k=length)
 

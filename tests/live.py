@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import signal
+import socket
 import time
 
 import httpx
@@ -45,6 +46,16 @@ class Live:
             for data in response.iter_bytes():
                 *events, unread = (unread + data).split(b"\n\n")
                 yield from (json.loads(e[6:]) for e in events if e != b"data: [DONE]")
+
+    def connect(self, body=None, route="/v1/completions", length=None):
+        """A socket that has sent this request, or nothing. `length` may promise a longer body."""
+        address = httpx.URL(self.url)
+        client = socket.create_connection((address.host, address.port), timeout=250)
+        if body is not None:
+            data = body if isinstance(body, bytes) else json.dumps(body).encode()
+            head = f"POST {route} HTTP/1.1\r\nHost: x\r\nContent-Length: {length or len(data)}"
+            client.sendall(f"{head}\r\n\r\n".encode() + data)
+        return client
 
     def check(self, prompt, max_tokens=12):
         """The answer is transformers'."""

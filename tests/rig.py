@@ -61,6 +61,9 @@ class Ask:
         assert not errors
         return [token for token in self.received if token.sample == sample]
 
+    def prompt_scores(self):
+        return list(protocol.unpack_scores(self.tokens()[0].prompt_scores, len(self.prompt) - 1))
+
 
 class Rig:
     """`hold(role, event)` may return True to keep an event from its engine until `release`."""
@@ -75,7 +78,7 @@ class Rig:
         self.watch = Watch(self.dispatcher)
         self.engines, self.ranks = {}, {}
         self._events = queue.SimpleQueue()
-        self._asks = []
+        self._asks, self._has_vocabulary = [], False
         roles = {Role.CONTEXT: context, Role.GENERATION: generation}
         for role in [Role.GENERATION] if aggregated else roles:
             settings = WorkerSettings(**DEFAULTS | both | dict(roles[role]))
@@ -103,6 +106,10 @@ class Rig:
         sampling = Sampling(max_tokens, **{"logprobs": 0} | sampling)
         ask.job = Job(prompt, sampling, n, ask.received.append)
         self._asks.append(ask)
+        if sampling.grammar and not self._has_vocabulary:
+            self._has_vocabulary = True
+            for rank in itertools.chain(*self.ranks.values()):
+                rank.runner.index(checkpoints.vocabulary(self.folder))
         self.dispatcher.submit(ask.job, range(n))
         return ask
 

@@ -14,7 +14,6 @@ class Fingerprint(Struct, frozen=True):
     dtype: str
     tokens_per_block: int
     weights: str
-    tokenizer: str
     state: tuple[Group, ...]
 
     def mismatch(self, other: "Fingerprint") -> str | None:

@@ -19,7 +19,6 @@ from workers.cache.sizing import Sizes, size_pools
 from workers.devices import Device
 from workers.devices.cpu import Cpu, keep_freed_memory
 from workers.engine import rehearsal
-from workers.engine.grammar import Grammars
 from workers.engine.loop import RankEvent, Work
 from workers.engine.runner import LOGITS_AT_ONCE, Runner
 from workers.kernels import cpu
@@ -121,8 +120,7 @@ def _assemble(
     loader = Loader(model.architecture, checkpoint, device.kernels, dtype, place, device.place)
     decoder = Decoder(loader, ranks)
     checkpoint.check_all_read(ranks.anywhere)
-    grammars = Grammars(model.folder, model.architecture.vocabulary)
-    runner = Runner(decoder, device, ranks, grammars, emit)
+    runner = Runner(decoder, device, ranks, emit)
     undo.callback(runner.close)
     if gpu:
         memory_bytes = _profile(gpu, runner, layout, settings) + loader.matrix_bytes
@@ -142,7 +140,6 @@ def _assemble(
         dtype_name,
         settings.tokens_per_block,
         weights=_digest(f"{checkpoint.digest()} {model.architecture}".encode()),
-        tokenizer=_digest(*(p.read_bytes() for p in sorted(model.folder.glob("tokenizer*.*")))),
         state=layout.groups,
     )
     enter_gpu = gpu.enter if gpu else None
@@ -192,5 +189,5 @@ def _profile(gpu: "Gpu", runner: Runner, layout: Layout, settings: WorkerSetting
     return gpu.free_bytes()
 
 
-def _digest(*contents: bytes) -> str:
-    return hashlib.sha256(b"".join(contents)).hexdigest()[:16]
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]

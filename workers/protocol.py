@@ -1,7 +1,9 @@
 """The messages between the router and the workers, and from one worker to another."""
 
 import hashlib
+import struct
 from array import array
+from collections.abc import Iterator
 from enum import StrEnum
 
 import msgspec
@@ -32,6 +34,7 @@ class Role(StrEnum):
 class Finish(StrEnum):
     STOP = "stop"
     LENGTH = "length"
+    NOT_FINITE = "not finite"  # The logits were NaN or infinite, so there is no token.
 
 
 class Sampling(Struct, frozen=True, omit_defaults=True):
@@ -94,6 +97,16 @@ class Score(Struct, frozen=True, array_like=True):
     top: list[tuple[int, float]]
 
 
+def unpack_scores(packed: bytes, count: int) -> Iterator[Score]:
+    """A prompt's scores travel packed, since as objects they would take twenty times the memory.
+
+    Each is a float32 log-probability, then the alternatives' int32 ids, then their float32s.
+    """
+    top = len(packed) // count // 8 if count else 0
+    for row in struct.iter_unpack(f"<f{top}i{top}f", packed):
+        yield Score(row[0], list(zip(row[1 : 1 + top], row[1 + top :], strict=True)))
+
+
 class Token(Struct, frozen=True, array_like=True, omit_defaults=True):
     request: str
     sample: int
@@ -102,7 +115,7 @@ class Token(Struct, frozen=True, array_like=True, omit_defaults=True):
     finish: Finish | None = None
     score: Score | None = None
     cached_tokens: int = 0
-    prompt_scores: list[Score] | None = None  # of every prompt token but the first
+    prompt_scores: bytes | None = None  # packed, of every prompt token but the first
     prefill_s: float = 0.0  # on the first token: since its prompt was admitted
     transfer_s: float = 0.0  # on the first token's second report: since it was drawn
 
@@ -142,6 +155,7 @@ class Report(Struct, frozen=True):
     pong: bool = False  # every rank has answered a ping, and no step is stuck
     cached: dict[bytes, bool] = {}  # the block keys that it has gained (true) or lost
     unreached: list[str] = []  # the silent senders that it keeps pages for
+    prefilling: list[str] = []  # the requests whose prefill has just begun
 
 
 class Submit(Struct, frozen=True, tag=True):

@@ -32,7 +32,11 @@ class Budget:
             self.longest, self._fit(room if settings.max_seq_len else room // 2, most)
         )
         wanted = max(self._fit(int(room * share), most), one_request, self.layout.block_tokens)
-        return [settings.cache_tokens or wanted, self._fit(room, most)]
+        fits = self._fit(room, most)
+        if settings.cache_tokens and self._on_gpu and fits:
+            # As in TensorRT-LLM, the smaller of max_tokens and the memory fraction holds.
+            return [min(settings.cache_tokens, fits), fits]
+        return [settings.cache_tokens or wanted, fits]
 
     def accept(self, least: list[int]) -> int:
         """Given each proposal's minimum over the ranks, return the quota or refuse."""

@@ -8,6 +8,10 @@ class SetupError(Exception):
     """A worker cannot start. The message is one line that says why, and what would work."""
 
 
+class CheckpointError(SetupError):
+    """The checkpoint is at fault, so trying again will not help until its files change."""
+
+
 class TransferMode(StrEnum):
     ASYNC = "async"
     SYNC = "sync"

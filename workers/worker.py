@@ -17,10 +17,11 @@ from workers.parallel.tally import Pong
 from workers.protocol import Peer, PeerGone, Ping, Post, RankCard, Report, WorkerInfo, encode
 from workers.settings import WorkerSettings
 from workers.sockets import Sockets
+from workers.vocabulary import Vocabulary
 
 
 class RankProcess:
-    """Make one in each process, pass every `card` to every `load`, and then `run` them all."""
+    """Make one in each process, pass every `card` to every `load`, then `index`, and `run`."""
 
     def __init__(self, host: str) -> None:
         self._sockets, self._meeting = Sockets(host), Sockets(host)
@@ -44,6 +45,9 @@ class RankProcess:
         info = WorkerInfo(peer, rank.fingerprint, tuple(card.pid for card in cards), settings)
         self._engine = None if place.rank else Engine(info, rank.layout, rank.sizes)
         return info
+
+    def index(self, vocabulary: Vocabulary) -> None:
+        self._rank.runner.index(vocabulary)
 
     def run(self, router: str) -> NoReturn:
         """Serve until the process ends. An error in any of its threads is raised here."""

@@ -21,9 +21,21 @@ class _Usage(msgspec.Struct):
     completion_tokens: int
 
 
+class _Choice(msgspec.Struct):
+    text: str | None = None
+    delta: dict[str, object] | None = None
+    token_ids: list[int] | None = None
+    finish_reason: str | None = None
+
+    @property
+    def is_empty(self) -> bool:
+        said = (value for key, value in (self.delta or {}).items() if key != "role")
+        return not (self.text or any(said) or self.token_ids or self.finish_reason)
+
+
 class _Chunk(msgspec.Struct):
     id: str = ""
-    choices: list[msgspec.Raw] | None = None
+    choices: list[_Choice] | None = None
     usage: _Usage | None = None
     error: object = None
 
@@ -63,7 +75,8 @@ class Stream:
         self.id = chunk.id or self.id
         if chunk.error:
             self.error = complaint(event)
-        if chunk.choices:
+        # Many servers open a stream with a chunk that has only a role, before any prefill.
+        if chunk.choices and (self.arrivals_s or not all(c.is_empty for c in chunk.choices)):
             self.arrivals_s.append(now_s)
         if chunk.usage:
             self.prompt_tokens = chunk.usage.prompt_tokens

@@ -98,6 +98,14 @@ def test_our_server_is_measured_with_exact_lengths(bench):
     assert counts == [10, 700, 90]
 
 
+@pytest.mark.parametrize("opening", [{"text": ""}, {"delta": {"role": "assistant", "content": ""}}])
+def test_an_empty_opening_chunk_is_not_the_first_token(opening):
+    stream = Stream()
+    for choice, arrivals in [(opening, 0), ({"text": "a"}, 1), ({"text": ""}, 2)]:
+        stream.read(b"data: %b\n\n" % json.dumps({"choices": [choice]}).encode())
+        assert len(stream.arrivals_s) == arrivals
+
+
 def test_servers_take_turns_and_each_gets_fresh_prompts(bench, peer, tmp_path, capsys):
     chart = tmp_path / "chart.svg"
     servers = peer("_<a>"), peer("$b^$", ids=False)

@@ -1,6 +1,7 @@
 import pytest
 
-from disagg.config import Flags, load
+from disagg.config import load
+from disagg.flags import Flags
 from router.settings import Pairing
 from workers.protocol import Role
 from workers.settings import SetupError, TransferMode

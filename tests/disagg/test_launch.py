@@ -5,25 +5,27 @@ import ipaddress
 import json
 import os
 import re
+import shutil
 import signal
 import socket
 import subprocess
 import sys
 import uuid
+from pathlib import Path
 
 import psutil
 import pytest
 
 import disagg
 from tests.checkpoints import prompt, tiny
-from tests.live import Live, frozen, until
+from tests.live import Live, frozen, roomy, until
 from tests.namespaces import can_isolate
 
 SERVE = [sys.executable, "-P", "-m", "disagg", "serve"]
 
 
 @contextlib.contextmanager
-def launched(*arguments):
+def launched(*arguments, model=None, before=(), **environment):
     """Yields the command's process, and a function that lists all that it has started."""
     mark = uuid.uuid4().hex
 
@@ -39,9 +41,12 @@ def launched(*arguments):
     folder = tiny("llama").parent / mark
     folder.mkdir()
     (folder / "workers.py").touch()  # A file of the user's must not shadow our package.
-    command = [*SERVE, tiny("llama"), "--port", "0", *arguments]
+    command = [*before, *SERVE, model or tiny("llama"), "--port", "0", *arguments]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    with subprocess.Popen(command, cwd=folder, process_group=0, **pipes) as process:
+    environment = os.environ | {"PYTHONPATH": str(folder)} | environment
+    with subprocess.Popen(
+        command, cwd=folder, env=environment, process_group=0, **pipes
+    ) as process:
         try:
             yield process, descendants
         finally:
@@ -55,7 +60,7 @@ def read_until(process, pattern):
 @pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_lets_streams_finish_and_leaves_no_process(sent):
     with launched() as (process, descendants):
-        server = Live(read_until(process, r"Serving at (\S+)\. ")[1], tiny("llama"))
+        server = serving(process)
         assert {pid for w in server.workers().values() for pid in w["pids"]} < {
             p.pid for p in descendants()
         }
@@ -67,6 +72,104 @@ def test_a_signal_lets_streams_finish_and_leaves_no_process(sent):
         assert process.wait() == 0
         assert not descendants()
         assert "Traceback" not in process.stdout.read()
+
+
+def serving(process):
+    return Live(read_until(process, r"Serving at (\S+)\. ")[1], tiny("llama"))
+
+
+def test_a_server_outlives_its_descriptors_and_a_second_signal_ends_streams_with_an_error():
+    few_files = ["sh", "-c", 'ulimit -n 512; exec "$@"', "-"]
+    with launched(model=roomy("llama"), before=few_files) as (process, descendants):
+        server = serving(process)
+        stream = server.stream(prompt(5), max_tokens=4000, ignore_eos=True, n=64)
+        next(stream)
+        with contextlib.ExitStack() as stack:
+            *_, last = (stack.enter_context(server.connect()) for _ in range(600))
+            last.sendall(b"GET /health HTTP/1.1\r\n\r\n")
+            with contextlib.suppress(ConnectionResetError):
+                assert last.recv(12) in (b"HTTP/1.1 503", b"HTTP/1.1 200")
+        words = " ".join(word for each in descendants() for word in each.cmdline())
+        folder = re.search(r"/tmp/disagg-\w+(?=/session)", words)[0]
+        process.terminate()
+        read_until(process, "Finishing open requests")
+        process.terminate()
+        *_, last = stream
+        assert "stopped before" in last["error"]["message"]
+        assert "Traceback" not in process.stdout.read()
+        assert process.wait() == 0 and not descendants() and not os.path.exists(folder)
+
+
+def test_a_changed_checkpoint_is_refused_and_the_server_exits_with_its_last_worker(tmp_path):
+    folder = shutil.copytree(tiny("llama"), tmp_path / "model")
+    with launched(model=folder) as (process, descendants):
+        server = serving(process)
+        first, second = server.workers().values()
+        shutil.copytree(tiny("llama", 1), folder, dirs_exist_ok=True)
+        os.kill(first["pids"][0], signal.SIGKILL)
+        read_until(process, "Cannot replace context-0 yet: the weights .* differ from those")
+        server.check(prompt(20))
+        os.kill(second["pids"][0], signal.SIGKILL)
+        read_until(process, "^disagg: no worker is left, and none can load: the weights")
+        assert process.wait() == 1 and not descendants()
+
+
+def test_two_workers_share_a_pretended_gpu_and_one_is_replaced_at_once():
+    path = f"{Path(__file__).parents[1] / 'gpu' / 'pretend'}:{Path(__file__).parents[2]}"
+    pretending = {"PYTHONPATH": path, "RAY_OVERRIDE_RESOURCES": '{"GPU": 1}'}
+    flags = "--device", "cuda", "--split", "always"
+    with launched(*flags, **pretending) as (process, _):
+        server = serving(process)
+        server.check(prompt(40))
+        assert server.total("bytes_received")
+        os.kill(server.workers()["context-0"]["pids"][0], signal.SIGKILL)
+        assert read_until(process, "(Loaded|Cannot replace) context-0")[1] == "Loaded"
+
+
+def test_a_program_keeps_its_own_modules_beside_a_server(tmp_path):
+    for name in ("router", "workers", "transceiver"):
+        (tmp_path / f"{name}.py").write_text("MINE = True")
+    (tmp_path / "main.py").write_text(
+        "import sys, router, disagg\n"
+        "try:\n"
+        "    disagg.serve(sys.argv[1], config={'port': 0, 'max_seq_len': 999}).__enter__()\n"
+        "except disagg.SetupError as error:\n"
+        "    import workers, transceiver\n"
+        "    print(router.MINE and workers.MINE and transceiver.MINE, error)\n"
+    )
+    command = [sys.executable, tmp_path / "main.py", tiny("llama")]
+    said = subprocess.check_output(command, env=os.environ | {"PYTHONPATH": str(tmp_path)})
+    assert re.match(rb"True .*-0: max_seq_len is 999", said)  # Only a worker can tell that.
+
+
+@pytest.mark.skipif(not can_isolate(), reason="needs the right to make namespaces")
+def test_kernels_compile_where_the_install_and_the_home_folder_are_read_only(tmp_path):
+    script = "import torch; from workers.kernels import cpu; "
+    script += "cpu.norm_heads(x := torch.ones(1, 2), 3 * x, 0.0); print(x.tolist())"
+    mounts = 'for each in "$0" "$HOME"; do mount --bind -o ro "$each" "$each"; done; exec "$@"'
+    command = ["unshare", "-m", "sh", "-ec", mounts, Path(disagg.__file__).parents[1]]
+    command += [sys.executable, "-P", "-c", script]
+    (home := tmp_path / "home").mkdir()
+    environment = {
+        k: v for k, v in os.environ.items() if k not in ("NUMBA_CACHE_DIR", "XDG_CACHE_HOME")
+    }
+    environment |= {"HOME": str(home), "TMPDIR": str(tmp_path)}
+    assert subprocess.check_output(command, env=environment) == b"[[3.0, 3.0]]\n"
+
+
+def test_too_little_address_space_gets_one_line():
+    command = [
+        "sh",
+        "-c",
+        'ulimit -v 1500000; exec "$@"',
+        "-",
+        *SERVE,
+        tiny("llama"),
+        "--port",
+        "0",
+    ]
+    (line,) = subprocess.run(command, capture_output=True, text=True).stderr.splitlines()
+    assert "ulimit -v" in line
 
 
 @pytest.mark.parametrize("stage", ["Starting Ray", "Loading "])
@@ -82,7 +185,7 @@ def test_ctrl_c_while_starting_leaves_no_process(stage):
 
 def test_killing_the_router_orphans_no_worker_not_even_a_frozen_one():
     with launched() as (process, descendants):
-        server = Live(read_until(process, r"Serving at (\S+)\. ")[1], tiny("llama"))
+        server = serving(process)
         with frozen(*server.workers()["context-0"]["pids"]):
             process.kill()
             until(lambda: not descendants())

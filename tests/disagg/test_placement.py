@@ -9,7 +9,8 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from disagg.config import Flags, load
+from disagg.config import load
+from disagg.flags import Flags
 from disagg.placement import Need, Node, gpu_need, place
 from workers.settings import SetupError, WorkerSettings
 

@@ -111,7 +111,7 @@ def test_sixteen_bits_err_at_most_twice_as_much_as_transformers_bfloat16(tokeniz
     folder, prompt = download.find(SMOLLM), tokenizer(TEXT)["input_ids"]
     with Rig(folder, dtype=dtype, tokens_per_block=32) as rig:
         ask = rig.answer(prompt, 64, temperature=1.0, score_prompt=True)
-    scores = ask.tokens()[0].prompt_scores + [token.score for token in ask.tokens()]
+    scores = ask.prompt_scores() + [token.score for token in ask.tokens()]
     tokens = prompt + ask.outputs[0]
     exact, theirs = (
         checkpoints.logprobs(folder, tokens, precision)[range(len(scores)), tokens[1:]]

@@ -94,7 +94,7 @@ def test_sampling_options_and_grammars_draw_what_they_do_on_a_cpu(quick):
             asks = [rig.ask(prompt(6), temperature=1.0, **each) for each in options]
         answers.append([ask.outputs for ask in asks])
     assert answers[0] == answers[1]
-    scores = [score.logprob for score in asks[6].tokens()[0].prompt_scores]
+    scores = [score.logprob for score in asks[6].prompt_scores()]
     expected = logprobs(tiny("llama"), prompt(6))[range(5), prompt(6)[1:]]
     assert scores == pytest.approx(expected.tolist(), abs=2e-3)
     assert len(asks[1].tokens()[0].score.top) == 3 and asks[2].tokens()[0].score is None

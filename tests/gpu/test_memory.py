@@ -77,9 +77,8 @@ def test_what_does_not_fit_is_refused_in_one_line(quick, monkeypatch):
     quick.free_bytes = 300 * MIB
     assert refusal(quick).startswith("too little GPU memory")
     quick.free_bytes, quick.step_bytes = 530 * MIB, 10 * MIB
-    fits = int(refusal(quick, cache_tokens=10**9).split("at most ")[1].split(",")[0])
-    quick.streams.clear()
-    assert held(quick, cache_tokens=fits)["plain"] < 8 * MIB
+    # As in TensorRT-LLM, the memory fraction holds where it is less than max_tokens.
+    assert 4 * MIB < held(quick, cache_tokens=10**9)["plain"] < 8 * MIB
 
     def exhausted(*arguments):
         raise torch.OutOfMemoryError("CUDA out of memory.\nTried to allocate")

@@ -11,7 +11,7 @@ from workers.settings import WorkerSettings
 
 def member(role, number, dtype="float32"):
     name = f"{role}-{number}"
-    fingerprint = Fingerprint(1, dtype, 8, "", "", ())
+    fingerprint = Fingerprint(1, dtype, 8, "", ())
     return Member(name, role, WorkerInfo(Peer(name, name, 1000), fingerprint, (), WorkerSettings()))
 
 

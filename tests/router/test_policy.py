@@ -13,7 +13,7 @@ from workers.protocol import PING_S, Cancel, Role, Status, Submit, Token, block_
 def measured(count=1, **settings):
     dispatcher = cluster(count, max_local_prefill_tokens=None, **settings)
     for member in dispatcher.roster.members.values():
-        member.status = Status(decode_step_s=0.01, prefill_token_s=0.001)
+        member.status = Status(decode_step_s=0.01, prefill_token_s=0.001, free_tokens=1000)
     return dispatcher, dispatcher.roster.members
 
 
@@ -113,6 +113,38 @@ def test_streams_are_handed_over_only_to_free_seats():
         begin(dispatcher)
     begin(dispatcher, 500)
     assert members["context-0"].streams == 2
+
+
+def test_streams_are_handed_over_only_as_far_as_the_taker_has_memory():
+    dispatcher, members = measured()
+    for _ in range(8):
+        begin(dispatcher)
+    members["generation-0"].status = replace(members["generation-0"].status, free_tokens=30)
+    begin(dispatcher, 500)
+    assert members["context-0"].streams == 2  # Each may come to hold 14 tokens.
+
+
+def test_a_draining_worker_keeps_a_stream_until_another_has_memory_for_it():
+    dispatcher, members = measured(2)
+    _, name = begin(dispatcher)
+    holder, taker = members[name], members["generation-1"]
+    holder.draining, taker.status = True, Status()
+    dispatcher.evacuate(holder)
+    assert holder.streams == 1
+    taker.status = Status(free_tokens=1000)
+    dispatcher.tick()
+    assert (holder.streams, taker.streams) == (0, 1)
+
+
+def test_no_role_changes_while_the_server_scales():
+    dispatcher, _ = measured(2, change_role_after_s=10)
+    for _ in range(4):
+        submit(dispatcher, 900)
+    for is_scaling, ticks in [(False, 15), (True, 400), (False, 15)]:
+        dispatcher.roster.is_scaling = is_scaling
+        for _ in range(ticks):
+            dispatcher.tick()
+    assert len(dispatcher.roster.ready(Role.CONTEXT)) == 2
 
 
 def test_a_burst_after_a_long_calm_changes_no_role():

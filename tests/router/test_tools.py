@@ -7,16 +7,17 @@ import random
 import pydantic
 import pytest
 import torch
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
 from router import schema
-from router.answer import Choice, Piece
+from router.answer import Choice
 from router.calls import HERMES, LLAMA3, CallReader
 from router.errors import ApiError
-from router.grammar import GrammarWriter
-from router.intake import Intake
+from router.intake import Intake, constraint_of, with_grammar
 from router.messages import MessageWriter
+from router.roster import Limits
 from router.tokenizer import Tokenizer
 from tests.checkpoints import EOS, PLAIN_TEMPLATE, VOCABULARY, save_tokenizer
 from workers.engine.grammar import Grammars
@@ -58,12 +59,17 @@ class Model:
 
     def __init__(self, folder, *tokenizer):
         save_tokenizer(folder, *tokenizer)
-        self.tokenizer, self.grammars = Tokenizer(folder), Grammars(folder, WIDTH)
-        self.intake = Intake("m", self.tokenizer, schema.Defaults(), WIDTH, 4096, 4095)
+        self.folder = folder
+        self.tokenizer = Tokenizer(folder)
+        self.grammars = Grammars(self.tokenizer.vocabulary, WIDTH)
+        self.intake = Intake("m", self.tokenizer, schema.Defaults(), WIDTH, Limits(4096, 4095))
 
     def order(self, **body):
         body = schema.Chat.parse(json.dumps({"messages": HELLO} | body).encode())
-        return body, self.intake.chat(body)[0]
+        (order,), constraint = self.intake.chat(body), constraint_of(body)
+        if constraint:
+            order = with_grammar(order, self.tokenizer.grammars.write(constraint))
+        return body, order
 
     def allowed(self, order, output):
         logits = torch.zeros(1, WIDTH)
@@ -78,12 +84,13 @@ class Model:
             return self.read(body, order, output)
 
     def read(self, body, order, output):
-        choice, whole = Choice(0, order, body, self.tokenizer), Piece(0)
+        choice = Choice(0, order, body, self.tokenizer)
+        writer = MessageWriter(body, order, self.tokenizer.template.call_format)
         for at, token in enumerate(output):
             if not choice.ended:
                 finish = Finish.STOP if token == EOS else None
-                whole.extend(choice.add(Token("r", 0, at, token, finish)))
-        delta = MessageWriter(body, order, self.tokenizer.template.call_format).add(whole)
+                writer.add(choice.add(Token("r", 0, at, token, finish)))
+        delta = writer.take()
         calls = [tuple(call["function"].values()) for call in delta.message.get("tool_calls", [])]
         return delta.message["content"], calls, delta.finish_reason
 
@@ -209,7 +216,7 @@ def test_only_a_strict_schema_is_refused_for_a_keyword_that_cannot_be_enforced(m
 
 
 def test_a_tool_that_cannot_be_enforced_costs_the_others_nothing(models):
-    odd = {"name": "odd", "parameters": {"properties": {"a": {"pattern": "(?=a)"}}}}
+    odd = {"name": "odd", "parameters": {"properties": {"a": {"$ref": "#/nowhere"}}}}
     functions = [{"name": "other"}, odd, {"name": "dig", "parameters": SIZE}]
     options = {"tools": [{"function": each} for each in functions], "tool_choice": "required"}
     assert models["qwen"].say(DIG, **options) and not models["qwen"].say(
@@ -231,7 +238,9 @@ def test_a_schema_that_would_kill_or_stall_its_compiler_is_refused(models):
     wide = {"properties": {str(i): {} for i in range(12_000)}}
     for body in ({"tools": [{"function": chain}]}, formatted(wide)):
         with pytest.raises(ApiError, match="too complex"):
-            models["qwen"].tokenizer.grammars.write(schema.Chat(messages=HELLO, **body))
+            models["qwen"].tokenizer.grammars.write(
+                constraint_of(schema.Chat(messages=HELLO, **body))
+            )
 
 
 class Burrow(pydantic.BaseModel):
@@ -260,7 +269,135 @@ def test_an_answer_that_its_grammar_failed_is_an_error(models):
             model.read(*model.order(**options), output)
 
 
-def test_a_model_whose_tokenizer_workers_cannot_read_refuses_schemas(tmp_path):
-    writer = GrammarWriter(tmp_path, HERMES, [])
-    with pytest.raises(ApiError, match=r"tokenizer\.json"):
-        writer.write(schema.Chat(messages=HELLO, **formatted(SIZE)))
+@pytest.mark.parametrize(
+    "definition",
+    [
+        {"const": 2**53 + 1},
+        {"properties": {"a": {"enum": [1, {"b": [-(2**53) - 1]}]}}},
+        {"type": "integer", "minimum": 2**53 + 1},
+        {"$ref": "#/components/a", "components": {"a": {"const": 1e-30}}},
+    ],
+)
+def test_a_strict_schema_is_refused_for_a_number_that_would_be_rounded(models, definition):
+    with pytest.raises(ApiError, match="a double cannot hold"):
+        models["plain"].order(**formatted(definition))
+
+
+@pytest.mark.parametrize(
+    ("definition", "valid", "invalid"),
+    [
+        ({"const": 2**53}, str(2**53), str(2**53 + 1)),
+        ({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, "-7", str(2**63)),
+        ({"type": "number", "maximum": 3.4e38}, "1.5", "9" * 39),
+        ({"type": "number", "exclusiveMinimum": 0, "maximum": 0.5}, "0.001", "0"),
+        ({"type": "number", "exclusiveMaximum": 0, "minimum": -0.5}, "-0.001", "-0"),
+        ({"type": "string", "minLength": 2.0, "maxLength": 2**53, "pattern": None}, '"ab"', '"a"'),
+    ],
+)
+def test_a_strict_schema_holds_at_the_edges_of_numbers(models, definition, valid, invalid):
+    assert models["plain"].say(valid, **formatted(definition))
+    assert not models["plain"].say(invalid, **formatted(definition))
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [
+        {"pattern": r"^(?!\.)[a-z]+@[a-z]+$"},
+        {"pattern": r"^(a)\1\b"},
+        {"patternProperties": {"^(?!a)": {}}, "additionalProperties": False},
+        {"$schema": "https://example.com/own", "$id": "a b"},
+        {"multipleOf": 2**40},
+    ],
+)
+def test_a_loose_schema_loses_only_the_keyword_that_cannot_be_enforced(models, odd):
+    properties = {"mail": {"type": "string"} | odd, "code": {"pattern": "^[0-9]$"}}
+    definition = {"properties": properties, "required": ["mail", "code"]}
+    tools = {"tools": [{"function": {"name": "dig", "parameters": definition}}]}
+    for text, is_valid in [
+        ('{"mail": "a@b", "code": "1"}', True),
+        ('{"mail": "a@b", "code": "x"}', False),
+        ('{"mail": 1, "code": "1"}', False),
+    ]:
+        assert bool(models["qwen"].say(text, **formatted(definition, strict=False))) == is_valid
+        called = models["qwen"].say(DIG.replace(DUG[1], text), **tools, tool_choice="required")
+        assert bool(called) == is_valid
+
+
+def test_an_added_token_that_is_only_text_may_stand_in_a_json_string(models):
+    assert models["qwen"].say('"a<think>"', **formatted({"type": "string"}))
+    assert not models["hermes"].say('"a<tool_call>"', **formatted({"type": "string"}))
+
+
+def test_tools_reach_the_template_as_they_were_sent(models):
+    tools = [{"function": {"strict": False, "name": "dig", "returns": None}, "type": "function"}]
+    theirs = transformers.AutoTokenizer.from_pretrained(models["qwen"].folder)
+    expected = theirs.apply_chat_template(HELLO, tools, add_generation_prompt=True)["input_ids"]
+    assert models["qwen"].order(tools=tools)[1].prompt.tokens == expected
+
+
+def test_a_template_that_needs_a_description_gets_an_empty_one(tmp_path):
+    needy = "{% for t in tools or [] %}{{ '[' + t.function.description + ']' }}{% endfor %}"
+    _, order = Model(tmp_path, needy + HERMES_TEMPLATE).order(tools=TOOLS)
+    assert order.prompt.text.startswith("[][]")
+
+
+def called(arguments):
+    return {
+        "role": "assistant",
+        "tool_calls": [{"function": {"name": "dig", "arguments": arguments}}],
+    }
+
+
+def said(*parts):
+    return {"role": "assistant", "content": list(parts)}
+
+
+@pytest.mark.parametrize(
+    ("given", "clean"),
+    [
+        (called("null"), called("{}")),
+        (called(None), called({})),
+        (called("[1]"), called("[1]")),
+        ({"role": "assistant", "function_call": {"name": "dig"}}, called("")),
+        ({"role": "tool", "content": None}, {"role": "tool", "content": ""}),
+        ({"role": "function", "content": "a"}, {"role": "tool", "content": "a"}),
+        (said({"type": "refusal", "refusal": "No."}, {"type": "redacted_thinking"}), said("No.")),
+        (said({"type": "output_text", "text": "a"}), said({"type": "text", "text": "a"})),
+        (
+            said({"type": "thinking", "thinking": "Hm.", "signature": "x"}, "Yes."),
+            {"role": "assistant", "content": "Yes.", "reasoning_content": "Hm."},
+        ),
+    ],
+)
+def test_a_history_as_clients_write_it_reads_as_a_clean_one(tmp_path, models, given, clean):
+    thinker = Model(tmp_path, "{{ messages[1].reasoning_content }}" + HERMES_TEMPLATE)
+    for model in (thinker, models["plain"]):
+        texts = {model.order(messages=[*HELLO, m])[1].prompt.text for m in (given, clean)}
+        assert len(texts) == 1
+
+
+def test_text_that_may_begin_a_call_holds_its_log_probabilities_back(models):
+    model, chunks = models["plain"], []
+    body, order = model.order(tools=TOOLS, logprobs=True, stream=True)
+    choice, writer = Choice(0, order, body, model.tokenizer), MessageWriter(body, order, HERMES)
+    for at, token in enumerate(model.tokenizer.encode("a <tob", False).tokens):
+        writer.add(choice.add(Token("r", 0, at, token)))
+        chunks += [] if writer.is_holding else [writer.take().message["content"]]
+    assert chunks == ["a", " <tob"]
+
+
+def test_held_white_space_is_not_read_again_with_each_token(monkeypatch):
+    reader, lengths, find = CallReader(HERMES, ["dig"]), [], CallReader._next_start
+    monkeypatch.setattr(
+        CallReader, "_next_start", lambda r, t: lengths.append(len(t)) or find(r, t)
+    )
+    assert not any(reader.add(" \n", last=False).content for _ in range(500))
+    assert reader.add("a", last=True).content == " \n" * 500 + "a"
+    assert max(lengths) == 2
+
+
+def test_a_run_of_results_becomes_one_turn(models):
+    results = [{"role": "tool", "content": str(number)} for number in range(12_000)]
+    body = schema.Chat(messages=[*HELLO, *results])
+    text = models["plain"].tokenizer.template.render(body.messages, body)
+    assert (text.count("<s>user"), text.count("<tool_response>")) == (2, 12_000)

@@ -13,6 +13,7 @@ from workers.cache.pool import Pool
 from workers.cache.store import Store
 from workers.engine.loop import Engine
 from workers.engine.scheduler import Scheduler
+from workers.engine.waiting import WaitingQueue
 
 WRONG, STUCK = "a wrong answer", "it never ended"
 
@@ -38,6 +39,11 @@ FAULTS_PUT_BACK = {
     "a failed reservation keeps a part": (
         STUCK,
         (Store, "acquire", "    return None", "    return keep_a_page(self, spare)"),
+    ),
+    "split requests run ahead of an earlier local one": (
+        "a request starves",
+        (WaitingQueue, "next_to_receive", "order = sequence.request.order",
+         "order, ahead = -1, [s for s in ahead if s.lease]"),
     ),
     "ranks agree on a quota in bytes": (
         "a page outside the arena",

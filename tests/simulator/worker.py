@@ -65,7 +65,7 @@ class Worker:
         lanes = range(spec.settings.lanes)
         self._models = [model.Paged([r for r in ranks if r.lane == lane]) for lane in lanes]
         layout, sizes = ranks[0].layout, ranks[0].sizes
-        fingerprint = Fingerprint(1, "", layout.block_tokens, "", "", layout.groups)
+        fingerprint = Fingerprint(1, "", layout.block_tokens, "", layout.groups)
         self.info = WorkerInfo(Peer(name, name, sizes.max_seq_len), fingerprint, (), spec.settings)
         self.engine = Engine(self.info, layout, sizes)
         self._fairness = Fairness(self.engine.scheduler, self.engine.cache)

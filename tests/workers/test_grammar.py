@@ -1,6 +1,5 @@
 """Grammars in real engines. In these models a token is a byte."""
 
-import json
 import re
 import subprocess
 import sys
@@ -10,16 +9,15 @@ import tokenizers
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from llguidance import LLMatcher
 
-from tests.checkpoints import EOS, VOCABULARY, prompt, tiny
+from tests.checkpoints import EOS, VOCABULARY, prompt, tiny, vocabulary
 from tests.rig import Rig
 from workers.engine.grammar import Grammars
-from workers.engine.steps import Draw
+from workers.engine.steps import Compiled, Draw
 from workers.protocol import Finish, Role, Sampling
 
 PATTERN = r"[ab]{3}-[0-9]{20,30}(x|yz)"
-CODE = {"grammar": LLMatcher.grammar_from_regex(PATTERN), "stop_tokens": frozenset([EOS])}
+CODE = {"grammar": f"start: /{PATTERN}/", "stop_tokens": frozenset([EOS])}
 WARM = {"temperature": 1.0, "seed": 5}
 
 
@@ -79,19 +77,26 @@ def allowed(grammars, output, grammar):
 @settings(max_examples=30)
 @given(st.lists(st.tuples(st.booleans(), st.integers(0, 3), st.integers(0, 999)), max_size=10))
 def test_a_mask_depends_only_on_the_grammar_and_the_output(moves):
-    both = [CODE["grammar"], LLMatcher.grammar_from_json_schema(json.dumps({"type": "array"}))]
-    kept, outputs = Grammars(tiny("llama"), VOCABULARY), [[], []]
+    both = [CODE["grammar"], 'start: %json {"type": "array"}']
+    spelled = vocabulary(tiny("llama"))
+    kept, outputs = Grammars(spelled, VOCABULARY), [[], []]
     for which, kept_tokens, pick in moves:
         if not kept_tokens:
             del outputs[which][-2:]
         tokens = allowed(kept, outputs[which], both[which])
-        assert tokens == allowed(Grammars(tiny("llama"), VOCABULARY), outputs[which], both[which])
+        assert tokens == allowed(Grammars(spelled, VOCABULARY), outputs[which], both[which])
         if (token := tokens[pick % len(tokens)]) != EOS:
             outputs[which].append(token)
 
 
-def test_a_folder_without_a_tokenizer_allows_only_a_stop(tmp_path):
-    assert allowed(Grammars(tmp_path, VOCABULARY), [], CODE["grammar"]) == [EOS]
+def test_streams_go_on_while_a_grammar_is_compiled():
+    with Rig(tiny("llama"), aggregated=True) as rig:
+        rig.hold = lambda _, event: isinstance(event, Compiled)
+        constrained, free = rig.ask(prompt(9), 60, **CODE), rig.ask(prompt(12), 30)
+        rig.run(lambda: rig.held and not free.job.attempts)
+        assert not constrained.outputs[0]
+        rig.release()
+    assert re.fullmatch(PATTERN, *texts(constrained))
 
 
 def test_the_engine_imports_neither_llguidance_nor_transformers():

@@ -6,7 +6,7 @@ from tests.checkpoints import prompt, tiny
 from tests.rig import BLOCK, Rig
 from transceiver.messages import Progress, Write, Written
 from workers.engine.steps import Forward, Sampled
-from workers.protocol import Finish, Handoff, Prefill
+from workers.protocol import Finish, Handoff, Prefill, Report, Retry, Status
 from workers.settings import TransferMode
 
 both_modes = pytest.mark.parametrize("mode", TransferMode)
@@ -143,6 +143,34 @@ def test_preempted_requests_finish_with_the_same_tokens(family):
             outputs.append([ask.outputs for ask in asks])
             assert bool(rig.status("generation").preemptions) == bool(generation)
     assert outputs[0] == outputs[1]
+
+
+@pytest.mark.parametrize("kind", ["local", "retried"])
+def test_a_request_that_is_prefilled_here_goes_before_later_split_ones(kind):
+    with Rig(tiny("llama"), max_batch_size=2) as rig:
+        earlier = [rig.ask(prompt(20, seed), 20) for seed in range(6)]
+        context = rig.dispatcher.roster.members["context"]
+        context.draining = kind == "local"
+        ask, context.draining = rig.ask(prompt(9), 20), False
+        later = [rig.ask(prompt(21, seed), 20) for seed in range(20)]
+        if kind == "retried":
+            retry = Retry(ask.job.attempts[0].request.id, (0,))
+            rig.dispatcher.receive(Report("generation", Status(), [], [retry]))
+        rig.run(lambda: len(ask.outputs[0]) > 1)
+        assert earlier[0].outputs[0] and not any(len(each.outputs[0]) > 2 for each in later)
+
+
+def test_a_stream_that_is_handed_over_waits_for_no_prompt_on_either_side():
+    with Rig(tiny("llama"), {"max_batch_size": 2, "max_num_tokens": 8}) as rig:
+        context, generation = rig.dispatcher.roster.members.values()
+        generation.draining = True
+        stream, generation.draining = rig.ask(prompt(5), 100), False
+        prompts = [rig.ask(prompt(300, seed)) for seed in range(2)]
+        rig.run(lambda: len(stream.outputs[0]) > 3 and generation.status.free_tokens)
+        rig.watch.drain(context)
+        rig.run(lambda: rig.status("generation").tokens_computed)
+        assert rig.status("context").tokens_computed < 200 and not prompts[0].outputs[0]
+    rig.check(stream)
 
 
 def test_a_long_local_prompt_leaves_room_for_every_stream():

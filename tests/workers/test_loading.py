@@ -164,6 +164,55 @@ def test_a_variant_that_we_would_get_wrong_is_refused(tmp_path, config, message)
         load(edited(tmp_path, **config))
 
 
+def test_a_mistral_config_with_layer_types_keeps_its_windows(tmp_path):
+    kinds = ["sliding_attention", "full_attention", "sliding_attention"]
+    with Rig(edited(tmp_path, family="mistral", layer_types=kinds)) as pair:
+        pair.check(pair.answer(prompt(60)))
+
+
+def test_buffers_that_older_tools_saved_are_skipped(tmp_path):
+    names = ["rotary_emb.cos_cached", "rotary_emb.sin_cached", "rotary_emb.inv_freq", "masked_bias"]
+    buffers = {f"model.layers.0.self_attn.{name}": torch.zeros(2) for name in names}
+    buffers["model.position_ids"] = torch.arange(2)
+    folder = edited(tmp_path, lambda weights: weights.update(buffers))
+    assert load(folder).fingerprint == load(tiny("llama")).fingerprint
+
+
+def test_a_tied_matrix_may_be_stored_as_the_head(tmp_path):
+    def rename(weights):
+        weights["lm_head.weight"] = weights.pop("model.embed_tokens.weight")
+
+    with Rig(edited(tmp_path, rename, "qwen2")) as pair:
+        pair.check(pair.answer(prompt(9)))
+
+
+def assert_not_finite(ask):
+    *_, error = ask.received
+    assert (error.status, "NaN or infinite" in str(error)) == (500, True)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "nemotron_h"])
+def test_a_nan_fails_the_requests_that_meet_it_and_no_other(tmp_path, family):
+    def spoil(weights):
+        next(weight for name, weight in weights.items() if "embed" in name)[1, 0] = torch.nan
+
+    with Rig(edited(tmp_path, spoil, family), cache_tokens=64) as pair:
+        for options in ({}, {"temperature": 1.0, "top_p": 0.5, "n": 2}, {"score_prompt": True}):
+            healthy, spoiled = pair.ask(prompt(12)), pair.answer([1, *prompt(40)], **options)
+            assert_not_finite(spoiled)
+            pair.folder = tiny(family)
+            pair.check(healthy)
+        assert_not_finite(pair.answer(prompt(9), logit_bias={1: 100.0}))
+
+
+def test_an_overflow_in_float16_fails_the_request(tmp_path):
+    def swell(weights):
+        weights["model.layers.0.self_attn.v_proj.weight"] *= 60_000
+
+    with Rig(edited(tmp_path, swell), dtype="float16") as pair:
+        assert_not_finite(pair.answer(prompt(20)))
+
+
 def test_a_cut_off_download_is_refused(tmp_path):
     weights = edited(tmp_path) / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-100])

@@ -55,7 +55,7 @@ def test_features_work_together(family, features):
         status = rig.status("generation")
         assert status.bytes_received == rig.status("context").bytes_sent > 0
         assert not status.transfers_failed
-        assert bool(status.preemptions) == tight or features["rebalance"] or family == "mistral"
+        assert bool(status.preemptions) == tight
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -78,7 +78,7 @@ def test_the_prompt_is_scored_in_full_even_when_it_is_cached(family):
     tokens = prompt(75)
     with Rig(tiny(family)) as rig:
         rig.answer(tokens)
-        scores = rig.answer(tokens, score_prompt=True, logprobs=2).tokens()[0].prompt_scores
+        scores = rig.answer(tokens, score_prompt=True, logprobs=2).prompt_scores()
     expected = logprobs(tiny(family), tokens)[:-1]
     chosen = expected[range(74), tokens[1:]].tolist()
     assert [score.logprob for score in scores] == pytest.approx(chosen, abs=2e-3)

@@ -41,9 +41,7 @@ def test_any_layout_hands_over_to_any_other(family, pair):
                 rig.check(ask, greedy=False)
         assert asks[0].tokens()[0].cached_tokens == 64 or rig.engines["context"].cache.stores[1:]
         expected = logprobs(tiny(family), prompt(9))[range(8), prompt(9)[1:]].tolist()
-        assert [s.logprob for s in scored.tokens()[0].prompt_scores] == pytest.approx(
-            expected, abs=2e-3
-        )
+        assert [s.logprob for s in scored.prompt_scores()] == pytest.approx(expected, abs=2e-3)
         status = rig.status("generation")
         assert status.bytes_received > 0 == status.transfers_failed
 

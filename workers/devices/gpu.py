@@ -2,8 +2,10 @@
 
 import gc
 import importlib
+import os
 from collections.abc import Callable
 from contextlib import ExitStack
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,6 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, cuda
 
+from workers import compile_cache
 from workers.devices import Mark, driver
 from workers.devices.cpu import host_memory
 from workers.kernels import Kernels
@@ -51,6 +54,8 @@ class Gpu:
         if reason := obstacle():
             raise SetupError(f"the device is cuda, but {reason}. Use --device cpu.")
         self.place = PLACE
+        usual = Path(os.environ.get("TRITON_HOME") or os.path.expanduser("~"), ".triton", "cache")
+        os.environ.setdefault("TRITON_CACHE_DIR", str(compile_cache.choose(usual)))
         self.kernels: Kernels = importlib.import_module("workers.kernels.cuda")
         self._context = driver.primary_context()
         self.enter()

@@ -9,7 +9,6 @@ import logging
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -18,13 +17,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from workers.engine.steps import Draw
+from workers.vocabulary import GrammarCompiler, Vocabulary
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLTokenizer
+    from llguidance import LLMatcher
 
 log = logging.getLogger(__name__)
 
-_COMPILED_GRAMMARS = 64
+_COMPILED_GRAMMARS = 256
 # We are not told when a sequence ends, so its parser is dropped after this many steps without it.
 _IDLE_STEPS = 16
 # Every stream waits for each mask. A usual one takes 0.05 ms, but some patterns take tens.
@@ -55,11 +55,13 @@ class _Parse:
 
 
 class Grammars:
-    """Use it from one thread. It loads nothing until a draw has a grammar."""
+    """One thread may `compile` while another asks for masks."""
 
-    def __init__(self, folder: Path, vocabulary: int) -> None:
-        self._folder, self._vocabulary = folder, vocabulary
-        self._compiled = functools.lru_cache(_COMPILED_GRAMMARS)(self._compile)
+    def __init__(self, vocabulary: Vocabulary, width: int) -> None:
+        """`width` is that of the logits. A model may have more tokens than its tokenizer."""
+        compiler = GrammarCompiler(vocabulary)
+        self._end_token, self._width = compiler.end_token, width
+        self.compile = functools.lru_cache(_COMPILED_GRAMMARS)(compiler.compile)
         self._parses: dict[tuple[str, int], _Parse] = {}
         self._step = 0
 
@@ -71,7 +73,7 @@ class Grammars:
         rows = [row for row, draw in enumerate(draws) if draw.sampling.grammar]
         if not rows:
             return None
-        bits = np.zeros((len(rows), -(-self._vocabulary // 8)), np.uint8)
+        bits = np.zeros((len(rows), -(-self._width // 8)), np.uint8)
         for row, allowed in zip(rows, bits, strict=True):
             self._fill(allowed, draws[row])
         return Mask(torch.tensor(rows), torch.from_numpy(bits))
@@ -80,7 +82,7 @@ class Grammars:
         """A grammar that fails allows only a stop. The router sees that the output is cut short."""
         try:
             may_stop = self._follow(allowed, draw)
-        except (OSError, ValueError) as error:
+        except ValueError as error:
             log.warning("request %s: its grammar failed: %.200s", draw.request, error)
             allowed[:], may_stop = 0, True
         if may_stop:
@@ -101,9 +103,8 @@ class Grammars:
             raise ValueError(matcher.stop_reason())  # Its own message may quote the output.
         allowed[: len(bits)] = bits
         complete = matcher.is_accepting()
-        # llguidance guesses at the token that ends an answer, and the request knows.
-        if complete and (guess := self._tokenizer.eos_token) < self._vocabulary:
-            allowed[guess >> 3] &= 0xFF ^ (1 << (guess & 7))
+        if (end := self._end_token) >> 3 < len(allowed):
+            allowed[end >> 3] &= 0xFF ^ (1 << (end & 7))  # It is llguidance's, not the model's.
         return complete or not allowed.any()
 
     def _advance(self, draw: Draw) -> _Parse:
@@ -112,21 +113,10 @@ class Grammars:
         output = draw.history[len(draw.history) - draw.position :]
         parse = self._parses.get(key)
         if parse is None or parse.grammar != grammar or parse.output != output[: len(parse.output)]:
-            parse = self._parses[key] = _Parse(grammar, self._compiled(grammar).deep_copy())
+            parse = self._parses[key] = _Parse(grammar, self.compile(grammar).deep_copy())
         parse.matcher.consume_tokens(output[len(parse.output) :])
         parse.output, parse.step = output, self._step
         return parse
-
-    def _compile(self, grammar: str) -> "LLMatcher":
-        from llguidance import LLMatcher
-
-        return LLMatcher(self._tokenizer, grammar, log_level=0)
-
-    @functools.cached_property
-    def _tokenizer(self) -> "LLTokenizer":
-        from llguidance import LLTokenizer
-
-        return LLTokenizer((self._folder / "tokenizer.json").read_text("utf-8"))
 
 
 @functools.cache

@@ -4,6 +4,7 @@ A role is only what a worker is asked to do: the same loop reads prompts for pee
 what peers have read, and does both itself.
 """
 
+import itertools
 from collections import deque
 
 from transceiver.layout import Layout
@@ -18,7 +19,7 @@ from workers.engine.inbound import Inbound
 from workers.engine.outbound import Outbound
 from workers.engine.scheduler import Scheduler, Step
 from workers.engine.sequence import Sequence
-from workers.engine.steps import Forward, Sample, Sampled
+from workers.engine.steps import Compile, Compiled, Forward, Sample, Sampled
 from workers.parallel.tally import Pong, Tally
 from workers.protocol import (
     PING_S,
@@ -40,9 +41,9 @@ from workers.protocol import (
 )
 from workers.settings import TransferMode
 
-RankEvent = Sampled | Copied | Written | Opened
+RankEvent = Sampled | Copied | Compiled | Written | Opened
 Event = ToWorker | RankEvent | Pong
-Work = Forward | Sample | Copy | Write | Reopen
+Work = Forward | Sample | Copy | Compile | Write | Reopen
 Command = Work | Ping | Post | Report
 
 # A large model can take minutes over a step on a CPU. After this long, it has hung.
@@ -66,6 +67,8 @@ class Engine:
         self._runs_ahead = settings.pipeline_parallel == 1
         self._on_cpu = settings.device == "cpu"
         self._in_flight: deque[Step] = deque()
+        self._compiling: dict[int, Sequence] = {}
+        self._numbers = itertools.count()
         self._commands: list[Command] = []
         self._tokens: list[Token] = []
         self._retries: list[Retry] = []
@@ -110,11 +113,17 @@ class Engine:
                 self._settle_step(event, now)
             case Submit(request, context):
                 prefix = Prefix(request.tokens.copy(), self.cache.block_tokens)
-                self.scheduler.add(Sequence(request, prefix, request.samples, context))
+                sequence = Sequence(request, prefix, request.samples, context)
+                self.scheduler.add(sequence)
+                self._compile(sequence)
             case Cancel():
                 self._cancel(event)
             case Prefill():
-                self._outbound.accept(event)
+                self._compile(self._outbound.accept(event))
+            case Compiled(number) if self._tally.compiled(event):
+                sequence = self._compiling.pop(number)
+                for each in (sequence, *self.scheduler.find(sequence.request.id)):
+                    each.compiling = False
             case CallOff():
                 self._commands += self._outbound.call_off(event)
             case Written() if whole := self._tally.written(event):
@@ -137,6 +146,13 @@ class Engine:
                 self.receiver.suspect(peer.incarnation)
                 if isinstance(event, PeerGone):
                     self.receiver.lose(peer.incarnation)
+
+    def _compile(self, sequence: Sequence) -> None:
+        """It stays out of the batch until its grammar is ready, so that no step waits for that."""
+        if grammar := sequence.request.sampling.grammar:
+            sequence.compiling, number = True, next(self._numbers)
+            self._compiling[number] = sequence
+            self._commands.append(Compile(number, grammar))
 
     def _launch_steps(self, now: float) -> None:
         if self.receiver.landing and not self._overlaps_transfers:
@@ -187,11 +203,13 @@ class Engine:
 
     def _report(self, now: float) -> None:
         status, cached = self.status(), self.cache.news()
-        if self._tokens or self._retries or self._pong or cached or status != self._reported:
+        prefilling, self.scheduler.prefilling = self.scheduler.prefilling, []
+        has_news = self._tokens or self._retries or self._pong or cached or prefilling
+        if has_news or status != self._reported:
             me = self.info.peer.incarnation
             if self._pong or self._unreached:
                 self._unreached = self.receiver.unreached(now)
-            news = (self._tokens, self._retries, self._pong, cached, self._unreached)
+            news = (self._tokens, self._retries, self._pong, cached, self._unreached, prefilling)
             report = Report(me, status, *news)
             self._commands.append(report)
             self._tokens, self._retries, self._pong, self._reported = [], [], False, status

@@ -35,7 +35,7 @@ class Outbound:
     def __len__(self) -> int:
         return len(self._jobs)
 
-    def accept(self, message: Prefill) -> None:
+    def accept(self, message: Prefill) -> Sequence:
         request, transfer = message.request, message.grant.transfer
         prefix = Prefix(request.tokens.copy(), self._cache.block_tokens)
         sequence = Sequence(request, prefix, request.samples, outbound=transfer)
@@ -44,6 +44,7 @@ class Outbound:
         self.sender.open(message.grant)
         if mismatch := self._fingerprint.mismatch(message.grant.fingerprint):
             self.sender.call_off(transfer, mismatch)
+        return sequence
 
     def progress(self, sequence: Sequence, tokens: list[Token], now: float) -> None:
         """A step has computed more of the prompt or, if it drew `tokens`, the last of it."""

@@ -21,9 +21,10 @@ from workers.engine.grammar import Grammars
 from workers.engine.graphs import Capture, DecodeGraphs
 from workers.engine.inputs import Drawn, Stager, first_rows
 from workers.engine.rehearsal import Rehearsal
-from workers.engine.steps import Draw, Forward, Sample, Sampled, Scoring
+from workers.engine.steps import Compile, Compiled, Draw, Forward, Sample, Sampled, Scoring
 from workers.models.decoder import Decoder
 from workers.parallel.collectives import Collectives
+from workers.vocabulary import Vocabulary
 
 # Logits for a whole prompt, or for every sample of a batch, would take gigabytes.
 LOGITS_AT_ONCE = 128
@@ -45,14 +46,15 @@ class Runner:
         model: Decoder,
         device: Device,
         ranks: Collectives,
-        grammars: Grammars,
-        emit: Callable[[Sampled | Copied | BaseException], None],
+        emit: Callable[[Sampled | Copied | Compiled | BaseException], None],
     ) -> None:
         self._model, self._device, self._emit = model, device, emit
-        self._ranks, self._grammars = ranks, grammars
+        self._ranks = ranks
+        self._grammars: Grammars | None = None  # only on the rank that draws
         self._graphs = DecodeGraphs(ranks.place.settings)
         self._steps = ThreadPoolExecutor(1, "step", device.start_stream)
         self._copies = ThreadPoolExecutor(1, "copy", device.start_stream)
+        self._compiles = ThreadPoolExecutor(1, "grammar")
         self._step_reports = ThreadPoolExecutor(1, "step report")
         self._copy_reports = ThreadPoolExecutor(1, "copy report")
         self._last_forward: _Launch | None = None
@@ -71,6 +73,11 @@ class Runner:
             Route.FROM_HOST: (host, arena),
         }
 
+    def index(self, vocabulary: Vocabulary) -> None:
+        """Call this before any request has a grammar."""
+        if self._ranks.place.is_last_stage and not self._ranks.place.index:
+            self._grammars = Grammars(vocabulary, self._model.vocabulary)
+
     def rehearse(self, steps: Iterable[Rehearsal]) -> None:
         """Run steps and report nothing. Every rank calls this, and `capture`, at once."""
         for forward, sample in steps:
@@ -81,7 +88,7 @@ class Runner:
         work = torch.inference_mode()(self._graphs.capture)
         self._steps.submit(work, self._model, self._stager, capture, longest).result()
 
-    def submit(self, command: Forward | Sample | Copy) -> None:
+    def submit(self, command: Forward | Sample | Copy | Compile) -> None:
         work: Future[Any]
         match command:
             case Forward():
@@ -89,6 +96,8 @@ class Runner:
                 work = self._last_forward = self._steps.submit(self._forward, command, copy)
             case Sample():
                 work = self._steps.submit(self._sample_and_report, command)
+            case Compile():
+                work = self._compiles.submit(self._compile, command)
             case Copy(number):
                 work = self._copies.submit(self._copy, command, self._last_forward)
                 pending = {n: c for n, c in self._pending_copies.items() if n > self._last_copied}
@@ -97,11 +106,12 @@ class Runner:
 
     def close(self) -> None:
         """Once this returns, we launch nothing more."""
+        self._compiles.shutdown(cancel_futures=True)
         for thread in (self._steps, self._copies, self._step_reports, self._copy_reports):
             thread.shutdown()
 
     def _report_failure(self, work: Future[Any]) -> None:
-        if error := work.exception():
+        if not work.cancelled() and (error := work.exception()):
             self._emit(error)
 
     def _when_done(self, waiter: ThreadPoolExecutor, report: Callable[[], None]) -> Mark | None:
@@ -145,26 +155,32 @@ class Runner:
         return lambda: Sampled(
             drawn.tolist(),
             [score for part in scores if part for score in part()],
-            [[score for part in prompt for score in part()] for prompt in prompts],
+            [_joined([part() for part in prompt]) for prompt in prompts],
         )
 
     def _draw(self, step: _Computed, draws: list[Draw], out: Tensor) -> sampler.SomeScores | None:
         rows = self._device.upload(np.array([step.starts[draw.span + 1] - 1 for draw in draws]))
         if (logits := self._model.logits(step.hidden.index_select(0, rows))) is None:
             return None
-        tokens, scores = sampler.sample(logits, draws, self._grammars.mask(draws), self._device)
+        mask = self._grammars.mask(draws) if self._grammars else None
+        tokens, scores = sampler.sample(logits, draws, mask, self._device)
         out.copy_(tokens)
         return scores
 
-    def _score(self, step: _Computed, scoring: Scoring) -> list[sampler.Scores]:
+    def _score(self, step: _Computed, scoring: Scoring) -> list[Callable[[], bytes | None]]:
         scores = []
         for part in _parts(len(scoring.targets)):
             targets = self._device.upload(np.array(scoring.targets[part]))
             hidden = step.hidden.narrow(0, step.starts[scoring.span] + part.start, len(targets))
             if (logits := self._model.logits(hidden)) is not None:
-                counts = [scoring.alternatives] * len(targets)
-                scores.append(sampler.score(logits.log_softmax(1), targets, counts, self._device))
+                logprobs, top = logits.log_softmax(1), scoring.alternatives
+                scores.append(sampler.score_packed(logprobs, targets, top, self._device))
         return scores
+
+    def _compile(self, command: Compile) -> None:
+        if self._grammars:
+            self._grammars.compile(command.grammar)
+        self._emit(Compiled(command.number))
 
     def _copy(self, batch: Copy, forward: _Launch | None) -> Mark | None:
         _follow(forward)
@@ -189,6 +205,10 @@ def _follow(launch: _Launch | None) -> None:
 def _after(mark: Mark, report: Callable[[], None]) -> None:
     mark.synchronize()
     report()
+
+
+def _joined(parts: list[bytes | None]) -> bytes | None:
+    return None if None in parts else b"".join(filter(None, parts))
 
 
 def _parts(rows: int) -> list[slice]:

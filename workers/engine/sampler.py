@@ -19,7 +19,7 @@ from torch import Tensor
 from workers.devices import Device
 from workers.devices.cpu import Cpu
 from workers.engine.grammar import Mask
-from workers.engine.steps import Draw
+from workers.engine.steps import NO_TOKEN, Draw
 from workers.protocol import Score
 
 # Below this, dividing by the temperature overflows, and the draw is greedy anyway.
@@ -36,14 +36,17 @@ def sample(
     logits: Tensor, draws: Sequence[Draw], mask: Mask | None, device: Device
 ) -> tuple[Tensor, SomeScores]:
     """Pick a token from each row, and score those that ask for it. `logits` is overwritten."""
+    broken = ~logits.sum(1).isfinite()
     rows = [row for row, each in enumerate(draws) if each.sampling.logprobs is not None]
     if not rows:
-        return choose(logits, draws, mask, device), lambda: [None] * len(draws)
+        tokens = choose(logits, draws, mask, device)
+        return tokens.masked_fill_(broken, NO_TOKEN), lambda: [None] * len(draws)
     scored = _integers(rows, device)
     logprobs = logits[scored].log_softmax(1)
     tokens = choose(logits, draws, mask, device)
     counts = [draws[row].sampling.logprobs or 0 for row in rows]
     scores = score(logprobs, tokens[scored], counts, device)
+    tokens.masked_fill_(broken, NO_TOKEN)
     return tokens, lambda: list(map(dict(zip(rows, scores(), strict=True)).get, range(len(draws))))
 
 
@@ -65,14 +68,31 @@ def choose(
 
 def score(logprobs: Tensor, tokens: Tensor, alternatives: Sequence[int], device: Device) -> Scores:
     """Describe one token of each row, with as many alternatives as that row asks for."""
-    chosen = device.download(logprobs.gather(1, tokens[:, None])[:, 0])
-    values, ids = map(device.download, logprobs.topk(min(max(alternatives), logprobs.shape[1])))
+    chosen, ids, values = _download_scores(logprobs, tokens, max(alternatives), device)
     return lambda: [
         Score(logprob, list(zip(top_ids[:count], top[:count], strict=True)))
         for logprob, top_ids, top, count in zip(
             chosen.tolist(), ids.tolist(), values.tolist(), alternatives, strict=True
         )
     ]
+
+
+def score_packed(
+    logprobs: Tensor, tokens: Tensor, alternatives: int, device: Device
+) -> Callable[[], bytes | None]:
+    """As `protocol.unpack_scores` reads them, or None if any is NaN."""
+    chosen, ids, values = _download_scores(logprobs, tokens, alternatives, device)
+
+    def read() -> bytes | None:
+        columns = [chosen.numpy()[:, None], ids.numpy().astype("i4").view("f4"), values.numpy()]
+        return None if np.isnan(columns[0]).any() else np.hstack(columns).tobytes()
+
+    return read
+
+
+def _download_scores(logprobs: Tensor, tokens: Tensor, top: int, device: Device) -> list[Tensor]:
+    values, ids = logprobs.topk(min(top, logprobs.shape[1]))
+    return list(map(device.download, (logprobs.gather(1, tokens[:, None])[:, 0], ids, values)))
 
 
 def _argmax(values: Tensor, device: Device) -> Tensor:

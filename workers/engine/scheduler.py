@@ -41,6 +41,7 @@ class Scheduler:
         self.waiting = WaitingQueue()
         self.pace = Pace(settings.max_num_tokens)
         self.running: list[Sequence] = []  # those with a batch slot, oldest first
+        self.prefilling: list[str] = []  # requests whose prefill has begun, for the next report
         self.starved = False
         self.preemptions = 0
         self.tokens_computed = 0
@@ -128,7 +129,7 @@ class Scheduler:
         """Yield each sequence that the step advanced, with the tokens drawn for it."""
         assert step.sample is not None
         for scoring, scores in zip(step.sample.scorings, result.prompt_scores, strict=True):
-            step.chunks[scoring.span].sequence.prompt_scores += scores
+            step.chunks[scoring.span].sequence.prompt_scores.append(scores)
         drawn: list[list[Token]] = [[] for _ in step.chunks]
         for draw, token, score in zip(step.sample.draws, result.tokens, result.scores, strict=True):
             sequence = step.chunks[draw.span].sequence
@@ -157,6 +158,7 @@ class Scheduler:
             self.add(child)
         sequence.samples = (going_on[0].sample,)
         sequence.tokens.append(going_on[0].token)
+        sequence.prompt_scores = []
 
     def resume(self, sequence: Sequence, tokens: list[Token]) -> None:
         """A KV transfer has brought its state, and the first token of each sample."""
@@ -219,6 +221,8 @@ class Scheduler:
         if sequence.lease is not None:
             sequence.scheduled = sequence.cached_tokens = sequence.lease.computed
             sequence.prompt_scores, sequence.admitted_s = [], now
+            if sequence.position == 0:
+                self.prefilling.append(sequence.request.id)
         return not sequence.refused
 
     def _share_tokens(self, drawing: dict[Sequence, int], arriving: bool) -> dict[Sequence, int]:

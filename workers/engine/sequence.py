@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from workers.cache.manager import Lease
 from workers.cache.prefix import Prefix
-from workers.engine.steps import Draw
+from workers.engine.steps import NO_TOKEN, Draw
 from workers.protocol import Finish, Peer, Request, Score, Token
 
 
@@ -24,7 +24,7 @@ class Sequence:
     scheduled: int = 0  # the tokens that are computed or in a step
     cached_tokens: int = 0
     admitted_s: float = 0.0
-    prompt_scores: list[Score] = field(default_factory=list)
+    prompt_scores: list[bytes | None] = field(default_factory=list)  # each chunk's, packed
     ended: bool = False
 
     @property
@@ -65,7 +65,9 @@ class Sequence:
     def describe(self, sample: int, token: int, score: Score | None, now: float) -> Token:
         """The report of a token that was drawn to come next."""
         finish = None
-        if token in self.request.sampling.stop_tokens:
+        if token == NO_TOKEN or None in self.prompt_scores:
+            finish = Finish.NOT_FINITE
+        elif token in self.request.sampling.stop_tokens:
             finish = Finish.STOP
         elif self.position + 1 >= self.request.sampling.max_tokens:
             finish = Finish.LENGTH
@@ -77,6 +79,6 @@ class Sequence:
             finish,
             score,
             self.cached_tokens if self.position == 0 else 0,
-            self.prompt_scores if self.scores_prompt else None,
+            b"".join(filter(None, self.prompt_scores)) if self.scores_prompt else None,
             now - self.admitted_s if self.position == 0 else 0.0,
         )

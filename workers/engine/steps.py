@@ -4,6 +4,8 @@ from msgspec import Struct
 
 from workers.protocol import Sampling, Score
 
+NO_TOKEN = -1
+
 
 class Span(Struct, frozen=True, array_like=True):
     """Consecutive tokens of one sequence."""
@@ -50,6 +52,17 @@ class Sample(Struct, frozen=True, tag=True):
 
 
 class Sampled(Struct, frozen=True, tag=True):
-    tokens: list[int]  # for each draw
+    tokens: list[int]  # for each draw; NO_TOKEN if its logits were not all finite
     scores: list[Score | None]  # for each draw
-    prompt_scores: list[list[Score]]  # for each scoring
+    prompt_scores: list[bytes | None]  # for each scoring, packed; None if any is NaN
+
+
+class Compile(Struct, frozen=True, tag=True):
+    """Compile a grammar while steps go on. Every rank answers with one `Compiled`."""
+
+    number: int
+    grammar: str
+
+
+class Compiled(Struct, frozen=True, tag=True):
+    number: int

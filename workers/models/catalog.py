@@ -13,6 +13,7 @@ from workers.settings import SetupError
 FAMILIES: dict[str, Callable[[Any], Architecture]] = {
     "llama": llama.describe,
     "mistral": llama.describe,
+    "ministral": llama.describe,
     "qwen2": llama.describe,
     "qwen3": llama.describe,
     "qwen3_moe": qwen3_moe.describe,
@@ -62,7 +63,7 @@ def identify(folder: Path) -> Model:
     except Exception as error:  # Its validators raise many kinds.
         raise SetupError(f"{folder / 'config.json'}: {' '.join(str(error).split())}") from None
     dtype = raw.get("dtype") or raw.get("torch_dtype")
-    architecture = FAMILIES[raw["model_type"]](config)
+    architecture = FAMILIES[config.model_type](config)
     return Model(folder, architecture, dtype if dtype in ("bfloat16", "float16") else "float32")
 
 

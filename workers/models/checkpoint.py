@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import re
 from collections.abc import Callable
 from pathlib import Path
 
@@ -9,10 +10,14 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from workers.models.catalog import weight_files
-from workers.settings import SetupError
+from workers.settings import CheckpointError
 
 _SAMPLED_RUNS, _RUN_VALUES = 4, 256
 _FLOATS = ("F16", "BF16", "F32", "F64")
+# Buffers that follow from the config, which older tools saved, and parts that only training uses.
+_UNUSED = re.compile(
+    r"rotary_emb\.|\.(inv_freq|position_ids|causal_mask|masked_bias|_extra_state)$|attn\.bias$|^mtp\."
+)
 
 
 class Checkpoint:
@@ -25,7 +30,7 @@ class Checkpoint:
             try:
                 self._list(path)
             except (OSError, SafetensorError) as error:
-                raise SetupError(f"cannot read the weights in {path}: {error}") from None
+                raise CheckpointError(f"cannot read the weights in {path}: {error}") from None
 
     def __contains__(self, name: str) -> bool:
         return name in self._files
@@ -37,9 +42,9 @@ class Checkpoint:
     def read(self, name: str, *shape: int) -> Tensor:
         """The result is mapped from its file, and costs memory only for as long as it is kept."""
         if name not in self:
-            raise SetupError(f"the checkpoint in {self._folder} lacks the weight {name}.")
+            raise CheckpointError(f"the checkpoint in {self._folder} lacks the weight {name}.")
         if self._shapes[name] != shape:
-            raise SetupError(
+            raise CheckpointError(
                 f"the weight {name} has shape {list(self._shapes[name])}, "
                 f"but config.json calls for {list(shape)}."
             )
@@ -51,7 +56,7 @@ class Checkpoint:
         read = on_any_rank([name in self._read for name in names])
         if extra := [name for name, used in zip(names, read, strict=True) if not used]:
             more = f", and {len(extra) - 1} more" if extra[1:] else ""
-            raise SetupError(
+            raise CheckpointError(
                 f"the checkpoint in {self._folder} has a weight that config.json "
                 f"does not call for: {extra[0]}{more}."
             )
@@ -72,14 +77,15 @@ class Checkpoint:
     def _list(self, path: Path) -> None:
         with safe_open(path, "pt") as file:
             for stored_name in file.keys():  # noqa: SIM118
-                # Older checkpoints store this buffer, which follows from the config.
-                if stored_name.endswith("rotary_emb.inv_freq"):
+                if _UNUSED.search(stored_name):
                     continue
                 header, name = file.get_slice(stored_name), self._rename(stored_name)
                 if header.get_dtype() not in _FLOATS:
-                    raise SetupError(f"the weight {name} is quantized, which is not supported.")
+                    raise CheckpointError(
+                        f"the weight {name} is quantized, which is not supported."
+                    )
                 if name in self:
-                    raise SetupError(f"the checkpoint in {self._folder} has {name} twice.")
+                    raise CheckpointError(f"the checkpoint in {self._folder} has {name} twice.")
                 self._files[name] = path, stored_name
                 self._shapes[name] = tuple(header.get_shape())
 

@@ -26,12 +26,16 @@ class Decoder:
     def __init__(self, loader: Loader, ranks: Collectives) -> None:
         self._model = model = loader.architecture
         self._kernels, self._ranks, place = loader.kernels, ranks, loader.place
+        self.vocabulary = model.vocabulary
         self._tokens = place.share(model.vocabulary)
-        self._embedding = self._table(loader, model.embedding) if place.stage == 0 else None
+        # A tied checkpoint may keep its one matrix under either name.
+        is_head = model.tied and f"{model.embedding}.weight" not in loader.checkpoint
+        name = "lm_head" if is_head and "lm_head.weight" in loader.checkpoint else model.embedding
+        self._embedding = self._table(loader, name) if place.stage == 0 else None
         self._sublayers = {layer: _load(model.sublayers[layer], loader) for layer in place.layers}
         if place.is_last_stage:
             self._final_norm = loader.norm(model.final_norm, model.hidden)
-            self._head = self._load_head(loader)
+            self._head = self._load_head(loader, name)
 
     def bind(self, arena: Arena) -> None:
         for layer, sublayer in self._sublayers.items():
@@ -69,18 +73,16 @@ class Decoder:
     def _table(self, loader: Loader, name: str) -> Matrix:
         return loader.from_hidden([Rows(name, self._model.vocabulary, elements(self._tokens))])
 
-    def _load_head(self, loader: Loader) -> Matrix:
+    def _load_head(self, loader: Loader, embedding: str) -> Matrix:
         model, checkpoint = self._model, loader.checkpoint
         tied = model.tied
         # Some tied checkpoints store the matrix twice. If the two differ, transformers unties them.
         if tied and "lm_head.weight" in checkpoint:
             shape, taken = (model.vocabulary, model.hidden), elements(self._tokens)
-            both = (
-                checkpoint.read(f"{name}.weight", *shape) for name in ("lm_head", model.embedding)
-            )
+            both = (checkpoint.read(f"{name}.weight", *shape) for name in ("lm_head", embedding))
             tied = torch.equal(*(matrix[taken] for matrix in both))
         if tied:
-            return self._embedding or self._table(loader, model.embedding)
+            return self._embedding or self._table(loader, embedding)
         return self._table(loader, "lm_head")
 
 

@@ -49,6 +49,7 @@ def _window(config: Any, layer: int) -> int | None:
     match config.model_type:
         case "mistral" | "qwen3_moe":
             return config.sliding_window
-        case "qwen2" | "qwen3" if config.layer_types[layer] == "sliding_attention":
+        # transformers reads a Mistral config that has `layer_types` as Ministral's.
+        case "ministral" | "qwen2" | "qwen3" if config.layer_types[layer] == "sliding_attention":
             return config.sliding_window
     return None

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from transceiver.messages import Endpoint, Opened, Written
 from workers.cache.copies import Copied
+from workers.engine.steps import Compiled
 
 _Report = TypeVar("_Report")
 
@@ -20,6 +21,7 @@ class Tally:
         self._ranks, self._lanes = ranks, lanes
         self._writes: dict[int, list[Written]] = {}
         self._copies: dict[int, list[Copied]] = {}
+        self._compiles: dict[int, list[Compiled]] = {}
         self._openings: dict[int, list[Opened]] = {}
         self._pongs: dict[int, list[Pong]] = {}
 
@@ -32,6 +34,9 @@ class Tally:
 
     def copied(self, event: Copied) -> bool:
         return bool(self._collect(self._copies, event.number, event))
+
+    def compiled(self, event: Compiled) -> bool:
+        return bool(self._collect(self._compiles, event.number, event))
 
     def ponged(self, event: Pong) -> bool:
         return bool(self._collect(self._pongs, event.number, event))

@@ -11,15 +11,16 @@ import numba
 import numpy as np
 import torch
 
+from workers import compile_cache
+
 Array = np.ndarray[Any, Any]
 Kernel = Callable[..., Any]
 
 # Numba notices an edit only in a kernel's own file, and ours inline code from their neighbours.
 _HERE = Path(__file__).parent
 _SOURCES = hashlib.sha256(b"".join(p.read_bytes() for p in sorted(_HERE.glob("*.py"))))
-numba.config.CACHE_DIR = str(
-    Path(numba.config.CACHE_DIR or _HERE / "__pycache__") / _SOURCES.hexdigest()[:16]
-)
+_FOLDERS = numba.config.CACHE_DIR, _HERE / "__pycache__", os.path.expanduser("~/.cache/disagg")
+numba.config.CACHE_DIR = str(compile_cache.choose(*_FOLDERS) / _SOURCES.hexdigest()[:16])
 
 # Sums may be reordered, so that they vectorize. Infinities and NaNs keep their meaning.
 _OPTIONS = {"fastmath": {"reassoc", "contract", "nsz", "arcp"}, "error_model": "numpy"}

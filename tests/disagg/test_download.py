@@ -1,0 +1,20 @@
+import json
+import shutil
+
+import huggingface_hub
+
+from disagg import download
+from tests.checkpoints import tiny
+
+
+def test_a_snapshot_is_complete_without_its_repositorys_other_folders(tmp_path, monkeypatch):
+    commit, repository = "a" * 40, tmp_path / "models--maker--llama"
+    snapshot = shutil.copytree(tiny("llama"), repository / "snapshots" / commit)
+    names = [path.name for path in snapshot.iterdir()] + ["original/params.json"]
+    tree = {"format_version": 1, "files": {name: {"size": 1, "blob_id": commit} for name in names}}
+    for name, text in [("refs/main", commit), (f"trees/{commit}.json", json.dumps(tree))]:
+        (repository / name).parent.mkdir()
+        (repository / name).write_text(text)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", None, raising=False)
+    assert download.find("maker/llama") == snapshot

@@ -1,0 +1,166 @@
+"""One client cannot hurt the others, and a stop tells every client. No test here starts Ray."""
+
+import contextlib
+import json
+import threading
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from router import bodies, http_server, intake, trial
+from tests.checkpoints import prompt
+from tests.live import roomy, until
+from tests.threaded import threaded
+
+CHAT, HELLO = "/v1/chat/completions", [{"role": "user", "content": "Hello"}]
+ENDLESS = {"prompt": prompt(5), "max_tokens": 4000, "ignore_eos": True, "n": 32}
+
+
+@pytest.fixture(scope="module")
+def server():
+    with threaded(roomy("llama")) as server:
+        yield server
+        server.drains()
+
+
+def status(client):
+    return int(client.recv(999).split()[1])
+
+
+def constrained(number):
+    schema = {"type": "json_schema", "json_schema": {"schema": {"const": number}}}
+    return {"prompt": "a", "max_tokens": 1, "response_format": schema}
+
+
+def test_the_schemas_of_clients_that_left_are_not_checked(server, monkeypatch):
+    checked, go, check = [], threading.Event(), trial.compiles
+    monkeypatch.setattr(trial, "compiles", lambda g: checked.append(g) or (go.wait() and check(g)))
+    clients = [server.connect(constrained(number)) for number in range(200)]
+    until(lambda: checked)
+    for client in clients:
+        client.close()
+    until(lambda: b'status="499"} 200' in server.http.get("/metrics").content)
+    go.set()
+    server.post(**constrained(200))
+    assert len(checked) == 2
+
+
+def test_a_body_that_stalls_is_given_up(server, monkeypatch):
+    monkeypatch.setattr(bodies, "PATIENCE_S", 0.2)
+    with server.connect(b"{", length=100) as client:
+        assert status(client) == 408
+
+
+def test_stalled_bodies_share_one_budget_and_make_way_for_others(server, monkeypatch):
+    monkeypatch.setattr(bodies, "MAX_TOTAL_BYTES", 1 << 20)
+    monkeypatch.setattr(bodies, "PATIENCE_S", 1000)
+    with contextlib.ExitStack() as stack:
+        for _ in range(10):
+            stack.enter_context(server.connect(b" " * 300_000, length=400_000))
+        until(lambda: b'status="429"} 7' in server.http.get("/metrics").content)
+        padded = b'{"prompt": "a", "max_tokens": 1}' + b" " * 200_000
+        assert server.http.post("/v1/completions", content=padded).status_code == 200
+
+
+def test_an_endless_header_is_refused(server):
+    with server.connect() as client:
+        client.sendall(b"GET / HTTP/1.1\r\nCookie: " + b"a" * http_server.MAX_HEAD_BYTES)
+        assert status(client) == 431
+
+
+def test_connections_past_the_limit_are_turned_away_or_replace_idle_ones(monkeypatch):
+    monkeypatch.setattr(http_server, "MAX_CONNECTIONS", 4)
+    monkeypatch.setattr(http_server, "_IDLE_S", 1000)
+    with threaded(roomy("llama"), context=0) as server, contextlib.ExitStack() as stack:
+        idle = [stack.enter_context(server.connect()) for _ in range(5)]
+        assert status(idle[-1]) == 503
+        monkeypatch.setattr(http_server, "_IDLE_S", 0)
+        server.check(prompt(9))
+        assert status(idle[0]) == 503
+
+
+def test_scores_take_memory_in_step_with_the_reply(server):
+    body = json.dumps({"prompt": prompt(2000), "echo": True, "logprobs": 20, "max_tokens": 500})
+    server.complete(prompt(9), logprobs=20)
+    tracemalloc.start()
+    try:
+        reply = server.http.post("/v1/completions", content=body).content
+        _, peak_bytes = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert len(json.loads(reply)["choices"][0]["logprobs"]["tokens"]) > 2000
+    assert peak_bytes < 6 * len(reply)  # The worker and the client are counted too.
+
+
+def test_an_echo_with_too_many_scores_is_refused(server, monkeypatch):
+    monkeypatch.setattr(intake, "_ECHOED_ENTRIES", 100)
+    body = {"prompt": prompt(51), "echo": True, "logprobs": 1}
+    assert server.http.post("/v1/completions", json=body).json()["error"]["param"] == "echo"
+
+
+@pytest.mark.parametrize(("text", "stop"), [("bxyz", "xyq"), ("béq", "é!"), ("bxyz", "yz")])
+def test_each_chunk_has_the_log_probabilities_of_its_own_text(server, text, stop):
+    tokens = server.post("/tokenize", prompt=text)["tokens"]
+    bias = {token: 100 - 15 * rank for rank, token in enumerate(tokens)}
+    options = {"model": server.model, "messages": HELLO, "stop": stop, "logit_bias": bias}
+    options |= {"max_tokens": len(tokens), "logprobs": True, "temperature": 0}
+    options["extra_body"] = {"repetition_penalty": 100, "include_stop_str_in_output": True}
+    (whole,) = server.openai.chat.completions.create(**options).choices
+    chunks = [c.choices[0] for c in server.openai.chat.completions.create(**options, stream=True)]
+    for chunk in chunks:
+        spelled = bytes(byte for entry in chunk.logprobs.content for byte in entry.bytes)
+        assert spelled.decode() == chunk.delta.content
+    assert [entry for chunk in chunks for entry in chunk.logprobs.content] == whole.logprobs.content
+    assert whole.message.content == text and len(chunks) < len(tokens)
+
+
+def test_a_cancelled_prefill_is_not_counted_as_queueing():
+    with threaded(roomy("llama"), config={"max_num_tokens": 1}) as server:
+        with server.connect({"prompt": prompt(4000)}):
+            until(lambda: server.total("tokens_computed"))
+        (timing,) = until(lambda: server.http.get("/perf_metrics").json()["requests"])
+    assert (timing["outcome"], timing["first_token_s"]) == ("cancelled", None)
+    assert timing["prefill_s"] > 0
+
+
+def test_every_counter_of_a_worker_has_one_name_and_keeps_its_old_one(server):
+    server.check(prompt(20))
+    server.drains()
+    worker = server.workers()["context-0"]
+    lines = server.http.get("/metrics").text.splitlines()
+    series = {line.partition("{")[0]: line.split()[-1] for line in lines if "context-0" in line}
+    old = ["failed_transfers", "sent_bytes", "received_bytes", "computed_tokens"]
+    new = ["transfers_failed", "bytes_sent", "bytes_received", "tokens_computed"]
+    for name, field in zip(old + new, new + new, strict=True):
+        assert float(series[f"disagg_worker_{name}_total"]) == worker[field]
+
+
+def test_length_limits_follow_the_workers():
+    config = {"context_servers": {"max_seq_len": 64}, "generation_servers": {"max_seq_len": 128}}
+    with threaded(roomy("llama"), config=config) as server:
+        body, members = {"prompt": prompt(100), "max_tokens": 1}, server.cluster.roster.members
+        assert server.http.post("/v1/completions", json=body).status_code == 400
+        context = members.pop("context-0")
+        server.post(**body)
+        context.role = members["generation-0"].role
+        members["context-0"] = context
+        assert server.http.get("/v1/models").json()["data"][0]["max_model_len"] == 64
+        assert server.post("/tokenize", prompt="a")["max_model_len"] == 64
+
+
+@pytest.mark.parametrize(("drain_ms", "stops"), [(100, 1), (10**6, 2)])
+def test_a_stop_ends_what_outlasts_it_with_an_error(drain_ms, stops):
+    with (
+        threaded(roomy("llama"), config={"drain_timeout_ms": drain_ms}) as server,
+        server.connect(ENDLESS) as whole,
+        server.connect(b"{", length=100) as unread,
+        server.connect(ENDLESS | {"stream": True, "logprobs": 20}),  # It reads nothing.
+        ThreadPoolExecutor(1) as pool,
+    ):
+        chunks = pool.submit(list, server.stream(**ENDLESS))
+        until(lambda: len(server.http.get("/perf_metrics").json()["open"]) == 3)
+        for _ in range(stops):
+            server.stop()
+        assert "stopped before" in chunks.result()[-1]["error"]["message"]
+        assert (status(whole), status(unread)) == (503, 503)
