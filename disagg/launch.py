@@ -5,7 +5,7 @@ import contextlib
 import logging
 import signal
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -40,10 +40,9 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 def run(config: Config, ready: Callable[[str], None]) -> None:
     """Serve until a signal comes. `ready` is called with the URL. Needs the main thread."""
-    _on_stop_signal(_interrupt_once)
     machine.allow_more_files()
     with (
-        contextlib.suppress(KeyboardInterrupt),
+        _interruptible(),
         machine.blaming_memory(),
         _bind(config.host, config.port) as listener,
         _traces(config) as traces,
@@ -61,9 +60,20 @@ def run(config: Config, ready: Callable[[str], None]) -> None:
                 _on_stop_signal(signal.SIG_IGN)  # Nothing may interrupt the cleaning up.
 
 
-def _interrupt_once(*_: object) -> None:
-    _on_stop_signal(signal.SIG_IGN)  # A second signal must not interrupt the cleaning up.
-    raise KeyboardInterrupt
+@contextlib.contextmanager
+def _interruptible() -> Iterator[None]:
+    """The first signal ends the block. No other may interrupt the cleaning up, or what follows."""
+
+    def interrupt(*_: object) -> None:
+        _on_stop_signal(signal.SIG_IGN)
+        raise KeyboardInterrupt
+
+    _on_stop_signal(interrupt)
+    try:
+        with contextlib.suppress(KeyboardInterrupt):
+            yield
+    finally:
+        _on_stop_signal(signal.SIG_IGN)
 
 
 async def _serve(

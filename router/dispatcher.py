@@ -70,12 +70,12 @@ class Dispatcher:
         self._policy = Policy(roster)
         self._attempts: dict[str, _Attempt] = {}
         self._stranded: dict[_Attempt, float] = {}  # with how long each has lacked a writer
-        self._numbers = itertools.count()
+        self._numbers, self._arrivals = itertools.count(), itertools.count()
 
     def submit(self, job: Job, samples: Iterable[int]) -> None:
         """Have these samples written, each from its last token."""
         if job.order is None:
-            job.order = next(self._numbers)
+            job.order = next(self._arrivals)
         self._attempt_each(job, samples, split=True)
 
     def cancel(self, job: Job, samples: Iterable[int]) -> None:

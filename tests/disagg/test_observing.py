@@ -12,7 +12,6 @@ from tests.browser import browser_page
 from tests.checkpoints import prompt, tiny
 from tests.collector import grpc_collector
 from tests.live import live, until
-from workers.settings import SetupError
 
 KEY = "sesame"
 STAGES = ("queue", "prefill", "transfer", "decode")
@@ -123,7 +122,7 @@ def test_spans_join_the_callers_trace(server, collector):
 def test_a_bad_traces_endpoint_is_refused_at_once():
     config = {"otlp_config": {"otlp_traces_endpoint": "localhost:4317"}}
     with (
-        pytest.raises(SetupError, match=r"otlp_traces_endpoint.*grpc://HOST"),
+        pytest.raises(disagg.SetupError, match=r"otlp_traces_endpoint.*grpc://HOST"),
         disagg.serve(tiny("llama"), config=config, port=0),
     ):
         pass
