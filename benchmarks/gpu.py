@@ -40,7 +40,7 @@ def save(config: transformers.LlamaConfig, folder: Path) -> None:
     with torch.device("meta"):
         weights = transformers.LlamaForCausalLM(config).state_dict()
     for name, weight in weights.items():
-        values = torch.ones(weight.shape, dtype=DTYPE, device=gpu.PLACE)
+        values = torch.ones(weight.shape, dtype=DTYPE, device=gpu.TORCH_DEVICE)
         if weight.dim() > 1:
             values.normal_(0, weight.shape[1] ** -0.5)
         save_file({name: values.cpu()}, folder / f"{name}.safetensors")
@@ -120,9 +120,9 @@ def _device_s(work: Callable[[], object], repeats: int = 50) -> float:
 
 def _limits() -> tuple[float, float]:
     """Bytes and floating-point operations a second. Bytes are the faster of reading and copying."""
-    source, target = torch.randn(2, 1 << 28, device=gpu.PLACE)
+    source, target = torch.randn(2, 1 << 28, device=gpu.TORCH_DEVICE)
     pass_s = min(_device_s(source.sum), _device_s(lambda: target.copy_(source)) / 2)
-    left, right = torch.randn(2, 8192, 8192, dtype=DTYPE, device=gpu.PLACE)
+    left, right = torch.randn(2, 8192, 8192, dtype=DTYPE, device=gpu.TORCH_DEVICE)
     return source.nbytes / pass_s, 2 * len(left) ** 3 / _device_s(lambda: left @ right.T)
 
 

@@ -18,11 +18,11 @@ import psutil
 import disagg
 from disagg.bench.endpoint import Endpoint
 from disagg.bench.stream import throughput
-from router.cluster import Cluster
-from router.dispatcher import Job
-from router.monitor import Monitor
+from router.dispatch.cluster import Cluster
+from router.dispatch.dispatcher import Job
+from router.observability.timing import Arrival
+from router.observability.tracker import RequestTracker
 from router.settings import RouterSettings
-from router.timing import Arrival
 from tests.browser import browser_page
 from workers.protocol import Sampling, Token
 
@@ -48,13 +48,13 @@ def rate(server: Endpoint, each_second: Callable[[], object]) -> float:
 def recording_s(requests: int = 2000) -> float:
     """The CPU time that recording takes, for each token."""
     with contextlib.closing(Cluster(RouterSettings(), "127.0.0.1")) as cluster:
-        monitor, token = Monitor(cluster, MODEL, None), Token("", 0, 0, 0)
+        tracker, token = RequestTracker(cluster, MODEL, None), Token("", 0, 0, 0)
         job, start_s = Job([0], Sampling(TOKENS), 1, print), time.thread_time()
         for _ in range(requests):
-            stopwatch = monitor.start(job, 0, Arrival(time.monotonic(), time.time()))
+            stopwatch = tracker.start(job, 0, Arrival(time.monotonic(), time.time()))
             for _ in range(TOKENS):
-                monitor.mark(stopwatch, token, 1)
-            monitor.stop(stopwatch, None)
+                tracker.mark(stopwatch, token, 1)
+            tracker.stop(stopwatch, None)
         return (time.thread_time() - start_s) / (requests * TOKENS)
 
 

@@ -23,14 +23,16 @@ import zmq
 
 from benchmarks.scheduling import scheduling_s
 from disagg import download
-from disagg.machine import calm_collector
-from router.app import create_app
-from router.cluster import Cluster
-from router.intake import Intake
-from router.roster import Limits, Member
-from router.schema import Defaults
+from disagg.cluster.machine import freeze_gc
+from router.api.app import create_app
+from router.api.service import Service
+from router.dispatch.cluster import Cluster
+from router.dispatch.registry import WorkerHandle
+from router.observability.tracker import RequestTracker
+from router.request import SamplingDefaults
 from router.settings import RouterSettings
-from router.tokenizer import Tokenizer
+from router.text.preprocessor import Preprocessor
+from router.text.tokenizer import Tokenizer
 from transceiver.messages import Fingerprint
 from workers import protocol
 from workers.protocol import Finish, Peer, Ping, Report, Role, Status, Submit, Token, WorkerInfo
@@ -117,7 +119,7 @@ async def measure(
     tokenizer: Tokenizer, streams: int, workers: int, requests: int, rate: float
 ) -> str:
     text = tokenizer.encode(f"Naïve cafés, 日本語 😀. {__doc__}" * 4, False).tokens
-    intake = Intake(MODEL, tokenizer, Defaults(), 1 << 20, Limits(LONGEST, LONGEST - 1))
+    preprocessor = Preprocessor(tokenizer, SamplingDefaults(), 1 << 20)
     fingerprint = Fingerprint(protocol.VERSION, "", 32, "", ())
     with contextlib.ExitStack() as stack:
         cluster = stack.enter_context(contextlib.closing(Cluster(RouterSettings(), HOST)))
@@ -126,8 +128,9 @@ async def measure(
         load = _child(stack, clients, listener.getsockname()[1], streams)
         for peer, role in zip(fleet.recv(), itertools.cycle(Role)):
             info = WorkerInfo(peer, fingerprint, (), WorkerSettings(max_batch_size=streams))
-            cluster.join(Member(peer.incarnation, role, info))
-        app = create_app(cluster, intake, lambda counts: asyncio.sleep(0), None)
+            cluster.join(WorkerHandle(peer.incarnation, role, info))
+        service = Service(MODEL, preprocessor, cluster, RequestTracker(cluster, MODEL, None))
+        app = create_app(service, lambda counts: asyncio.sleep(0), None)
         http = uvicorn.Server(uvicorn.Config(app, lifespan="off", log_level="warning"))
         async with asyncio.TaskGroup() as tasks:
             listening = tasks.create_task(cluster.listen())
@@ -173,7 +176,7 @@ if __name__ == "__main__":
     parser.add_argument("--rate", type=float, default=22_000, help="tokens a second to offer")
     options = parser.parse_args()
     tokenizer = Tokenizer(download.find(MODEL))
-    calm_collector()  # as a server does
+    freeze_gc()  # as a server does
     cases = options.case or CASES
     print("The router")
     for case in cases:

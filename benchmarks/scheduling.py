@@ -9,7 +9,7 @@ from workers import protocol
 from workers.cache.sizing import size_pools
 from workers.engine.loop import Engine, Event
 from workers.engine.steps import Sample, Sampled
-from workers.protocol import Peer, Report, Request, Sampling, Submit, WorkerInfo
+from workers.protocol import Peer, Request, Sampling, Submit, WorkerInfo
 from workers.settings import WorkerSettings
 
 PROMPT_TOKENS = 128
@@ -32,15 +32,12 @@ def scheduling_s(streams: int, requests: int, tokens: int) -> float:
     events: list[Event] = [asks.pop() for _ in range(min(streams, requests))]
     finished, start_s = 0, time.thread_time()
     while events:
-        commands, events = engine.turn(events, time.monotonic()), []
-        for command in commands:
-            match command:
-                case Sample(draws):
-                    events.append(Sampled([1] * len(draws), [None] * len(draws), []))
-                case Report():
-                    ended = sum(token.finish is not None for token in command.tokens)
-                    events += [asks.pop() for _ in range(min(ended, len(asks)))]
-                    finished += ended
+        turn = engine.turn(events, time.monotonic())
+        samples = (work.draws for work in turn.work if isinstance(work, Sample))
+        events = [Sampled([1] * len(draws), [None] * len(draws), []) for draws in samples]
+        ended = sum(token.finish is not None for token in turn.report.tokens) if turn.report else 0
+        events += [asks.pop() for _ in range(min(ended, len(asks)))]
+        finished += ended
     took_s = time.thread_time() - start_s
     assert finished == requests and not engine.status().preemptions
     return took_s / requests

@@ -24,9 +24,9 @@ def prefer_own_packages() -> None:
 
 def main() -> None:
     prefer_own_packages()
-    from disagg import cli
+    from disagg.cli.main import run
 
-    cli.main()
+    run()
 
 
 if __name__ == "__main__":

@@ -1,26 +1,29 @@
-"""`disagg status`, `scale` and `chat`: small clients of a running server."""
-
-import json
-import sys
-from collections.abc import Iterator
+"""What the commands that talk to a running server share."""
 
 import httpx
-
-_COLUMNS = {
-    "WORKER": "{id}",
-    "ROLE": "{role}",
-    "STATE": "{state}",
-    "RUNNING": "{running}",
-    "WAITING": "{waiting}",
-    "BLOCKS": "{blocks_in_use}/{blocks_total}",
-    "TRANSFERS": "{transfers_in_flight}",
-    "BYTES SENT": "{bytes_sent:,}",
-    "BYTES RECEIVED": "{bytes_received:,}",
-}
+import msgspec
 
 
 class Refused(Exception):
     """A command cannot go on. The message is one line for the user."""
+
+
+class EventParser:
+    """Server-sent events whose data is one JSON object. Text is split only at real newlines."""
+
+    def __init__(self) -> None:
+        self._partial = self._other = b""
+
+    @property
+    def other(self) -> bytes:
+        """All that was not an event, such as the body of an error."""
+        return self._other + self._partial
+
+    def feed(self, data: bytes) -> list[bytes]:
+        *lines, self._partial = (self._partial + data).split(b"\n")
+        self._other += b"".join(line.strip() for line in lines if not line.startswith(b"data:"))
+        events = (line[5:].strip() for line in lines if line.startswith(b"data:"))
+        return [event for event in events if event.endswith(b"}")]
 
 
 def connect(url: str, api_key: str | None) -> httpx.Client:
@@ -41,72 +44,22 @@ def _check(url: httpx.URL) -> None:
         raise httpx.InvalidURL("a label of the host is empty or too long") from None
 
 
-def status(server: httpx.Client) -> None:
-    workers = _accepted(server.get("/cluster_info", timeout=10)).json()["workers"]
-    rows = [list(_COLUMNS), *([cell.format(**w) for cell in _COLUMNS.values()] for w in workers)]
-    print("\n".join(aligned(rows)))
+def accepted(response: httpx.Response) -> httpx.Response:
+    if not response.is_success:
+        unknown = f"{response.url} answered {response.status_code}. Is it a disagg server?"
+        raise Refused(error_message(response.read(), unknown))
+    return response
+
+
+def error_message(body: bytes, otherwise: str = "") -> str:
+    """The message in an error's body, as one line that is safe to print."""
+    try:
+        text = str(msgspec.json.decode(body)["error"]["message"])
+    except (msgspec.DecodeError, UnicodeDecodeError, KeyError, TypeError):
+        text = otherwise or body.decode(errors="replace")
+    return "".join(c if c.isprintable() else " " for c in text[:500])
 
 
 def aligned(rows: list[list[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-
-
-def scale(server: httpx.Client, context: int | None, generation: int | None) -> None:
-    if context is None and generation is None:
-        raise Refused("give --context N, --generation N, or both.")
-    _accepted(server.put("/scale", json={"context": context, "generation": generation}))
-    status(server)
-
-
-def chat(server: httpx.Client, message: str | None) -> None:
-    """Answer one message or, without one, hold a conversation on standard input."""
-    _accepted(server.get("/health", timeout=10))
-    history: list[dict[str, str]] = []
-    for text in [message] if message else _typed():
-        history.append({"role": "user", "content": text})
-        answer = ""
-        for piece in _stream(server, history):
-            answer += piece
-            # A model must not be able to drive the terminal.
-            shown = (c for c in piece if c in "\n\t" or not (c < " " or "\x7f" <= c <= "\x9f"))
-            print("".join(shown), end="", flush=True)
-        print()
-        history.append({"role": "assistant", "content": answer})
-
-
-def _typed() -> Iterator[str]:
-    if sys.stdin.isatty():
-        print("Type a message. Ctrl-D ends the chat.")
-    while True:
-        try:
-            text = input("> " if sys.stdin.isatty() else "")
-        except EOFError:
-            return
-        if text.strip():
-            yield text
-
-
-def _stream(server: httpx.Client, messages: list[dict[str, str]]) -> Iterator[str]:
-    body = {"messages": messages, "stream": True}
-    with server.stream("POST", "/v1/chat/completions", json=body) as response:
-        unread = b""
-        # Not iter_lines, which also splits at Unicode line separators inside the text.
-        for data in _accepted(response).iter_bytes():
-            *events, unread = (unread + data).split(b"\n\n")
-            for event in (e.removeprefix(b"data: ") for e in events if e != b"data: [DONE]"):
-                chunk = json.loads(event)
-                if "error" in chunk:
-                    raise Refused(chunk["error"]["message"])
-                yield chunk["choices"][0]["delta"].get("content") or ""
-
-
-def _accepted(response: httpx.Response) -> httpx.Response:
-    if response.is_success:
-        return response
-    response.read()
-    try:
-        message = response.json()["error"]["message"]
-    except (ValueError, KeyError, TypeError):
-        message = f"{response.url} answered {response.status_code}. Is it a disagg server?"
-    raise Refused(message)

@@ -74,7 +74,8 @@ def _child(reply_to: int) -> None:
     from disagg.__main__ import prefer_own_packages
 
     prefer_own_packages()
-    from disagg import config, launch
+    from disagg import launch
+    from disagg.config import merge
     from workers import settings
 
     def stop_with_parent() -> None:
@@ -90,7 +91,7 @@ def _child(reply_to: int) -> None:
     threading.Thread(target=stop_with_parent, daemon=True).start()
     with open(reply_to, "w") as replies:
         try:
-            launch.run(config.load(flags), lambda url: reply(url=url))
+            launch.run(merge.load(flags), lambda url: reply(url=url))
         except settings.SetupError as error:
             if replies.closed:
                 sys.exit(f"disagg: {error}")

@@ -12,23 +12,26 @@ from typing import TYPE_CHECKING
 import uvloop
 from pydantic import ValidationError
 
-from disagg import download, machine
-from disagg.config import Config
-from disagg.ray_session import joined_ray, local_ray
-from router.app import create_app
-from router.cluster import Cluster
-from router.http_server import HttpServer
-from router.intake import Intake
-from router.schema import Defaults
-from router.tokenizer import Tokenizer
+from disagg import download
+from disagg.cluster import machine
+from disagg.cluster.ray_session import joined_ray, local_ray
+from disagg.config.merge import Config
+from router.api.app import create_app
+from router.api.http_server import HttpServer
+from router.api.service import Service
+from router.dispatch.cluster import Cluster
+from router.observability.tracker import RequestTracker
+from router.request import SamplingDefaults
+from router.text.preprocessor import Preprocessor
+from router.text.tokenizer import Tokenizer
 from workers.models import catalog
-from workers.parallel.place import check_layout
+from workers.parallel.state import check_layout
 from workers.settings import SetupError
 from workers.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
-    from disagg.supervisor import Supervisor
-    from router.traces import Traces
+    from disagg.cluster.supervisor import Supervisor
+    from router.observability.traces import Traces
 
 log = logging.getLogger(__name__)
 
@@ -86,20 +89,19 @@ async def _serve(
     # Ray reads its environment when it is imported, and that has only now been set.
     import ray
 
-    from disagg.supervisor import Supervisor
+    from disagg.cluster.supervisor import Supervisor
 
     with contextlib.closing(Cluster(config.router, ray.util.get_node_ip_address())) as cluster:
         supervisor = Supervisor(config, cluster)
         log.info("Loading %s", config.model)
-        intake = await _load(config, folder, cluster, supervisor)
-        app = create_app(cluster, intake, supervisor.scale, config.api_key, traces)
-        http, loop = (
-            HttpServer(app, cluster, config.router.drain_timeout_s),
-            asyncio.get_running_loop(),
-        )
+        preprocessor = await _load(config, folder, supervisor)
+        tracker, loop = RequestTracker(cluster, config.model, traces), asyncio.get_running_loop()
+        service = Service(config.model, preprocessor, cluster, tracker)
+        app = create_app(service, supervisor.scale, config.api_key)
+        http = HttpServer(app, cluster, config.router.drain_timeout_s)
         _on_stop_signal(lambda *_: loop.call_soon_threadsafe(http.stop))
         supervisor.hopeless.add_done_callback(lambda _: http.stop(at_once=True))
-        machine.calm_collector()
+        machine.freeze_gc()
         host, port = listener.getsockname()[:2]
         async with asyncio.TaskGroup() as tasks:
             listening = tasks.create_task(cluster.listen())
@@ -113,7 +115,7 @@ async def _serve(
             raise supervisor.hopeless.result()
 
 
-async def _load(config: Config, folder: Path, cluster: Cluster, supervisor: "Supervisor") -> Intake:
+async def _load(config: Config, folder: Path, supervisor: "Supervisor") -> Preprocessor:
     await supervisor.launch()
     model, defaults = catalog.identify(folder), _defaults(folder)
     for settings in config.workers.values():
@@ -126,8 +128,7 @@ async def _load(config: Config, folder: Path, cluster: Cluster, supervisor: "Sup
         return tokenizer
 
     tokenizer, _ = await asyncio.gather(read_tokenizer(), supervisor.start(model, vocabulary))
-    width = model.architecture.vocabulary
-    return Intake(config.model, tokenizer, defaults, width, cluster.roster.limits())
+    return Preprocessor(tokenizer, defaults, model.architecture.vocabulary)
 
 
 def _on_stop_signal(handler: Callable[..., object] | signal.Handlers) -> None:
@@ -154,7 +155,7 @@ def _bind(host: str, port: int) -> socket.socket:
 def _traces(config: Config) -> contextlib.AbstractContextManager["Traces | None"]:
     if not (endpoint := config.router.otlp_traces_endpoint):
         return contextlib.nullcontext()
-    from router.traces import Traces
+    from router.observability.traces import Traces
 
     try:
         return contextlib.closing(Traces(endpoint, config.model))
@@ -172,12 +173,12 @@ def _tokenizer(folder: Path, trust_messages: bool) -> Tokenizer:
         raise SetupError(f"cannot read the tokenizer in {folder}: {reason}") from None
 
 
-def _defaults(folder: Path) -> Defaults:
+def _defaults(folder: Path) -> SamplingDefaults:
     path = folder / "generation_config.json"
     # Without that file, transformers too looks for these keys in the model's config.
     path = path if path.exists() else folder / "config.json"
     try:
-        return Defaults.model_validate(catalog.read_json(path))
+        return SamplingDefaults.model_validate(catalog.read_json(path))
     except ValidationError as invalid:
         error = invalid.errors()[0]
         raise SetupError(f"{path}: {error['loc'][0]}: {error['msg']}.") from None

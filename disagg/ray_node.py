@@ -2,7 +2,7 @@
 
 from ray.scripts.scripts import main
 
-from disagg.ray_session import without_dashboard
+from disagg.cluster.ray_session import without_dashboard
 
 if __name__ == "__main__":
     without_dashboard()

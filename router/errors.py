@@ -1,6 +1,4 @@
-"""Errors, in the shape that OpenAI's clients read."""
-
-from typing import Any
+"""Errors for clients, with the HTTP status and the field at fault."""
 
 
 class ApiError(Exception):
@@ -10,16 +8,9 @@ class ApiError(Exception):
         super().__init__(message)
         self.param, self.status, self.code = param, status, code
 
-    def body(self) -> dict[str, Any]:
-        kind = "invalid_request_error" if self.status < 500 else "server_error"
-        kind = "rate_limit_error" if self.status == 429 else kind
-        return {
-            "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
-        }
-
 
 class ClientLeft(ApiError):
-    """No one reads this one."""
+    """It ends the work for a client that has disconnected, and is never sent."""
 
     def __init__(self) -> None:
         super().__init__("The client left.", status=499)

@@ -28,3 +28,12 @@ class RouterSettings:
     trust_messages: bool = False  # A special token that a message spells is that token.
     # How long the mix of requests must have changed before a worker's role does.
     change_role_after_s: float = 60.0
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The lengths that the present workers can serve."""
+
+    max_seq_len: int
+    max_prompt_len: int
+    servable_len: int = 0  # the longest sequence that a worker could take now

@@ -117,7 +117,9 @@ def save_tokenizer(folder, template=PLAIN_TEMPLATE, added=(), special=()):
 
 @functools.cache
 def vocabulary(folder):
-    from router.tokenizer import Tokenizer  # The GPU's tests run without the router's packages.
+    from router.text.tokenizer import (
+        Tokenizer,  # The GPU's tests run without the router's packages.
+    )
 
     return Tokenizer(folder).vocabulary
 

@@ -14,6 +14,7 @@ import openai
 import psutil
 
 import disagg
+from disagg.client import EventParser
 from tests import checkpoints
 
 
@@ -42,10 +43,9 @@ class Live:
         body = {"prompt": prompt, "temperature": 0, "return_token_ids": True, "stream": True} | body
         with self.http.stream("POST", "/v1/completions", json=body) as response:
             assert response.status_code == 200
-            unread = b""
+            parser = EventParser()
             for data in response.iter_bytes():
-                *events, unread = (unread + data).split(b"\n\n")
-                yield from (json.loads(e[6:]) for e in events if e != b"data: [DONE]")
+                yield from map(json.loads, parser.feed(data))
 
     def connect(self, body=None, route="/v1/completions", length=None):
         """A socket that has sent this request, or nothing. `length` may promise a longer body."""

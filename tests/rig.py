@@ -10,20 +10,19 @@ from concurrent.futures import ThreadPoolExecutor
 import msgspec
 import torch.distributed
 
-from router.dispatcher import Dispatcher, Job
+from router.dispatch.dispatcher import Dispatcher, Job
+from router.dispatch.health import HealthMonitor
+from router.dispatch.registry import WorkerHandle, WorkerRegistry
 from router.errors import ApiError
-from router.roster import Member, Roster
 from router.settings import RouterSettings
-from router.watch import Watch
 from tests import checkpoints
 from workers import protocol
-from workers.assemble import Allowance, assemble
+from workers.assemble import RankResources, assemble
 from workers.engine.loop import Engine
 from workers.models.catalog import identify
 from workers.parallel.collectives import Collectives
-from workers.parallel.place import Place
-from workers.parallel.tally import Pong
-from workers.protocol import Peer, Ping, Post, Report, Role, Sampling, WorkerInfo
+from workers.parallel.state import ParallelState
+from workers.protocol import Peer, Ping, Role, Sampling, WorkerInfo
 from workers.settings import WorkerSettings
 
 BLOCK = 8
@@ -37,9 +36,9 @@ def load(folder, settings, emit=lambda event: None, memory_bytes=8 << 30):
     model, store = identify(folder), torch.distributed.HashStore()
 
     def rank(number):
-        place = Place(number, settings, len(model.architecture.sublayers))
+        place = ParallelState(number, settings, len(model.architecture.sublayers))
         return assemble(
-            model, Collectives(place, store, "127.0.0.1"), Allowance(1, memory_bytes), emit
+            model, Collectives(place, store, "127.0.0.1"), RankResources(1, memory_bytes), emit
         )
 
     with ThreadPoolExecutor(settings.ranks) as pool:
@@ -61,8 +60,10 @@ class Ask:
         assert not errors
         return [token for token in self.received if token.sample == sample]
 
-    def prompt_scores(self):
-        return list(protocol.unpack_scores(self.tokens()[0].prompt_scores, len(self.prompt) - 1))
+    def prompt_logprobs(self):
+        return list(
+            protocol.unpack_logprobs(self.tokens()[0].prompt_logprobs, len(self.prompt) - 1)
+        )
 
 
 class Rig:
@@ -74,8 +75,8 @@ class Rig:
         self.held = []
         self.trace = []  # (role, command or event), in order
         self.skew_s = 0.0
-        self.dispatcher = Dispatcher(Roster(RouterSettings(max_local_prefill_tokens=0)))
-        self.watch = Watch(self.dispatcher)
+        self.dispatcher = Dispatcher(WorkerRegistry(RouterSettings(max_local_prefill_tokens=0)))
+        self.health = HealthMonitor(self.dispatcher)
         self.engines, self.ranks = {}, {}
         self._events = queue.SimpleQueue()
         self._asks, self._has_vocabulary = [], False
@@ -88,7 +89,7 @@ class Rig:
                 Peer(role, role, first.sizes.max_seq_len), first.fingerprint, (), settings
             )
             self.engines[role] = Engine(info, first.layout, first.sizes)
-            self.watch.join(Member(role, role, info))
+            self.send(self.health.join(WorkerHandle(role, role, info)))
 
     def __enter__(self):
         return self
@@ -110,7 +111,7 @@ class Rig:
             self._has_vocabulary = True
             for rank in itertools.chain(*self.ranks.values()):
                 rank.runner.index(checkpoints.vocabulary(self.folder))
-        self.dispatcher.submit(ask.job, range(n))
+        self.send(self.dispatcher.submit(ask.job, range(n)))
         return ask
 
     def answer(self, prompt, max_tokens=8, **options):
@@ -119,7 +120,7 @@ class Rig:
         return ask
 
     def cancel(self, ask):
-        self.dispatcher.cancel(ask.job, range(ask.job.n))
+        self.send(self.dispatcher.cancel(ask.job, range(ask.job.n)))
 
     def status(self, role):
         return self.engines[role].status()
@@ -131,7 +132,7 @@ class Rig:
         for sample, output in enumerate(ask.outputs):
             tokens = ask.tokens(sample)
             assert [token.token for token in tokens] == output and tokens[-1].finish
-            scores = [token.score.logprob for token in tokens]
+            scores = [token.logprobs.logprob for token in tokens]
             checkpoints.assert_matches(self.folder, ask.prompt, output, scores, greedy)
 
     def release(self):
@@ -167,12 +168,7 @@ class Rig:
                 store.check()
 
     def run(self, until):
-        while True:
-            for post in self.dispatcher.posts:
-                self._post(post)
-            self.dispatcher.posts.clear()
-            if until():
-                return
+        while not until():
             try:
                 role, event = self._events.get(timeout=_STUCK_S)
             except queue.Empty:
@@ -187,22 +183,16 @@ class Rig:
     def _emit(self, role, event):
         self._events.put((role, event))
 
-    def _post(self, post):
-        message = msgspec.msgpack.decode(protocol.encode(post.message), type=protocol.ToWorker)
-        self._emit(Role(post.peer.address), message)
+    def send(self, posts):
+        for post in posts:
+            message = msgspec.msgpack.decode(protocol.encode(post.message), type=protocol.ToWorker)
+            self._emit(Role(post.peer.address), message)
 
     def _turn(self, role, events):
-        commands = self.engines[role].turn(events, time.monotonic() + self.skew_s)
-        self.trace += [(role, item) for item in events + commands]
-        for command in commands:
-            match command:
-                case Report():
-                    self.watch.receive(protocol.decode_report(protocol.encode(command)))
-                case Post():
-                    self._post(command)
-                case Ping(number):
-                    for _ in self.ranks[role]:
-                        self._emit(role, Pong(number))
-                case _:
-                    for rank in self.ranks[role]:
-                        rank.submit(command)
+        turn = self.engines[role].turn(events, time.monotonic() + self.skew_s)
+        self.trace += [(role, item) for item in events + turn.work + turn.posts]
+        for work, rank in itertools.product(turn.work, self.ranks[role]):
+            rank.submit(work)
+        self.send(turn.posts)
+        if turn.report:
+            self.send(self.health.receive(protocol.decode_report(protocol.encode(turn.report))))

@@ -93,6 +93,9 @@ class Layout(Struct, frozen=True, dict=True):
         """Every page starts at a multiple of this many bytes."""
         return math.gcd(*self.page_bytes) or 1
 
+    def group_of(self, layer: int) -> int:
+        return next(index for index, group in enumerate(self.groups) if layer in group.layers)
+
     def offsets(self, group: int, pages: Sequence[int] | Integers) -> Integers:
         """Where these pages start, in bytes from the start of the arena."""
         extents, places = np.divmod(np.asarray(pages, np.int64), self.pages_per_extent[group])

@@ -73,7 +73,7 @@ class Write(Struct, frozen=True, tag=True):
 
     number: int
     transfer: str
-    lane: int  # the cache that the sources are in; only attention data parallel has several
+    dp_rank: int  # the cache that the sources are in; only attention data parallel has several
     endpoint: Endpoint
     group: int
     sources: list[int]
@@ -94,5 +94,5 @@ class Reopen(Struct, frozen=True, tag=True):
 class Opened(Struct, frozen=True, tag=True):
     """Writes to any earlier port of this rank can no longer arrive over the network."""
 
-    lane: int
+    dp_rank: int
     port: Port

@@ -38,18 +38,14 @@ class _Receive:
     state: _State = _State.GRANTED
 
 
+Outcomes = list[Outcome | Reopen]
 _WANTED = (_State.GRANTED, _State.LANDING)
 
 
 class Receiver:
-    """Read and clear `outcomes` and `commands` after any call.
-
-    A transfer ends with ARRIVED or CLEARED.
-    """
+    """Methods return what has become of transfers. Each ends with ARRIVED or CLEARED."""
 
     def __init__(self, timeout_s: float) -> None:
-        self.outcomes: list[Outcome] = []
-        self.commands: list[Reopen] = []
         self.is_open = False  # Nothing may be granted while our agents are being made.
         self.received_bytes = 0
         self._agent = 0
@@ -68,10 +64,10 @@ class Receiver:
     def abandon(self, transfer: str) -> None:
         self._move(transfer, _State.QUARANTINED)
 
-    def hear(self, notice: Notice, now: float) -> None:
+    def receive(self, notice: Notice, now: float) -> Outcomes:
         receive = self._receives.get(notice.transfer)
         if receive is None or receive.state is _State.ORPHANED:
-            return  # Its last words were overtaken by the news of its death.
+            return []  # The news of the sender's death came before its last notice.
         receive.heard_s = now
         self.received_bytes += notice.sent_bytes
         wanted = receive.state in _WANTED
@@ -79,66 +75,67 @@ class Receiver:
             case Progress.SENDING if wanted:
                 self._move(notice.transfer, _State.LANDING)
             case Progress.FAILED:
-                self._fail(notice.transfer, notice.reason)
+                return self._fail(notice.transfer, notice.reason)
             case Progress.BROKEN:
-                self._orphan(notice.transfer, "the context worker lost the transfer")
+                return self._orphan(notice.transfer, "the context worker lost the transfer")
             case Progress.DONE if wanted:
-                self._end(notice.transfer, Verdict.ARRIVED)
+                return [self._end(notice.transfer, Verdict.ARRIVED)]
             case Progress.DONE | Progress.STOPPED:
-                self._end(notice.transfer, Verdict.CLEARED)
+                return [self._end(notice.transfer, Verdict.CLEARED)]
+        return []
 
-    def suspect(self, sender: str) -> None:
-        for transfer in self._from(sender):
-            self._fail(transfer, "the context worker does not answer")
+    def lose(self, sender: str, has_exited: bool) -> Outcomes:
+        outcomes: Outcomes = []
+        for transfer in [name for name, each in self._receives.items() if each.sender == sender]:
+            outcomes += self._fail(transfer, "the context worker does not answer")
+            if has_exited:
+                outcomes += self._orphan(transfer, "the context worker is gone")
+        return outcomes
 
-    def lose(self, sender: str) -> None:
-        """The sender has exited."""
-        for transfer in self._from(sender):
-            self._orphan(transfer, "the context worker is gone")
-
-    def reopen(self) -> None:
+    def reopen(self) -> Outcomes:
         """Replace our agent, unless that is under way."""
-        if self.is_open:
-            self.is_open = False
-            self._agent += 1
-            self.commands.append(Reopen())
+        if not self.is_open:
+            return []
+        self.is_open = False
+        self._agent += 1
+        return [Reopen()]
 
-    def opened(self) -> None:
+    def opened(self) -> Outcomes:
         self.is_open = True
-        for transfer in self._in(_State.ORPHANED):
-            self._end(transfer, Verdict.CLEARED)
+        return [self._end(transfer, Verdict.CLEARED) for transfer in self._in(_State.ORPHANED)]
 
-    def tick(self, now: float) -> list[str]:
-        """Fail what has gone quiet. Returns the transfers whose senders have yet to stop."""
-        unstopped = self._in(_State.QUARANTINED)
-        for transfer, receive in self._receives.items():
-            if now > receive.heard_s + self._timeout_s:
-                self._fail(transfer, f"the context worker was silent for {self._timeout_s:g} s")
-        return unstopped
+    def tick(self, now: float) -> Outcomes:
+        """Fail the transfers whose senders have gone quiet."""
+        quiet = [
+            name for name, each in self._receives.items() if now > each.heard_s + self._timeout_s
+        ]
+        reason = f"the context worker was silent for {self._timeout_s:g} s"
+        return [outcome for transfer in quiet for outcome in self._fail(transfer, reason)]
+
+    def quarantined(self) -> list[str]:
+        """The transfers that were given up, and whose senders have yet to stop."""
+        return self._in(_State.QUARANTINED)
 
     def unreached(self, now: float) -> list[str]:
         """The senders that hold pages in quarantine, and have not been heard from in time."""
-        held = map(self._receives.__getitem__, self._in(_State.QUARANTINED))
+        held = map(self._receives.__getitem__, self.quarantined())
         return sorted({each.sender for each in held if now > each.heard_s + self._timeout_s})
-
-    def _from(self, sender: str) -> list[str]:
-        return [name for name, receive in self._receives.items() if receive.sender == sender]
 
     def _in(self, state: _State) -> list[str]:
         return [name for name, receive in self._receives.items() if receive.state is state]
 
-    def _orphan(self, transfer: str, reason: str) -> None:
-        self._fail(transfer, reason)
+    def _orphan(self, transfer: str, reason: str) -> Outcomes:
+        outcomes = self._fail(transfer, reason)
         self._move(transfer, _State.ORPHANED)
         if self._receives[transfer].agent == self._agent:
-            self.reopen()
-        elif self.is_open:
-            self._end(transfer, Verdict.CLEARED)
+            return outcomes + self.reopen()
+        return [*outcomes, self._end(transfer, Verdict.CLEARED)] if self.is_open else outcomes
 
-    def _fail(self, transfer: str, reason: str) -> None:
-        if self._receives[transfer].state in _WANTED:
-            self.abandon(transfer)
-            self.outcomes.append(Outcome(transfer, Verdict.FAILED, reason))
+    def _fail(self, transfer: str, reason: str) -> Outcomes:
+        if self._receives[transfer].state not in _WANTED:
+            return []
+        self.abandon(transfer)
+        return [Outcome(transfer, Verdict.FAILED, reason)]
 
     def _move(self, transfer: str, state: _State) -> None:
         self._receives[transfer].state = state
@@ -147,7 +144,7 @@ class Receiver:
         else:
             self._landing.discard(transfer)
 
-    def _end(self, transfer: str, verdict: Verdict) -> None:
+    def _end(self, transfer: str, verdict: Verdict) -> Outcome:
         del self._receives[transfer]
         self._landing.discard(transfer)
-        self.outcomes.append(Outcome(transfer, verdict))
+        return Outcome(transfer, verdict)

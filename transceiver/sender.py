@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from transceiver.layout import Layout
-from transceiver.messages import Grant, Notice, Progress, Write, Written
+from transceiver.messages import Grant, Notice, Progress, Reopen, Write, Written
 
 # A long transfer is cut into writes of about this size, whose ends show that it is moving.
 _WRITE_BYTES = 64 << 20
@@ -16,11 +16,11 @@ _WRITE_BYTES = 64 << 20
 class _Send:
     grant: Grant
     unsent: list[deque[int]]  # for each group, the positions not yet written
-    lane: int = 0
+    dp_rank: int = 0
     writes: int = 0
     sent_bytes: int = 0
     posted_all: bool = False
-    called_off: bool = False
+    aborted: bool = False
     broken: bool = False
 
 
@@ -33,11 +33,9 @@ class _Link:
 
 
 class Sender:
-    """Read and clear `writes` and `notices` after any call."""
+    """Methods return the writes to post, and the notices to send to the receiver."""
 
     def __init__(self, layout: Layout, streaming: bool, timeout_s: float) -> None:
-        self.writes: list[Write] = []
-        self.notices: list[Notice] = []
         self.sent_bytes = 0
         self._layout = layout
         self._streaming = streaming
@@ -52,17 +50,18 @@ class Sender:
     def offer(
         self,
         transfer: str,
-        lane: int,
-        tables: Sequence[Sequence[int]],
+        dp_rank: int,
+        block_tables: Sequence[Sequence[int]],
         tokens: int,
         last: bool,
         now: float,
-    ) -> None:
+    ) -> list[Write | Notice]:
         """The state of the first `tokens` is in memory. Write what is granted and final."""
         send = self._sends.get(transfer)
-        if send is None or send.called_off or not (last or self._streaming):
-            return
-        send.lane = lane
+        if send is None or send.aborted or not (last or self._streaming):
+            return []
+        writes = []
+        send.dp_rank = dp_rank
         for index, (group, unsent) in enumerate(zip(self._layout.groups, send.unsent, strict=True)):
             full_blocks = 0 if group.recurrent else tokens // self._layout.block_tokens
             ready = []
@@ -70,16 +69,16 @@ class Sender:
                 ready.append(unsent.popleft())
             pages = max(1, _WRITE_BYTES // group.page_bytes)
             for start in range(0, len(ready), pages):
-                self._post(send, index, tables[index], ready[start : start + pages], now)
-        if last:
-            send.posted_all = True
-            self._report(send)
+                positions = ready[start : start + pages]
+                writes.append(self._write(send, index, block_tables[index], positions, now))
+        send.posted_all = last
+        return [*writes, *self._report(send)]
 
     def is_writing(self, transfer: str) -> bool:
         """Whether a write may still be reading the source's pages."""
         return transfer in self._sends and self._sends[transfer].writes > 0
 
-    def written(self, event: Written, now: float) -> None:
+    def written(self, event: Written, now: float) -> list[Notice]:
         send = self._sends[event.transfer]
         send.writes -= 1
         send.sent_bytes += event.sent_bytes
@@ -91,59 +90,45 @@ class Sender:
             del self._links[send.grant.endpoint[0].name]
         if event.error:
             send.broken = True
-            self.call_off(event.transfer, event.error)
-        else:
-            self._report(send)
+            return self.abort(event.transfer, event.error)
+        return self._report(send)
 
-    def call_off(self, transfer: str, failure: str = "") -> None:
+    def abort(self, transfer: str, failure: str = "") -> list[Notice]:
         """Post no more. The transfer stops once the writes already posted have ended."""
-        send = self._sends.get(transfer)
-        if send is None:
-            return
-        if failure and not send.called_off:
-            self.notices.append(Notice(transfer, Progress.FAILED, reason=failure))
-        send.called_off = True
-        self._report(send)
+        if (send := self._sends.get(transfer)) is None:
+            return []
+        is_news, send.aborted = failure and not send.aborted, True
+        notices = [Notice(transfer, Progress.FAILED, reason=failure)] if is_news else []
+        return notices + self._report(send)
 
-    def tick(self, now: float) -> bool:
-        """Show signs of life. Returns whether a write is stuck, which only a new agent ends."""
+    def tick(self, now: float) -> list[Notice | Reopen]:
+        """Send heartbeats, and fail stuck writes, which only a new agent can end."""
         # A write that queues behind others to the same peer is not late while they move.
         stuck = [name for name, link in self._links.items() if now > link.moved_s + self._timeout_s]
         for name in stuck:
             self._links[name].moved_s = now
+        commands: list[Notice | Reopen] = [Reopen()] if stuck else []
         for transfer, send in self._sends.items():
             if send.writes and send.grant.endpoint[0].name in stuck:
-                self.call_off(transfer, f"no write ended in {self._timeout_s:g} s")
-            elif not send.called_off:
-                self.notices.append(Notice(transfer, Progress.QUEUED))
-        return bool(stuck)
+                commands += self.abort(transfer, f"no write ended in {self._timeout_s:g} s")
+            elif not send.aborted:
+                commands.append(Notice(transfer, Progress.QUEUED))
+        return commands
 
-    def _post(
+    def _write(
         self, send: _Send, group: int, table: Sequence[int], positions: list[int], now: float
-    ) -> None:
-        grant = send.grant
+    ) -> Write:
+        grant, number = send.grant, next(self._numbers)
         sources = [table[position] for position in positions]
         targets = [grant.pages[group][position] for position in positions]
-        self.writes.append(
-            Write(
-                next(self._numbers),
-                grant.transfer,
-                send.lane,
-                grant.endpoint,
-                group,
-                sources,
-                targets,
-            )
-        )
         send.writes += 1
         self._links.setdefault(grant.endpoint[0].name, _Link(now)).writes += 1
+        return Write(number, grant.transfer, send.dp_rank, grant.endpoint, group, sources, targets)
 
-    def _report(self, send: _Send) -> None:
+    def _report(self, send: _Send) -> list[Notice]:
         transfer = send.grant.transfer
-        if not send.writes and (send.called_off or send.posted_all):
+        if not send.writes and (send.aborted or send.posted_all):
             del self._sends[transfer]
-            progress = Progress.STOPPED if send.called_off else Progress.DONE
-            progress = Progress.BROKEN if send.broken else progress
-            self.notices.append(Notice(transfer, progress, send.sent_bytes))
-        elif send.posted_all and not send.called_off:
-            self.notices.append(Notice(transfer, Progress.SENDING))
+            progress = Progress.STOPPED if send.aborted else Progress.DONE
+            return [Notice(transfer, Progress.BROKEN if send.broken else progress, send.sent_bytes)]
+        return [Notice(transfer, Progress.SENDING)] if send.posted_all and not send.aborted else []

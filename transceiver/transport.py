@@ -31,14 +31,14 @@ class Transport:
         address: int,
         size: int,
         layout: Layout,
-        lane: int,
+        dp_rank: int,
         emit: Callable[[Written | Opened | Exception], None],
         enter_gpu: Callable[[], None] | None = None,
         backend: Backend = Backend.NIXL,
     ) -> None:
         """If the arena is on a GPU, `enter_gpu` gives the calling thread its CUDA context."""
         self._address, self._size, self._layout, self._emit = address, size, layout, emit
-        self._lane, self._enter_gpu, self._backend = lane, enter_gpu, backend
+        self._dp_rank, self._enter_gpu, self._backend = dp_rank, enter_gpu, backend
         self._commands: queue.SimpleQueue[Write | Reopen | None] = queue.SimpleQueue()
         self._doorbell = os.eventfd(0, os.EFD_SEMAPHORE | os.EFD_CLOEXEC)  # counts the commands
         weakref.finalize(self, os.close, self._doorbell).atexit = False
@@ -89,7 +89,7 @@ class Transport:
         name = f"{self._backend}-{uuid.uuid4().hex}"
         arena = self._address, self._size, bool(self._enter_gpu)
         agent = ucx.Agent(*arena) if self._backend is Backend.UCX else nixl.Agent(name, *arena)
-        self._emit(Opened(self._lane, Port(name, agent.metadata(), self._address, self._layout)))
+        self._emit(Opened(self._dp_rank, Port(name, agent.metadata(), self._address, self._layout)))
         return agent
 
     def _shut(self) -> None:
@@ -102,7 +102,7 @@ class Transport:
     def _post(self, write: Write) -> None:
         posted = _Posted(write)
         self._posted.append(posted)
-        for port in write.endpoint if write.lane == self._lane else ():
+        for port in write.endpoint if write.dp_rank == self._dp_rank else ():
             pieces = plan(self._layout, port.layout, write.group, write.sources, write.targets)
             try:
                 if not port.name.startswith(self._backend):

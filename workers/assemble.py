@@ -18,17 +18,17 @@ from workers.arena import Arena
 from workers.cache.sizing import Sizes, size_pools
 from workers.devices import Device
 from workers.devices.cpu import Cpu, keep_freed_memory
-from workers.engine import rehearsal
+from workers.engine import warmup
 from workers.engine.loop import RankEvent, Work
-from workers.engine.runner import LOGITS_AT_ONCE, Runner
+from workers.engine.model_runner import LOGITS_AT_ONCE, ModelRunner
 from workers.kernels import cpu
-from workers.models import state
 from workers.models.catalog import Model
 from workers.models.checkpoint import Checkpoint
 from workers.models.decoder import Decoder
 from workers.models.loader import Loader
+from workers.parallel.acks import Pong
 from workers.parallel.collectives import Collectives
-from workers.quota import Budget
+from workers.quota import MemoryBudget
 from workers.settings import SetupError, WorkerSettings
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Allowance:
+class RankResources:
     """A rank's share of its machine."""
 
     threads: int
@@ -51,12 +51,15 @@ class Rank:
     layout: Layout
     sizes: Sizes
     fingerprint: Fingerprint
-    runner: Runner
+    runner: ModelRunner
     transport: Transport
     device: Device
+    emit: Callable[[RankEvent], None]
 
     def submit(self, work: Work) -> None:
-        if isinstance(work, Write | Reopen):
+        if isinstance(work, protocol.Ping):
+            self.emit(Pong(work.number))
+        elif isinstance(work, Write | Reopen):
             self.transport.submit(work)
         else:
             self.runner.submit(work)
@@ -71,13 +74,13 @@ class Rank:
 def assemble(
     model: Model,
     ranks: Collectives,
-    allowance: Allowance,
+    resources: RankResources,
     emit: Callable[[RankEvent | BaseException], None],
 ) -> Rank:
     """Every rank calls this at once. `emit` is called from other threads, as work ends."""
     try:
         with ExitStack() as undo:
-            rank = _assemble(model, ranks, allowance, emit, undo)
+            rank = _assemble(model, ranks, resources, emit, undo)
             undo.pop_all()
     except torch.OutOfMemoryError:
         raise SetupError(
@@ -90,48 +93,51 @@ def assemble(
 def _assemble(
     model: Model,
     ranks: Collectives,
-    allowance: Allowance,
+    resources: RankResources,
     emit: Callable[[RankEvent | BaseException], None],
     undo: ExitStack,
 ) -> Rank:
-    place, settings, trained = ranks.place, ranks.place.settings, model.architecture.max_positions
+    parallel, settings = ranks.parallel, ranks.parallel.settings
+    trained = model.architecture.max_positions
     longest = settings.max_seq_len or trained
     if longest > trained:
         raise SetupError(f"max_seq_len is {longest}, but this model takes at most {trained}.")
-    gpu = _open_gpu(ranks, allowance) if settings.device == "cuda" else None
-    device: Device = gpu or Cpu(allowance.threads)
+    gpu = _open_gpu(ranks, resources) if settings.device == "cuda" else None
+    device: Device = gpu or Cpu(resources.threads)
     undo.callback(device.close)
     dtype_name = model.dtype if settings.dtype == "auto" else settings.dtype
     dtype: torch.dtype = getattr(torch, dtype_name)
     checkpoint = Checkpoint(model.folder, model.architecture.trunk)
-    layout = state.layout(model.architecture, dtype, settings.tokens_per_block, place.shard)
+    layout = model.architecture.layout(dtype.itemsize, settings.tokens_per_block, parallel.shard)
 
     def agree_on_quota(asked: WorkerSettings, weight_bytes: int) -> int:
-        budget = Budget(layout, asked, longest, memory_bytes, weight_bytes)
-        return budget.accept(ranks.least(budget.propose()))
+        budget = MemoryBudget(layout, asked, longest, memory_bytes, weight_bytes)
+        return budget.accept(ranks.all_reduce_min(budget.propose()))
 
     # A rank needs at least an even share of the weights and one block: refuse before loading that.
     # How large a cache fits is known only afterwards.
-    memory_bytes = gpu.free_bytes() if gpu else allowance.memory_bytes
+    memory_bytes = gpu.free_bytes() if gpu else resources.memory_bytes
     least = replace(settings, cache_tokens=settings.tokens_per_block)
     agree_on_quota(least, checkpoint.parameters * dtype.itemsize // settings.ranks)
 
     device.prepare_step()
-    loader = Loader(model.architecture, checkpoint, device.kernels, dtype, place, device.place)
+    loader = Loader(
+        model.architecture, checkpoint, device.kernels, dtype, parallel, device.torch_device
+    )
     decoder = Decoder(loader, ranks)
-    checkpoint.check_all_read(ranks.anywhere)
-    runner = Runner(decoder, device, ranks, emit)
+    checkpoint.check_all_read(ranks.on_any_rank)
+    runner = ModelRunner(decoder, device, ranks, emit)
     undo.callback(runner.close)
     if gpu:
         memory_bytes = _profile(gpu, runner, layout, settings) + loader.matrix_bytes
     sizes = size_pools(layout, settings, agree_on_quota(settings, loader.matrix_bytes), longest)
     arena = Arena(layout, sizes.arena_extents, device.allocate)
     runner.bind(arena, Arena(layout, sum(sizes.host_extents), device.allocate_host))
-    runner.rehearse([rehearsal.smallest(layout, settings)])
+    runner.warm_up([warmup.first_step(layout, settings)])
     runner.capture(gpu.capture if gpu else cpu.capture, sizes.max_seq_len)
     if gpu:
         # Capturing gave a step's memory back, and a neighbour on this GPU could take it.
-        runner.rehearse(rehearsal.largest(layout, settings, LOGITS_AT_ONCE))
+        runner.warm_up(warmup.profile_steps(layout, settings, LOGITS_AT_ONCE))
         gpu.synchronize()
     else:
         keep_freed_memory()
@@ -143,9 +149,11 @@ def _assemble(
         state=layout.groups,
     )
     enter_gpu = gpu.enter if gpu else None
-    backend = _backend(settings, warn=place.rank == 0)
-    transport = Transport(arena.address, arena.size, layout, place.lane, emit, enter_gpu, backend)
-    return Rank(layout, sizes, fingerprint, runner, transport, device)
+    backend = _backend(settings, warn=parallel.rank == 0)
+    transport = Transport(
+        arena.address, arena.size, layout, parallel.dp_rank, emit, enter_gpu, backend
+    )
+    return Rank(layout, sizes, fingerprint, runner, transport, device, emit)
 
 
 def _backend(settings: WorkerSettings, warn: bool) -> Backend:
@@ -160,31 +168,33 @@ def _backend(settings: WorkerSettings, warn: bool) -> Backend:
     return Backend.NIXL
 
 
-def _open_gpu(ranks: Collectives, allowance: Allowance) -> "Gpu":
+def _open_gpu(ranks: Collectives, resources: RankResources) -> "Gpu":
     # A worker on a CPU should not spend the time and memory to import CUDA's bindings.
     from workers.devices.gpu import Gpu
 
-    settings = ranks.place.settings
-    gpu = Gpu(allowance.gpu_share, try_fabric=settings.fabric_memory is not False)
-    if settings.host_cache_bytes // settings.ranks > allowance.memory_bytes:
+    settings = ranks.parallel.settings
+    gpu = Gpu(resources.gpu_share, try_fabric=settings.fabric_memory is not False)
+    if settings.host_cache_bytes // settings.ranks > resources.memory_bytes:
         raise SetupError(
             f"too little memory to pin the host tier: a process's share is "
-            f"{allowance.memory_bytes} bytes. Lower host_cache_size."
+            f"{resources.memory_bytes} bytes. Lower host_cache_size."
         )
-    lacking = settings.fabric_memory and ranks.anywhere([bool(gpu.fabric_obstacle)])[0]
-    if lacking and ranks.place.rank == 0:
+    lacking = settings.fabric_memory and ranks.on_any_rank([bool(gpu.fabric_obstacle)])[0]
+    if lacking and ranks.parallel.rank == 0:
         reason = gpu.fabric_obstacle or "another rank's GPU has none"
         log.warning("use_fabric_memory is set, but the cache is in ordinary memory: %s.", reason)
     ranks.use_nccl()
     return gpu
 
 
-def _profile(gpu: "Gpu", runner: Runner, layout: Layout, settings: WorkerSettings) -> int:
+def _profile(gpu: "Gpu", runner: ModelRunner, layout: Layout, settings: WorkerSettings) -> int:
     """The bytes that are still free after the largest step."""
-    scratch = Arena(layout, 1, lambda size: torch.empty(size, dtype=torch.uint8, device=gpu.place))
+    scratch = Arena(
+        layout, 1, lambda size: torch.empty(size, dtype=torch.uint8, device=gpu.torch_device)
+    )
     gpu.synchronize()  # The weights came by this thread's stream.
     runner.bind(scratch, scratch)
-    runner.rehearse(rehearsal.largest(layout, settings, LOGITS_AT_ONCE))
+    runner.warm_up(warmup.profile_steps(layout, settings, LOGITS_AT_ONCE))
     gpu.synchronize()
     return gpu.free_bytes()
 

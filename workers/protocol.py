@@ -16,12 +16,12 @@ VERSION = 1
 PING_S = 0.5
 
 
-def block_key(before: bytes, tokens: list[int]) -> bytes:
+def block_hash(before: bytes, tokens: list[int]) -> bytes:
     """Names a block by its tokens and the key of the block before, so by its whole prefix."""
     return hashlib.blake2b(before + array("I", tokens).tobytes(), digest_size=16).digest()
 
 
-def snapshot_key(key: bytes) -> bytes:
+def snapshot_hash(key: bytes) -> bytes:
     """Names the recurrent state at the end of a block, in a report of what is cached."""
     return key + b"+"
 
@@ -51,7 +51,7 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     min_tokens: int = 0
     stop_tokens: frozenset[int] = frozenset()
     logprobs: int | None = None  # how many alternatives to report; None reports nothing
-    score_prompt: bool = False
+    prompt_logprobs: bool = False
     grammar: str | None = None  # in llguidance's format; the output must follow it
 
 
@@ -74,7 +74,7 @@ class Peer(Struct, frozen=True):
     max_seq_len: int
 
 
-class RankCard(Struct, frozen=True):
+class RankContact(Struct, frozen=True):
     """What the ranks of one worker know of each other."""
 
     host: str
@@ -90,21 +90,21 @@ class WorkerInfo(Struct, frozen=True):
     settings: WorkerSettings
 
 
-class Score(Struct, frozen=True, array_like=True):
+class Logprobs(Struct, frozen=True, array_like=True):
     """A token's log-probability, and the likeliest tokens in its place with theirs."""
 
     logprob: float
     top: list[tuple[int, float]]
 
 
-def unpack_scores(packed: bytes, count: int) -> Iterator[Score]:
+def unpack_logprobs(packed: bytes, count: int) -> Iterator[Logprobs]:
     """A prompt's scores travel packed, since as objects they would take twenty times the memory.
 
     Each is a float32 log-probability, then the alternatives' int32 ids, then their float32s.
     """
     top = len(packed) // count // 8 if count else 0
     for row in struct.iter_unpack(f"<f{top}i{top}f", packed):
-        yield Score(row[0], list(zip(row[1 : 1 + top], row[1 + top :], strict=True)))
+        yield Logprobs(row[0], list(zip(row[1 : 1 + top], row[1 + top :], strict=True)))
 
 
 class Token(Struct, frozen=True, array_like=True, omit_defaults=True):
@@ -113,9 +113,9 @@ class Token(Struct, frozen=True, array_like=True, omit_defaults=True):
     position: int  # counted from the end of the prompt
     token: int
     finish: Finish | None = None
-    score: Score | None = None
+    logprobs: Logprobs | None = None
     cached_tokens: int = 0
-    prompt_scores: bytes | None = None  # packed, of every prompt token but the first
+    prompt_logprobs: bytes | None = None  # packed, of every prompt token but the first
     prefill_s: float = 0.0  # on the first token: since its prompt was admitted
     transfer_s: float = 0.0  # on the first token's second report: since it was drawn
 
@@ -159,10 +159,10 @@ class Report(Struct, frozen=True):
 
 
 class Submit(Struct, frozen=True, tag=True):
-    """From the router: answer this, and have `context` read the prompt if one is named."""
+    """From the router: generate this. If a `prefiller` is named, that worker does the prefill."""
 
     request: Request
-    context: Peer | None = None
+    prefiller: Peer | None = None
 
 
 class Cancel(Struct, frozen=True, tag=True):
@@ -196,21 +196,21 @@ class Prefill(Struct, frozen=True, tag=True):
     receiver: Peer
 
 
-class CallOff(Struct, frozen=True, tag=True):
+class AbortTransfer(Struct, frozen=True, tag=True):
     """Repeated until the transfer's last notice comes."""
 
     transfer: str
     receiver: Peer
 
 
-class Handoff(Struct, frozen=True, tag=True):
+class TransferStatus(Struct, frozen=True, tag=True):
     """From a context worker. Its last notice brings the first token of each sample."""
 
     notice: Notice
     tokens: list[Token]
 
 
-ToWorker = Submit | Cancel | Ping | PeerSilent | PeerGone | Prefill | CallOff | Handoff
+ToWorker = Submit | Cancel | Ping | PeerSilent | PeerGone | Prefill | AbortTransfer | TransferStatus
 
 
 class Post(Struct, frozen=True):

@@ -14,7 +14,7 @@ _CACHE_SHARE = 1 / 32
 
 
 @dataclass(frozen=True)
-class Budget:
+class MemoryBudget:
     """One rank's memory, on the device that it computes on."""
 
     layout: Layout

@@ -54,11 +54,11 @@ class WorkerSettings:
         return self.tensor_parallel * self.pipeline_parallel
 
     @property
-    def lanes(self) -> int:
+    def dp_size(self) -> int:
         """How many separate caches the worker has."""
         return self.tensor_parallel if self.attention_dp else 1
 
     @property
-    def seats(self) -> int:
+    def batch_slots(self) -> int:
         """How many sequences a step can hold."""
-        return min(self.max_batch_size * self.lanes, self.max_num_tokens)
+        return min(self.max_batch_size * self.dp_size, self.max_num_tokens)

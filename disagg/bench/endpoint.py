@@ -11,7 +11,7 @@ import msgspec
 
 from disagg import client
 from disagg.bench import wire
-from disagg.bench.stream import Stream, complaint
+from disagg.bench.stream import Stream
 
 _ALWAYS = {
     "temperature": 0,
@@ -109,7 +109,9 @@ def _card(http: httpx.Client, model: str | None) -> dict[str, Any]:
     response = http.get("/v1/models")
     if not response.is_success:
         status = response.status_code
-        raise client.Refused(f"{response.url} answered {status}: {complaint(response.content)}")
+        raise client.Refused(
+            f"{response.url} answered {status}: {client.error_message(response.content)}"
+        )
     try:
         cards = {card["id"]: card for card in response.json()["data"]}
         return cards.get(model, {"id": model}) if model else next(iter(cards.values()))

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 
 import msgspec
 
+from disagg.client import EventParser, error_message
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -54,17 +56,12 @@ class Stream:
     tokens: int = 0
     error: str | None = None
     asked_tokens: int = 0
-    _unread: bytes = b""
-    _said: bytes = b""
+    _parser: EventParser = field(default_factory=EventParser)
 
     def read(self, data: bytes) -> None:
         now_s = time.perf_counter()
-        *lines, self._unread = (self._unread + data).split(b"\n")
-        for line in lines:
-            if not line.startswith(b"data:"):
-                self._said += line.strip()
-            elif line.endswith((b"}", b"}\r")):
-                self._note(line[5:], now_s)
+        for event in self._parser.feed(data):
+            self._note(event, now_s)
 
     def _note(self, event: bytes, now_s: float) -> None:
         try:
@@ -74,7 +71,7 @@ class Stream:
             return
         self.id = chunk.id or self.id
         if chunk.error:
-            self.error = complaint(event)
+            self.error = error_message(event)
         # Many servers open a stream with a chunk that has only a role, before any prefill.
         if chunk.choices and (self.arrivals_s or not all(c.is_empty for c in chunk.choices)):
             self.arrivals_s.append(now_s)
@@ -84,7 +81,7 @@ class Stream:
 
     def end(self, status: int) -> None:
         if status >= 300:
-            self.error = f"{status}: {complaint(self._said + self._unread)}"
+            self.error = f"{status}: {error_message(self._parser.other)}"
         elif not (self.tokens and self.arrivals_s):
             self.error = self.error or "the stream ended with no count of tokens"
         else:
@@ -104,15 +101,6 @@ class Stream:
     def meets(self, limits: Limits) -> bool:
         smooth = max(self.gaps_s, default=0) <= limits.gap_s
         return self.tokens > 0 and not self.error and self.began_within(limits) and smooth
-
-
-def complaint(body: bytes) -> str:
-    """The message of an error's body, as one line that is safe to print."""
-    try:
-        text = str(msgspec.json.decode(body)["error"]["message"])
-    except (msgspec.DecodeError, UnicodeDecodeError, KeyError, TypeError):
-        text = body.decode(errors="replace")
-    return "".join(c if c.isprintable() else " " for c in text[:300])
 
 
 def span_s(streams: Sequence[Stream]) -> float:

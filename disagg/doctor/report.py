@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from disagg import machine
+from disagg.cluster import machine
 from disagg.doctor.transfer import Failed, Result, Trial, measure
 from transceiver.agent import Backend
 from workers.devices import gpu

@@ -61,11 +61,11 @@ def measure(trial: Trial) -> Result:
             raise Failed("the bytes that arrived are not those that were sent")
         # UCX tells what it found and what it chose only in its log.
         text = log.read_text(errors="replace")
-    lanes = re.findall(r"INFO .*-node cfg#\d+ (.*)", text)
+    dp_size = re.findall(r"INFO .*-node cfg#\d+ (.*)", text)
     return Result(
         trial.pieces * trial.piece_bytes / statistics.median(times_s),
         sorted({*re.findall(r"created interface.* using (\S+) on worker", text)}),
-        sorted({*re.findall(r"\w+/[^\s)]+", " ".join(lanes))}),
+        sorted({*re.findall(r"\w+/[^\s)]+", " ".join(dp_size))}),
     )
 
 

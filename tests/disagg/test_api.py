@@ -15,9 +15,10 @@ import psutil
 import pydantic
 import pytest
 
-from router import schema
+from router.api.openai import schema
 from tests.checkpoints import EOS, VOCABULARY, prompt, tiny
-from tests.live import frozen, live, until
+from tests.live import frozen, until
+from tests.local import local
 
 CONFIG = {
     "max_num_tokens": 32,
@@ -45,7 +46,7 @@ def server(tmp_path_factory):
     folder = shutil.copytree(tiny("llama"), tmp_path_factory.mktemp("api"), dirs_exist_ok=True)
     defaults = {"eos_token_id": [EOS, OTHER_STOP], "top_k": 1, "do_sample": True}
     (folder / "generation_config.json").write_text(json.dumps(defaults))
-    with live(folder, config=CONFIG, context=2, generation=2) as server:
+    with local(folder, config=CONFIG, context=2, generation=2) as server:
         yield server
         server.drains()
         assert not server.total("transfers_failed")

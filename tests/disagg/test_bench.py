@@ -13,14 +13,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-import disagg
-from disagg import cli
 from disagg.bench import compare, figures, stages
 from disagg.bench.endpoint import Endpoint, Shape
 from disagg.bench.search import FEWEST, Search
 from disagg.bench.stream import Limits, Stream
 from disagg.bench.workloads import GOODPUT_MIX, on_schedule, poisson
+from disagg.cli import main as cli
 from tests.checkpoints import tiny
+from tests.local import local
 
 PATIENT = ("--first-token-s", "200", "--gap-ms", "200000")
 
@@ -75,7 +75,7 @@ def bench(monkeypatch, tmp_path):
     def bench(*arguments):
         path = tmp_path / "bench.json"
         monkeypatch.setattr(sys, "argv", ["disagg", "bench", *arguments, "--json", str(path)])
-        cli.main()
+        cli.run()
         return json.loads(path.read_text())["results"]
 
     monkeypatch.setattr(compare, "SETTLE_S", 0)
@@ -86,7 +86,7 @@ def bench(monkeypatch, tmp_path):
 
 
 def test_our_server_is_measured_with_exact_lengths(bench):
-    with disagg.serve(tiny("llama"), port=0, api_key="secret", split="always") as server:
+    with local(tiny("llama"), api_key="secret") as server:
         with pytest.raises(SystemExit, match="answered 401"):
             bench(server.url)
         ours = (f"ours={server.url}", "--api-key", "secret")

@@ -1,6 +1,6 @@
 import pytest
 
-from disagg.config import load
+from disagg.config.merge import load
 from disagg.flags import Flags
 from router.settings import Pairing
 from workers.protocol import Role

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from disagg.cores import Cores, deal
-from disagg.machine import physical_cores
+from disagg.cluster.cores import Cores, deal
+from disagg.cluster.machine import physical_cores
 
 
 @given(st.integers(1, 12), st.lists(st.booleans(), min_size=1, max_size=8))

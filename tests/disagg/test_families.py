@@ -3,7 +3,7 @@
 import pytest
 
 from tests.checkpoints import prompt, tiny
-from tests.live import live
+from tests.local import local
 
 
 def layout(tp=1, pp=1, dp=False):
@@ -24,7 +24,7 @@ def layout(tp=1, pp=1, dp=False):
 def test_a_tiny_checkpoint_has_parity(family, context, generation, mode):
     config = {"kv_cache_config": {"tokens_per_block": 8}, "max_num_tokens": 32}
     config |= {"context_servers": context, "generation_servers": generation}
-    with live(tiny(family), config=config, transfer=mode, split="always") as server:
+    with local(tiny(family), config=config, transfer=mode, split="always") as server:
         server.check(prompt(70))
         server.check(prompt(70) + prompt(9))
         server.drains()

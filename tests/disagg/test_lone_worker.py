@@ -46,7 +46,7 @@ def test_requests_wait_a_bounded_time_and_service_returns():
 
 
 def test_the_wait_for_a_replacement_grows_only_while_workers_die_young():
-    from disagg.supervisor import Backoff
+    from disagg.cluster.supervisor import Backoff
 
     lives_s = [5] * 8 + [100, 5]
     assert list(map(Backoff().wait_s, lives_s)) == [0, 1, 2, 4, 8, 16, 30, 30, 0, 1]

@@ -7,9 +7,10 @@ from pathlib import Path
 import pytest
 import yaml
 
-from disagg import cli, config_file
-from disagg.config import CHOICES
-from disagg.config_keys import File, Servers, WorkerKeys
+from disagg.cli import main as cli
+from disagg.config import file as config_file
+from disagg.config.keys import File, Servers, WorkerKeys
+from disagg.config.merge import CHOICES
 
 DOCS = Path(__file__).parents[2] / "docs"
 PAGE = (DOCS / "configuration.md").read_text()
@@ -37,7 +38,7 @@ def help_of(monkeypatch, capsys):
         monkeypatch.setattr("sys.argv", ["disagg", *command, "--help"])
         monkeypatch.setenv("COLUMNS", "500")
         with pytest.raises(SystemExit):
-            cli.main()
+            cli.run()
         return capsys.readouterr().out
 
     return help_of

@@ -11,7 +11,8 @@ import disagg
 from tests.browser import browser_page
 from tests.checkpoints import prompt, tiny
 from tests.collector import grpc_collector
-from tests.live import live, until
+from tests.live import until
+from tests.local import local
 
 KEY = "sesame"
 STAGES = ("queue", "prefill", "transfer", "decode")
@@ -33,7 +34,7 @@ def server(collector):
     }
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("OTEL_BSP_SCHEDULE_DELAY", "50")
-        with live(tiny("llama"), config=config, split="always", api_key=KEY) as server:
+        with local(tiny("llama"), config=config, split="always", api_key=KEY) as server:
             server.http.headers["Authorization"] = f"Bearer {KEY}"
             yield server
 

@@ -9,9 +9,9 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from disagg.config import load
+from disagg.cluster.placement import Need, Node, gpu_need, place
+from disagg.config.merge import load
 from disagg.flags import Flags
-from disagg.placement import Need, Node, gpu_need, place
 from workers.settings import SetupError, WorkerSettings
 
 GPU = Need("GPU", 1)

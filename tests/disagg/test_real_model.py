@@ -11,7 +11,7 @@ import transformers
 from disagg import download
 from tests import checkpoints
 from tests.checkpoints import SMOLLM
-from tests.live import live
+from tests.local import local
 from tests.rig import Rig
 
 MESSAGES = [{"role": "user", "content": "Name three rivers, and say where each of them ends."}]
@@ -25,7 +25,7 @@ def tokenizer():
 
 @pytest.fixture(scope="module", params=["async", "sync"])
 def server(request):
-    with live(SMOLLM, dtype="float32", transfer=request.param) as server:
+    with local(SMOLLM, dtype="float32", transfer=request.param) as server:
         yield server
         server.drains()
         assert not server.total("transfers_failed")
@@ -110,8 +110,8 @@ def test_a_pattern_too_costly_to_follow_ends_in_an_error_and_harms_no_worker(ser
 def test_sixteen_bits_err_at_most_twice_as_much_as_transformers_bfloat16(tokenizer, dtype):
     folder, prompt = download.find(SMOLLM), tokenizer(TEXT)["input_ids"]
     with Rig(folder, dtype=dtype, tokens_per_block=32) as rig:
-        ask = rig.answer(prompt, 64, temperature=1.0, score_prompt=True)
-    scores = ask.prompt_scores() + [token.score for token in ask.tokens()]
+        ask = rig.answer(prompt, 64, temperature=1.0, prompt_logprobs=True)
+    scores = ask.prompt_logprobs() + [token.logprobs for token in ask.tokens()]
     tokens = prompt + ask.outputs[0]
     exact, theirs = (
         checkpoints.logprobs(folder, tokens, precision)[range(len(scores)), tokens[1:]]

@@ -5,13 +5,13 @@ import sys
 import psutil
 
 from tests.checkpoints import prompt, tiny
-from tests.live import live
+from tests.local import local
 from tests.rig import Rig
 
 
 def test_a_pair_on_ucxx_gives_the_answer_of_transformers():
     config = {"cache_transceiver_config": {"backend": "UCX"}}
-    with live(tiny("nemotron_h"), dtype="float32", config=config) as server:
+    with local(tiny("nemotron_h"), dtype="float32", config=config) as server:
         server.check(prompt(100))
         server.drains()
         assert server.total("bytes_received") > 0

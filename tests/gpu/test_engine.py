@@ -65,7 +65,9 @@ def test_16_bits_stay_near_float32(family, dtype):
         ask = rig.answer(prompt(50), 20)
     output = ask.outputs[0]
     expected = logprobs(tiny(family), ask.prompt + output)[49:-1][range(20), output]
-    errors = sorted(abs(t.score.logprob - e) for t, e in zip(ask.tokens(), expected, strict=True))
+    errors = sorted(
+        abs(t.logprobs.logprob - e) for t, e in zip(ask.tokens(), expected, strict=True)
+    )
     assert errors[10] < 0.1
 
 
@@ -94,7 +96,7 @@ def test_sampling_options_and_grammars_draw_what_they_do_on_a_cpu(quick):
             asks = [rig.ask(prompt(6), temperature=1.0, **each) for each in options]
         answers.append([ask.outputs for ask in asks])
     assert answers[0] == answers[1]
-    scores = [score.logprob for score in asks[6].prompt_scores()]
+    scores = [score.logprob for score in asks[6].prompt_logprobs()]
     expected = logprobs(tiny("llama"), prompt(6))[range(5), prompt(6)[1:]]
     assert scores == pytest.approx(expected.tolist(), abs=2e-3)
     assert len(asks[1].tokens()[0].score.top) == 3 and asks[2].tokens()[0].score is None

@@ -7,13 +7,13 @@ import pytest
 import torch
 from cuda.bindings import driver as cu
 
-from disagg.actor import survey_gpus
+from disagg.cluster.actor import probe_gpus
 from tests.checkpoints import prompt, tiny
 from tests.gpu.hardware import needs_gpu, needs_no_gpu
 from tests.gpu.simulated import GRANULE
 from tests.rig import DEFAULTS, Rig, load
 from workers.devices import gpu
-from workers.engine import rehearsal
+from workers.engine import warmup
 from workers.kernels import cuda
 from workers.settings import SetupError, WorkerSettings
 
@@ -60,14 +60,14 @@ def test_workers_that_share_a_gpu_take_no_more_than_it_has(machine):
     machine.free_bytes = 100 * MIB
     assert gpu.Gpu(0.5, try_fabric=False).free_bytes() == 100 * MIB
     machine.free_bytes = machine.total_bytes // 2
-    reason, share = survey_gpus()
+    reason, share = probe_gpus()
     assert not reason and 2 * gpu.Gpu(share / 2, False).free_bytes() < machine.free_bytes
 
 
 @needs_no_gpu
 def test_a_missing_or_old_gpu_is_refused_in_one_line(machine):
     gpu.cuda.get_device_capability = lambda place: (7, 5)
-    assert "compute capability 7.5" in refusal(machine) and "7.5" in survey_gpus()[0]
+    assert "compute capability 7.5" in refusal(machine) and "7.5" in probe_gpus()[0]
     gpu.cuda.is_available = lambda: False
     assert refusal(machine).endswith("Use --device cpu.")
 
@@ -128,7 +128,7 @@ def test_pools_are_freed_only_after_the_work_on_them_has_ended(fabric, quick):
     (rank,) = load(tiny("llama"), settings())
     (stream,), before, seen = quick.streams, dict(quick.driver.taken), []
     # A forward with no draw after it, so that no report waits for the device.
-    forward, _ = rehearsal.smallest(rank.layout, settings())
+    forward, _ = warmup.smallest(rank.layout, settings())
     stream.ready.clear()
     stream.append(lambda: seen.append(dict(quick.driver.taken)))
     rank.submit(forward)

@@ -32,7 +32,7 @@ class End:
     def __init__(self, pages=PAGES):
         self.gpu, self.events = Gpu(1.0, try_fabric=True), queue.SimpleQueue()
         self.pages = self.gpu.allocate(pages * PAGE).view(pages, PAGE)
-        self.pages[:] = torch.arange(pages, device=self.gpu.place)[:, None]
+        self.pages[:] = torch.arange(pages, device=self.gpu.torch_device)[:, None]
         self.gpu.synchronize()
         arena = self.pages.data_ptr(), self.pages.numel()
         self.transport = Transport(*arena, LAYOUT, 0, self.events.put, self.gpu.enter)

@@ -8,10 +8,10 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from router import schema
-from router.control_tokens import MAX_SPELLED, ControlTokens
+from router.api.openai import schema
 from router.errors import ApiError
-from router.tokenizer import Tokenizer
+from router.text.control_tokens import MAX_SPELLED, ControlTokens
+from router.text.tokenizer import Tokenizer
 from tests.checkpoints import save_tokenizer
 from tests.router.test_tools import HERMES_TEMPLATE, MARKS
 
@@ -34,7 +34,9 @@ def tokenizer(folder):
 
 def encoded(tokenizer, **body):
     body = schema.Chat.parse(json.dumps(body).encode())
-    return tokenizer.template.controls.encode(tokenizer.template.render(body.messages, body))
+    return tokenizer.template.controls.encode(
+        tokenizer.template.render(body.to_conversation(body.messages))
+    )
 
 
 def added(tokenizer, tokens):

@@ -8,10 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from router import bodies, http_server, intake, trial
+from router.api import bodies, http_server
+from router.text import grammar_trial as trial
+from router.text import preprocessor as preprocessor
 from tests.checkpoints import prompt
 from tests.live import roomy, until
-from tests.threaded import threaded
+from tests.local import local
 
 CHAT, HELLO = "/v1/chat/completions", [{"role": "user", "content": "Hello"}]
 ENDLESS = {"prompt": prompt(5), "max_tokens": 4000, "ignore_eos": True, "n": 32}
@@ -19,7 +21,7 @@ ENDLESS = {"prompt": prompt(5), "max_tokens": 4000, "ignore_eos": True, "n": 32}
 
 @pytest.fixture(scope="module")
 def server():
-    with threaded(roomy("llama")) as server:
+    with local(roomy("llama")) as server:
         yield server
         server.drains()
 
@@ -72,7 +74,7 @@ def test_an_endless_header_is_refused(server):
 def test_connections_past_the_limit_are_turned_away_or_replace_idle_ones(monkeypatch):
     monkeypatch.setattr(http_server, "MAX_CONNECTIONS", 4)
     monkeypatch.setattr(http_server, "_IDLE_S", 1000)
-    with threaded(roomy("llama"), context=0) as server, contextlib.ExitStack() as stack:
+    with local(roomy("llama"), context=0) as server, contextlib.ExitStack() as stack:
         idle = [stack.enter_context(server.connect()) for _ in range(5)]
         assert status(idle[-1]) == 503
         monkeypatch.setattr(http_server, "_IDLE_S", 0)
@@ -94,7 +96,7 @@ def test_scores_take_memory_in_step_with_the_reply(server):
 
 
 def test_an_echo_with_too_many_scores_is_refused(server, monkeypatch):
-    monkeypatch.setattr(intake, "_ECHOED_ENTRIES", 100)
+    monkeypatch.setattr(preprocessor, "_ECHOED_ENTRIES", 100)
     body = {"prompt": prompt(51), "echo": True, "logprobs": 1}
     assert server.http.post("/v1/completions", json=body).json()["error"]["param"] == "echo"
 
@@ -116,7 +118,7 @@ def test_each_chunk_has_the_log_probabilities_of_its_own_text(server, text, stop
 
 
 def test_a_cancelled_prefill_is_not_counted_as_queueing():
-    with threaded(roomy("llama"), config={"max_num_tokens": 1}) as server:
+    with local(roomy("llama"), config={"max_num_tokens": 1}) as server:
         with server.connect({"prompt": prompt(4000)}):
             until(lambda: server.total("tokens_computed"))
         (timing,) = until(lambda: server.http.get("/perf_metrics").json()["requests"])
@@ -138,8 +140,8 @@ def test_every_counter_of_a_worker_has_one_name_and_keeps_its_old_one(server):
 
 def test_length_limits_follow_the_workers():
     config = {"context_servers": {"max_seq_len": 64}, "generation_servers": {"max_seq_len": 128}}
-    with threaded(roomy("llama"), config=config) as server:
-        body, members = {"prompt": prompt(100), "max_tokens": 1}, server.cluster.roster.members
+    with local(roomy("llama"), config=config) as server:
+        body, members = {"prompt": prompt(100), "max_tokens": 1}, server.cluster.registry.workers
         assert server.http.post("/v1/completions", json=body).status_code == 400
         context = members.pop("context-0")
         server.post(**body)
@@ -152,7 +154,7 @@ def test_length_limits_follow_the_workers():
 @pytest.mark.parametrize(("drain_ms", "stops"), [(100, 1), (10**6, 2)])
 def test_a_stop_ends_what_outlasts_it_with_an_error(drain_ms, stops):
     with (
-        threaded(roomy("llama"), config={"drain_timeout_ms": drain_ms}) as server,
+        local(roomy("llama"), config={"drain_timeout_ms": drain_ms}) as server,
         server.connect(ENDLESS) as whole,
         server.connect(b"{", length=100) as unread,
         server.connect(ENDLESS | {"stream": True, "logprobs": 20}),  # It reads nothing.

@@ -5,20 +5,31 @@ import dataclasses
 import pytest
 from msgspec.structs import replace
 
+from router.dispatch.dispatcher import Job
 from tests.router.test_dispatcher import cluster, report, submit
 from tests.simulator import model
-from workers.protocol import PING_S, Cancel, Role, Status, Submit, Token, block_key, snapshot_key
+from workers.protocol import (
+    PING_S,
+    Cancel,
+    Role,
+    Sampling,
+    Status,
+    Submit,
+    Token,
+    block_hash,
+    snapshot_hash,
+)
 
 
 def measured(count=1, **settings):
     dispatcher = cluster(count, max_local_prefill_tokens=None, **settings)
-    for member in dispatcher.roster.members.values():
+    for member in dispatcher.registry.workers.values():
         member.status = Status(decode_step_s=0.01, prefill_token_s=0.001, free_tokens=1000)
-    return dispatcher, dispatcher.roster.members
+    return dispatcher, dispatcher.registry.workers
 
 
 def route(post):
-    return post.message.context and post.message.context.address, post.peer.address
+    return post.message.prefiller and post.message.prefiller.address, post.peer.address
 
 
 def begin(dispatcher, length=5):
@@ -30,7 +41,7 @@ def begin(dispatcher, length=5):
 def cache(member, blocks):
     key = b""
     for _ in range(blocks):
-        member.cached.add(key := block_key(key, [1] * 8))
+        member.cached.add(key := block_hash(key, [1] * 8))
     return key
 
 
@@ -63,11 +74,13 @@ def test_a_cached_prompt_is_not_split():
 
 def test_a_hybrid_has_cached_only_what_ends_in_a_snapshot():
     dispatcher, members = measured()
-    writer, groups = members["generation-0"], (model.group([0], 8, recurrent=True),)
-    writer.info = replace(writer.info, fingerprint=replace(writer.info.fingerprint, state=groups))
-    last = cache(writer, 62)
+    decoder, groups = members["generation-0"], (model.group([0], 8, recurrent=True),)
+    decoder.info = replace(
+        decoder.info, fingerprint=replace(decoder.info.fingerprint, state=groups)
+    )
+    last = cache(decoder, 62)
     assert begin(dispatcher, 500) == ("context-0", "generation-0")
-    writer.cached.add(snapshot_key(last))
+    decoder.cached.add(snapshot_hash(last))
     assert begin(dispatcher, 500) == (None, "generation-0")
 
 
@@ -80,19 +93,19 @@ def test_an_idle_reader_that_seems_slow_still_gets_a_prompt_that_would_slow_stre
 
 def test_pairing_weighs_a_cached_prefix_against_load():
     dispatcher = cluster()
-    cache(dispatcher.roster.members["context-1"], 50)
-    readers = [route(submit(dispatcher, 500)[0])[0] for _ in range(6)]
-    assert readers == ["context-1"] * 4 + ["context-0", "context-1"]
+    cache(dispatcher.registry.workers["context-1"], 50)
+    prefillers = [route(submit(dispatcher, 500)[0])[0] for _ in range(6)]
+    assert prefillers == ["context-1"] * 4 + ["context-0", "context-1"]
 
 
 def test_an_idle_context_worker_decodes_until_a_long_prompt_comes():
     dispatcher, members = measured()
-    writers = [begin(dispatcher)[1] for _ in range(8)]
-    assert writers.count("context-0") == 4
-    dispatcher.posts.clear()
-    assert begin(dispatcher, 500) == ("context-0", "generation-0")
-    assert [type(post.message) for post in dispatcher.posts] == [Cancel, Submit] * 4 + [Submit]
-    assert {route(post) for post in dispatcher.posts[1::2]} == {("context-0", "generation-0")}
+    decoders = [begin(dispatcher)[1] for _ in range(8)]
+    assert decoders.count("context-0") == 4
+    posts = dispatcher.submit(Job([1] * 500, Sampling(9), 1, print), [0])
+    assert route(posts[-1]) == ("context-0", "generation-0")
+    assert [type(post.message) for post in posts] == [Cancel, Submit] * 4 + [Submit]
+    assert {route(post) for post in posts[1::2]} == {("context-0", "generation-0")}
     assert members["context-0"].streams == 0
     assert begin(dispatcher)[1] == "generation-0"
 
@@ -141,10 +154,10 @@ def test_no_role_changes_while_the_server_scales():
     for _ in range(4):
         submit(dispatcher, 900)
     for is_scaling, ticks in [(False, 15), (True, 400), (False, 15)]:
-        dispatcher.roster.is_scaling = is_scaling
+        dispatcher.registry.is_scaling = is_scaling
         for _ in range(ticks):
             dispatcher.tick()
-    assert len(dispatcher.roster.ready(Role.CONTEXT)) == 2
+    assert len(dispatcher.registry.ready(Role.CONTEXT)) == 2
 
 
 def test_a_burst_after_a_long_calm_changes_no_role():
@@ -154,7 +167,7 @@ def test_a_burst_after_a_long_calm_changes_no_role():
             begin(dispatcher)
         for _ in range(int(seconds / PING_S)):
             dispatcher.tick()
-    assert len(dispatcher.roster.ready(Role.CONTEXT)) == 2
+    assert len(dispatcher.registry.ready(Role.CONTEXT)) == 2
 
 
 def test_roles_follow_a_lasting_shift_and_then_settle():
@@ -164,7 +177,7 @@ def test_roles_follow_a_lasting_shift_and_then_settle():
         counts = []
         for _ in range(int(seconds / PING_S)):
             dispatcher.tick()
-            counts.append(len(dispatcher.roster.ready(Role.CONTEXT)))
+            counts.append(len(dispatcher.registry.ready(Role.CONTEXT)))
         return counts
 
     for _ in range(100):
@@ -180,4 +193,4 @@ def test_a_backlog_of_prompts_turns_a_generation_worker():
         submit(dispatcher, 900)
     for _ in range(400):
         dispatcher.tick()
-    assert len(dispatcher.roster.ready(Role.CONTEXT)) == 3
+    assert len(dispatcher.registry.ready(Role.CONTEXT)) == 3

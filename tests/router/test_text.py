@@ -8,8 +8,8 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from router.text import Detokenizer, StopStrings
-from router.tokenizer import Tokenizer
+from router.text.detokenizer import Detokenizer, StopStrings
+from router.text.tokenizer import Tokenizer
 from tests.checkpoints import EOS, VOCABULARY, tiny
 
 
@@ -55,6 +55,14 @@ def test_a_long_run_of_stray_bytes_and_special_tokens_is_not_held_back(bytes_):
     text = "".join(map(detokenizer.add, tokens))
     assert text + detokenizer.rest() == tokenizer.decode(tokens, True)
     assert len(detokenizer._pending) <= 16
+
+
+def test_why_the_librarys_incremental_detokenizer_is_not_used():
+    """It holds a run of stray bytes without bound, and decodes all of it again at each step."""
+    tokenizer, theirs = byte_level(), tokenizers.decoders.DecodeStream()
+    stray, ours = tokenizer.vocabulary.tokens.index(b"\x80"), Detokenizer(tokenizer, [], True)
+    assert not any(theirs.step(tokenizer._fast, stray) for _ in range(200))
+    assert len("".join(ours.add(stray) for _ in range(200))) > 180
 
 
 def test_other_threads_run_while_a_long_text_is_tokenized():

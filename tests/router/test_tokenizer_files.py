@@ -12,7 +12,7 @@ import tokenizers
 import transformers
 
 from disagg import download
-from router.tokenizer import Tokenizer
+from router.text.tokenizer import Tokenizer
 
 TEXT = "the heron's tide 12, and THE\n\nReeds"
 TEKKEN = r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}|\s+|."

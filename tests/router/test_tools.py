@@ -1,6 +1,6 @@
 """Tools and schemas, from a request's body to its grammar, and from the model's text to calls."""
 
-import dataclasses
+import asyncio
 import json
 import random
 
@@ -11,18 +11,20 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from router import schema
-from router.answer import Choice
-from router.calls import HERMES, LLAMA3, CallReader
+from router.api.openai import schema
+from router.api.openai.replies import ChoiceWriter, Options
 from router.errors import ApiError
-from router.intake import Intake, constraint_of, with_grammar
-from router.messages import MessageWriter
-from router.roster import Limits
-from router.tokenizer import Tokenizer
+from router.events import Text, ToolCallStart
+from router.request import SamplingDefaults
+from router.settings import Limits
+from router.text.output_processor import OutputProcessor
+from router.text.preprocessor import Preprocessor
+from router.text.tokenizer import Tokenizer
+from router.text.tool_calls import HERMES, LLAMA3, ToolCallParser
 from tests.checkpoints import EOS, PLAIN_TEMPLATE, VOCABULARY, save_tokenizer
 from workers.engine.grammar import Grammars
 from workers.engine.steps import Draw
-from workers.protocol import Finish, Token
+from workers.protocol import Finish, Logprobs, Token
 
 WIDTH = VOCABULARY + 5
 HERMES_TEMPLATE = """{{ tools | tojson if tools }}{% for m in messages %}<s>{{ m.role }}: \
@@ -62,14 +64,14 @@ class Model:
         self.folder = folder
         self.tokenizer = Tokenizer(folder)
         self.grammars = Grammars(self.tokenizer.vocabulary, WIDTH)
-        self.intake = Intake("m", self.tokenizer, schema.Defaults(), WIDTH, Limits(4096, 4095))
+        self.preprocessor = Preprocessor(self.tokenizer, SamplingDefaults(), WIDTH)
 
     def order(self, **body):
-        body = schema.Chat.parse(json.dumps({"messages": HELLO} | body).encode())
-        (order,), constraint = self.intake.chat(body), constraint_of(body)
-        if constraint:
-            order = with_grammar(order, self.tokenizer.grammars.write(constraint))
-        return body, order
+        request = schema.Chat.parse(json.dumps({"messages": HELLO} | body).encode()).to_request()
+        (prepared,) = self.preprocessor.prepare(request, Limits(4096, 4095))
+        if request.constraint:
+            prepared = prepared.with_grammar(self.tokenizer.grammars.write(request.constraint))
+        return request, prepared
 
     def allowed(self, order, output):
         logits = torch.zeros(1, WIDTH)
@@ -83,16 +85,18 @@ class Model:
         if all(token in self.allowed(order, output[:at]) for at, token in enumerate(output)):
             return self.read(body, order, output)
 
-    def read(self, body, order, output):
-        choice = Choice(0, order, body, self.tokenizer)
-        writer = MessageWriter(body, order, self.tokenizer.template.call_format)
+    def read(self, request, prepared, output):
+        processor, events = OutputProcessor(request, prepared, self.tokenizer), []
         for at, token in enumerate(output):
-            if not choice.ended:
-                finish = Finish.STOP if token == EOS else None
-                writer.add(choice.add(Token("r", 0, at, token, finish)))
-        delta = writer.take()
-        calls = [tuple(call["function"].values()) for call in delta.message.get("tool_calls", [])]
-        return delta.message["content"], calls, delta.finish_reason
+            if not processor.is_finished:
+                events += processor.add(
+                    Token("r", 0, at, token, Finish.STOP if token == EOS else None)
+                )
+        writer = ChoiceWriter(request, Options(True, False, None, False), self.tokenizer)
+        asyncio.run(writer.add(events))
+        message = (choice := writer.take(0))["message"]
+        calls = [tuple(call["function"].values()) for call in message.get("tool_calls", [])]
+        return message["content"], calls, choice["finish_reason"]
 
 
 @pytest.fixture(scope="module")
@@ -170,18 +174,24 @@ FRAGMENTS = [DIG, DIG[:45], LLAMA_DIG, LLAMA_DIG[:30], "<tool_call>", *'{}"\\ \n
 def test_deltas_add_up_to_the_whole_answer_however_the_text_is_cut(form, fragments, data):
     text = "".join(fragments)
     cuts = sorted(data.draw(st.lists(st.integers(0, len(text)))))
-    whole = CallReader(form, ["dig", "dig.up"]).add(text, last=True)
+    content, calls = parsed(form, [text])
     for edges in (cuts, list(range(len(text)))):
-        reader, content, calls = CallReader(form, ["dig", "dig.up"]), "", []
-        for start, stop in zip([0, *edges], [*edges, None], strict=True):
-            said = reader.add(text[start:stop], last=stop is None)
-            content += said.content
-            for part in said.calls:
-                if part.name:
-                    calls.append(dataclasses.replace(part, arguments=""))
-                calls[part.index].arguments += part.arguments
-        assert (content, calls) == (whole.content, whole.calls)
-    assert whole.calls or whole.content == text
+        parts = [text[start:stop] for start, stop in zip([0, *edges], [*edges, None], strict=True)]
+        assert parsed(form, parts) == (content, calls)
+    assert calls or content == text
+
+
+def parsed(form, parts):
+    parser, content, calls = ToolCallParser(form, ["dig", "dig.up"]), "", []
+    for number, part in enumerate(parts, 1):
+        for event in parser.add(part, last=number == len(parts)):
+            if isinstance(event, Text):
+                content += event.text
+            elif isinstance(event, ToolCallStart):
+                calls.append([event.name, ""])
+            else:
+                calls[event.index][1] += event.text
+    return content, calls
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -239,7 +249,7 @@ def test_a_schema_that_would_kill_or_stall_its_compiler_is_refused(models):
     for body in ({"tools": [{"function": chain}]}, formatted(wide)):
         with pytest.raises(ApiError, match="too complex"):
             models["qwen"].tokenizer.grammars.write(
-                constraint_of(schema.Chat(messages=HELLO, **body))
+                schema.Chat(messages=HELLO, **body).to_request().constraint
             )
 
 
@@ -377,27 +387,25 @@ def test_a_history_as_clients_write_it_reads_as_a_clean_one(tmp_path, models, gi
 
 
 def test_text_that_may_begin_a_call_holds_its_log_probabilities_back(models):
-    model, chunks = models["plain"], []
-    body, order = model.order(tools=TOOLS, logprobs=True, stream=True)
-    choice, writer = Choice(0, order, body, model.tokenizer), MessageWriter(body, order, HERMES)
-    for at, token in enumerate(model.tokenizer.encode("a <tob", False).tokens):
-        writer.add(choice.add(Token("r", 0, at, token)))
-        chunks += [] if writer.is_holding else [writer.take().message["content"]]
-    assert chunks == ["a", " <tob"]
+    model, scored = models["plain"], Logprobs(0.0, [])
+    processor = OutputProcessor(*model.order(tools=TOOLS, logprobs=True), model.tokenizer)
+    tokens = model.tokenizer.encode("a <tob", False).tokens
+    added = [processor.add(Token("r", 0, at, t, None, scored)) for at, t in enumerate(tokens)]
+    texts = [[event.text for event in events if isinstance(event, Text)] for events in added]
+    assert texts == [["a"], [], [], [], [], [" <tob"]] and len(added[-1]) == 6
 
 
 def test_held_white_space_is_not_read_again_with_each_token(monkeypatch):
-    reader, lengths, find = CallReader(HERMES, ["dig"]), [], CallReader._next_start
+    lengths, find = [], ToolCallParser._next_start
     monkeypatch.setattr(
-        CallReader, "_next_start", lambda r, t: lengths.append(len(t)) or find(r, t)
+        ToolCallParser, "_next_start", lambda p, t: lengths.append(len(t)) or find(p, t)
     )
-    assert not any(reader.add(" \n", last=False).content for _ in range(500))
-    assert reader.add("a", last=True).content == " \n" * 500 + "a"
+    assert parsed(HERMES, [" \n"] * 500 + ["a"]) == (" \n" * 500 + "a", [])
     assert max(lengths) == 2
 
 
 def test_a_run_of_results_becomes_one_turn(models):
     results = [{"role": "tool", "content": str(number)} for number in range(12_000)]
     body = schema.Chat(messages=[*HELLO, *results])
-    text = models["plain"].tokenizer.template.render(body.messages, body)
+    text = models["plain"].tokenizer.template.render(body.to_conversation(body.messages))
     assert (text.count("<s>user"), text.count("<tool_response>")) == (2, 12_000)

@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+from workers.engine.sequence import SequenceStatus
+
 # More steps than are ever in flight at once.
 _STALL_STEPS = 5
 
@@ -37,14 +39,16 @@ class Fairness:
         for sequence in waiting if entered else ():
             earlier = [s for s in running + waiting if arrival_s(s) < arrival_s(sequence)]
             in_line = any(s.unscheduled > 1 for s in earlier)
-            if in_line or (sequence.context and not link_is_idle):
+            if in_line or (sequence.prefiller and not link_is_idle):
                 continue
             for other in entered:
                 turn, is_stream = self._first_seen.get(other.request.id, (0, True))
                 came_later = turn > self._first_seen[sequence.request.id][0]
                 if came_later and not is_stream and arrival_s(other) > arrival_s(sequence):
                     self._overtakers[sequence] += 1
-            assert self._overtakers[sequence] <= max(4, self._scheduler.seats), "a request starves"
+            assert self._overtakers[sequence] <= max(4, self._scheduler.batch_slots), (
+                "a request starves"
+            )
 
     def _check_stalls(self, running, waiting, can_receive):
         """A stream may wait for memory or for other streams, but not for a prompt's prefill."""
@@ -52,13 +56,15 @@ class Fairness:
         self._progress = {s: (s.scheduled, s.lease is None) for s in running + waiting}
         moved = {s for s, progress in self._progress.items() if progress != before.get(s)}
         streams = [s for s in running + waiting if s.position or not s.unscheduled]
-        crowded = len(streams) > self._scheduler.seats or self._scheduler.starved
-        crowded |= any(s.refused for s in streams)
+        crowded = len(streams) > self._scheduler.batch_slots or self._scheduler.starved
+        crowded |= any(s.status is SequenceStatus.BLOCKED for s in streams)
         crowded |= any(s.unscheduled > self._cache.block_tokens for s in streams if s.lease)
         prefilled = any(s.position == 0 and s.unscheduled and s in moved for s in running)
         stalls, self._stalls = self._stalls, Counter()
         for stream in streams:
             copying = stream.lease and self._cache.is_copying(stream.lease)
-            if not (stream in moved or crowded or copying or (stream.context and not can_receive)):
+            if not (
+                stream in moved or crowded or copying or (stream.prefiller and not can_receive)
+            ):
                 self._stalls[stream] = stalls[stream] + (prefilled and stream.position > 0)
                 assert self._stalls[stream] <= _STALL_STEPS, "a stream waits for a prefill"

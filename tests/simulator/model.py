@@ -6,7 +6,7 @@ A cell of memory stands for a byte. A block has one for each token, layer and he
 import functools
 
 from transceiver.layout import Group, Part
-from workers.protocol import Score
+from workers.protocol import Logprobs
 
 HEADS = 2
 LAYERS = 4
@@ -29,7 +29,7 @@ def draw(digest, sampling, sample, position):
 
 def score(digest):
     """The whole digest rides along, so that two wrong states cannot agree by chance."""
-    return Score(digest, [])
+    return Logprobs(digest, [])
 
 
 def _oldest(group, tokens):

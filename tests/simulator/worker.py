@@ -11,17 +11,17 @@ from workers.cache.copies import Copied, Copy, Route
 from workers.cache.sizing import size_pools
 from workers.engine.loop import Engine
 from workers.engine.steps import Forward, Sample, Sampled
-from workers.parallel.place import Place
-from workers.parallel.tally import Pong
-from workers.protocol import Peer, Ping, Post, Report, WorkerInfo
-from workers.quota import RUNTIME_BYTES, Budget
+from workers.parallel.acks import Pong
+from workers.parallel.state import ParallelState
+from workers.protocol import Peer, Ping, WorkerInfo
+from workers.quota import RUNTIME_BYTES, MemoryBudget
 
 _JUNK = 7
 
 
 class Rank:
     def __init__(self, place, layout, sizes):
-        self.lane, self.layout, self.sizes = place.lane, layout, sizes
+        self.dp_rank, self.layout, self.sizes = place.dp_rank, layout, sizes
         self.arena = [_JUNK] * (sizes.arena_extents * layout.extent_bytes)
         self.host = [_JUNK] * (sum(sizes.host_extents) * layout.extent_bytes)
         self.port = None
@@ -44,13 +44,15 @@ def agree(budgets):
 
 def _ranks(scenario, spec):
     settings = spec.settings
-    places = [Place(rank, settings, model.LAYERS) for rank in range(settings.ranks)]
+    places = [ParallelState(rank, settings, model.LAYERS) for rank in range(settings.ranks)]
     layouts = [Layout(scenario.groups, settings.tokens_per_block, place.shard) for place in places]
     # Room for twice the quota in the fullest rank, since by default a cache takes half.
     needed = size_pools(layouts[0], settings, spec.quota_tokens, scenario.longest).arena_extents
     room = 2 * needed * max(layout.extent_bytes for layout in layouts)
     memory = RUNTIME_BYTES + room + settings.host_cache_bytes // settings.ranks
-    quotas = agree([Budget(layout, settings, scenario.longest, memory, 0) for layout in layouts])
+    quotas = agree(
+        [MemoryBudget(layout, settings, scenario.longest, memory, 0) for layout in layouts]
+    )
     return [
         Rank(place, layout, size_pools(layout, settings, quota, scenario.longest))
         for place, layout, quota in zip(places, layouts, quotas, strict=True)
@@ -62,8 +64,10 @@ class Worker:
         self.name, self.alive, self.thaws_s = name, True, 0.0
         self._world, self._clock, self._rng, self._spec = world, world.clock, world.rng, spec
         self.ranks = ranks = _ranks(world.scenario, spec)
-        lanes = range(spec.settings.lanes)
-        self._models = [model.Paged([r for r in ranks if r.lane == lane]) for lane in lanes]
+        dp_size = range(spec.settings.dp_size)
+        self._models = [
+            model.Paged([r for r in ranks if r.dp_rank == dp_rank]) for dp_rank in dp_size
+        ]
         layout, sizes = ranks[0].layout, ranks[0].sizes
         fingerprint = Fingerprint(1, "", layout.block_tokens, "", layout.groups)
         self.info = WorkerInfo(Peer(name, name, sizes.max_seq_len), fingerprint, (), spec.settings)
@@ -103,12 +107,12 @@ class Worker:
 
     def _turn(self):
         events, self._events = self._events, []
-        for command in self.engine.turn(events, self._clock.now):
+        turn = self.engine.turn(events, self._clock.now)
+        self._world.send(turn.posts, self.name)
+        if turn.report:
+            self._world.report(self, turn.report)
+        for command in turn.work:
             match command:
-                case Report():
-                    self._world.report(self, command)
-                case Post():
-                    self._world.post(self.name, command)
                 case Forward() | Sample():
                     self._launched += isinstance(command, Forward)
                     self._steps.append(command)
@@ -150,7 +154,7 @@ class Worker:
         for span in self._steps.popleft().spans:
             carried = span.carried_from is not None
             tokens = [self._drawn[span.carried_from]] if carried else span.tokens
-            digests.append(self._models[span.lane].run(span.start, tokens, span.tables))
+            digests.append(self._models[span.dp_rank].run(span.start, tokens, span.block_tables))
         self._digests.append(digests)
         self._computed += 1
         self._stepping = False
@@ -167,7 +171,7 @@ class Worker:
     def _copy(self):
         batch, _ = self._copies.popleft()
         for rank in self.ranks:
-            for copy in (copy for copy in batch.pages if copy.lane == rank.lane):
+            for copy in (copy for copy in batch.pages if copy.dp_rank == rank.dp_rank):
                 source = rank.host if copy.route is Route.FROM_HOST else rank.arena
                 target = rank.host if copy.route is Route.TO_HOST else rank.arena
                 cells = source[rank.page(copy.group, copy.source)]
@@ -182,10 +186,10 @@ class Worker:
             self.hear(Written(write.number, write.transfer, 0, "the agent was closed"))
         rank.writes.clear()
         rank.port = self._world.register(self, rank)
-        self.hear(Opened(rank.lane, Port(rank.port, b"", 0, rank.layout)))
+        self.hear(Opened(rank.dp_rank, Port(rank.port, b"", 0, rank.layout)))
 
     def _post(self, rank, write):
-        ports = write.endpoint if write.lane == rank.lane else ()
+        ports = write.endpoint if write.dp_rank == rank.dp_rank else ()
         rank.writes[write.number] = write, len(ports) + 1
         for port in ports:
             self._later(self._world.network.delay_s(), self._read, rank, write, port)

@@ -5,10 +5,10 @@ import math
 import random
 from collections import Counter
 
-from router.dispatcher import Dispatcher, Job
+from router.dispatch.dispatcher import Dispatcher, Job
+from router.dispatch.health import HealthMonitor
+from router.dispatch.registry import WorkerHandle, WorkerRegistry
 from router.errors import ApiError
-from router.roster import Member, Roster
-from router.watch import Watch
 from tests.simulator import model
 from tests.simulator.network import Clock, Network
 from tests.simulator.scenario import Scenario
@@ -47,17 +47,17 @@ class Client:
                 scenario.groups, scenario.block_tokens, self.ask.prompt, self.ask.sampling, sample
             )
             right = right[: len(received)] if self.left or self.error else right
-            assert [(t.token, t.score.logprob) for t in received] == right, "a wrong answer"
+            assert [(t.token, t.logprobs.logprob) for t in received] == right, "a wrong answer"
 
     def _submit(self):
         self.left = False
         unfinished = [n for n, got in enumerate(self.received) if not (got and got[-1].finish)]
         if not self.error:
-            self._world.dispatcher.submit(self.job, unfinished)
+            self._world.send(self._world.dispatcher.submit(self.job, unfinished))
 
     def _leave(self):
         self.left = True
-        self._world.dispatcher.cancel(self.job, range(self.job.n))
+        self._world.send(self._world.dispatcher.cancel(self.job, range(self.job.n)))
 
     def _deliver(self, item):
         assert not (self.left or self.error), "something came after the end"
@@ -72,8 +72,8 @@ class World:
         self.rng, self.clock = random.Random(seed), Clock()
         self.scenario = scenario = Scenario(self.rng)
         self.network = Network(self.clock, self.rng, scenario.latency_s)
-        self.dispatcher = Dispatcher(Roster(scenario.router))
-        self.watch = Watch(self.dispatcher)
+        self.dispatcher = Dispatcher(WorkerRegistry(scenario.router))
+        self.health = HealthMonitor(self.dispatcher)
         self.ports, self.workers = {}, {}
         self._seats = {}  # member -> the role whose settings it has
         self._numbers = itertools.count()
@@ -102,7 +102,6 @@ class World:
         def act():
             self._planned -= 1
             action(*arguments)
-            self._flush()
 
         self._planned += 1
         self.clock.after(delay_s, act)
@@ -112,30 +111,24 @@ class World:
         self.ports[name] = worker, rank
         return name
 
-    def post(self, source, post):
-        target = self.workers[post.peer.address]
-        self.network.send(source, target.name, target.hear, post.message)
+    def send(self, posts, source=_ROUTER):
+        for post in posts:
+            target = self.workers[post.peer.address]
+            self.network.send(source, target.name, target.hear, post.message)
 
     def report(self, worker, report):
         self.network.send(worker.name, _ROUTER, self._receive, report)
 
     def _receive(self, report):
-        self.watch.receive(report)
-        self._flush()
-
-    def _flush(self):
-        for post in self.dispatcher.posts:
-            self.post(_ROUTER, post)
-        self.dispatcher.posts.clear()
+        self.send(self.health.receive(report))
 
     def _tick(self):
         roles = {member: member.role for member in self._seats}
-        self.watch.tick()
+        self.send(self.health.tick())
         self._seen["role changes"] += sum(m.role is not role for m, role in roles.items())
         for member in list(self._seats):
             if member.dead:
                 self._end(member)
-        self._flush()
         self._ended = self._is_over()
         assert self.clock.now < _PATIENCE_S, f"it never ended: {self._statuses()}"
         self.clock.after(PING_S, self._tick)
@@ -143,22 +136,22 @@ class World:
     def _start(self, name, role, seat):
         worker = Worker(self, f"{name}.{next(self._numbers)}", self.scenario.specs[seat])
         self.workers[worker.name] = worker
-        member = Member(name, role, worker.info)
+        member = WorkerHandle(name, role, worker.info)
         self._seats[member] = seat
-        self.watch.join(member)
+        self.send(self.health.join(member))
 
     def _end(self, member):
         """What the supervisor does: give up, kill, confirm the exit, and replace."""
         if (seat := self._seats.pop(member, None)) is None:
             return
-        self.watch.give_up(member)
+        self.send(self.health.give_up(member))
         self._seen["deaths"] += not member.draining or member.silent
 
         def kill():
             self.workers[member.peer.address].alive = False
-            self.watch.bury(member)
+            self.send(self.health.confirm_exit(member))
             if member.draining:
-                del self.dispatcher.roster.members[member.id]
+                del self.dispatcher.registry.workers[member.id]
             else:
                 self.plan(2 * self.rng.random(), self._start, member.id, member.role, seat)
 
@@ -192,7 +185,7 @@ class World:
         elif fault == "drain":
             staying = (m for m in members if m is not member and not m.draining)
             if member.role is Role.CONTEXT or any(m.role is member.role for m in staying):
-                self.watch.drain(member)
+                self.send(self.health.drain(member))
 
     def _statuses(self):
         return {m.id: self.workers[m.peer.address].engine.status() for m in self._seats}
@@ -214,7 +207,7 @@ class World:
                 assert troubles >= 3 or (troubles and waited), f"{client.error} For no reason."
             seen["errors" if client.error else "answers"] += 1
         for member in self._seats:
-            assert not (member.streams or member.grants or member.unread_tokens)
+            assert not (member.streams or member.grants or member.prefill_tokens)
             for store in self.workers[member.peer.address].engine.cache.stores:
                 store.check()
         for worker in self.workers.values():
@@ -223,4 +216,4 @@ class World:
             seen["failed transfers"] += status.transfers_failed
             seen["preemptions"] += status.preemptions
         seen["recoveries"] += self.dispatcher.recoveries
-        seen["moved streams"] += sum(len(c.job.journey.writers) > 1 for c in self._clients)
+        seen["moved streams"] += sum(len(c.job.path.decoders) > 1 for c in self._clients)

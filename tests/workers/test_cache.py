@@ -9,7 +9,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from transceiver.layout import SCRATCH, Group, Layout, Part
 from workers.cache.copies import Copied, Route
-from workers.cache.manager import Cache
+from workers.cache.manager import KVCacheManager
 from workers.cache.prefix import Prefix
 from workers.cache.sizing import size_pools
 from workers.settings import WorkerSettings
@@ -39,7 +39,7 @@ class CacheMachine(RuleBasedStateMachine):
         chosen = WorkerSettings(
             max_batch_size=1, max_num_tokens=2, host_cache_bytes=host, rebalance=rebalance
         )
-        self.cache = Cache(self.layout, size_pools(self.layout, chosen, quota, 16), chosen)
+        self.cache = KVCacheManager(self.layout, size_pools(self.layout, chosen, quota, 16), chosen)
         self.leases, self.copies = [], []
         self.memory, self.host = {}, {}  # every fourth byte -> (group, the tokens it stands for)
 
@@ -60,13 +60,13 @@ class CacheMachine(RuleBasedStateMachine):
         ]
 
     def write(self, lease, group, position, tokens):
-        for cell in self.cells(group, lease.tables[group][position]):
+        for cell in self.cells(group, lease.block_tables[group][position]):
             self.memory[cell] = self.contents(lease, group, position, tokens)
 
     def read(self, lease):
         for index, group in enumerate(self.layout.groups):
             for position in group.needed(lease.computed, B) if lease.computed else ():
-                for cell in self.cells(index, lease.tables[index][position]):
+                for cell in self.cells(index, lease.block_tables[index][position]):
                     assert self.memory[cell] == self.contents(
                         lease, index, position, lease.computed
                     )
@@ -147,7 +147,7 @@ class CacheMachine(RuleBasedStateMachine):
     def each_page_has_one_status_and_is_held_by_exactly_its_leases(self):
         self.cache.stores[0].check()
         for index, pool in enumerate(self.cache.stores[0].pools):
-            pages = (page for lease in self.leases for page in lease.tables[index])
+            pages = (page for lease in self.leases for page in lease.block_tables[index])
             assert pool.holders == Counter(page for page in pages if page != SCRATCH)
 
 
@@ -157,7 +157,7 @@ TestCache.settings = settings(max_examples=400, stateful_step_count=50)
 
 def test_the_least_recently_used_prefix_is_evicted_from_its_end():
     layout, chosen = Layout((FULL,), B), WorkerSettings()
-    cache = Cache(layout, size_pools(layout, chosen, 12, 12), chosen)
+    cache = KVCacheManager(layout, size_pools(layout, chosen, 12, 12), chosen)
 
     def use(tokens):
         lease = cache.reserve(Prefix(tokens, B))

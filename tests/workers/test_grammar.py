@@ -52,7 +52,7 @@ def test_a_grammar_holds_across_a_workers_death(expected):
     with Rig(tiny("llama")) as rig:
         ask = rig.ask(prompt(20, 0), 60, n=3, **CODE, **WARM)
         rig.run(lambda: min(map(len, ask.outputs)) > 6)
-        rig.watch.give_up(rig.dispatcher.roster.members[Role.GENERATION])
+        rig.send(rig.health.give_up(rig.dispatcher.registry.workers[Role.GENERATION]))
     assert ask.outputs == expected[0]
 
 

@@ -12,7 +12,6 @@ from tests import rig
 from tests.checkpoints import prompt, tiny
 from tests.rig import Rig
 from transceiver.layout import Shard
-from workers.models import state
 from workers.models.catalog import identify
 from workers.settings import SetupError, WorkerSettings
 
@@ -99,10 +98,10 @@ def edited(tmp_path, edit=lambda weights: None, family="llama", **config):
 
 def test_published_configs_give_the_published_shapes(tmp_path):
     gemma = identify(configure(tmp_path, GEMMA_3_1B))
-    groups = state.layout(gemma.architecture, torch.bfloat16, 32, Shard()).groups
+    groups = gemma.architecture.layout(2, 32, Shard()).groups
     assert [(len(g.layers), g.window) for g in groups] == [(22, 512), (4, None)]
     nemotron = identify(configure(tmp_path, NEMOTRON_NANO_9B))
-    mamba, attention = state.layout(nemotron.architecture, torch.bfloat16, 32, Shard()).groups
+    mamba, attention = nemotron.architecture.layout(2, 32, Shard()).groups
     assert mamba.page_bytes == 27 * 4 * (128 * 80 * 128 + 3 * 12288)
     assert attention.page_bytes == 4 * 2 * 8 * 128 * 32 * 2
     assert gemma.dtype == nemotron.dtype == "bfloat16"
@@ -197,7 +196,7 @@ def test_a_nan_fails_the_requests_that_meet_it_and_no_other(tmp_path, family):
         next(weight for name, weight in weights.items() if "embed" in name)[1, 0] = torch.nan
 
     with Rig(edited(tmp_path, spoil, family), cache_tokens=64) as pair:
-        for options in ({}, {"temperature": 1.0, "top_p": 0.5, "n": 2}, {"score_prompt": True}):
+        for options in ({}, {"temperature": 1.0, "top_p": 0.5, "n": 2}, {"prompt_logprobs": True}):
             healthy, spoiled = pair.ask(prompt(12)), pair.answer([1, *prompt(40)], **options)
             assert_not_finite(spoiled)
             pair.folder = tiny(family)

@@ -68,7 +68,7 @@ def test_prompts_around_block_and_window_edges_cold_and_warm(family):
             ask, expected = pair.answer(prompt(length)), alone.answer(prompt(length))
             pair.check(ask)
             # On one kind of CPU the answers agree to the bit, from a tape or not.
-            assert [t.score for t in ask.tokens()] == [t.score for t in expected.tokens()]
+            assert [t.logprobs for t in ask.tokens()] == [t.logprobs for t in expected.tokens()]
             assert ask.tokens()[0].cached_tokens == warm * (length - 1) // BLOCK * BLOCK
             assert pair.status("generation").bytes_received > before
 
@@ -78,7 +78,7 @@ def test_the_prompt_is_scored_in_full_even_when_it_is_cached(family):
     tokens = prompt(75)
     with Rig(tiny(family)) as rig:
         rig.answer(tokens)
-        scores = rig.answer(tokens, score_prompt=True, logprobs=2).prompt_scores()
+        scores = rig.answer(tokens, prompt_logprobs=True, logprobs=2).prompt_logprobs()
     expected = logprobs(tiny(family), tokens)[:-1]
     chosen = expected[range(74), tokens[1:]].tolist()
     assert [score.logprob for score in scores] == pytest.approx(chosen, abs=2e-3)

@@ -7,7 +7,7 @@ from tests.checkpoints import FAMILIES, logprobs, prompt, tiny
 from tests.rig import Rig
 from workers.engine.steps import Forward, Sampled
 from workers.models.catalog import identify
-from workers.parallel.place import check_layout
+from workers.parallel.state import check_layout
 from workers.settings import SetupError, WorkerSettings
 
 
@@ -35,13 +35,13 @@ def test_any_layout_hands_over_to_any_other(family, pair):
     with Rig(tiny(family), *PAIRS[pair], **features) as rig:
         for _ in range(2):
             asks = [rig.ask(prompt(n), 16, n=2, temperature=1.0) for n in (70, 3, 41)]
-            scored = rig.ask(prompt(9), score_prompt=True)
+            scored = rig.ask(prompt(9), prompt_logprobs=True)
             rig.finish()
             for ask in asks:
                 rig.check(ask, greedy=False)
         assert asks[0].tokens()[0].cached_tokens == 64 or rig.engines["context"].cache.stores[1:]
         expected = logprobs(tiny(family), prompt(9))[range(8), prompt(9)[1:]].tolist()
-        assert [s.logprob for s in scored.prompt_scores()] == pytest.approx(expected, abs=2e-3)
+        assert [s.logprob for s in scored.prompt_logprobs()] == pytest.approx(expected, abs=2e-3)
         status = rig.status("generation")
         assert status.bytes_received > 0 == status.transfers_failed
 

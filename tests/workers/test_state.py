@@ -9,9 +9,9 @@ from tests.checkpoints import WINDOW, prompt, tiny
 from tests.rig import BLOCK, Rig
 from transceiver.messages import Written
 from workers.cache.copies import Copy, Route
-from workers.engine.runner import Runner
+from workers.engine.model_runner import ModelRunner
 from workers.engine.steps import Forward
-from workers.protocol import Handoff, Prefill, Role
+from workers.protocol import Prefill, Role, TransferStatus
 
 
 def granted(rig):
@@ -68,7 +68,7 @@ def test_parity_notices_lost_mamba_state_or_blocks(group):
 def test_a_full_batch_leaves_a_slot_to_receive_into():
     with Rig(tiny("nemotron_h"), max_batch_size=2, block_reuse=False) as rig:
         asks = [rig.ask(prompt(9, seed), 200) for seed in range(4)]
-        rig.run(lambda: len(rig.seen("generation", Handoff)) >= 6 and asks[2].outputs[0])
+        rig.run(lambda: len(rig.seen("generation", TransferStatus)) >= 6 and asks[2].outputs[0])
         assert rig.status("generation").slots_in_use == 3
         assert not any(ask.tokens()[-1].finish for ask in asks[:2])
         rig.finish()
@@ -81,8 +81,10 @@ def lateness(request, monkeypatch):
     """Like a GPU, start work well after it was queued, while the loop and the peer go on."""
     if request.param != "prompt":
         name = "_forward" if request.param == "late steps" else "_copy"
-        work = getattr(Runner, name)
-        monkeypatch.setattr(Runner, name, lambda *a: (threading.Event().wait(0.003), work(*a))[1])
+        work = getattr(ModelRunner, name)
+        monkeypatch.setattr(
+            ModelRunner, name, lambda *a: (threading.Event().wait(0.003), work(*a))[1]
+        )
 
 
 @pytest.mark.parametrize("family", ["gemma3_text", "nemotron_h"])
@@ -98,7 +100,7 @@ def test_prefixes_that_overflow_into_the_host_tier_keep_their_answers(family, la
                 if i not in expected:
                     rig.check(ask)
                 assert ask.tokens()[0].cached_tokens == 56 * (i in expected)
-                scores = [(token.token, token.score) for token in ask.tokens()]
+                scores = [(token.token, token.logprobs) for token in ask.tokens()]
                 assert scores == expected.setdefault(i, scores)
         for role in Role:
             routes = {page.route for copy in rig.seen(role, Copy) for page in copy.pages}

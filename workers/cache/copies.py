@@ -14,7 +14,7 @@ class Route(Enum):
 
 class PageCopy(Struct, frozen=True, array_like=True):
     route: Route
-    lane: int
+    dp_rank: int
     group: int
     source: int
     target: int

@@ -4,11 +4,11 @@ from dataclasses import dataclass, field
 
 from transceiver.layout import SCRATCH, Group, Layout
 from workers.cache.copies import Copies
-from workers.cache.pool import Pool
+from workers.cache.pool import BlockPool
 from workers.cache.prefix import Prefix
 from workers.cache.sizing import Sizes
-from workers.cache.store import Store
-from workers.protocol import snapshot_key
+from workers.cache.store import BlockStore
+from workers.protocol import snapshot_hash
 from workers.settings import WorkerSettings
 
 # For each group, positions in its table, with the key to find there or None for an empty page.
@@ -22,30 +22,30 @@ class Lease:
     The sequence is one holder. Each step in flight and each transfer is another.
     """
 
-    store: Store
+    store: BlockStore
     prefix: Prefix
-    tables: list[list[int]]  # for each group, the page at each position, or SCRATCH
+    block_tables: list[list[int]]  # for each group, the page at each position, or SCRATCH
     computed: int = 0  # the tokens whose state is known to be in the pages
     holders: int = 1
     fence: int = 0  # the copy that must end before the pages are used
     snapshots: list[int] = field(default_factory=list)  # where to cache the recurrent state
 
 
-class Cache:
+class KVCacheManager:
     """It has one store or, under attention data parallel, a *lane* with a store for each rank."""
 
     def __init__(self, layout: Layout, sizes: Sizes, settings: WorkerSettings) -> None:
         self.copies = Copies()
         self.stores = [
-            Store(layout, sizes, settings.rebalance, lane, self.copies)
-            for lane in range(settings.lanes)
+            BlockStore(layout, sizes, settings.rebalance, dp_rank, self.copies)
+            for dp_rank in range(settings.dp_size)
         ]
         self.block_tokens = layout.block_tokens
         self._groups, self._max_seq_len = layout.groups, sizes.max_seq_len
         self._reuse = settings.block_reuse
         # The group that best shows how much of a prompt is cached: full attention, if any.
         kinds = [(group.recurrent, bool(group.window)) for group in layout.groups]
-        self._witness = kinds.index(min(kinds))
+        self._reported_group = kinds.index(min(kinds))
 
     def reserve(self, prefix: Prefix, reuse: bool = True) -> Lease | None:
         """Lease pages to compute a prompt in, after its longest cached part, or nothing at all.
@@ -75,10 +75,12 @@ class Cache:
         """The state of the first `tokens` is in place: share it, and let old windows go."""
         before, lease.computed = lease.computed, tokens
         full = range(before // self.block_tokens, tokens // self.block_tokens)
-        for group, pool, table in zip(self._groups, lease.store.pools, lease.tables, strict=True):
+        for group, pool, table in zip(
+            self._groups, lease.store.pools, lease.block_tables, strict=True
+        ):
             for position in full if self._reuse and not group.recurrent else ():
                 if table[position] != SCRATCH:
-                    pool.publish(table[position], lease.prefix.key(position))
+                    pool.publish(table[position], lease.prefix.block_hash(position))
             if group.window:
                 old, new = (group.needed(n, self.block_tokens).start for n in (before, tokens))
                 for position in range(old, new):
@@ -96,17 +98,17 @@ class Cache:
         child = Lease(
             parent.store,
             prefix,
-            [t.copy() for t in parent.tables],
+            [t.copy() for t in parent.block_tables],
             parent.computed,
             1,
             parent.fence,
         )
         if not self._fill(child, wanted):
             return None
-        for index, table in enumerate(parent.tables):
+        for index, table in enumerate(parent.block_tables):
             for position, page in enumerate(table):
                 if position in wanted[index]:
-                    self._copy(index, page, child.tables[index][position], [parent, child])
+                    self._copy(index, page, child.block_tables[index][position], [parent, child])
                 elif page != SCRATCH:
                     parent.store.pools[index].hold(page)
         return child
@@ -118,7 +120,7 @@ class Cache:
         lease.holders -= 1
         if lease.holders:
             return
-        for pool, table in zip(lease.store.pools, lease.tables, strict=True):
+        for pool, table in zip(lease.store.pools, lease.block_tables, strict=True):
             # A block is useless without those before it, so the last is evicted first.
             for page in reversed(table):
                 if page != SCRATCH:
@@ -136,12 +138,14 @@ class Cache:
     def holds(self, prefix: Prefix) -> bool:
         """Whether all but its last block seems to be cached. It looks at one block only."""
         last = (len(prefix.tokens) - 1) // self.block_tokens - 1
-        return last < 0 or any(store.has(self._witness, prefix.key(last)) for store in self.stores)
+        return last < 0 or any(
+            store.has(self._reported_group, prefix.block_hash(last)) for store in self.stores
+        )
 
     def free_tokens(self) -> int:
         """The longest sequence that could be given memory without preempting any."""
 
-        def room(group: Group, pool: Pool) -> int:
+        def room(group: Group, pool: BlockPool) -> int:
             tokens = pool.available * self.block_tokens
             if group.recurrent:
                 return tokens and self._max_seq_len
@@ -150,44 +154,44 @@ class Cache:
 
         return max(min(map(room, self._groups, store.pools)) for store in self.stores)
 
-    def news(self) -> dict[bytes, bool]:
+    def take_changes(self) -> dict[bytes, bool]:
         """The keys that have come or gone since the last call, and whether each is cached now."""
         news = {}
-        for group in (self._witness, *self._recurrent()):
+        for group in (self._reported_group, *self._recurrent()):
             tiers = (tier for store in self.stores for tier in (store.pools, store.host))
             for key in {key for tier in tiers for key in tier[group].changed}:
-                name = snapshot_key(key) if self._groups[group].recurrent else key
+                name = snapshot_hash(key) if self._groups[group].recurrent else key
                 news[name] = any(store.has(group, key) for store in self.stores)
         for store in self.stores:
             for pool in store.pools + store.host:
                 pool.changed.clear()
         return news
 
-    def _best_first(self, prefix: Prefix) -> list[Store]:
-        def burden(store: Store) -> int:
+    def _best_first(self, prefix: Prefix) -> list[BlockStore]:
+        def burden(store: BlockStore) -> int:
             _, found = self._longest_hits(store, prefix, self._reusable_blocks(prefix))
             return sum(len(pool.holders) for pool in store.pools) - found
 
         return sorted(self.stores, key=burden) if self.stores[1:] else self.stores
 
-    def _reserve(self, store: Store, prefix: Prefix, reusable: int) -> Lease | None:
+    def _reserve(self, store: BlockStore, prefix: Prefix, reusable: int) -> Lease | None:
         blocks, in_attention = self._longest_hits(store, prefix, reusable)
         start = blocks * self.block_tokens
         wanted: _Wanted = []
         for group in self._groups:
             if group.recurrent:
-                wanted.append({0: None, 1: prefix.key(blocks - 1)} if blocks else {0: None})
+                wanted.append({0: None, 1: prefix.block_hash(blocks - 1)} if blocks else {0: None})
                 continue
             stop = blocks + 1 if group.window else self._blocks(len(prefix.tokens))
             positions = range(group.needed(start, self.block_tokens).start, stop)
-            wanted.append({p: prefix.key(p) if p < blocks else None for p in positions})
+            wanted.append({p: prefix.block_hash(p) if p < blocks else None for p in positions})
         lease = Lease(store, prefix, [[] for _ in self._groups], computed=start)
         if not self._fill(lease, wanted):
             return None
         for index in self._recurrent():
             if blocks:
-                snapshot = lease.tables[index].pop()
-                self._copy(index, snapshot, lease.tables[index][0], [lease])
+                snapshot = lease.block_tables[index].pop()
+                self._copy(index, snapshot, lease.block_tables[index][0], [lease])
                 store.pools[index].release(snapshot)
             # The next turn of a chat resumes at the prompt's end, and a sibling where it parted.
             ends = {in_attention, self._reusable_blocks(prefix)}
@@ -195,21 +199,21 @@ class Cache:
         return lease
 
     def _reserve_to_receive(
-        self, store: Store, prefix: Prefix
+        self, store: BlockStore, prefix: Prefix
     ) -> tuple[Lease, list[dict[int, int]]] | None:
         reusable = self._reusable_blocks(prefix)
         wanted: _Wanted = []
         for index, group in enumerate(self._groups):
             wanted.append(dict.fromkeys(group.needed(len(prefix.tokens), self.block_tokens)))
             for position in () if group.recurrent else wanted[-1]:
-                if position < reusable and store.has(index, prefix.key(position)):
-                    wanted[-1][position] = prefix.key(position)
+                if position < reusable and store.has(index, prefix.block_hash(position)):
+                    wanted[-1][position] = prefix.block_hash(position)
         lease = Lease(store, prefix, [[] for _ in self._groups])
         if not self._fill(lease, wanted):
             return None
         return lease, [
             {position: table[position] for position, key in keys.items() if key is None}
-            for table, keys in zip(lease.tables, wanted, strict=True)
+            for table, keys in zip(lease.block_tables, wanted, strict=True)
         ]
 
     def _blocks(self, tokens: int) -> int:
@@ -222,12 +226,12 @@ class Cache:
         # The last token is always computed, since the next one is drawn from its logits.
         return (len(prefix.tokens) - 1) // self.block_tokens if self._reuse else 0
 
-    def _longest_hits(self, store: Store, prefix: Prefix, blocks: int) -> tuple[int, int]:
+    def _longest_hits(self, store: BlockStore, prefix: Prefix, blocks: int) -> tuple[int, int]:
         """After how many blocks every group can resume, and after how many attention can."""
         everywhere = in_attention = 0
         runs = [0] * len(self._groups)  # how many positions in a row each group has
         for end in range(1, blocks + 1):
-            key = prefix.key(end - 1)
+            key = prefix.block_hash(end - 1)
             runs = [run + 1 if store.has(i, key) else 0 for i, run in enumerate(runs)]
             lacking = [
                 g for g, run in zip(self._groups, runs, strict=True) if self._lacks(g, run, end)
@@ -246,7 +250,7 @@ class Cache:
     def _grow(self, lease: Lease, tokens: int) -> bool:
         wanted: _Wanted = [
             {} if group.recurrent else dict.fromkeys(range(len(table), self._blocks(tokens)))
-            for group, table in zip(self._groups, lease.tables, strict=True)
+            for group, table in zip(self._groups, lease.block_tables, strict=True)
         ]
         return not any(wanted) or self._fill(lease, wanted)
 
@@ -254,7 +258,7 @@ class Cache:
         pages = lease.store.acquire([list(keys.values()) for keys in wanted])
         if pages is None:
             return False
-        for index, table in enumerate(lease.tables):
+        for index, table in enumerate(lease.block_tables):
             for position, page in zip(wanted[index], pages[index], strict=True):
                 table += [SCRATCH] * (position + 1 - len(table))
                 table[position] = page
@@ -263,12 +267,12 @@ class Cache:
 
     def _snapshot(self, lease: Lease, tokens: int) -> None:
         """Cache the recurrent state as the steps launched so far leave it, if there is room."""
-        key = lease.prefix.key(tokens // self.block_tokens - 1)
+        key = lease.prefix.block_hash(tokens // self.block_tokens - 1)
         for index in self._recurrent():
             wanted = [[None] * (other == index) for other in range(len(self._groups))]
             if not lease.store.has(index, key) and (pages := lease.store.acquire(wanted)):
                 (snapshot,) = pages[index]
-                self._copy(index, lease.tables[index][0], snapshot, [lease])
+                self._copy(index, lease.block_tables[index][0], snapshot, [lease])
                 lease.store.pools[index].publish(snapshot, key)
                 lease.store.pools[index].release(snapshot)
 

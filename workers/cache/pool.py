@@ -4,7 +4,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Iterable
 
 
-class Pool:
+class BlockPool:
     """Each page is free, held, or cached: no one holds it, but it can be found by its key."""
 
     def __init__(self, pages_per_extent: int, extents: Iterable[int]) -> None:

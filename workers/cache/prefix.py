@@ -1,6 +1,6 @@
 """Names for prefixes. Two blocks have one key only if all the tokens up to their ends agree."""
 
-from workers.protocol import block_key
+from workers.protocol import block_hash
 
 
 class Prefix:
@@ -11,13 +11,13 @@ class Prefix:
         self._block_tokens = block_tokens
         self._keys: list[bytes] = []
 
-    def key(self, position: int) -> bytes:
+    def block_hash(self, position: int) -> bytes:
         """The key of a full block, and of a recurrent state taken at its end."""
         while len(self._keys) <= position:
             start = len(self._keys) * self._block_tokens
             block = self.tokens[start : start + self._block_tokens]
             assert len(block) == self._block_tokens
-            self._keys.append(block_key(self._keys[-1] if self._keys else b"", block))
+            self._keys.append(block_hash(self._keys[-1] if self._keys else b"", block))
         return self._keys[position]
 
     def copy(self) -> "Prefix":

@@ -75,6 +75,6 @@ def _host_extents(
     layout: Layout, settings: WorkerSettings, extents: tuple[int, ...]
 ) -> tuple[int, ...]:
     # The size is the whole worker's, counted in whole pages, so that every rank gets one answer.
-    whole_extent = settings.lanes * max(group.page_bytes for group in layout.groups)
+    whole_extent = settings.dp_size * max(group.page_bytes for group in layout.groups)
     total = settings.host_cache_bytes // whole_extent * settings.block_reuse
     return tuple(total * share // sum(extents) for share in extents)

@@ -5,17 +5,17 @@ from collections.abc import Sequence
 
 from transceiver.layout import Layout
 from workers.cache.copies import Copies, PageCopy, Route
-from workers.cache.pool import Pool
+from workers.cache.pool import BlockPool
 from workers.cache.sizing import Sizes
 
 
-class Store:
+class BlockStore:
     def __init__(
-        self, layout: Layout, sizes: Sizes, rebalance: bool, lane: int, copies: Copies
+        self, layout: Layout, sizes: Sizes, rebalance: bool, dp_rank: int, copies: Copies
     ) -> None:
         self.pools = _divide(layout, sizes.extents, first=1)
         self.host = _divide(layout, sizes.host_extents, first=0)
-        self.lane = lane
+        self.dp_rank = dp_rank
         self._copies = copies
         self._sizes = sizes
         self._rebalance = rebalance
@@ -58,7 +58,7 @@ class Store:
 
     def copy(self, group: int, source: int, target: int) -> None:
         extents = map(self.pools[group].extent, (source, target))
-        self._copies.add(PageCopy(Route.WITHIN, self.lane, group, source, target), extents)
+        self._copies.add(PageCopy(Route.WITHIN, self.dp_rank, group, source, target), extents)
 
     def fence(self, group: int, page: int) -> int:
         return self._copies.fence(self.pools[group].extent(page))
@@ -81,7 +81,7 @@ class Store:
         if evicted:
             self._offload(group, page, evicted)
         if key:
-            copy = PageCopy(Route.FROM_HOST, self.lane, group, stored[key], page)
+            copy = PageCopy(Route.FROM_HOST, self.dp_rank, group, stored[key], page)
             self._copies.add(copy, [pool.extent(page)])
             self.host[group].release(stored[key])
             pool.publish(page, key)
@@ -95,7 +95,7 @@ class Store:
         elif host.available:
             kept, _ = host.take()
             host.publish(kept, key)
-            copy = PageCopy(Route.TO_HOST, self.lane, group, page, kept)
+            copy = PageCopy(Route.TO_HOST, self.dp_rank, group, page, kept)
             self._copies.add(copy, [self.pools[group].extent(page)])
         else:
             return
@@ -126,6 +126,6 @@ class Store:
         return [(*offer, taker) for offer, taker in zip(offers, takers, strict=False)]
 
 
-def _divide(layout: Layout, extents: Sequence[int], first: int) -> list[Pool]:
+def _divide(layout: Layout, extents: Sequence[int], first: int) -> list[BlockPool]:
     bounds = itertools.pairwise(itertools.accumulate(extents, initial=first))
-    return [Pool(n, range(*b)) for n, b in zip(layout.pages_per_extent, bounds, strict=True)]
+    return [BlockPool(n, range(*b)) for n, b in zip(layout.pages_per_extent, bounds, strict=True)]

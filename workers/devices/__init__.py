@@ -9,7 +9,7 @@ from torch import Tensor
 from workers.kernels import Kernels
 
 
-class Mark(Protocol):
+class StreamEvent(Protocol):
     """A point in a stream's work."""
 
     def wait(self) -> None:
@@ -23,7 +23,7 @@ class Device(Protocol):
     """Each thread launches work into a stream of its own, which carries it out in order."""
 
     @property
-    def place(self) -> torch.device: ...
+    def torch_device(self) -> torch.device: ...
 
     @property
     def kernels(self) -> Kernels: ...
@@ -52,7 +52,7 @@ class Device(Protocol):
     def copy(self, source: Tensor, target: Tensor) -> None:
         """Between pages, each of which may be in the host tier."""
 
-    def mark(self) -> Mark | None:
+    def record_event(self) -> StreamEvent | None:
         """The end of what this thread has launched, or None if that is done already."""
 
     def close(self) -> None:

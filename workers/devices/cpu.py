@@ -28,7 +28,7 @@ def keep_freed_memory() -> None:
 @dataclass(frozen=True)
 class Cpu:
     threads: int = 1
-    place = torch.device("cpu")
+    torch_device = torch.device("cpu")
     runs_behind = False
 
     @property
@@ -56,7 +56,7 @@ class Cpu:
     def copy(self, source: Tensor, target: Tensor) -> None:
         target.numpy()[:] = source.numpy()  # torch's copy would start its own pool of threads.
 
-    def mark(self) -> None:
+    def record_event(self) -> None:
         return None
 
     def close(self) -> None:

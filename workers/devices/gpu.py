@@ -14,12 +14,12 @@ from numpy.typing import NDArray
 from torch import Tensor, cuda
 
 from workers import compile_cache
-from workers.devices import Mark, driver
+from workers.devices import StreamEvent, driver
 from workers.devices.cpu import host_memory
 from workers.kernels import Kernels
 from workers.settings import SetupError
 
-PLACE = torch.device("cuda", driver.ORDINAL)
+TORCH_DEVICE = torch.device("cuda", driver.ORDINAL)
 _OLDEST = (8, 0)
 # What a process holds outside torch's allocator: its context, and the libraries' code.
 _CONTEXT_BYTES = 768 << 20
@@ -31,7 +31,7 @@ def obstacle() -> str | None:
         if not torch.version.cuda:
             return "this build of torch has no CUDA"
         return f"no GPU is visible, or the driver is too old for CUDA {torch.version.cuda}"
-    if (capability := cuda.get_device_capability(PLACE)) < _OLDEST:
+    if (capability := cuda.get_device_capability(TORCH_DEVICE)) < _OLDEST:
         return "the GPU has compute capability {}.{}, and 8.0 is the least".format(*capability)
     return None
 
@@ -53,7 +53,7 @@ class Gpu:
     def __init__(self, share: float, try_fabric: bool) -> None:
         if reason := obstacle():
             raise SetupError(f"the device is cuda, but {reason}. Use --device cpu.")
-        self.place = PLACE
+        self.torch_device = TORCH_DEVICE
         usual = Path(os.environ.get("TRITON_HOME") or os.path.expanduser("~"), ".triton", "cache")
         os.environ.setdefault("TRITON_CACHE_DIR", str(compile_cache.choose(usual)))
         self.kernels: Kernels = importlib.import_module("workers.kernels.cuda")
@@ -70,8 +70,8 @@ class Gpu:
 
     def free_bytes(self) -> int:
         """What is left of our share. What torch has cached for steps counts as taken."""
-        free, total = cuda.mem_get_info(PLACE)
-        ours = int(total * self._share) - cuda.memory_reserved(PLACE) - _CONTEXT_BYTES
+        free, total = cuda.mem_get_info(TORCH_DEVICE)
+        ours = int(total * self._share) - cuda.memory_reserved(TORCH_DEVICE) - _CONTEXT_BYTES
         return max(0, min(free, ours))
 
     def allocate(self, size: int) -> Tensor:
@@ -97,7 +97,7 @@ class Gpu:
 
     def start_stream(self) -> None:
         self.enter()
-        cuda.set_stream(cuda.Stream(PLACE))
+        cuda.set_stream(cuda.Stream(TORCH_DEVICE))
 
     def prepare_step(self) -> None:
         """A GPU needs nothing."""
@@ -105,7 +105,7 @@ class Gpu:
     def upload(self, array: NDArray[Any]) -> Tensor:
         staged = _pinned(array.shape, getattr(torch, array.dtype.name))
         staged.numpy()[...] = array
-        return staged.to(PLACE, non_blocking=True)
+        return staged.to(TORCH_DEVICE, non_blocking=True)
 
     def download(self, tensor: Tensor) -> Tensor:
         return _pinned(tensor.shape, tensor.dtype).copy_(tensor, non_blocking=True)
@@ -114,7 +114,7 @@ class Gpu:
         # A page is contiguous, so this is one cudaMemcpyAsync.
         target.copy_(source, non_blocking=True)
 
-    def mark(self) -> Mark:
+    def record_event(self) -> StreamEvent:
         event = cuda.Event(blocking=True)  # Otherwise a thread that waits for it spins.
         event.record()
         return event
@@ -138,7 +138,7 @@ class Gpu:
         return replay
 
     def synchronize(self) -> None:
-        cuda.synchronize(PLACE)
+        cuda.synchronize(TORCH_DEVICE)
 
     def close(self) -> None:
         self.enter()
@@ -153,4 +153,4 @@ def _pinned(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
 
 def _as_tensor(address: int, size: int) -> Tensor:
     interface = {"shape": (size,), "typestr": "|u1", "data": (address, False), "version": 2}
-    return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=PLACE)
+    return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=TORCH_DEVICE)

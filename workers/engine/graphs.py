@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from workers.engine.inputs import Inputs, Stager
+from workers.engine.input_buffers import InputBuffers, Inputs
 from workers.engine.steps import Span
 from workers.models.decoder import Decoder
 from workers.settings import WorkerSettings
@@ -21,13 +21,13 @@ Capture = Callable[[Callable[[], Tensor]], Callable[[], Tensor]]
 def batch_sizes(settings: WorkerSettings) -> list[int]:
     if (wanted := settings.graphs) is None:
         return []
-    seats = settings.seats
+    batch_slots = settings.batch_slots
     if settings.device == "cpu":
         # A tape cannot hold gloo's calls, and a larger step gains too little for its buffers.
-        return list(range(1, min(seats, 8) + 1)) if settings.ranks == 1 else []
+        return list(range(1, min(batch_slots, 8) + 1)) if settings.ranks == 1 else []
     if wanted.batch_sizes:
-        return sorted({min(size, seats) for size in wanted.batch_sizes})
-    most = min(wanted.max_batch_size or seats, seats)
+        return sorted({min(size, batch_slots) for size in wanted.batch_sizes})
+    most = min(wanted.max_batch_size or batch_slots, batch_slots)
     usual = (1, 2, 4, *range(8, 128, 8), *range(128, most, 32))
     return [*(size for size in usual if size < most), most]
 
@@ -45,14 +45,19 @@ class DecodeGraphs:
         self._graphs: dict[int, _Graph] = {}
         self._sizes: list[int] = []
 
-    def capture(self, model: Decoder, stager: Stager, capture: Capture, longest: int) -> None:
+    def capture(
+        self, model: Decoder, buffers: InputBuffers, capture: Capture, longest: int
+    ) -> None:
         """Every rank calls this at once. `longest` is the most tokens that a sequence can have."""
-        layout, sizes = stager.arena.layout, batch_sizes(self._settings)
+        layout, sizes = buffers.arena.layout, batch_sizes(self._settings)
         widths = [1 if g.recurrent else -(-longest // layout.block_tokens) for g in layout.groups]
         for size in reversed(sizes):  # The smaller ones fit in the memory of the largest.
-            inputs = stager.stage([], None, padded_to=size)
+            inputs = buffers.prepare([], None, padded_to=size)
             spans = zip(inputs.spans, widths, strict=True)
-            wide = [replace(each, tables=each.tables.new_zeros(size, n)) for each, n in spans]
+            wide = [
+                replace(each, block_tables=each.block_tables.new_zeros(size, n))
+                for each, n in spans
+            ]
             self._graphs[size] = _capture(model, replace(inputs, spans=wide), capture)
         self._sizes = sizes
 
@@ -70,7 +75,7 @@ class DecodeGraphs:
         graph.inputs.spans[0].positions.copy_(inputs.spans[0].positions)  # The groups share them.
         for static, spans in zip(graph.inputs.spans, inputs.spans, strict=True):
             # What earlier steps left further right is past every sequence's end.
-            static.tables[:, : spans.tables.shape[1]].copy_(spans.tables)
+            static.block_tables[:, : spans.block_tables.shape[1]].copy_(spans.block_tables)
         if graph.inputs.rows is not None and inputs.rows is not None:
             graph.inputs.rows.copy_(inputs.rows)
         return graph.replay()

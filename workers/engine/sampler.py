@@ -20,7 +20,7 @@ from workers.devices import Device
 from workers.devices.cpu import Cpu
 from workers.engine.grammar import Mask
 from workers.engine.steps import NO_TOKEN, Draw
-from workers.protocol import Score
+from workers.protocol import Logprobs
 
 # Below this, dividing by the temperature overflows, and the draw is greedy anyway.
 _COLDEST = 1e-5
@@ -28,8 +28,8 @@ _LARGEST = 1e30
 _HOST = Cpu()
 
 # Scores are read only once the device has computed them.
-Scores = Callable[[], list[Score]]
-SomeScores = Callable[[], list[Score | None]]
+Scores = Callable[[], list[Logprobs]]
+SomeScores = Callable[[], list[Logprobs | None]]
 
 
 def sample(
@@ -70,7 +70,7 @@ def score(logprobs: Tensor, tokens: Tensor, alternatives: Sequence[int], device:
     """Describe one token of each row, with as many alternatives as that row asks for."""
     chosen, ids, values = _download_scores(logprobs, tokens, max(alternatives), device)
     return lambda: [
-        Score(logprob, list(zip(top_ids[:count], top[:count], strict=True)))
+        Logprobs(logprob, list(zip(top_ids[:count], top[:count], strict=True)))
         for logprob, top_ids, top, count in zip(
             chosen.tolist(), ids.tolist(), values.tolist(), alternatives, strict=True
         )
@@ -171,7 +171,7 @@ def _noise(draws: Sequence[Draw], vocabulary: int, device: Device) -> Tensor:
         for d in draws
     )
     keys = device.upload(np.array([struct.unpack("<2i", d.digest()) for d in digests], np.int32))
-    bits = torch.arange(vocabulary, dtype=torch.int32, device=device.place) + keys[:, :1]
+    bits = torch.arange(vocabulary, dtype=torch.int32, device=device.torch_device) + keys[:, :1]
     for multiplier in (0x2C1B3C6D, 0x297A2D39, 0x45D9F3B):
         bits ^= (bits >> 15) & 0x1FFFF
         bits *= multiplier

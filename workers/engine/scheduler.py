@@ -1,16 +1,17 @@
-"""Decides which tokens each step computes, and who gives up memory when there is too little."""
+"""The scheduler: continuous batching, chunked prefill, and preemption when KV blocks run out."""
 
 import bisect
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from workers.cache.manager import Cache, Lease
-from workers.engine.pace import Pace
-from workers.engine.sequence import Sequence
-from workers.engine.steps import Forward, Sample, Sampled, Scoring, Span
+from workers.cache.manager import KVCacheManager, Lease
+from workers.cache.prefix import Prefix
+from workers.engine.pacer import PrefillPacer
+from workers.engine.sequence import Sequence, SequenceStatus
+from workers.engine.steps import Forward, PromptTargets, Sample, Sampled, Span
 from workers.engine.waiting import WaitingQueue
-from workers.protocol import Token
+from workers.protocol import Peer, Request, Token
 from workers.settings import WorkerSettings
 
 log = logging.getLogger(__name__)
@@ -33,28 +34,52 @@ class Step:
     prompt_tokens: int  # all but the one that each sequence adds to any step
     sample: Sample | None = None
 
+    def first_chunks(self) -> list[str]:
+        """The requests whose prefill begins in this step."""
+        begun = (c.sequence for c in self.chunks if c.start == c.sequence.cached_tokens)
+        return [sequence.request.id for sequence in begun if not sequence.position]
+
 
 class Scheduler:
     """Older sequences may take memory from younger ones, so the oldest always ends."""
 
-    def __init__(self, cache: Cache, settings: WorkerSettings) -> None:
+    def __init__(self, cache: KVCacheManager, settings: WorkerSettings) -> None:
         self.waiting = WaitingQueue()
-        self.pace = Pace(settings.max_num_tokens)
+        self.pacer = PrefillPacer(settings.max_num_tokens)
         self.running: list[Sequence] = []  # those with a batch slot, oldest first
-        self.prefilling: list[str] = []  # requests whose prefill has begun, for the next report
-        self.starved = False
+        self.compiling: dict[int, str] = {}  # the requests whose grammars are not ready, by job
+        self.starved = False  # whether a running sequence could not get blocks for its next step
         self.preemptions = 0
         self.tokens_computed = 0
         self._cache = cache
         self._max_num_tokens = settings.max_num_tokens
-        self.seats = settings.seats
+        self.batch_slots = settings.batch_slots
         self._stages = settings.pipeline_parallel
         self._requests: dict[str, list[Sequence]] = {}
 
-    def add(self, sequence: Sequence) -> None:
+    def submit(
+        self, request: Request, prefiller: Peer | None = None, outbound: str | None = None
+    ) -> Sequence:
+        prefix = Prefix(request.tokens.copy(), self._cache.block_tokens)
+        self._add(sequence := Sequence(request, prefix, request.samples, prefiller, outbound))
+        return sequence
+
+    def _add(self, sequence: Sequence) -> None:
         if sequence.outbound is None:
             self._requests.setdefault(sequence.request.id, []).append(sequence)
         self.waiting.add(sequence)
+
+    def move(self, sequence: Sequence, status: SequenceStatus) -> None:
+        """Change its status, and with it the queue that it is in."""
+        if sequence.status is SequenceStatus.RUNNING:
+            self.running.remove(sequence)
+        elif sequence.status is not SequenceStatus.RECEIVING:
+            self.waiting.remove(sequence)
+        sequence.become(status)
+        if status is SequenceStatus.RUNNING:
+            bisect.insort(self.running, sequence, key=lambda each: each.request.order)
+        elif status in (SequenceStatus.WAITING, SequenceStatus.READY):
+            self.waiting.add(sequence)
 
     def find(self, request: str) -> list[Sequence]:
         return self._requests.get(request, []).copy()
@@ -65,15 +90,13 @@ class Scheduler:
 
     def end(self, sequence: Sequence) -> None:
         """Drop a sequence. Steps and transfers keep its pages for as long as they need them."""
-        if sequence.ended:
+        if sequence.is_finished:
             return
-        sequence.ended = True
+        self.move(sequence, SequenceStatus.FINISHED)
         if sequence.outbound is None:
             self._requests[sequence.request.id].remove(sequence)
             if not self._requests[sequence.request.id]:
                 del self._requests[sequence.request.id]
-        if sequence.inbound is None:
-            self._dequeue(sequence)
         if sequence.lease is not None:
             self._cache.release(sequence.lease)
 
@@ -99,9 +122,14 @@ class Scheduler:
             self._cache.hold(lease)
             sequence.scheduled = stop
             chunks.append(Chunk(sequence, lease, start, stop))
-            tokens, tables = sequence.tokens[start:stop], [table.copy() for table in lease.tables]
+            tokens, block_tables = (
+                sequence.tokens[start:stop],
+                [table.copy() for table in lease.block_tables],
+            )
             carried_from = None if tokens else drawing[sequence]
-            spans.append(Span(start, tokens or [0], tables, lease.store.lane, carried_from))
+            spans.append(
+                Span(start, tokens or [0], block_tables, lease.store.dp_rank, carried_from)
+            )
         if not chunks:
             return None
         fences = [chunk.lease.fence for chunk in chunks if self._cache.is_copying(chunk.lease)]
@@ -113,12 +141,12 @@ class Scheduler:
         step.sample = Sample([], [])
         for span, chunk in enumerate(step.chunks):
             sequence = chunk.sequence
-            if sequence.ended:
+            if sequence.is_finished:
                 continue
-            if sequence.scores_prompt:
+            if sequence.needs_prompt_logprobs:
                 targets = sequence.tokens[chunk.start + 1 : chunk.stop + 1]
                 alternatives = sequence.request.sampling.logprobs or 0
-                step.sample.scorings.append(Scoring(span, targets, alternatives))
+                step.sample.prompt_targets.append(PromptTargets(span, targets, alternatives))
             if chunk.stop == len(sequence.tokens):
                 step.sample.draws.extend(sequence.draw(span, s) for s in sequence.samples)
         return step.sample
@@ -128,15 +156,19 @@ class Scheduler:
     ) -> Iterator[tuple[Sequence, list[Token]]]:
         """Yield each sequence that the step advanced, with the tokens drawn for it."""
         assert step.sample is not None
-        for scoring, scores in zip(step.sample.scorings, result.prompt_scores, strict=True):
-            step.chunks[scoring.span].sequence.prompt_scores.append(scores)
+        for targeted, packed in zip(
+            step.sample.prompt_targets, result.prompt_logprobs, strict=True
+        ):
+            step.chunks[targeted.span].sequence.prompt_logprobs.append(packed)
         drawn: list[list[Token]] = [[] for _ in step.chunks]
-        for draw, token, score in zip(step.sample.draws, result.tokens, result.scores, strict=True):
+        for draw, token, logprobs in zip(
+            step.sample.draws, result.tokens, result.logprobs, strict=True
+        ):
             sequence = step.chunks[draw.span].sequence
-            drawn[draw.span].append(sequence.describe(draw.sample, token, score, now))
+            drawn[draw.span].append(sequence.describe(draw.sample, token, logprobs, now))
         for chunk, tokens in zip(step.chunks, drawn, strict=True):
             self.tokens_computed += chunk.stop - chunk.start
-            if not chunk.sequence.ended:
+            if not chunk.sequence.is_finished:
                 self._cache.commit(chunk.lease, chunk.stop)
                 yield chunk.sequence, tokens
             self._cache.release(chunk.lease)
@@ -152,13 +184,14 @@ class Scheduler:
             prefix = sequence.prefix.copy()
             prefix.tokens.append(token.token)
             child = Sequence(sequence.request, prefix, (token.sample,))
-            child.compiling = sequence.compiling
             child.lease = self._cache.fork(sequence.lease, prefix)
-            child.scheduled = child.lease.computed if child.lease else 0
-            self.add(child)
+            if child.lease:
+                child.scheduled = child.lease.computed
+                child.become(SequenceStatus.READY)
+            self._add(child)
         sequence.samples = (going_on[0].sample,)
         sequence.tokens.append(going_on[0].token)
-        sequence.prompt_scores = []
+        sequence.prompt_logprobs = []
 
     def resume(self, sequence: Sequence, tokens: list[Token]) -> None:
         """A KV transfer has brought its state, and the first token of each sample."""
@@ -166,12 +199,12 @@ class Scheduler:
         self._cache.commit(sequence.lease, len(sequence.tokens))
         sequence.scheduled = len(sequence.tokens)
         self.advance(sequence, tokens)
-        sequence.inbound = sequence.context = None
-        if not sequence.ended:
-            self.waiting.add(sequence)
+        sequence.prefiller = None
+        if not sequence.is_finished:
+            self.move(sequence, SequenceStatus.READY)
 
     def _is_decoding(self, sequence: Sequence) -> bool:
-        """A handed-over stream recomputes its last partial block, so it still counts."""
+        """A migrated stream recomputes its last partial block, so it still counts."""
         if sequence.position == 0:
             return sequence.unscheduled <= 0 and sequence.outbound is None
         return sequence.unscheduled <= self._cache.block_tokens
@@ -180,8 +213,8 @@ class Scheduler:
         decoding = sum(map(self._is_decoding, self.running))
         if not (decoding or arriving):
             return self._max_num_tokens
-        waiting = sum(s.context is None and s.lease is None for s in self.waiting)
-        return self.pace.bearable_tokens(len(self.running) - decoding + waiting)
+        waiting = sum(s.prefiller is None and s.lease is None for s in self.waiting)
+        return self.pacer.chunk_tokens(len(self.running) - decoding + waiting)
 
     def _admit(self, arriving: bool, now: float) -> None:
         """Give out batch slots in order. A stream may take that of a prompt, which pauses."""
@@ -189,9 +222,9 @@ class Scheduler:
             return
         budget = self._prefill_budget(arriving)
         prefills = [s for s in self.running if not self._is_decoding(s)]
-        for sequence in self.waiting.for_batch():
+        for sequence in self.waiting.for_batch(set(self.compiling.values())):
             paused = None
-            if len(self.running) == self.seats:
+            if len(self.running) == self.batch_slots:
                 prompts = [s for s in prefills if not s.position and s.unscheduled]
                 if not (sequence.position and prompts):
                     return
@@ -208,29 +241,27 @@ class Scheduler:
                     continue
             if paused:
                 prefills.remove(paused)
-                self.running.remove(paused)
-                self.waiting.add(paused)
-            self.waiting.remove(sequence)
-            bisect.insort(self.running, sequence, key=lambda each: each.request.order)
+                self.move(paused, SequenceStatus.READY)
+            self.move(sequence, SequenceStatus.RUNNING)
             if not self._is_decoding(sequence):
                 prefills.append(sequence)
 
     def _reserve(self, sequence: Sequence, now: float) -> bool:
-        sequence.lease = self._cache.reserve(sequence.prefix, reuse=not sequence.scores_prompt)
-        sequence.refused = sequence.lease is None
+        sequence.lease = self._cache.reserve(
+            sequence.prefix, reuse=not sequence.needs_prompt_logprobs
+        )
+        sequence.become(SequenceStatus.READY if sequence.lease else SequenceStatus.BLOCKED)
         if sequence.lease is not None:
             sequence.scheduled = sequence.cached_tokens = sequence.lease.computed
-            sequence.prompt_scores, sequence.admitted_s = [], now
-            if sequence.position == 0:
-                self.prefilling.append(sequence.request.id)
-        return not sequence.refused
+            sequence.prompt_logprobs, sequence.admitted_s = [], now
+        return sequence.lease is not None
 
     def _share_tokens(self, drawing: dict[Sequence, int], arriving: bool) -> dict[Sequence, int]:
         """Each sequence gets one token. Streams have the first claim to more, and then prompts."""
         shares: dict[Sequence, int] = {}
         longer = []
         # A pipeline's stages are all busy only if its streams are spread over as many steps.
-        streams = -(-min(len(self.running) + len(self.waiting), self.seats) // self._stages)
+        streams = -(-min(len(self.running) + len(self.waiting), self.batch_slots) // self._stages)
         for sequence in self.running:
             assert sequence.lease is not None
             wanted = sequence.unscheduled
@@ -270,10 +301,6 @@ class Scheduler:
             log.warning("request %s: the cache is full, so %s will be recomputed later", *names)
             self._cache.release(victim.lease)
             victim.lease = None
-            self._dequeue(victim)
-            self.waiting.add(victim)
+            self.move(victim, SequenceStatus.WAITING)
             self.preemptions += 1
         return reached
-
-    def _dequeue(self, sequence: Sequence) -> None:
-        (self.running if sequence in self.running else self.waiting).remove(sequence)

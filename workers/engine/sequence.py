@@ -1,31 +1,57 @@
-"""One line of tokens inside a worker."""
+"""A request's tokens inside a worker, and the states that it passes through."""
 
 from dataclasses import dataclass, field
+from enum import Enum, auto
 
 from workers.cache.manager import Lease
 from workers.cache.prefix import Prefix
 from workers.engine.steps import NO_TOKEN, Draw
-from workers.protocol import Finish, Peer, Request, Score, Token
+from workers.protocol import Finish, Logprobs, Peer, Request, Token
+
+
+class SequenceStatus(Enum):
+    WAITING = auto()  # It has no KV blocks: it is new, or was preempted.
+    BLOCKED = auto()  # It has asked for KV blocks in vain, so no later sequence may have any.
+    RECEIVING = auto()  # A KV transfer is filling its blocks.
+    READY = auto()  # It has its blocks, and waits for a batch slot.
+    RUNNING = auto()
+    FINISHED = auto()
+
+
+_S = SequenceStatus
+_TRANSITIONS = {
+    _S.WAITING: {_S.BLOCKED, _S.RECEIVING, _S.READY, _S.FINISHED},
+    _S.BLOCKED: {_S.BLOCKED, _S.RECEIVING, _S.READY, _S.FINISHED},
+    _S.RECEIVING: {_S.READY, _S.FINISHED},
+    _S.READY: {_S.RUNNING, _S.WAITING, _S.FINISHED},
+    _S.RUNNING: {_S.READY, _S.WAITING, _S.FINISHED},
+    _S.FINISHED: set(),
+}
 
 
 @dataclass(eq=False, slots=True)
 class Sequence:
-    """It stands for all its samples until their first tokens part them."""
+    """It stands for all of a request's samples until their first tokens, and then forks."""
 
     request: Request
     prefix: Prefix
     samples: tuple[int, ...]
-    context: Peer | None = None  # who is to read its prompt, if not we
-    outbound: str | None = None  # the transfer that takes its state to another worker
-    inbound: str | None = None  # the transfer that is bringing its state
-    compiling: bool = False  # its grammar is not ready
-    refused: bool = False  # it has asked for memory in vain
+    prefiller: Peer | None = None  # the worker that has yet to prefill it for us
+    outbound: str | None = None  # the KV transfer to the worker that we prefill it for
+    status: SequenceStatus = SequenceStatus.WAITING
     lease: Lease | None = None
     scheduled: int = 0  # the tokens that are computed or in a step
     cached_tokens: int = 0
     admitted_s: float = 0.0
-    prompt_scores: list[bytes | None] = field(default_factory=list)  # each chunk's, packed
-    ended: bool = False
+    prompt_logprobs: list[bytes | None] = field(default_factory=list)  # each chunk's, packed
+
+    def become(self, status: SequenceStatus) -> None:
+        assert status in _TRANSITIONS[self.status], f"{self.status} cannot become {status}"
+        self.status = status
+
+    @property
+    def is_finished(self) -> bool:
+        return self.status is SequenceStatus.FINISHED
 
     @property
     def tokens(self) -> list[int]:
@@ -46,8 +72,8 @@ class Sequence:
         return self.position == 0, self.request.order
 
     @property
-    def scores_prompt(self) -> bool:
-        return self.request.sampling.score_prompt and self.position == 0
+    def needs_prompt_logprobs(self) -> bool:
+        return self.request.sampling.prompt_logprobs and self.position == 0
 
     @property
     def may_run_ahead(self) -> bool:
@@ -62,10 +88,10 @@ class Sequence:
         history = self.tokens.copy() if penalized or s.grammar else []
         return Draw(span, self.request.id, s, sample, self.position, history)
 
-    def describe(self, sample: int, token: int, score: Score | None, now: float) -> Token:
+    def describe(self, sample: int, token: int, logprobs: Logprobs | None, now: float) -> Token:
         """The report of a token that was drawn to come next."""
         finish = None
-        if token == NO_TOKEN or None in self.prompt_scores:
+        if token == NO_TOKEN or None in self.prompt_logprobs:
             finish = Finish.NOT_FINITE
         elif token in self.request.sampling.stop_tokens:
             finish = Finish.STOP
@@ -77,8 +103,8 @@ class Sequence:
             self.position,
             token,
             finish,
-            score,
+            logprobs,
             self.cached_tokens if self.position == 0 else 0,
-            b"".join(filter(None, self.prompt_scores)) if self.scores_prompt else None,
+            b"".join(filter(None, self.prompt_logprobs)) if self.needs_prompt_logprobs else None,
             now - self.admitted_s if self.position == 0 else 0.0,
         )

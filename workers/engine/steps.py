@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from workers.protocol import Sampling, Score
+from workers.protocol import Logprobs, Sampling
 
 NO_TOKEN = -1
 
@@ -12,8 +12,8 @@ class Span(Struct, frozen=True, array_like=True):
 
     start: int
     tokens: list[int]
-    tables: list[list[int]]
-    lane: int = 0
+    block_tables: list[list[int]]
+    dp_rank: int = 0
     # The step before is still drawing the one token. This is the sequence's span in that step.
     carried_from: int | None = None
 
@@ -36,7 +36,7 @@ class Draw(Struct, frozen=True, array_like=True):
     history: list[int]  # the prompt and the output, if a penalty or a grammar needs them
 
 
-class Scoring(Struct, frozen=True, array_like=True):
+class PromptTargets(Struct, frozen=True, array_like=True):
     """Report how likely `targets` are, one after each of a span's leading tokens."""
 
     span: int
@@ -48,13 +48,13 @@ class Sample(Struct, frozen=True, tag=True):
     """Finish the oldest forward that has not been sampled. Answered by one `Sampled`."""
 
     draws: list[Draw]
-    scorings: list[Scoring]
+    prompt_targets: list[PromptTargets]
 
 
 class Sampled(Struct, frozen=True, tag=True):
     tokens: list[int]  # for each draw; NO_TOKEN if its logits were not all finite
-    scores: list[Score | None]  # for each draw
-    prompt_scores: list[bytes | None]  # for each scoring, packed; None if any is NaN
+    logprobs: list[Logprobs | None]  # for each draw
+    prompt_logprobs: list[bytes | None]  # for each scoring, packed; None if any is NaN
 
 
 class Compile(Struct, frozen=True, tag=True):

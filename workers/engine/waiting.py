@@ -1,10 +1,10 @@
 """The one admission order of a worker, for local prefills and KV transfers alike."""
 
 import bisect
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from operator import attrgetter
 
-from workers.engine.sequence import Sequence
+from workers.engine.sequence import Sequence, SequenceStatus
 
 # Even a batch of one keeps a few context workers busy.
 _MIN_LOOKAHEAD = 4
@@ -32,14 +32,14 @@ class WaitingQueue:
     def remove(self, sequence: Sequence) -> None:
         self._queue.remove(sequence)
 
-    def for_batch(self) -> Iterator[Sequence]:
+    def for_batch(self, compiling: Container[str]) -> Iterator[Sequence]:
         """Those that may be offered a batch slot. The caller may change the queue meanwhile."""
         memory_is_short = False
         for sequence in self._queue.copy():
-            is_local = sequence.context is None and not sequence.compiling
+            is_local = sequence.prefiller is None and sequence.request.id not in compiling
             if is_local and (sequence.lease or not memory_is_short):
                 yield sequence
-            memory_is_short |= sequence.refused
+            memory_is_short |= sequence.status is SequenceStatus.BLOCKED
 
     def next_to_receive(
         self, running: list[Sequence], receiving: list[int], batch_slots: int
@@ -51,9 +51,9 @@ class WaitingQueue:
         """
         ahead: list[Sequence] = []
         for sequence in self._queue:
-            if sequence.context is not None:
+            if sequence.prefiller is not None:
                 break
-            if sequence.refused:
+            if sequence.status is SequenceStatus.BLOCKED:
                 return None
             ahead.append(sequence)
         else:

@@ -38,7 +38,7 @@ class Spans:
 
     starts: Tensor  # [span + 1] the first row of each span
     positions: Tensor  # [row] each token's position in its sequence
-    tables: Tensor  # [span, block position] the block that holds each position
+    block_tables: Tensor  # [span, block position] the block that holds each position
 
 
 @dataclass(frozen=True, slots=True)

@@ -123,5 +123,5 @@ def _resume(states: Tensor, table: Tensor, spans: Spans, rows: slice) -> Tensor:
 
 
 def _each(spans: Spans) -> Iterator[tuple[slice, Tensor]]:
-    for span, table in enumerate(spans.tables):
+    for span, table in enumerate(spans.block_tables):
         yield slice(int(spans.starts[span]), int(spans.starts[span + 1])), table

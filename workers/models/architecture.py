@@ -2,8 +2,16 @@
 
 from dataclasses import dataclass
 from enum import Enum
+from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
+from transceiver.layout import Group, Layout, Shard
 from workers.settings import SetupError
+
+if TYPE_CHECKING:
+    from workers.models.layer import Layer
+    from workers.models.loader import Loader
 
 
 class Activation(Enum):
@@ -13,55 +21,27 @@ class Activation(Enum):
 
 
 @dataclass(frozen=True)
-class Attention:
-    prefix: str
-    heads: int
-    kv_heads: int
-    head_dim: int
-    frequencies: tuple[float, ...]  # RoPE's, in radians per token; zeros for no RoPE
-    scale: float
-    window: int | None = None
-    qkv_bias: bool = False
-    out_bias: bool = False
-    head_norms: bool = False
+class Mixer:
+    """Attention, an MLP or the like. A kind describes itself, and no other file lists the kinds."""
 
+    prefix: str  # of its weights' names
 
-@dataclass(frozen=True)
-class Mlp:
-    prefix: str
-    width: int
-    activation: Activation
-    bias: bool = False
+    def load(self, loader: "Loader") -> "Layer":
+        """Read this rank's shard of the weights."""
+        raise NotImplementedError
 
+    def state(self, element_bytes: int, block_tokens: int) -> Group | None:
+        """The KV cache or recurrent state that it keeps, as a group with no layers."""
+        return None
 
-@dataclass(frozen=True)
-class Experts:
-    """Gated SiLU MLPs, of which each token uses a few."""
-
-    prefix: str
-    count: int
-    width: int
-    chosen: int
-    normalized: bool  # whether the chosen experts' weights are scaled to add up to one
-
-
-@dataclass(frozen=True)
-class Mamba:
-    prefix: str
-    heads: int
-    head_dim: int
-    groups: int  # of heads that share their B and C
-    state_dim: int
-    taps: int
-    step_limits: tuple[float, float]
-    bias: bool
-    conv_bias: bool
+    def shards_into(self, ranks: int) -> bool:
+        return True
 
 
 @dataclass(frozen=True)
 class Sublayer:
     norm: str
-    mixer: Attention | Mlp | Experts | Mamba
+    mixer: Mixer
     post_norm: str | None = None
 
 
@@ -78,6 +58,15 @@ class Architecture:
     final_norm: str = "model.norm"
     norm_offset: float = 0.0  # added to every norm's stored weight
     embedding_scale: float = 1.0
+
+    def layout(self, element_bytes: int, block_tokens: int, shard: Shard) -> Layout:
+        """Sublayers whose state has the same shape and lifetime share a group."""
+        members: dict[Group, list[int]] = {}
+        for index, sublayer in enumerate(self.sublayers):
+            if kind := sublayer.mixer.state(element_bytes, block_tokens):
+                members.setdefault(kind, []).append(index)
+        groups = (replace(kind, layers=tuple(layers)) for kind, layers in members.items())
+        return Layout(tuple(groups), block_tokens, shard)
 
 
 def require(config: object, **values: object) -> None:

@@ -1,24 +1,25 @@
-"""Recognizes a model's folder, without running any code in it."""
+"""The model registry. It recognizes a checkpoint's folder, without running any code in it."""
 
+import importlib
 import json
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from workers.models import gemma3, llama, nemotron_h, qwen3_moe
 from workers.models.architecture import Architecture
 from workers.settings import SetupError
 
-FAMILIES: dict[str, Callable[[Any], Architecture]] = {
-    "llama": llama.describe,
-    "mistral": llama.describe,
-    "ministral": llama.describe,
-    "qwen2": llama.describe,
-    "qwen3": llama.describe,
-    "qwen3_moe": qwen3_moe.describe,
-    "gemma3_text": gemma3.describe,
-    "nemotron_h": nemotron_h.describe,
+# To add a model, write `describe(config)` in a module of this folder, and register it here by its
+# `model_type`. The modules import torch, which takes seconds, so they are imported on use.
+FAMILIES = {
+    "llama": "llama",
+    "mistral": "llama",
+    "ministral": "llama",
+    "qwen2": "llama",
+    "qwen3": "llama",
+    "qwen3_moe": "qwen3_moe",
+    "gemma3_text": "gemma3",
+    "nemotron_h": "nemotron_h",
 }
 
 
@@ -63,7 +64,9 @@ def identify(folder: Path) -> Model:
     except Exception as error:  # Its validators raise many kinds.
         raise SetupError(f"{folder / 'config.json'}: {' '.join(str(error).split())}") from None
     dtype = raw.get("dtype") or raw.get("torch_dtype")
-    architecture = FAMILIES[config.model_type](config)
+    architecture = importlib.import_module(
+        f"workers.models.{FAMILIES[config.model_type]}"
+    ).describe(config)
     return Model(folder, architecture, dtype if dtype in ("bfloat16", "float16") else "float32")
 
 

@@ -3,7 +3,9 @@
 from typing import Any
 
 from workers.models import rope
-from workers.models.architecture import Activation, Architecture, Attention, Mlp, Sublayer, require
+from workers.models.architecture import Activation, Architecture, Sublayer, require
+from workers.models.mixers.attention import Attention
+from workers.models.mixers.mlp import Mlp
 
 
 def describe(config: Any) -> Architecture:
@@ -22,7 +24,7 @@ def describe(config: Any) -> Architecture:
             config.num_attention_heads,
             config.num_key_value_heads,
             config.head_dim,
-            rope.frequencies(config.rope_parameters[kind], config.head_dim),
+            rope.frequencies(config, config.head_dim, kind),
             scale=config.query_pre_attn_scalar**-0.5,
             window=config.sliding_window if kind == "sliding_attention" else None,
             qkv_bias=config.attention_bias,

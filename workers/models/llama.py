@@ -3,14 +3,16 @@
 from typing import Any
 
 from workers.models import rope
-from workers.models.architecture import Activation, Architecture, Attention, Mlp, Sublayer, require
+from workers.models.architecture import Activation, Architecture, Sublayer, require
+from workers.models.mixers.attention import Attention
+from workers.models.mixers.mlp import Mlp
 
 
 def describe(config: Any) -> Architecture:
     require(config, hidden_act="silu")
     family = config.model_type
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    frequencies = rope.frequencies(config.rope_parameters, head_dim)
+    frequencies = rope.frequencies(config, head_dim)
     bias = family in ("llama", "qwen3", "qwen3_moe") and config.attention_bias
     sublayers = []
     for index in range(config.num_hidden_layers):

@@ -1,15 +1,16 @@
 """Turns one rank's share of a checkpoint's weights into what the kernels take."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from workers.kernels import Kernels, Matrix
+from workers.kernels import Kernels
 from workers.models.architecture import Architecture
 from workers.models.checkpoint import Checkpoint
-from workers.parallel.place import Place
+from workers.models.linear import Linear
+from workers.parallel.state import ParallelState
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Loader:
     checkpoint: Checkpoint
     kernels: Kernels
     dtype: torch.dtype
-    place: Place
+    parallel: ParallelState
     device: torch.device
     matrix_bytes: int = 0
 
@@ -42,7 +43,7 @@ class Loader:
     def norm(self, name: str, size: int) -> Tensor:
         return self.vector(f"{name}.weight", size) + self.architecture.norm_offset
 
-    def from_hidden(self, parts: Sequence[Rows], bias: bool = False) -> Matrix:
+    def column_parallel(self, parts: Sequence[Rows], bias: bool = False) -> Linear:
         """Stack rows of projections of the hidden state into a single product."""
         hidden = self.architecture.hidden
         weights = [
@@ -52,24 +53,14 @@ class Loader:
         weight = torch.cat(weights) if weights[1:] else weights[0]
         return self._pack(weight, torch.cat(biases) if bias else None)
 
-    def to_hidden(self, name: str, inputs: int, taken: slice, bias: bool = False) -> Matrix:
+    def row_parallel(self, name: str, inputs: int, taken: slice, bias: bool = False) -> Linear:
         """Take columns of a projection. The ranks' results add up, so the first has the bias."""
         hidden = self.architecture.hidden
         weight = self.checkpoint.read(f"{name}.weight", hidden, inputs)[:, taken]
         has_bias = bias and taken.start == 0
         return self._pack(weight, self.vector(f"{name}.bias", hidden) if has_bias else None)
 
-    def stack(self, matrices: Iterable[Matrix], count: int) -> Matrix:
-        """Join matrices of one shape as they are read, so that no second copy of all is held."""
-        stacked = None
-        for index, matrix in enumerate(matrices):
-            data = matrix.data
-            stacked = stacked or Matrix(data.new_empty(count, *data.shape), matrix.outputs, None)
-            stacked.data[index] = data
-        assert stacked
-        return stacked
-
-    def _pack(self, weight: Tensor, bias: Tensor | None) -> Matrix:
+    def _pack(self, weight: Tensor, bias: Tensor | None) -> Linear:
         matrix = self.kernels.pack(weight.to(self.dtype).contiguous().to(self.device), bias)
         self.matrix_bytes += matrix.data.nbytes
-        return matrix
+        return Linear(self.kernels, matrix)

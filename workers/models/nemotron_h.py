@@ -2,15 +2,10 @@
 
 from typing import Any
 
-from workers.models.architecture import (
-    Activation,
-    Architecture,
-    Attention,
-    Mamba,
-    Mlp,
-    Sublayer,
-    require,
-)
+from workers.models.architecture import Activation, Architecture, Mixer, Sublayer, require
+from workers.models.mixers.attention import Attention
+from workers.models.mixers.mamba import Mamba
+from workers.models.mixers.mlp import Mlp
 from workers.settings import SetupError
 
 
@@ -33,7 +28,7 @@ def describe(config: Any) -> Architecture:
     )
 
 
-def _mixer(config: Any, kind: str, prefix: str) -> Attention | Mlp | Mamba:
+def _mixer(config: Any, kind: str, prefix: str) -> Mixer:
     match kind:
         case "linear_attention":
             return Mamba(

@@ -4,7 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 from workers.models import llama
-from workers.models.architecture import Architecture, Experts
+from workers.models.architecture import Architecture
+from workers.models.mixers.moe import Experts
 
 
 def describe(config: Any) -> Architecture:

@@ -6,17 +6,17 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._C._distributed_c10d import PrefixStore, Store
 
-from workers.parallel.place import Place, cut
+from workers.parallel.state import ParallelState, cut
 
 
 class Collectives:
-    def __init__(self, place: Place, store: Store, host: str) -> None:
+    def __init__(self, parallel: ParallelState, store: Store, host: str) -> None:
         """Returns once every rank has joined. The store is only where they find each other."""
-        self.place = place
-        self._width = width = place.settings.tensor_parallel
+        self.parallel = parallel
+        self._width = width = parallel.settings.tensor_parallel
         self._store = store  # torch's C++ side does not keep a Python store alive.
-        self._all = self._pipeline = self._join("all", place.rank, place.settings.ranks, host)
-        self._stage = self._join(f"stage {place.stage}", place.index, width, host)
+        self._all = self._pipeline = self._join("all", parallel.rank, parallel.settings.ranks, host)
+        self._stage = self._join(f"stage {parallel.stage}", parallel.index, width, host)
 
     def use_nccl(self) -> None:
         """Exchange the model's tensors between GPUs, in the order of the caller's stream."""
@@ -25,18 +25,18 @@ class Collectives:
             nccl, store = dist.ProcessGroupNCCL, PrefixStore(f"nccl {name}", self._store)
             return nccl(store, rank, size, nccl.Options())  # type: ignore[return-value]
 
-        place = self.place
+        parallel = self.parallel
         if self._width > 1:
-            self._stage = join(f"stage {place.stage}", place.index, self._width)
-        if place.settings.pipeline_parallel > 1:
-            self._pipeline = join("all", place.rank, place.settings.ranks)
+            self._stage = join(f"stage {parallel.stage}", parallel.index, self._width)
+        if parallel.settings.pipeline_parallel > 1:
+            self._pipeline = join("all", parallel.rank, parallel.settings.ranks)
 
-    def add_up(self, part: Tensor) -> Tensor:
+    def all_reduce(self, part: Tensor) -> Tensor:
         if self._stage:
             self._stage.allreduce([part]).wait()
         return part
 
-    def share(self, tensor: Tensor) -> None:
+    def broadcast(self, tensor: Tensor) -> None:
         """Overwrite it with the value that the stage's first rank has."""
         if self._stage:
             self._stage.broadcast([tensor]).wait()
@@ -46,21 +46,21 @@ class Collectives:
         if not self._stage:
             return columns
         padded = F.pad(columns, (0, -(-total // self._width) - columns.shape[1]))
-        parts = [torch.empty_like(padded) for _ in range(self._width) if self.place.index == 0]
+        parts = [torch.empty_like(padded) for _ in range(self._width) if self.parallel.index == 0]
         self._stage.gather([parts] if parts else [], [padded]).wait()
         trimmed = [part[:, : len(cut(total, i, self._width))] for i, part in enumerate(parts)]
         return torch.cat(trimmed, dim=1) if parts else None
 
     def to_next_stage(self, tensor: Tensor) -> None:
         assert self._pipeline
-        self._pipeline.send([tensor], self.place.rank + self._width, 0).wait()
+        self._pipeline.send([tensor], self.parallel.rank + self._width, 0).wait()
 
     def from_previous_stage(self, tensor: Tensor) -> Tensor:
         assert self._pipeline
-        self._pipeline.recv([tensor], self.place.rank - self._width, 0).wait()
+        self._pipeline.recv([tensor], self.parallel.rank - self._width, 0).wait()
         return tensor
 
-    def least(self, values: list[int]) -> list[int]:
+    def all_reduce_min(self, values: list[int]) -> list[int]:
         """Each value's minimum over all the ranks."""
         tensor, options = torch.tensor(values), dist.AllreduceOptions()
         options.reduceOp = dist.ReduceOp.MIN  # type: ignore[assignment]
@@ -68,8 +68,8 @@ class Collectives:
             self._all.allreduce([tensor], options).wait()
         return tensor.tolist()
 
-    def anywhere(self, flags: list[bool]) -> list[bool]:
-        return [value < 0 for value in self.least([-flag for flag in flags])]
+    def on_any_rank(self, flags: list[bool]) -> list[bool]:
+        return [value < 0 for value in self.all_reduce_min([-flag for flag in flags])]
 
     def _join(self, name: str, rank: int, size: int, host: str) -> dist.ProcessGroup | None:
         if size == 1:

@@ -45,7 +45,7 @@ def _locate(pages: Pages, spans: Spans) -> tuple[int, int, int, Array, Array, Ar
         pages.keys.stride(0) * pages.keys.itemsize,
         spans.starts.numpy(),
         spans.positions.numpy(),
-        spans.tables.numpy(),
+        spans.block_tables.numpy(),
     )
 
 

@@ -36,7 +36,7 @@ def scan(xbc: Tensor, steps: Tensor, gates: Tensor, ssm: Ssm, spans: Spans) -> T
 
 
 def _locate(states: Tensor, spans: Spans) -> tuple[Array, Array, Array]:
-    addresses = spans.tables[:, 0].long().mul_(4 * states.stride(0)).add_(states.data_ptr())
+    addresses = spans.block_tables[:, 0].long().mul_(4 * states.stride(0)).add_(states.data_ptr())
     return addresses.numpy(), spans.starts.numpy(), spans.positions.numpy()
 
 

@@ -23,7 +23,7 @@ _ENDLESS = 2**30
 def attend(queries: Tensor, pages: Pages, spans: Spans, scale: float, window: int | None) -> Tensor:
     rows, heads, dim = queries.shape
     _, kv_heads, block_tokens, _ = pages.values.shape
-    group, side, count = heads // kv_heads, padded(dim), len(spans.tables)
+    group, side, count = heads // kv_heads, padded(dim), len(spans.block_tables)
     # Tiles shrink as heads widen, to fit in shared memory.
     head_bytes = side * queries.itemsize
     keys_at_once = min(64, max(16, 16384 // head_bytes))
@@ -32,7 +32,7 @@ def attend(queries: Tensor, pages: Pages, spans: Spans, scale: float, window: in
     height = padded(group if decoding else max(2 * group, tallest))
     tokens = 1 if decoding else height // group
     rounds = triton.cdiv(
-        min(window or _ENDLESS, spans.tables.shape[1] * block_tokens), keys_at_once
+        min(window or _ENDLESS, spans.block_tables.shape[1] * block_tokens), keys_at_once
     )
     wanted = triton.cdiv(_PROGRAMS_WANTED, rows * kv_heads)
     splits = min(_MOST_SPLITS, wanted, rounds) if decoding else 1
@@ -41,7 +41,7 @@ def attend(queries: Tensor, pages: Pages, spans: Spans, scale: float, window: in
     log_sums = queries.new_empty(rows, heads, splits, dtype=torch.float32) if decoding else out
     _attend[most_tiles(rows, count, tokens), kv_heads, splits](
         *(queries, pages.keys, pages.values, parts, log_sums),
-        *(spans.starts, spans.positions, spans.tables, count, spans.tables.stride(0)),
+        *(spans.starts, spans.positions, spans.block_tables, count, spans.block_tables.stride(0)),
         *(scale * math.log2(math.e), window or _ENDLESS, pages.keys.stride(0)),
         *(heads, group, block_tokens, dim, side, tokens, height, keys_at_once),
         num_warps=8 if height >= 128 else 4,

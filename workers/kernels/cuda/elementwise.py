@@ -43,7 +43,13 @@ def rotate_and_store(qkv: Tensor, angles: Tensor, pages: Pages, spans: Spans) ->
     side, together = _tile(every, dim)
     _rotate_and_store[len(qkv), triton.cdiv(every, together)](
         *(qkv, angles, queries, pages.keys, pages.values),
-        *(spans.starts, spans.positions, spans.tables, len(spans.tables), spans.tables.stride(0)),
+        *(
+            spans.starts,
+            spans.positions,
+            spans.block_tables,
+            len(spans.block_tables),
+            spans.block_tables.stride(0),
+        ),
         *(pages.keys.stride(0), every - 2 * kv_heads, kv_heads, block_tokens, dim, together, side),
     )
     return queries

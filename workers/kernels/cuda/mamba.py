@@ -17,7 +17,7 @@ _DIMS_AT_ONCE = 32
 
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor, states: Tensor, spans: Spans) -> Tensor:
-    (taps, channels), count = weight.shape, len(spans.tables)
+    (taps, channels), count = weight.shape, len(spans.block_tables)
     out = torch.empty_like(x)
     _convolve[count, triton.cdiv(channels, _CHANNELS_AT_ONCE)](
         *(x, weight, bias, states, out, *_locate(states, spans), channels, taps),
@@ -30,7 +30,7 @@ def scan(xbc: Tensor, steps: Tensor, gates: Tensor, ssm: Ssm, spans: Spans) -> T
     _, heads, size, dim = ssm.states.shape
     groups, part = (xbc.shape[1] - heads * dim) // (2 * size), min(_DIMS_AT_ONCE, padded(dim))
     out = torch.empty_like(gates)
-    _scan[len(spans.tables), heads, triton.cdiv(dim, part)](
+    _scan[len(spans.block_tables), heads, triton.cdiv(dim, part)](
         *(xbc, steps, gates, ssm.rates, ssm.skips, ssm.step_bias, ssm.states, out),
         *(*map(float, ssm.step_limits), *_locate(ssm.states, spans)),
         *(heads, groups, size, dim, padded(size), part, _chunk(xbc, spans)),
@@ -42,11 +42,17 @@ def scan(xbc: Tensor, steps: Tensor, gates: Tensor, ssm: Ssm, spans: Spans) -> T
 
 def _chunk(x: Tensor, spans: Spans) -> int:
     """Products in true float32 use no tensor cores, and so many more registers."""
-    return 1 if len(x) == len(spans.tables) else 16 if x.dtype == torch.float32 else 32
+    return 1 if len(x) == len(spans.block_tables) else 16 if x.dtype == torch.float32 else 32
 
 
 def _locate(states: Tensor, spans: Spans) -> tuple[Tensor, Tensor, Tensor, int, int]:
-    return spans.starts, spans.positions, spans.tables, spans.tables.stride(0), states.stride(0)
+    return (
+        spans.starts,
+        spans.positions,
+        spans.block_tables,
+        spans.block_tables.stride(0),
+        states.stride(0),
+    )
 
 
 @triton.jit(do_not_specialize=["table_width"])

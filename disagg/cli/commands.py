@@ -1,0 +1,73 @@
+"""`disagg status`, `scale` and `chat`: small clients of a running server."""
+
+import json
+import sys
+from collections.abc import Iterator
+
+import httpx
+
+from disagg.client import EventParser, Refused, accepted, aligned, error_message
+
+_COLUMNS = {
+    "WORKER": "{id}",
+    "ROLE": "{role}",
+    "STATE": "{state}",
+    "RUNNING": "{running}",
+    "WAITING": "{waiting}",
+    "BLOCKS": "{blocks_in_use}/{blocks_total}",
+    "TRANSFERS": "{transfers_in_flight}",
+    "BYTES SENT": "{bytes_sent:,}",
+    "BYTES RECEIVED": "{bytes_received:,}",
+}
+
+
+def status(server: httpx.Client) -> None:
+    workers = accepted(server.get("/cluster_info", timeout=10)).json()["workers"]
+    rows = [list(_COLUMNS), *([cell.format(**w) for cell in _COLUMNS.values()] for w in workers)]
+    print("\n".join(aligned(rows)))
+
+
+def scale(server: httpx.Client, context: int | None, generation: int | None) -> None:
+    if context is None and generation is None:
+        raise Refused("give --context N, --generation N, or both.")
+    accepted(server.put("/scale", json={"context": context, "generation": generation}))
+    status(server)
+
+
+def chat(server: httpx.Client, message: str | None) -> None:
+    """Answer one message or, without one, hold a conversation on standard input."""
+    accepted(server.get("/health", timeout=10))
+    history: list[dict[str, str]] = []
+    for text in [message] if message else _typed():
+        history.append({"role": "user", "content": text})
+        answer = ""
+        for piece in _stream(server, history):
+            answer += piece
+            # A model must not be able to drive the terminal.
+            shown = (c for c in piece if c in "\n\t" or not (c < " " or "\x7f" <= c <= "\x9f"))
+            print("".join(shown), end="", flush=True)
+        print()
+        history.append({"role": "assistant", "content": answer})
+
+
+def _typed() -> Iterator[str]:
+    if sys.stdin.isatty():
+        print("Type a message. Ctrl-D ends the chat.")
+    while True:
+        try:
+            text = input("> " if sys.stdin.isatty() else "")
+        except EOFError:
+            return
+        if text.strip():
+            yield text
+
+
+def _stream(server: httpx.Client, messages: list[dict[str, str]]) -> Iterator[str]:
+    body = {"messages": messages, "stream": True}
+    with server.stream("POST", "/v1/chat/completions", json=body) as response:
+        parser = EventParser()
+        for data in accepted(response).iter_bytes():
+            for event in parser.feed(data):
+                if "error" in (chunk := json.loads(event)):
+                    raise Refused(error_message(event))
+                yield chunk["choices"][0]["delta"].get("content") or ""

@@ -1,0 +1,1 @@
+"""Ray, the placement of ranks, and the supervisor that replaces dead workers."""

@@ -1,0 +1,83 @@
+"""The Ray actor that hosts a rank. Ray starts and watches it, and carries none of its tokens."""
+
+import dataclasses
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from disagg import download
+from disagg.cluster import machine
+from workers.models.catalog import Model
+from workers.protocol import RankContact, WorkerInfo
+from workers.settings import CheckpointError, SetupError, WorkerSettings
+from workers.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True)
+class Greeting:
+    contact: RankContact
+    free_memory_bytes: int
+
+
+def probe_gpus() -> tuple[str | None, float]:
+    """Why torch cannot use this machine's GPUs, or else how much of their memory is free."""
+    from workers.devices import gpu
+
+    return (reason, 0.0) if (reason := gpu.obstacle()) else (None, gpu.free_share())
+
+
+class RankActor:
+    def __init__(self, threads: int) -> None:
+        logging.basicConfig(format="%(levelname)s: %(message)s")
+        self._threads = threads
+        machine.allow_more_files()
+        # By default OpenMP's threads spin for milliseconds, on cores that others may need.
+        os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+
+    def locate(self) -> tuple[str, machine.ProcessId]:
+        """Its Ray node and its process. This comes before anything slow, so all that is watched."""
+        import ray
+
+        return ray.get_runtime_context().get_node_id(), machine.identify(os.getpid())
+
+    @machine.blaming_memory()
+    def greet(self) -> Greeting:
+        import ray
+        from ray._private.utils import estimate_available_memory
+
+        host = ray.util.get_node_ip_address()
+        machine.use_interface_of(host)
+        # This loads torch, while the launcher reads the model's config.
+        from workers.worker import RankProcess
+
+        self._rank = RankProcess(host)
+        # Unlike psutil, Ray knows a container's limit.
+        return Greeting(self._rank.contact, estimate_available_memory())
+
+    @machine.blaming_memory()
+    def load(
+        self,
+        name: str,
+        model: Model,
+        settings: WorkerSettings,
+        memory_bytes: int,
+        gpu_share: float,
+        contacts: Sequence[RankContact],
+    ) -> WorkerInfo:
+        from workers.assemble import RankResources
+
+        if not model.folder.is_dir():
+            try:
+                model = dataclasses.replace(model, folder=download.find(name))
+            except SetupError as error:
+                raise CheckpointError(str(error)) from None
+        resources = RankResources(self._threads, memory_bytes, gpu_share)
+        return self._rank.load(model, settings, resources, contacts)
+
+    def index(self, vocabulary: Vocabulary) -> None:
+        self._rank.index(vocabulary)
+
+    def run(self, router: str) -> None:
+        machine.freeze_gc()
+        self._rank.run(router)

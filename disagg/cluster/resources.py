@@ -1,0 +1,148 @@
+"""The machines that Ray offers, and how we divide them among ranks."""
+
+import asyncio
+import contextlib
+import dataclasses
+import logging
+import math
+import time
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from importlib.metadata import version
+
+import ray
+from ray._private.state import available_resources_per_node
+from ray._private.utils import estimate_available_memory
+
+from disagg.cluster import machine
+from disagg.cluster.actor import probe_gpus
+from disagg.cluster.cores import Cores
+from disagg.cluster.placement import Need, Node, gpu_need, place
+from disagg.cluster.replica import RankOptions, Replica
+from disagg.config.merge import Config
+from workers.protocol import Role
+from workers.settings import SetupError, WorkerSettings
+
+log = logging.getLogger(__name__)
+
+# The least that a rank takes before it can check its share of the memory.
+_PROCESS_BYTES = 384 << 20
+# How long Ray may take to report that a resource has been given back.
+_REPORT_LAG_S = 3
+
+
+class ResourceManager:
+    def __init__(self, config: Config) -> None:
+        is_local = config.ray_address is None
+        self._memory_bytes: dict[str, int] = {}  # a rank's share, by node
+        self._replicas: list[Replica] = []
+        gpus = (ray.cluster_resources if is_local else ray.available_resources)().get("GPU", 0)
+        device, free_share = _choose_device(config, gpus)
+        if device == "cpu" and any(each.fabric_memory for each in config.workers.values()):
+            log.warning("fabric memory needs a GPU, so the cache is in ordinary memory")
+        self._settings = {
+            role: dataclasses.replace(settings, device=device)
+            for role, settings in config.workers.items()
+        }
+        if device == "cuda":
+            workers = [
+                config.workers[r] for r, count in config.counts.items() for _ in range(count)
+            ]
+            need, threads = gpu_need(workers, gpus), 1
+        elif is_local:
+            # We divide the cores ourselves, so that there may be more ranks than cores.
+            need = Need(f"node:{ray.util.get_node_ip_address()}", 0.001)
+            threads = len(machine.physical_cores())
+        else:
+            need = Need("CPU", config.cpus_per_rank)
+            threads = math.ceil(config.cpus_per_rank)
+        self._options = RankOptions(
+            need, threads, config.router.replace_after_s, is_local, free_share
+        )
+        self.cores = Cores() if is_local and device == "cpu" else None
+
+    async def launch(self, workers: Mapping[str, Role]) -> list[Replica]:
+        """Start the processes of all these workers, or refuse them all."""
+        settings = [self._settings[role] for role in workers.values()]
+        if self._options.is_local:
+            _check_memory(sum(each.ranks for each in settings))
+        placed = await self._place(settings)
+        replicas = [
+            Replica(name, each, nodes, self._options)
+            for name, each, nodes in zip(workers, settings, placed, strict=True)
+        ]
+        self._replicas += replicas
+        return replicas
+
+    async def allot(self, replicas: Sequence[Replica]) -> dict[str, int]:
+        """Wait for their processes, and give them cores. Returns a rank's memory on each node."""
+        await asyncio.gather(*(replica.greet() for replica in replicas))
+        ranks = [pair for r in replicas for pair in zip(r.nodes, r.greetings, strict=True)]
+        counts = Counter(node for node, _ in ranks)
+        shares = {node: greeting.free_memory_bytes // counts[node] for node, greeting in ranks}
+        self._share_cores()
+        # What looks free later may be a cache that has yet to fill.
+        return {n: min(size, self._memory_bytes.setdefault(n, size)) for n, size in shares.items()}
+
+    async def end(self, replica: Replica) -> None:
+        self._replicas.remove(replica)
+        await replica.end()
+        self._share_cores()
+
+    def _share_cores(self) -> None:
+        if self.cores:
+            replicas = sorted(self._replicas, key=lambda replica: replica.name)
+            self.cores.divide([g.contact.pid for replica in replicas for g in replica.greetings])
+
+    async def _place(self, settings: Sequence[WorkerSettings]) -> list[list[str]]:
+        deadline_s = time.monotonic() + (0 if self._options.is_local else _REPORT_LAG_S)
+        while time.monotonic() < deadline_s:
+            with contextlib.suppress(SetupError):
+                return place(settings, self._options.need, self._nodes())
+            await asyncio.sleep(0.1)
+        return place(settings, self._options.need, self._nodes())
+
+    def _nodes(self) -> list[Node]:
+        """Ray's report of what is free lags, so we go by our own count wherever we can."""
+        need, reports = self._options.need, available_resources_per_node()
+        total: dict[str, float] = defaultdict(float)
+        free: dict[str, float] = defaultdict(float)
+        for node in (node for node in ray.nodes() if node["Alive"]):
+            address = node["NodeManagerAddress"]
+            total[address] += node["Resources"].get(need.resource, 0)
+            free[address] += reports.get(node["NodeID"], {}).get(need.resource, 0)
+        ranks = Counter(address for replica in self._replicas for address in replica.nodes)
+        left = {address: max(0, total[address] - ranks[address] * need.amount) for address in total}
+        if self._options.is_local:  # No other job takes any.
+            free = left
+        return [Node(address, min(left[address], free[address])) for address in sorted(total)]
+
+
+def _choose_device(config: Config, free_gpus: float) -> tuple[str, float]:
+    """Also returns the part of a GPU's memory that the workers on it may divide."""
+    if config.device == "cpu":
+        return "cpu", 1.0
+    usable = ray.cluster_resources().get("GPU") and not version("torch").endswith("+cpu")
+    reason, free_share = None, 1.0
+    if usable and config.ray_address is None:
+        # Ray also counts GPUs that are too old, and torch stays out of this process.
+        survey = ray.remote(num_cpus=0, num_gpus=free_gpus)(probe_gpus)
+        reason, free_share = ray.get(survey.remote())
+    if usable and not reason:
+        return "cuda", free_share
+    if config.device == "cuda":
+        why = f": {reason}" if reason else ""
+        raise SetupError(f"there is no GPU here that torch can use{why}. Use --device cpu.")
+    if reason:
+        log.warning("Serving on the CPU: %s", reason)
+    return "cpu", 1.0
+
+
+def _check_memory(ranks: int) -> None:
+    """Nothing else limits the ranks on a CPU, and too many would kill those that are serving."""
+    free_bytes = estimate_available_memory()
+    if ranks * _PROCESS_BYTES > free_bytes:
+        raise SetupError(
+            f"too little memory: {free_bytes / 2**30:.2f} GiB is free, which is room for at most "
+            f"{free_bytes // _PROCESS_BYTES} more ranks, not {ranks}. Start fewer workers."
+        )

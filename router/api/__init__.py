@@ -1,0 +1,1 @@
+"""The HTTP server, and one edge for each API that it speaks."""

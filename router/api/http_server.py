@@ -1,0 +1,129 @@
+"""The HTTP server: how many connections it holds, and how it stops."""
+
+import asyncio
+import contextlib
+import logging
+import resource
+import socket
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+import uvicorn
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from router.api.admission import AdmissionControl
+from router.api.errors import error_body
+from router.dispatch.cluster import Cluster
+from router.errors import ApiError
+
+log = logging.getLogger(__name__)
+
+MAX_CONNECTIONS = 16_384
+MAX_HEAD_BYTES = 64 << 10
+
+# The descriptors that are kept for Ray, the workers' sockets and files.
+_RESERVED, _RESERVED_PER_WORKER = 192, 8
+# A connection with no request for this long may make way for a new one.
+_IDLE_S = 1.0
+# How long a client has to take the error that ends its answer.
+_FAREWELL_S = 2.0
+
+
+class HttpServer(uvicorn.Server):
+    def __init__(
+        self, admission: AdmissionControl, cluster: Cluster, drain_timeout_s: float
+    ) -> None:
+        self._door, self._cluster, self._drain_timeout_s = admission, cluster, drain_timeout_s
+        self._hurry = asyncio.Event()
+        self.idle: dict[_Connection, float] = {}  # since when, longest first
+
+        class Connection(_Connection):
+            owner = self
+
+        # The keep-alive outlasts clients', so we never close a connection as it is reused.
+        options: dict[str, Any] = {"timeout_keep_alive": 120, "lifespan": "off", "ws": "none"}
+        super().__init__(uvicorn.Config(admission, http=Connection, log_level="warning", **options))
+
+    @property
+    def is_full(self) -> bool:
+        descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        reserved = _RESERVED + _RESERVED_PER_WORKER * len(self._cluster.registry.workers)
+        most = min(MAX_CONNECTIONS, max(descriptors - reserved, descriptors // 8))
+        return len(self.server_state.connections) > most
+
+    def stop(self, at_once: bool = False) -> None:
+        """The first call lets open requests finish, and the second does not."""
+        if self.should_exit or at_once:
+            self._hurry.set()
+        elif self.server_state.tasks:
+            log.info("Finishing open requests. Press Ctrl-C again to stop at once.")
+        self.should_exit = True
+
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # Whoever runs us calls `stop`.
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        closing = asyncio.create_task(super().shutdown(sockets))
+        closing.add_done_callback(lambda _: self._hurry.set())
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._hurry.wait(), self._drain_timeout_s)
+        message = "The server stopped before this request had finished."
+        self._door.interrupt_all(ApiError(message, status=503))
+        await asyncio.wait([closing], timeout=_FAREWELL_S)
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+        await closing
+
+
+class _Connection(HttpToolsProtocol):
+    """uvicorn bounds neither the connections that send nothing nor the size of a request's head."""
+
+    owner: HttpServer
+    _head_bytes: int | None = 0  # None while a body arrives
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        idle = self.owner.idle
+        idle[self] = now_s = time.monotonic()
+        if self.owner.is_full:
+            oldest = next(iter(idle))
+            error = ApiError("The server has too many connections. Try again shortly.", status=503)
+            (oldest if now_s - idle[oldest] > _IDLE_S else self)._turn_away(error)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.owner.idle.pop(self, None)
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        if self._head_bytes is not None:
+            self._head_bytes += len(data)
+        super().data_received(data)
+        if (self._head_bytes or 0) > MAX_HEAD_BYTES:
+            message = f"The request's headers are over {MAX_HEAD_BYTES >> 10} KiB."
+            self._turn_away(ApiError(message, status=431))
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes = None
+        self.owner.idle.pop(self, None)
+        super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        self._head_bytes = 0
+        super().on_message_complete()
+
+    def on_response_complete(self) -> None:
+        if not (self.pipeline or self.transport.is_closing()):
+            self.owner.idle[self] = time.monotonic()
+        super().on_response_complete()
+
+    def _turn_away(self, error: ApiError) -> None:
+        self.owner.idle.pop(self, None)
+        if self.cycle is None and not self.transport.is_closing():
+            body = msgspec.json.encode(error_body(error))
+            head = f"HTTP/1.1 {error.status} \r\ncontent-type: application/json\r\n"
+            head += f"retry-after: 1\r\nconnection: close\r\ncontent-length: {len(body)}\r\n\r\n"
+            self.transport.write(head.encode() + body)
+        self.transport.close()

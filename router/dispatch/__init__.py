@@ -1,0 +1,1 @@
+"""Which workers prefill and decode each request, and what happens when one fails."""

@@ -1,0 +1,250 @@
+"""Follows each prompt through the workers, until every sample of it has ended."""
+
+import itertools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from router.dispatch.policy import Plan, Policy
+from router.dispatch.registry import State, WorkerHandle, WorkerRegistry
+from router.errors import ApiError
+from workers.protocol import PING_S, Cancel, Finish, Post, Report, Request, Sampling, Submit, Token
+
+# A request that has outlived this many workers may be what kills them.
+_MAX_DEATHS = 3
+# It is cleared of that suspicion once it has generated this many more tokens.
+_CLEARING_TOKENS = 64
+_NOT_FINITE = (
+    "The model's logits for this request are NaN or infinite. Either a weight is damaged, or a "
+    "value overflowed. If the server runs in float16, try bfloat16 or float32."
+)
+
+
+@dataclass
+class RequestPath:
+    """Where a prompt has been, and what its first token took."""
+
+    prefiller: str | None = None  # if another worker than the decoder did the prefill
+    decoders: list[str] = field(default_factory=list)
+    prefill_s: float = 0.0
+    transfer_s: float = 0.0  # only the part after the prefill
+    recoveries: int = 0
+
+
+@dataclass(eq=False)
+class Job:
+    """One prompt. `deliver` gets each sample's tokens once and in order, or an error."""
+
+    prompt: list[int]
+    sampling: Sampling
+    n: int
+    deliver: Callable[[Token | ApiError], None]
+    label: str = "request"  # what logs call it
+    path: RequestPath = field(default_factory=RequestPath)
+    on_prefill: Callable[[], None] = lambda: None  # A worker has begun on the prompt.
+    order: int | None = None  # of its first submission
+    outputs: list[list[int]] = field(init=False)
+    attempts: dict[int, "_Attempt"] = field(default_factory=dict)  # by unfinished sample
+    outlived: list[WorkerHandle] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.outputs = [[] for _ in range(self.n)]
+
+
+@dataclass(eq=False)
+class _Attempt:
+    """One submission of a job. Its decoder generates the tokens, whichever role that has."""
+
+    request: Request
+    job: Job
+    samples: set[int]
+    decoder: WorkerHandle | None = None  # None while there is no worker to ask
+    prefiller: WorkerHandle | None = None  # until the prefill ends; it may be the decoder
+    prefill_tokens: int = 0
+
+    @property
+    def has_decoder(self) -> bool:
+        return self.decoder is not None and self.decoder.is_responsive
+
+
+class Dispatcher:
+    """It does no I/O: each method returns the messages to send to workers."""
+
+    def __init__(self, registry: WorkerRegistry) -> None:
+        self.registry = registry
+        self.recoveries = 0  # attempts that were made again, after a failed transfer or worker
+        self._policy = Policy(registry)
+        self._attempts: dict[str, _Attempt] = {}
+        # The attempts that need another decoder, with how long each has had none that responds.
+        self._unassigned: dict[_Attempt, float] = {}
+        self._numbers, self._arrivals = itertools.count(), itertools.count()
+
+    def submit(self, job: Job, samples: Iterable[int]) -> list[Post]:
+        """Generate these samples, each from its last token."""
+        if job.order is None:
+            job.order = next(self._arrivals)
+        return self._attempt_each(job, samples, split=True)
+
+    def cancel(self, job: Job, samples: Iterable[int]) -> list[Post]:
+        by_attempt: dict[_Attempt, list[int]] = {}
+        for sample in samples:
+            if sample in job.attempts:
+                by_attempt.setdefault(self._detach(job, sample), []).append(sample)
+        return [
+            Post(attempt.decoder.peer, Cancel(attempt.request.id, tuple(dropped)))
+            for attempt, dropped in by_attempt.items()
+            if attempt.decoder and not attempt.decoder.dead
+        ]
+
+    def receive(self, report: Report) -> list[Post]:
+        posts = []
+        for name in report.prefilling:
+            if attempt := self._attempts.get(name):
+                attempt.job.on_prefill()
+        for token in report.tokens:
+            if (attempt := self._attempts.get(token.request)) and token.sample in attempt.samples:
+                if token.finish is Finish.NOT_FINITE:
+                    posts += self._fail(attempt.job, _NOT_FINITE, status=500)
+                else:
+                    self._accept(attempt, token)
+        for retry in report.retries:
+            attempt = self._attempts.get(retry.request)
+            if attempt and (samples := attempt.samples & {*retry.samples}):
+                self._count_recovery(attempt.job)
+                # Whatever broke the KV transfer may break the next, so the retry is not split.
+                posts += self._attempt_each(attempt.job, samples, split=False)
+        return posts
+
+    def evacuate(self, worker: WorkerHandle) -> list[Post]:
+        """Move its streams to other workers, as soon as there are any."""
+        for attempt in self._attempts.values():
+            involved = worker in (attempt.prefiller, attempt.decoder)
+            if involved and not worker.is_responsive and worker not in attempt.job.outlived:
+                attempt.job.outlived.append(worker)
+            if worker is attempt.decoder:
+                self._unassigned.setdefault(attempt, 0.0)
+        return self.reassign()
+
+    def reassign(self) -> list[Post]:
+        """Find decoders for the attempts that need one."""
+        posts = []
+        for attempt in list(self._unassigned):
+            job, decoder = attempt.job, attempt.decoder
+            if attempt not in self._unassigned or (decoder and decoder.state is State.READY):
+                self._unassigned.pop(attempt, None)  # Its job has failed, or its worker is back.
+            elif not self.registry.ready(None, _total_tokens(job)):
+                continue
+            elif attempt.has_decoder:
+                unbegun = [sample for sample in attempt.samples if not job.outputs[sample]]
+                posts += self._attempt_each(job, unbegun, split=True)
+                posts += self._migrate(attempt, needs_slot=False)
+            else:
+                if decoder:
+                    self._count_recovery(job)
+                posts += self._attempt_each(job, attempt.samples, split=True)
+        return posts
+
+    def tick(self) -> list[Post]:
+        """Call this every `PING_S`."""
+        self._policy.tick()
+        posts, limit_s = self.reassign(), self.registry.settings.wait_for_worker_s
+        for attempt in list(self._unassigned):
+            if attempt in self._unassigned and not attempt.has_decoder:
+                self._unassigned[attempt] += PING_S
+                if self._unassigned[attempt] > limit_s:
+                    message = f"No worker could take this request in {limit_s:g} s."
+                    posts += self._fail(attempt.job, message)
+        return posts
+
+    def _accept(self, attempt: _Attempt, token: Token) -> None:
+        job, output = attempt.job, attempt.job.outputs[token.sample]
+        if token.position == 0:
+            job.path.prefill_s, job.path.transfer_s = token.prefill_s, token.transfer_s
+        if token.position != len(output):
+            return  # Both workers of a pair report the first token.
+        output.append(token.token)
+        if len(job.prompt) + len(output) - len(attempt.request.tokens) == _CLEARING_TOKENS:
+            job.outlived.clear()
+        self._end_prefill(attempt)
+        if token.finish:
+            self._detach(job, token.sample)
+        job.deliver(token)
+
+    def _attempt_each(self, job: Job, samples: Iterable[int], split: bool) -> list[Post]:
+        """Samples with no token yet share one attempt, and so one prefill."""
+        groups: dict[int | None, list[int]] = {}
+        for sample in sorted(samples):
+            groups.setdefault(sample if job.outputs[sample] else None, []).append(sample)
+        if groups and sum(not worker.is_responsive for worker in job.outlived) >= _MAX_DEATHS:
+            return self._fail(job, f"{_MAX_DEATHS} workers died while they served this request.")
+        posts = []
+        for group in groups.values():
+            posts += self.cancel(job, group)
+            tokens = job.prompt + job.outputs[group[0]]
+            plan = self._policy.plan(tokens, _total_tokens(job), split)
+            if plan and plan.clears_prefiller and plan.prefiller and plan.prefiller.streams:
+                for attempt in [a for a in self._attempts.values() if a.decoder is plan.prefiller]:
+                    posts += self._migrate(attempt, needs_slot=True)
+            posts += self._attempt(job, group, tokens, plan)
+        return posts
+
+    def _migrate(self, attempt: _Attempt, needs_slot: bool) -> list[Post]:
+        """Move each stream that has begun to a worker with room for it. The others stay."""
+        job, holder, posts = attempt.job, attempt.decoder, []
+        assert holder is not None
+        for sample in sorted(sample for sample in attempt.samples if job.outputs[sample]):
+            tokens = job.prompt + job.outputs[sample]
+            if plan := self._policy.migrate(tokens, _total_tokens(job), holder, needs_slot):
+                posts += self.cancel(job, [sample]) + self._attempt(job, [sample], tokens, plan)
+        return posts
+
+    def _attempt(
+        self, job: Job, samples: list[int], tokens: list[int], plan: Plan | None
+    ) -> list[Post]:
+        name, order = f"{job.label}/{next(self._numbers)}", job.order or 0
+        request = Request(name, tokens, len(job.prompt), job.sampling, tuple(samples), order)
+        attempt = self._attempts[name] = _Attempt(request, job, set(samples))
+        job.attempts.update(dict.fromkeys(samples, attempt))
+        if plan is None:
+            self._unassigned[attempt] = 0.0
+            return []
+        decoder, prefiller = plan.decoder, plan.prefiller
+        attempt.decoder, attempt.prefiller = decoder, prefiller or decoder
+        attempt.prefill_tokens = plan.prefill_tokens
+        attempt.prefiller.prefill_tokens += plan.prefill_tokens
+        decoder.streams += len(samples)
+        decoder.grants += prefiller is not None
+        if decoder.id not in job.path.decoders:
+            job.path.decoders.append(decoder.id)
+        if len(tokens) == len(job.prompt):
+            job.path.prefiller = prefiller.id if prefiller else None
+        return [Post(decoder.peer, Submit(request, prefiller.peer if prefiller else None))]
+
+    def _count_recovery(self, job: Job) -> None:
+        self.recoveries += 1
+        job.path.recoveries += 1
+
+    def _fail(self, job: Job, message: str, status: int = 503) -> list[Post]:
+        posts = self.cancel(job, range(job.n))
+        job.deliver(ApiError(message, status=status))
+        return posts
+
+    def _detach(self, job: Job, sample: int) -> _Attempt:
+        attempt = job.attempts.pop(sample)
+        attempt.samples.remove(sample)
+        if attempt.decoder:
+            attempt.decoder.streams -= 1
+        if not attempt.samples:
+            self._end_prefill(attempt)
+            del self._attempts[attempt.request.id]
+            self._unassigned.pop(attempt, None)
+        return attempt
+
+    def _end_prefill(self, attempt: _Attempt) -> None:
+        if attempt.prefiller and attempt.decoder:
+            attempt.prefiller.prefill_tokens -= attempt.prefill_tokens
+            attempt.decoder.grants -= attempt.prefiller is not attempt.decoder
+            attempt.prefiller = None
+
+
+def _total_tokens(job: Job) -> int:
+    return len(job.prompt) + job.sampling.max_tokens

@@ -1,0 +1,125 @@
+"""One request in progress: it submits the prompts, and turns the workers' tokens into events."""
+
+import asyncio
+from collections import deque
+from collections.abc import Awaitable, Iterator
+from functools import partial
+
+from router.dispatch.cluster import Cluster
+from router.dispatch.dispatcher import Job
+from router.errors import ApiError
+from router.events import Event
+from router.observability.timing import Arrival
+from router.observability.tracker import RequestTracker
+from router.request import GenerationRequest
+from router.text.output_processor import OutputProcessor
+from router.text.preprocessor import PreparedPrompt
+from router.text.tokenizer import Tokenizer
+from workers.protocol import Token
+
+# When a client is this many tokens behind, its generation is paused until it has caught up.
+_BACKLOG_TOKENS = 2048
+# The most tokens that one request processes before the others have a turn on the event loop.
+_TURN_TOKENS = 128
+
+
+class Generation:
+    """It has `n` choices for each prompt. Its token counts cover the events taken so far."""
+
+    def __init__(
+        self,
+        request: GenerationRequest,
+        prompts: list[PreparedPrompt],
+        arrival: Arrival,
+        tokenizer: Tokenizer,
+        cluster: Cluster,
+        tracker: RequestTracker,
+    ) -> None:
+        self.request, self.id, n = request, arrival.request_id, request.params.n
+        self.prompt_tokens = sum(len(each.prompt.tokens) for each in prompts)
+        self.completion_tokens = self.cached_tokens = 0
+        self.choices = [OutputProcessor(request, p, tokenizer) for p in prompts for _ in range(n)]
+        self.unfinished = len(self.choices)
+        self._cluster, self._tracker = cluster, tracker
+        self._paused = True
+        self._inbox: deque[tuple[int, Token | ApiError]] = deque()
+        self._loop = asyncio.get_running_loop()
+        self._waiter: asyncio.Future[None] = self._loop.create_future()
+        self._jobs = [
+            Job(each.prompt.tokens, each.sampling, n, partial(self._deliver, index), self.id)
+            for index, each in enumerate(prompts)
+        ]
+        self._stopwatches = [tracker.start(job, i, arrival) for i, job in enumerate(self._jobs)]
+
+    def __enter__(self) -> None:
+        """However the block ends, the generation is closed."""
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.close(error)
+
+    def more(self) -> Awaitable[None]:
+        """Await this before each `take`, while any choice is `unfinished`. The first submits."""
+        self._waiter = self._loop.create_future()
+        if self._inbox:
+            self._loop.call_soon(self._wake)  # Other streams have a turn first.
+        elif self._paused:
+            self._resume()
+        return self._waiter
+
+    def take(self) -> Iterator[tuple[int, list[Event]]]:
+        """A choice's index and its events, for each token that has come. Raises `ApiError`."""
+        for _ in range(min(len(self._inbox), _TURN_TOKENS)):
+            prompt, token = self._inbox.popleft()
+            if isinstance(token, ApiError):
+                raise token
+            job, stopwatch = self._jobs[prompt], self._stopwatches[prompt]
+            choice = self.choices[index := prompt * job.n + token.sample]
+            if choice.is_finished:
+                continue
+            if stopwatch.first_token_s is None:
+                self.cached_tokens += token.cached_tokens
+            is_wanted = self.request.params.max_tokens != 0
+            self.completion_tokens += is_wanted
+            self._tracker.mark(stopwatch, token, is_wanted)
+            events = choice.add(token)
+            if choice.is_finished:
+                self.unfinished -= 1
+                stopwatch.unfinished -= 1
+                self._cluster.cancel(job, [token.sample])
+            if events:
+                yield index, events
+
+    def close(self, error: BaseException | None) -> None:
+        """Free all that the workers hold for it, and record how it ended."""
+        self._cancel()
+        for stopwatch in self._stopwatches:
+            self._tracker.stop(stopwatch, error)
+        if isinstance(error, ApiError):
+            self._deliver(0, error)
+
+    def _resume(self) -> None:
+        self._paused = False
+        for number, job in enumerate(self._jobs):
+            choices = self.choices[number * job.n :][: job.n]
+            self._cluster.submit(
+                job, [n for n, choice in enumerate(choices) if not choice.is_finished]
+            )
+
+    def _pause(self) -> None:
+        if len(self._inbox) >= _BACKLOG_TOKENS:
+            self._cancel()
+
+    def _cancel(self) -> None:
+        self._paused = True
+        for job in self._jobs:
+            self._cluster.cancel(job, range(job.n))
+
+    def _deliver(self, index: int, item: Token | ApiError) -> None:
+        self._inbox.append((index, item))
+        self._wake()
+        if len(self._inbox) == _BACKLOG_TOKENS:
+            self._loop.call_soon(self._pause)
+
+    def _wake(self) -> None:
+        if not self._waiter.done():
+            self._waiter.set_result(None)

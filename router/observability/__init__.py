@@ -1,0 +1,1 @@
+"""Metrics, timings, traces and the dashboard."""

@@ -1,0 +1,30 @@
+"""Serves the dashboard as one page that holds no data, and may load and run nothing else."""
+
+import base64
+import hashlib
+from importlib import resources
+
+from starlette.responses import HTMLResponse
+
+
+class Dashboard:
+    def __init__(self) -> None:
+        folder = resources.files("router.observability") / "page"
+        page, style, script = (
+            (folder / f"dashboard.{kind}").read_text("utf-8") for kind in ("html", "css", "js")
+        )
+        page = page.replace("<style></style>", f"<style>{style}</style>")
+        self._page = page.replace("<script></script>", f'<script type="module">{script}</script>')
+        policy = (
+            f"default-src 'none'; script-src {_digest(script)}; style-src {_digest(style)}; "
+            "connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; "
+            "frame-ancestors 'none'; require-trusted-types-for 'script'"
+        )
+        self._headers = {"Content-Security-Policy": policy, "Cache-Control": "no-cache"}
+
+    def response(self, status: int = 200) -> HTMLResponse:
+        return HTMLResponse(self._page, status, self._headers)
+
+
+def _digest(source: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"

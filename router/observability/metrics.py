@@ -1,0 +1,125 @@
+"""The series of /metrics. The workers' are read from their last reports, when someone asks."""
+
+import bisect
+import itertools
+import math
+from collections.abc import Iterator
+
+import prometheus_client
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
+
+from router.dispatch.cluster import Cluster
+from router.observability.timing import Outcome
+from workers.protocol import Role
+
+_WAITS_S = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 3, 5, 10, 30, 60, 120, 300)
+_ITL_S = (0.002, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 5, math.inf)
+
+# A field of `Status`: its series after `disagg_worker_`, and what that measures. A counter's first
+# name is the field's, as in /cluster_info. Any second is an older one that stays for dashboards.
+_WORKER_SERIES = {
+    "running": ("running", "Sequences being prefilled or decoded."),
+    "waiting": ("waiting", "Sequences waiting for memory or a place in the batch."),
+    "blocks_total": ("blocks", "Blocks in the cache."),
+    "blocks_in_use": ("blocks_in_use", "Blocks held or in quarantine."),
+    "slots_in_use": ("slots_in_use", "Mamba slots held."),
+    "transfers_in_flight": ("transfers_in_flight", "Transfers open, in either direction."),
+    "transfers_failed": (
+        "transfers_failed_total failed_transfers_total",
+        "Transfers into this worker that failed.",
+    ),
+    "bytes_sent": ("bytes_sent_total sent_bytes_total", "State written to other workers."),
+    "bytes_received": ("bytes_received_total received_bytes_total", "State written by others."),
+    "tokens_computed": ("tokens_computed_total computed_tokens_total", "Tokens run in the model."),
+    "preemptions": ("preemptions_total", "Sequences that gave their memory to older ones."),
+}
+
+
+class Metrics(Collector):
+    CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+    def __init__(self, cluster: Cluster, model_name: str) -> None:
+        prometheus_client.disable_created_metrics()
+        self._cluster, self._model_name = cluster, model_name
+        self._registry = registry = CollectorRegistry()
+        self.open_requests = 0
+        # These change with every token, so they do without the library's locks.
+        self.completion_tokens = 0
+        self._itl_counts, self._itl_sum_s = [0] * len(_ITL_S), 0.0
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(name, meaning, labels, "disagg", registry=registry)
+
+        def seconds(name: str, meaning: str, *labels: str) -> Histogram:
+            name = f"disagg_{name}_seconds"
+            return Histogram(name, meaning, labels, registry=registry, buckets=_WAITS_S)
+
+        self.requests = counter("requests", "Requests that have ended.", "outcome")
+        self.errors = counter("http_errors", "Answers with an error's status.", "status")
+        self.prompt_tokens = counter("prompt_tokens", "Tokens of the prompts that were read.")
+        self.cached_tokens = counter("cached_tokens", "Prompt tokens that were found in a cache.")
+        self.first_token = seconds("first_token", "From arrival to the first token.")
+        self.stage = seconds("stage", "Each stage of a finished request.", "stage")
+        for outcome in (Outcome.FINISHED, Outcome.CANCELLED, Outcome.FAILED):
+            self.requests.labels(outcome)  # Only a series that was seen at zero can rise.
+        prometheus_client.ProcessCollector(registry=registry)
+        registry.register(self)
+
+    def observe_itl(self, itl_s: float) -> None:
+        self._itl_counts[bisect.bisect_left(_ITL_S, itl_s)] += 1
+        self._itl_sum_s += itl_s
+
+    def render(self) -> bytes:
+        return prometheus_client.generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        yield GaugeMetricFamily("disagg_open_requests", "Requests in progress.", self.open_requests)
+        meaning = "Submissions made again after a transfer or a worker failed."
+        yield CounterMetricFamily("disagg_recoveries", meaning, self._cluster.recoveries)
+        meaning = "Tokens written for clients."
+        yield CounterMetricFamily("disagg_completion_tokens", meaning, self.completion_tokens)
+        buckets = zip(
+            map(floatToGoString, _ITL_S), itertools.accumulate(self._itl_counts), strict=True
+        )
+        meaning = "Between two tokens of one choice."
+        yield HistogramMetricFamily("disagg_gap_seconds", meaning, [*buckets], self._itl_sum_s)
+        yield from self._of_workers()
+        yield from self._for_gateways()
+
+    def _of_workers(self) -> Iterator[Metric]:
+        workers, labels = self._cluster.registry.workers.values(), ["worker", "role"]
+        meaning = "1 for the state that a worker is in."
+        states = GaugeMetricFamily("disagg_worker_state", meaning, labels=[*labels, "state"])
+        for worker in workers:
+            states.add_metric([worker.id, worker.role, worker.state], 1)
+        yield states
+        for field, (names, meaning) in _WORKER_SERIES.items():
+            for name in names.split():
+                kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+                family = kind(f"disagg_worker_{name}", meaning, labels=labels)
+                for worker in workers:
+                    family.add_metric([worker.id, worker.role], getattr(worker.status, field))
+                yield family
+
+    def _for_gateways(self) -> Iterator[Metric]:
+        """To a gateway, the whole cluster is one vLLM server."""
+        registry = self._cluster.registry
+        statuses = [worker.status for worker in registry.workers.values() if worker.is_responsive]
+        running = sum(status.running for status in statuses)
+        waiting = sum(s.waiting for s in statuses) if statuses else self.open_requests
+        for name, meaning, value in (
+            ("num_requests_running", "Sequences being prefilled or decoded.", running),
+            ("num_requests_waiting", "Sequences that wait for a worker.", waiting),
+            ("kv_cache_usage_perc", "Of the fuller role, from 0 to 1.", max(map(self._use, Role))),
+        ):
+            family = GaugeMetricFamily(f"vllm:{name}", meaning, labels=["model_name"])
+            family.add_metric([self._model_name], value)
+            yield family
+
+    def _use(self, role: Role) -> float:
+        statuses = [worker.status for worker in self._cluster.registry.ready(role)]
+        blocks = sum(status.blocks_total for status in statuses)
+        return sum(status.blocks_in_use for status in statuses) / max(1, blocks)

@@ -1,0 +1,126 @@
+"""Splits a prompt's time into queue, prefill, transfer and decode. It reads no clock."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from msgspec import Struct
+
+from router.dispatch.dispatcher import Job
+
+
+class Outcome(StrEnum):
+    OPEN = "open"
+    FINISHED = "finished"
+    CANCELLED = "cancelled"
+    FAILED = "failed"
+
+
+@dataclass(frozen=True)
+class Arrival:
+    """When a request came, before its body was read, and the trace that it is part of."""
+
+    monotonic_s: float
+    unix_s: float
+    traceparent: str = ""
+    tracestate: str = ""
+    request_id: str = ""
+
+
+class Timing(Struct, frozen=True):
+    """One prompt of one request. The four stages follow each other, with nothing between them."""
+
+    id: str
+    index: int
+    outcome: Outcome
+    arrived_at: float
+    queue_s: float
+    prefill_s: float
+    transfer_s: float
+    decode_s: float
+    intake_s: float  # the start of `queue_s`: reading, checking and tokenizing
+    first_token_s: float | None
+    mean_gap_s: float | None
+    longest_gap_s: float | None
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+    prefilled_by: str | None
+    decoded_by: tuple[str, ...]
+    recoveries: int
+
+    @property
+    def stages(self) -> dict[str, float]:
+        return {
+            "queue": self.queue_s,
+            "prefill": self.prefill_s,
+            "transfer": self.transfer_s,
+            "decode": self.decode_s,
+        }
+
+
+class Stopwatch:
+    def __init__(self, job: Job, index: int, arrival: Arrival, now: float) -> None:
+        self.arrival = arrival
+        self.prompt_tokens = len(job.prompt)
+        self.first_token_s: float | None = None
+        self.completion_tokens = 0
+        self.unfinished = job.n
+        self._cached_tokens = 0
+        self._job, self._index = job, index
+        self._intake_s = now - arrival.monotonic_s
+        self._prefill_began_s: float | None = None
+        self._latest_s: dict[int, float] = {}  # by sample
+        self._gaps = 0
+        self._all_gaps_s = self._longest_gap_s = 0.0
+
+    def mark_prefill(self, now: float) -> None:
+        self._prefill_began_s = self._prefill_began_s or now
+
+    def mark_first(self, cached_tokens: int, now: float) -> float:
+        """The prompt has been read. Returns how long that took."""
+        self.first_token_s, self._cached_tokens = now - self.arrival.monotonic_s, cached_tokens
+        return self.first_token_s
+
+    def mark(self, sample: int, now: float) -> float | None:
+        """A token has come. Returns the gap since that sample's last, if it has had one."""
+        before = self._latest_s.get(sample)
+        self._latest_s[sample] = now
+        if before is None:
+            return None
+        gap_s = now - before
+        self._gaps += 1
+        self._all_gaps_s += gap_s
+        if gap_s > self._longest_gap_s:
+            self._longest_gap_s = gap_s
+        return gap_s
+
+    def read(self, outcome: Outcome, now: float) -> Timing:
+        job, path = self._job, self._job.path
+        end_s = now if self.unfinished else max(self._latest_s.values())
+        total_s = end_s - self.arrival.monotonic_s
+        waited_s = total_s if self.first_token_s is None else self.first_token_s
+        # Workers time these two by their own clocks, so each is cut to the span that we saw.
+        prefill_s = min(path.prefill_s, waited_s - self._intake_s)
+        if self.first_token_s is None and self._prefill_began_s:
+            prefill_s = now - self._prefill_began_s
+        transfer_s = min(path.transfer_s, total_s - waited_s)
+        return Timing(
+            id=job.label,
+            index=self._index,
+            outcome=outcome,
+            arrived_at=self.arrival.unix_s,
+            queue_s=waited_s - prefill_s,
+            prefill_s=prefill_s,
+            transfer_s=transfer_s,
+            decode_s=total_s - waited_s - transfer_s,
+            intake_s=self._intake_s,
+            first_token_s=self.first_token_s,
+            mean_gap_s=self._all_gaps_s / self._gaps if self._gaps else None,
+            longest_gap_s=self._longest_gap_s if self._gaps else None,
+            prompt_tokens=self.prompt_tokens,
+            cached_tokens=self._cached_tokens,
+            completion_tokens=self.completion_tokens,
+            prefilled_by=path.prefiller or next(iter(path.decoders), None),
+            decoded_by=tuple(path.decoders),
+            recoveries=path.recoveries,
+        )

@@ -1,0 +1,78 @@
+"""Sends each prompt's stages to an OpenTelemetry collector. Import it only if there is one."""
+
+from urllib.parse import urlsplit
+
+from opentelemetry import trace
+from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as over_grpc
+from opentelemetry.exporter.otlp.proto.http import trace_exporter as over_http
+from opentelemetry.sdk.resources import SERVICE_NAME, Resource
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from router.observability.timing import Arrival, Outcome, Timing
+
+_GRPC_PORT = 4317
+_EXPORT_S = 3  # A collector that is down delays the server's exit by about this long.
+
+
+class Traces:
+    """Spans leave on a thread of their own, and are dropped if the collector cannot keep up."""
+
+    def __init__(self, endpoint: str, model_name: str) -> None:
+        """Raises `ValueError` if the endpoint is not a collector's URL."""
+        exporter, resource = _exporter(endpoint), Resource.create()
+        if str(resource.attributes[SERVICE_NAME]).startswith("unknown_service"):
+            resource = resource.merge(Resource({SERVICE_NAME: "disagg"}))
+        self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
+        self._provider.add_span_processor(BatchSpanProcessor(exporter))
+        self._tracer = self._provider.get_tracer("disagg")
+        self._model_name = model_name
+
+    def send(self, timing: Timing, arrival: Arrival) -> None:
+        headers = {"traceparent": arrival.traceparent, "tracestate": arrival.tracestate}
+        at_ns = round(timing.arrived_at * 1e9)
+        request = self._tracer.start_span(
+            "llm_request",
+            TraceContextTextMapPropagator().extract(headers),
+            trace.SpanKind.SERVER,
+            {
+                "gen_ai.request.model": self._model_name,
+                "gen_ai.response.id": timing.id,
+                "gen_ai.usage.input_tokens": timing.prompt_tokens,
+                "gen_ai.usage.output_tokens": timing.completion_tokens,
+                "disagg.index": timing.index,
+                "disagg.outcome": timing.outcome.value,
+                "disagg.cached_tokens": timing.cached_tokens,
+                "disagg.prefilled_by": timing.prefilled_by or "",
+                "disagg.decoded_by": timing.decoded_by,
+                "disagg.recoveries": timing.recoveries,
+            },
+            start_time=at_ns,
+        )
+        if timing.outcome is Outcome.FAILED:
+            request.set_status(trace.StatusCode.ERROR)
+        inside = trace.set_span_in_context(request)
+        for stage, seconds in timing.stages.items():
+            if seconds:
+                span = self._tracer.start_span(stage, inside, start_time=at_ns)
+                at_ns += round(seconds * 1e9)
+                span.end(at_ns)
+        request.end(at_ns)
+
+    def close(self) -> None:
+        self._provider.shutdown()
+
+
+def _exporter(endpoint: str) -> SpanExporter:
+    url = urlsplit(endpoint)
+    if url.scheme not in ("grpc", "grpcs", "http", "https") or not url.hostname:
+        raise ValueError("it is not a grpc, grpcs, http or https URL")
+    path = url.path.strip("/")
+    # OpenTelemetry's own documents spell a gRPC collector as http://host:4317.
+    if url.port == _GRPC_PORT or url.scheme.startswith("grpc"):
+        target = url.netloc if url.port else f"{url.netloc}:{_GRPC_PORT}"
+        insecure = url.scheme in ("grpc", "http")
+        return over_grpc.OTLPSpanExporter(target, insecure, timeout=_EXPORT_S)
+    address = endpoint if path else url._replace(path="/v1/traces").geturl()
+    return over_http.OTLPSpanExporter(address, timeout=_EXPORT_S)

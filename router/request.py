@@ -1,0 +1,114 @@
+"""A request for generation, whichever API it came by."""
+
+import functools
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Any
+
+import msgspec
+from pydantic import BaseModel, BeforeValidator, Field, StrictInt, model_validator
+
+MAX_NAMED_TOKENS = 1024  # in logit_bias, and in stop_token_ids
+
+Json = dict[str, Any]
+
+
+def listed(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+def _few_tokens(value: object) -> object:
+    if isinstance(value, dict | list) and len(value) > MAX_NAMED_TOKENS:
+        raise ValueError(f"at most {MAX_NAMED_TOKENS} tokens may be named")
+    return value
+
+
+Bias = Annotated[float, Field(ge=-100, le=100)]
+Tokens = Annotated[list[StrictInt], Field(fail_fast=True)]
+
+
+class SamplingParams(BaseModel):
+    """None stands for the model's default."""
+
+    n: int = Field(1, ge=1, le=128)
+    max_tokens: int | None = Field(None, ge=0)
+    min_tokens: int = Field(0, ge=0)
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    temperature: float | None = Field(None, ge=0, le=100)
+    top_p: float | None = Field(None, ge=0, le=1)
+    top_k: int | None = Field(None, ge=-1, lt=2**31)
+    min_p: float | None = Field(None, ge=0, le=1)
+    presence_penalty: float = Field(0, ge=-2, le=2)
+    frequency_penalty: float = Field(0, ge=-2, le=2)
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+    logit_bias: Annotated[dict[int, Bias], BeforeValidator(_few_tokens)] = {}
+    stop: Annotated[list[Annotated[str, Field(max_length=256)]], BeforeValidator(listed)] = Field(
+        [], max_length=64
+    )
+    stop_token_ids: Annotated[Tokens, BeforeValidator(_few_tokens)] = []
+    include_stop_str_in_output: bool = False
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+
+
+class SamplingDefaults(BaseModel):
+    """The part of a model's generation_config.json that we follow."""
+
+    do_sample: bool | None = None
+    temperature: float = Field(1.0, ge=0)
+    top_p: float = Field(1.0, ge=0, le=1)
+    top_k: int = 0
+    min_p: float = Field(0.0, ge=0, le=1)
+    repetition_penalty: float = Field(1.0, gt=0)
+    max_new_tokens: int | None = Field(None, ge=1)
+    eos_token_id: Annotated[
+        list[int], BeforeValidator(lambda ids: [ids] if isinstance(ids, int) else ids)
+    ] = []
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, data: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in data.items() if value is not None}
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """Messages and tools, in the form that Hugging Face chat templates read."""
+
+    messages: list[Json]
+    tools: list[Json] = field(default_factory=list)
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    template_kwargs: Json = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Schema:
+    definition: Json
+    strict: bool
+
+
+@dataclass(frozen=True)
+class Constraint:
+    """Structured output: the answer must be a JSON value, tool calls, or either."""
+
+    answer: Schema | None
+    functions: Mapping[str, Schema]  # by name, with their parameters
+    must_call: bool = False
+    may_call_many: bool = False
+
+    @functools.cached_property
+    def key(self) -> bytes:
+        return hashlib.blake2b(msgspec.json.encode(self)).digest()
+
+
+@dataclass(frozen=True)
+class GenerationRequest:
+    prompts: Sequence[str | list[int] | Conversation]
+    params: SamplingParams
+    constraint: Constraint | None = None
+    logprobs: int | None = None  # how many alternatives to report; None reports nothing
+    echo: bool = False
+    add_special_tokens: bool = True  # to a prompt that is text
+    default_max_tokens: int | None = None  # None is all that fit

@@ -1,0 +1,169 @@
+"""Tokenizes a request's prompts, and checks them against the model and the workers' limits."""
+
+import secrets
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from router.errors import ApiError
+from router.request import Conversation, GenerationRequest, SamplingDefaults
+from router.settings import Limits
+from router.text.detokenizer import spell
+from router.text.tokenizer import Prompt, Tokenizer
+from workers.protocol import Sampling
+
+_ECHOED_ENTRIES = 1 << 21
+_REPEATED_ENTRIES = 1 << 17  # Repeated echoes cost the router much, and the workers nothing.
+_COUNTED_TOKENS = 1 << 17  # Clients ask /tokenize about texts that they have yet to shorten.
+
+
+@dataclass(frozen=True)
+class PreparedPrompt:
+    prompt: Prompt
+    sampling: Sampling
+    is_chat: bool
+
+    def with_grammar(self, grammar: str) -> "PreparedPrompt":
+        return PreparedPrompt(self.prompt, replace(self.sampling, grammar=grammar), self.is_chat)
+
+
+@dataclass(frozen=True)
+class Preprocessor:
+    """Its methods may take long, so call them off the event loop."""
+
+    tokenizer: Tokenizer
+    defaults: SamplingDefaults
+    vocabulary: int
+
+    def prepare(self, request: GenerationRequest, limits: Limits) -> list[PreparedPrompt]:
+        _check_options(request)
+        params, prepared = request.params, []
+        for given in request.prompts:
+            if isinstance(given, list):
+                prompt = Prompt(given)
+            else:
+                prompt = self._encode(
+                    given, limits.max_prompt_len, request.add_special_tokens, request.echo
+                )
+            is_chat = isinstance(given, Conversation)
+            field = "messages" if is_chat else "prompt"
+            max_tokens = self._max_tokens(request, len(prompt.tokens), limits, field)
+            self._check_tokens(prompt.tokens, field)
+            if request.echo and not prompt.offsets:
+                prompt = spell(self.tokenizer, prompt.tokens, params.skip_special_tokens)
+            prepared.append(PreparedPrompt(prompt, self._sampling(request, max_tokens), is_chat))
+        if request.echo:
+            _check_echo(request, sum(len(each.prompt.tokens) for each in prepared))
+        return prepared
+
+    def tokenize(self, given: str | Conversation, add_special: bool, limits: Limits) -> list[int]:
+        return self._encode(given, max(limits.max_seq_len, _COUNTED_TOKENS), add_special).tokens
+
+    def detokenize(self, tokens: list[int]) -> str:
+        self._check_tokens(tokens, "tokens")
+        return self.tokenizer.decode(tokens, skip_special_tokens=False)
+
+    def _encode(
+        self, given: str | Conversation, limit: int, add_special: bool, offsets: bool = False
+    ) -> Prompt:
+        if isinstance(given, str):
+            self._check_text(given, limit, "prompt")
+            return self.tokenizer.encode(given, add_special, offsets)
+        template = self.tokenizer.template
+        guarded = template.render(given)
+        text = template.controls.unguard(guarded)
+        self._check_text(text, limit, "messages")
+        return Prompt(template.controls.encode(guarded), text)
+
+    def _check_text(self, text: str, limit: int, field: str) -> None:
+        # Tokenizing is slow, and handing over millions of tokens would pause every stream.
+        if self.tokenizer.is_far_over(text, limit):
+            raise _too_long(f"{len(text)} characters", limit, field)
+
+    def _check_tokens(self, tokens: Collection[int], field: str) -> None:
+        if tokens and not 0 <= min(tokens) <= max(tokens) < self.vocabulary:
+            raise ApiError(f"{field}: token ids must be from 0 to {self.vocabulary - 1}.", field)
+
+    def _max_tokens(
+        self, request: GenerationRequest, prompt_tokens: int, limits: Limits, field: str
+    ) -> int:
+        if not prompt_tokens:
+            raise ApiError(f"{field} must not be empty.", field)
+        if prompt_tokens > limits.max_prompt_len:
+            raise _too_long(f"{prompt_tokens} prompt tokens", limits.max_prompt_len, field)
+        room, least = limits.max_seq_len - prompt_tokens, request.params.min_tokens
+        if (asked := request.params.max_tokens) is None:
+            # Whoever sets no limit would rather have a smaller one than wait for another worker.
+            rest = max(0, limits.servable_len - prompt_tokens) or room
+            usual = self.defaults.max_new_tokens or request.default_max_tokens or rest
+            asked = min(room, max(least, usual))
+        if asked > room:
+            size = f"{prompt_tokens} prompt tokens and max_tokens of {asked}"
+            raise _too_long(size, limits.max_seq_len, "max_tokens")
+        if least > asked:
+            raise ApiError(f"min_tokens must be at most max_tokens, here {asked}.", "min_tokens")
+        return max(1, asked)  # A prefill samples a token, even if no one wants it.
+
+    def _sampling(self, request: GenerationRequest, max_tokens: int) -> Sampling:
+        params, defaults = request.params, self.defaults
+        self._check_tokens(params.logit_bias, "logit_bias")
+        self._check_tokens(params.stop_token_ids, "stop_token_ids")
+        eos = () if params.ignore_eos else (*defaults.eos_token_id, self.tokenizer.eos)
+        stops = {t for t in eos if t is not None and 0 <= t < self.vocabulary}
+        stops.update(params.stop_token_ids)
+        if params.min_tokens and len(stops) == self.vocabulary:
+            raise ApiError("stop_token_ids leave no token for min_tokens.", "stop_token_ids")
+        temperature = 0.0 if defaults.do_sample is False else defaults.temperature
+        return Sampling(
+            max_tokens,
+            seed=secrets.randbits(63) if params.seed is None else params.seed,
+            temperature=_given(params.temperature, temperature),
+            top_p=_given(params.top_p, defaults.top_p),
+            top_k=defaults.top_k if params.top_k is None else params.top_k,
+            min_p=_given(params.min_p, defaults.min_p),
+            presence_penalty=params.presence_penalty,
+            frequency_penalty=params.frequency_penalty,
+            repetition_penalty=_given(params.repetition_penalty, defaults.repetition_penalty),
+            logit_bias=params.logit_bias,
+            min_tokens=params.min_tokens,
+            stop_tokens=frozenset(stops),
+            logprobs=request.logprobs,
+            prompt_logprobs=request.echo and request.logprobs is not None,
+        )
+
+
+def _check_options(request: GenerationRequest) -> None:
+    params, constraint = request.params, request.constraint
+    if params.max_tokens == 0 and not request.echo:
+        raise ApiError(
+            "max_tokens must be at least 1, unless a completion sets echo.", "max_tokens"
+        )
+    # Only a stop token can follow a complete answer, and a grammar starts at its beginning.
+    clashes = {"ignore_eos": params.ignore_eos, "min_tokens": params.min_tokens}
+    if isinstance(first := request.prompts[0], Conversation) and constraint and constraint.answer:
+        clashes["continue_final_message"] = first.continue_final_message
+    for field, is_set in clashes.items():
+        if constraint and is_set:
+            raise ApiError(f"{field} cannot be used with response_format or tools.", field)
+
+
+def _check_echo(request: GenerationRequest, prompt_tokens: int) -> None:
+    entries, message = (
+        prompt_tokens * (1 + (request.logprobs or 0)),
+        "With echo, prompt tokens times",
+    )
+    if entries * (request.params.n - 1) > _REPEATED_ENTRIES:
+        message += f" (n - 1) times (logprobs + 1) must be at most {_REPEATED_ENTRIES}."
+        raise ApiError(message, "echo")
+    if request.logprobs is not None and entries > _ECHOED_ENTRIES:
+        raise ApiError(f"{message} (logprobs + 1) must be at most {_ECHOED_ENTRIES}.", "echo")
+
+
+def _given(value: float | None, default: float) -> float:
+    return default if value is None else value
+
+
+def _too_long(size: str, limit: int, field: str) -> ApiError:
+    message = f"{field}: {size} exceed this server's maximum context length of {limit} tokens."
+    return ApiError(message, field, code="context_length_exceeded")

@@ -1,0 +1,100 @@
+"""A server that starts in a second: real HTTP, ZeroMQ, gloo and UCX, but no Ray.
+
+The router runs on a thread of the test's process. Each rank is a process, forked from one that has
+already imported torch.
+"""
+
+import asyncio
+import contextlib
+import multiprocessing
+import threading
+from concurrent.futures import Future
+
+import uvloop
+
+from disagg import download, launch
+from disagg.config.merge import load
+from disagg.flags import Flags
+from router.api.app import create_app
+from router.api.http_server import HttpServer
+from router.api.service import Service
+from router.dispatch.cluster import Cluster
+from router.dispatch.registry import WorkerHandle
+from router.observability.tracker import RequestTracker
+from router.text.preprocessor import Preprocessor
+from router.text.tokenizer import Tokenizer
+from tests import preloaded
+from tests.live import Live
+from workers.models.catalog import identify
+
+_forks = multiprocessing.get_context("forkserver")
+_forks.set_forkserver_preload([preloaded.__name__])
+
+
+def _start_worker(stack, model, settings, vocabulary, router):
+    """Returns the pipe on which rank 0 will describe the worker."""
+    pipes = []
+    for _ in range(settings.ranks):
+        ours, theirs = _forks.Pipe()
+        process = _forks.Process(target=preloaded.rank, args=[theirs], daemon=True)
+        process.start()
+        theirs.close()
+        stack.callback(process.join)
+        stack.callback(process.kill)
+        pipes.append(stack.enter_context(ours))
+    contacts = [pipe.recv() for pipe in pipes]
+    for pipe in pipes:
+        pipe.send((model, settings, contacts, vocabulary, router))
+    return pipes[0]
+
+
+@contextlib.contextmanager
+def local(name, **options):
+    """Takes the options of `disagg.serve`. The client also has `cluster` and `stop`."""
+    config, started = load(Flags(name, **{"split": "always"} | options)), Future()
+    folder = download.find(config.model)
+    model, tokenizer = identify(folder), Tokenizer(folder, config.router.trust_messages)
+
+    async def serve(stack):
+        cluster = stack.enter_context(contextlib.closing(Cluster(config.router, preloaded.HOST)))
+        shared = tokenizer.vocabulary, cluster.address
+        pipes = {
+            (f"{role}-{number}", role): _start_worker(stack, model, config.workers[role], *shared)
+            for role, count in config.counts.items()
+            for number in range(count)
+        }
+        for (worker, role), pipe in pipes.items():
+            cluster.join(WorkerHandle(worker, role, pipe.recv()))
+        defaults, traces = launch._defaults(folder), stack.enter_context(launch._traces(config))
+        preprocessor = Preprocessor(tokenizer, defaults, model.architecture.vocabulary)
+        tracker = RequestTracker(cluster, config.model, traces)
+        app = create_app(
+            Service(config.model, preprocessor, cluster, tracker), None, config.api_key
+        )
+        http = HttpServer(app, cluster, config.router.drain_timeout_s)
+        listener, loop = launch._bind(preloaded.HOST, 0), asyncio.get_running_loop()
+        client = Live("http://{}:{}".format(*listener.getsockname()), name, None, config.api_key)
+        client.cluster, client.stop = cluster, lambda: loop.call_soon_threadsafe(http.stop)
+        listening = asyncio.create_task(cluster.listen())
+        started.set_result(client)
+        await http.serve([listener])
+        listening.cancel()
+
+    def run():
+        try:
+            with contextlib.ExitStack() as stack:
+                uvloop.run(serve(stack))
+        except Exception as error:
+            started.set_exception(error)
+
+    thread = threading.Thread(target=run)
+    thread.start()
+    client = started.result()
+    try:
+        with client.http, client.openai:
+            yield client
+    finally:
+        with contextlib.suppress(RuntimeError):  # A test may have stopped it already.
+            client.stop()
+            client.stop()
+        thread.join()

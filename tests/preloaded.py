@@ -1,0 +1,20 @@
+"""What the process that forks the ranks of `tests.local` has imported, and what each rank runs."""
+
+import gc
+
+from workers.assemble import RankResources
+from workers.models.mixers import attention, mamba, mlp, moe  # noqa: F401
+from workers.worker import RankProcess
+
+HOST = "127.0.0.1"
+
+
+def rank(pipe):
+    gc.freeze()
+    process = RankProcess(HOST)
+    pipe.send(process.contact)
+    model, settings, contacts, vocabulary, router = pipe.recv()
+    info = process.load(model, settings, RankResources(1, 8 << 30), contacts)
+    process.index(vocabulary)
+    pipe.send(info)
+    process.run(router)

@@ -1,0 +1,77 @@
+import contextlib
+
+import pytest
+
+from router.dispatch.cluster import Cluster
+from router.dispatch.dispatcher import Job
+from router.errors import ApiError
+from router.observability.timing import Arrival, Outcome, Stopwatch
+from router.observability.traces import Traces
+from router.observability.tracker import KEPT_REQUESTS, RequestTracker
+from router.settings import RouterSettings
+from tests.collector import http_collector
+from workers.protocol import Sampling
+
+ARRIVAL = Arrival(100.0, 1_700_000_000.0)
+
+
+def job(label="cmpl-1", n=1):
+    return Job([1, 2, 3], Sampling(8), n, print, label)
+
+
+@pytest.fixture
+def tracker():
+    with contextlib.closing(Cluster(RouterSettings(), "127.0.0.1")) as cluster:
+        yield RequestTracker(cluster, "model", None)
+
+
+@pytest.mark.parametrize(
+    ("prefill_s", "transfer_s", "stages"), [(3, 1, [2, 3, 1, 6]), (50, 50, [1, 4, 7, 0])]
+)
+def test_stages_fill_the_time_up_to_the_last_token(prefill_s, transfer_s, stages):
+    asked = job(n=2)
+    asked.path.prefill_s, asked.path.transfer_s = prefill_s, transfer_s
+    stopwatch = Stopwatch(asked, 0, ARRIVAL, now=101)
+    stopwatch.mark_first(0, 105)
+    gaps = [stopwatch.mark(*token) for token in [(0, 105), (1, 106), (0, 107), (1, 112)]]
+    stopwatch.unfinished = 0
+    timing = stopwatch.read(Outcome.FINISHED, now=200)
+    assert gaps == [None, None, 2, 6]
+    assert (timing.mean_gap_s, timing.longest_gap_s) == (4, 6)
+    assert list(timing.stages.values()) == stages
+
+
+def test_only_the_latest_requests_are_kept_oldest_first(tracker):
+    for number in range(KEPT_REQUESTS + 3):
+        tracker.stop(tracker.start(job(str(number)), 0, ARRIVAL), None)
+    kept = [int(timing.id) for timing in tracker.recent(0).requests]
+    assert kept == list(range(3, KEPT_REQUESTS + 3))
+
+
+def test_a_failure_is_logged_once_by_its_id_and_quotes_nothing(tracker, caplog):
+    for label, error in [("cmpl-1", ApiError("No worker.")), ("cmpl-2", KeyError("a secret"))]:
+        stopwatch = tracker.start(job(label), 0, ARRIVAL)
+        tracker.stop(stopwatch, error)
+        tracker.stop(stopwatch, error)
+    lines = ["request cmpl-1 failed: No worker.", "request cmpl-2 failed: KeyError"]
+    assert caplog.messages == lines
+    assert b'disagg_requests_total{outcome="failed"} 2.0' in tracker.metrics.render()
+
+
+def test_requests_wait_in_the_router_while_there_is_no_worker(tracker):
+    tracker.start(job(), 0, ARRIVAL)
+    assert b'vllm:num_requests_waiting{model_name="model"} 1.0' in tracker.metrics.render()
+
+
+@pytest.mark.parametrize(("path", "posted"), [("", "/v1/traces"), ("/own/path", "/own/path")])
+def test_spans_go_over_http_and_closing_sends_the_last(path, posted):
+    arrival = Arrival(100.0, 1_700_000_000.0, traceparent="not a traceparent")
+    timing = Stopwatch(job(), 0, arrival, now=101).read(Outcome.FAILED, now=103)
+    with http_collector() as collector:
+        traces = Traces(f"http://{collector.address}{path}", "model")
+        traces.send(timing, arrival)
+        traces.close()
+    queue, request = collector.spans
+    assert collector.paths == [posted]
+    assert (queue.name, queue.end_time_unix_nano - queue.start_time_unix_nano) == ("queue", 3e9)
+    assert request.status.code == request.status.STATUS_CODE_ERROR and not request.parent_span_id

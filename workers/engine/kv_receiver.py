@@ -1,0 +1,144 @@
+"""The generation worker's half of a KV transfer: grant blocks, and decode once they are filled."""
+
+import itertools
+import logging
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from transceiver.messages import Endpoint, Grant, Reopen
+from transceiver.receiver import Outcomes, Receiver, Verdict
+from workers.cache.manager import KVCacheManager, Lease
+from workers.engine.scheduler import Scheduler
+from workers.engine.sequence import Sequence, SequenceStatus
+from workers.protocol import (
+    AbortTransfer,
+    Peer,
+    Post,
+    Prefill,
+    Retry,
+    Token,
+    TransferStatus,
+    WorkerInfo,
+)
+
+log = logging.getLogger(__name__)
+
+_Commands = list[Post | Reopen | Token | Retry]
+
+
+@dataclass(slots=True)
+class _Transfer:
+    sequence: Sequence
+    sender: Peer
+    lease: Lease
+    ungranted: list[dict[int, int]] | None  # the empty pages, until the grant has been sent
+    tokens: list[Token] = field(default_factory=list)
+
+
+class KVReceiver:
+    def __init__(
+        self, receiver: Receiver, scheduler: Scheduler, cache: KVCacheManager, info: WorkerInfo
+    ) -> None:
+        self.failures = 0
+        self._receiver, self._scheduler, self._cache, self._info = receiver, scheduler, cache, info
+        self._numbers = itertools.count()
+        self._transfers: dict[str, _Transfer] = {}
+
+    def __len__(self) -> int:
+        return len(self._transfers)
+
+    def grant(self, endpoints: list[Endpoint], now: float) -> list[Post]:
+        """Reserve blocks for waiting prompts, in order, and ask their context workers to begin."""
+        if not self._receiver.is_open:
+            return []
+        while (sequence := self._next()) and self._reserve(sequence):
+            pass
+        posts = []
+        for name, transfer in self._transfers.items():
+            # A peer's write waits for nothing, so the pages' old contents must be offloaded first.
+            if transfer.ungranted is not None and not self._cache.is_copying(transfer.lease):
+                sequence, endpoint = transfer.sequence, endpoints[transfer.lease.store.dp_rank]
+                grant = Grant(name, self._info.fingerprint, endpoint, tuple(transfer.ungranted))
+                request = replace(sequence.request, samples=sequence.samples)
+                posts.append(Post(transfer.sender, Prefill(request, grant, self._info.peer)))
+                transfer.ungranted = None
+                self._receiver.expect(name, transfer.sender.incarnation, now)
+        return posts
+
+    def receive(self, message: TransferStatus, now: float) -> _Commands:
+        if transfer := self._transfers.get(message.notice.transfer):
+            transfer.tokens = message.tokens
+        return self.settle(self._receiver.receive(message.notice, now))
+
+    def abort(self, sequence: Sequence) -> list[Post]:
+        """Give up the transfer of a sequence that is being cancelled."""
+        name = next(name for name, each in self._transfers.items() if each.sequence is sequence)
+        if self._transfers[name].ungranted is not None:
+            self._cache.release(self._transfers.pop(name).lease)
+            return []
+        self._receiver.abandon(name)
+        return [self._ask_to_stop(name)]
+
+    def tick(self, now: float) -> _Commands:
+        reminders = [self._ask_to_stop(name) for name in self._receiver.quarantined()]
+        return [*reminders, *self.settle(self._receiver.tick(now))]
+
+    def lose(self, peer: Peer, has_exited: bool) -> _Commands:
+        """Return to the router every request that waits for this peer's prefill."""
+        commands = self.settle(self._receiver.lose(peer.incarnation, has_exited))
+        for sequence in self._scheduler.sequences():
+            if sequence.prefiller == peer:  # It has not been granted yet.
+                if sequence.status is SequenceStatus.RECEIVING:
+                    commands += self.abort(sequence)
+                commands.append(self._retry(sequence))
+        return commands
+
+    def settle(self, outcomes: Outcomes) -> _Commands:
+        commands: _Commands = []
+        for outcome in outcomes:
+            if isinstance(outcome, Reopen):
+                commands.append(outcome)
+            elif outcome.verdict is Verdict.FAILED:
+                sequence = self._transfers[outcome.transfer].sequence
+                log.warning("request %s: transfer failed: %s", sequence.request.id, outcome.reason)
+                self.failures += 1
+                commands += [self._ask_to_stop(outcome.transfer), self._retry(sequence)]
+            else:
+                transfer = self._transfers.pop(outcome.transfer)
+                if not transfer.sequence.is_finished:
+                    commands += transfer.tokens
+                    if outcome.verdict is Verdict.ARRIVED:
+                        self._scheduler.resume(transfer.sequence, transfer.tokens)
+                    else:  # Usually the first tokens ended their samples, so the router ignores it.
+                        commands.append(self._retry(transfer.sequence))
+                self._cache.release(transfer.lease)
+        return commands
+
+    def _ask_to_stop(self, name: str) -> Post:
+        return Post(self._transfers[name].sender, AbortTransfer(name, self._info.peer))
+
+    def _next(self) -> Sequence | None:
+        scheduler = self._scheduler
+        if scheduler.starved or not scheduler.waiting:
+            return None
+        receiving = [len(transfer.sequence.samples) for transfer in self._transfers.values()]
+        return scheduler.waiting.next_to_receive(
+            scheduler.running, receiving, scheduler.batch_slots
+        )
+
+    def _reserve(self, sequence: Sequence) -> bool:
+        if (reservation := self._cache.reserve_to_receive(sequence.prefix)) is None:
+            sequence.become(SequenceStatus.BLOCKED)
+            return False
+        assert sequence.prefiller is not None
+        sequence.lease, pages = reservation
+        self._scheduler.move(sequence, SequenceStatus.RECEIVING)
+        self._cache.hold(sequence.lease)
+        name = f"{self._info.peer.incarnation}/{next(self._numbers)}"
+        self._transfers[name] = _Transfer(sequence, sequence.prefiller, sequence.lease, pages)
+        return True
+
+    def _retry(self, sequence: Sequence) -> Retry:
+        self._scheduler.end(sequence)
+        return Retry(sequence.request.id, sequence.samples)

@@ -1,0 +1,98 @@
+"""The context worker's half of a KV transfer: prefill for a peer, and send it the KV cache."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from transceiver.messages import Fingerprint, Notice, Progress, Write, Written
+from transceiver.sender import Sender
+from workers.cache.manager import KVCacheManager, Lease
+from workers.engine.scheduler import Scheduler
+from workers.engine.sequence import Sequence
+from workers.protocol import AbortTransfer, Peer, Post, Prefill, Token, TransferStatus
+
+_Commands = list[Write | Post]
+
+
+@dataclass(slots=True)
+class _Transfer:
+    sequence: Sequence
+    receiver: Peer
+    held: list[Lease] = field(default_factory=list)  # for the writes under way
+    tokens: list[Token] = field(default_factory=list)  # each sample's first
+    sampled_s: float = 0.0
+
+
+class KVSender:
+    def __init__(
+        self, sender: Sender, scheduler: Scheduler, cache: KVCacheManager, fingerprint: Fingerprint
+    ) -> None:
+        self._sender, self._scheduler, self._cache = sender, scheduler, cache
+        self._fingerprint = fingerprint
+        self._transfers: dict[str, _Transfer] = {}
+
+    def __len__(self) -> int:
+        return len(self._transfers)
+
+    def accept(self, message: Prefill, now: float) -> _Commands:
+        name = message.grant.transfer
+        sequence = self._scheduler.submit(message.request, outbound=name)
+        self._transfers[name] = _Transfer(sequence, message.receiver)
+        self._sender.open(message.grant)
+        mismatch = self._fingerprint.mismatch(message.grant.fingerprint)
+        return self.pass_on(self._sender.abort(name, mismatch), now) if mismatch else []
+
+    def progress(self, sequence: Sequence, tokens: list[Token], now: float) -> _Commands:
+        """A step has computed a chunk of the prompt. If it sampled `tokens`, that was the last."""
+        name, lease = sequence.outbound, sequence.lease
+        assert name is not None and lease is not None
+        transfer, commands = self._transfers[name], list[Write | Notice]()
+        transfer.tokens, transfer.sampled_s = tokens, now
+        if tokens and all(token.finish for token in tokens):
+            commands += self._sender.abort(name)
+        elif sequence.position + 1 < sequence.request.sampling.max_tokens:
+            source = lease.store.dp_rank, lease.block_tables, lease.computed
+            commands += self._sender.offer(name, *source, bool(tokens), now)
+            if self._sender.is_writing(name):
+                self._cache.hold(lease)
+                transfer.held.append(lease)
+        if tokens:
+            self._scheduler.end(sequence)
+        return self.pass_on(commands, now)
+
+    def written(self, event: Written, now: float) -> _Commands:
+        notices, held = self._sender.written(event, now), self._transfers[event.transfer].held
+        while held and not self._sender.is_writing(event.transfer):
+            self._cache.release(held.pop())
+        return self.pass_on(notices, now)
+
+    def abort(self, message: AbortTransfer, now: float) -> _Commands:
+        if message.transfer in self._transfers:
+            return self._stop(message.transfer, now)
+        # Our last notice is on its way, or else it or the grant was lost.
+        notice = Notice(message.transfer, Progress.BROKEN)
+        return [Post(message.receiver, TransferStatus(notice, []))]
+
+    def lose(self, peer: Peer, now: float) -> _Commands:
+        names = [name for name, transfer in self._transfers.items() if transfer.receiver == peer]
+        return [command for name in names for command in self._stop(name, now)]
+
+    def pass_on(self, commands: Iterable[Write | Notice], now: float) -> _Commands:
+        """Address each notice to its receiver. The last one carries the first tokens."""
+        return [each if isinstance(each, Write) else self._post(each, now) for each in commands]
+
+    def _post(self, notice: Notice, now: float) -> Post:
+        transfer, tokens = self._transfers[notice.transfer], []
+        if notice.progress is not Progress.QUEUED:
+            self._scheduler.end(transfer.sequence)
+        if notice.progress.is_last:
+            del self._transfers[notice.transfer]
+            tokens = [
+                replace(each, transfer_s=now - transfer.sampled_s) for each in transfer.tokens
+            ]
+        return Post(transfer.receiver, TransferStatus(notice, tokens))
+
+    def _stop(self, name: str, now: float) -> _Commands:
+        self._scheduler.end(self._transfers[name].sequence)
+        return self.pass_on(self._sender.abort(name), now)

@@ -1,0 +1,1 @@
+"""The kinds of sublayer. Each describes its own weights, sharding and state."""

@@ -1,0 +1,36 @@
+"""Every rank reports each piece of work. The engine acts when the last of them has."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from transceiver.messages import Endpoint, Opened, Written
+
+
+class Pong(Struct, frozen=True, tag=True):
+    number: int
+
+
+class RankAcks:
+    def __init__(self, ranks: int, dp_size: int) -> None:
+        self.endpoints: list[Endpoint] = []  # for each lane
+        self._ranks, self._dp_size = ranks, dp_size
+        self._pending: dict[tuple[type, int], list[Any]] = {}
+
+    def completes(self, event: Any) -> list[Any]:
+        """Every rank's event of this kind and number, if this one is the last. Otherwise none."""
+        key = type(event), getattr(event, "number", 0)
+        self._pending.setdefault(key, []).append(event)
+        return self._pending.pop(key) if len(self._pending[key]) == self._ranks else []
+
+    def written(self, event: Written) -> Written | None:
+        if not (parts := self.completes(event)):
+            return None
+        sent, error = sum(part.sent_bytes for part in parts), max(part.error for part in parts)
+        return Written(event.number, event.transfer, sent, error)
+
+    def opened(self, event: Opened) -> bool:
+        if parts := self.completes(event):
+            ranks = range(self._dp_size)
+            self.endpoints = [tuple(p.port for p in parts if p.dp_rank == rank) for rank in ranks]
+        return bool(parts)
