@@ -3,7 +3,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BENCHMARKS ?= serving fairness splitting state ranks recovery relay schema observing transport
 BIN := .venv/bin
 
-.PHONY: install run test lint bench test-gpu bench-gpu
+.PHONY: install run quick test lint bench test-gpu bench-gpu
 
 install: .venv/installed
 
@@ -21,8 +21,11 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+quick: lint
+	$(BIN)/pytest -n 2 --dist worksteal -m 'not server' $(ARGS)
+
 test: lint
-	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 bench: install
 	set -e; for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name; done

@@ -1,6 +1,7 @@
 """Where every process of ours starts, before it imports our other top-level packages."""
 
 import os
+import resource
 import sys
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -23,6 +24,8 @@ def prefer_own_packages() -> None:
 
 
 def main() -> None:
+    if 0 <= resource.getrlimit(resource.RLIMIT_AS)[0] < 1 << 29:  # Importing NumPy would hang.
+        sys.exit("disagg: too little memory: raise `ulimit -v` to unlimited.")
     prefer_own_packages()
     from disagg.cli.main import run
 

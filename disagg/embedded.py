@@ -67,7 +67,7 @@ def _plain(value: Any) -> object:
         return dict(value)
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    return value.tolist() if hasattr(value, "tolist") else list(value)
+    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 def _child(reply_to: int) -> None:

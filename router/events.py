@@ -21,7 +21,7 @@ class Sampled(Struct, frozen=True):
 
 
 class PromptLogprobs(Struct, frozen=True):
-    tokens: Iterator[Sampled]  # There may be very many, so read them off the event loop.
+    tokens: Iterator[Sampled]  # There may be very many, so take a few at a time.
 
 
 class Text(Struct, frozen=True):

@@ -101,5 +101,8 @@ class _OperatingRoutes:
         async with self._service.read(http, lambda raw, _: Counts.parse(raw)) as body:
             counts = {Role(role): count for role, count in body if count is not None}
         # A change that has begun goes on, even if its client leaves.
-        await http.scope["ticket"].unless_interrupted(asyncio.shield(self._scale(counts)))
+        change = asyncio.gather(self._scale(counts), return_exceptions=True)
+        (error,) = await http.scope["ticket"].unless_interrupted(asyncio.shield(change))
+        if error:
+            raise error
         return await self._cluster_info(http)

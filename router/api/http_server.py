@@ -121,7 +121,7 @@ class _Connection(HttpToolsProtocol):
 
     def _turn_away(self, error: ApiError) -> None:
         self.owner.idle.pop(self, None)
-        if self.cycle is None and not self.transport.is_closing():
+        if (self.cycle is None or error.status == 431) and not self.transport.is_closing():
             body = msgspec.json.encode(error_body(error))
             head = f"HTTP/1.1 {error.status} \r\ncontent-type: application/json\r\n"
             head += f"retry-after: 1\r\nconnection: close\r\ncontent-length: {len(body)}\r\n\r\n"

@@ -62,6 +62,7 @@ class ChatTemplate:
         if reserved := self._reserved & conversation.template_kwargs.keys():
             message = f"chat_template_kwargs: {min(reserved)} is not a template's own variable."
             raise ApiError(message, "chat_template_kwargs")
+        self.controls.check_size(conversation)
         guard, tags = self.controls.guard, self._model_tags
         turns = [
             guard(m, but=tags if m["role"] == "assistant" else ()) for m in conversation.messages

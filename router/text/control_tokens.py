@@ -1,21 +1,24 @@
 """Keeps a client's text from becoming the control tokens that a chat template writes.
 
-Before the template runs, a guard goes inside every control token that the client spelled. Those
-that are whole afterwards are the template's own. They are swapped for secret names, the guards come
-out, and the result goes to a tokenizer that knows the control tokens only by those names.
+Before the template runs, a guard goes after each of the client's characters that could begin a
+control token, so that none can form even if the template cuts or joins the text. The tokens that
+are whole afterwards are the template's own. They are swapped for secret names, the guards come out,
+and the result goes to a tokenizer that knows the control tokens only by those names.
 """
 
 import itertools
 import secrets
+import string
 from collections.abc import Collection, Iterable
 from typing import Any
 
+import msgspec
 import regex
 import tokenizers
 
 from router.errors import ApiError
 
-MAX_SPELLED = 1 << 16
+MAX_GUARDS = 1 << 20
 
 
 class ControlTokens:
@@ -27,7 +30,8 @@ class ControlTokens:
         self._guard = f"g{secrets.token_hex(6)}"
         self._names = {added[token].content: f"{secret}{token}z" for token in self._controls}
         self._whole = regex.compile(_any_of(self._names))
-        self._start = regex.compile(f"(?=({_any_of(self._names)})).", regex.DOTALL)
+        # Guarding a letter would also change the roles and keys that a template looks for.
+        self._starts = {name[0] if name[0] in string.punctuation else name for name in self._names}
         self._renamed = renamed = tokenizers.Tokenizer(tokenizer.model)  # They share the model.
         renamed.normalizer, renamed.pre_tokenizer = tokenizer.normalizer, tokenizer.pre_tokenizer
         names = {token: self._names.get(a.content, a.content) for token, a in added.items()}
@@ -40,26 +44,29 @@ class ControlTokens:
         self._ids = {renamed.token_to_id(name): token for token, name in names.items()}
         self._lookalikes = self._controls - self._ids.keys()
 
+    def check_size(self, value: object) -> None:
+        """Each guard lengthens the text, so their number has a limit."""
+        encoded = msgspec.json.encode(value)
+        if sum(encoded.count(start.encode()) for start in self._starts) > MAX_GUARDS:
+            raise ApiError(f"messages have over {MAX_GUARDS} characters such as <.", "messages")
+
     def guard(self, value: Any, but: Collection[str] = ()) -> Any:
-        """A copy of a JSON value, in which no string or key has a whole control token."""
-        count = itertools.count(1)
+        """A copy of a JSON value, in which no string or key can become a control token."""
+        if isinstance(value, list):
+            return [self.guard(each, but) for each in value]
+        if isinstance(value, dict):
+            return {self._guard_key(key): self.guard(each, but) for key, each in value.items()}
+        if isinstance(value, str):
+            for start in self._starts:
+                value = value.replace(start, start[0] + self._guard + start[1:])
+            for tag in filter(None, but):
+                value = value.replace(self.guard(tag), tag)
+        return value
 
-        def insert(match: regex.Match[str]) -> str:
-            if next(count) > MAX_SPELLED:
-                raise ApiError(f"messages spell over {MAX_SPELLED} special tokens.", "messages")
-            return match[0] if match[1] in but else match[0] + self._guard
-
-        def copy(item: Any) -> Any:
-            match item:
-                case str():
-                    return self._start.sub(insert, item, concurrent=True)
-                case list():
-                    return [copy(each) for each in item]
-                case dict():
-                    return {copy(key): copy(each) for key, each in item.items()}
-            return item
-
-        return copy(value)
+    def _guard_key(self, key: str) -> str:
+        """Some templates write a schema's keys between angle brackets."""
+        is_tag = not key.isidentifier() and (f"<{key}>" in self._names or ">" in key)
+        return self._guard * is_tag + self.guard(key)
 
     def unguard(self, text: str) -> str:
         return text.replace(self._guard, "")

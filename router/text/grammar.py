@@ -7,12 +7,11 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import msgspec
 
 from router.errors import ApiError, ClientLeft
-from router.request import Constraint, Schema
+from router.request import Constraint, Json
 from router.text import grammar_trial, json_schema
 from router.text.tool_calls import ToolCallFormat
 from workers.vocabulary import GrammarCompiler, Vocabulary
@@ -50,7 +49,7 @@ class GrammarWriter:
         self._abandoned, answer = abandoned or threading.Event(), None
         if constraint.answer:
             with _blamed_on("response_format"):
-                answer = self._json(constraint.answer)
+                (answer,) = self._rules([constraint.answer.definition], constraint.answer.strict)
                 grammar = self._compile(f"start: {answer}")
         if constraint.functions:
             with _blamed_on("tools"):
@@ -64,21 +63,16 @@ class GrammarWriter:
     def _compile_calls(self, constraint: Constraint, answer: str | None) -> str:
         """Only a strict function is promised its schema. The others keep theirs if they can."""
 
-        def compile_with(names: list[str]) -> str:
-            # As one schema, so that one process checks the keywords of them all.
-            schemas = [constraint.functions[name].definition | _OBJECT for name in names]
-            prepared = self._prepare(Schema({"anyOf": schemas}, strict=False))["anyOf"]
-            rules = {name: _rule(each, False) for name, each in zip(names, prepared, strict=True)}
-            return self._compile(self._with_calls(constraint, answer, strict | rules))
+        def rules(names: list[str], strict: bool) -> dict[str, str]:
+            schemas = [functions[name].definition | _OBJECT for name in names]
+            return dict(zip(names, self._rules(schemas, strict), strict=True))
 
-        strict = {
-            name: self._json(Schema(schema.definition | _OBJECT, strict=True))
-            for name, schema in constraint.functions.items()
-            if schema.strict
-        }
-        loose = [
-            name for name in constraint.functions if constraint.must_call and name not in strict
-        ]
+        def compile_with(names: list[str]) -> str:
+            return self._compile(self._with_calls(constraint, answer, strict | rules(names, False)))
+
+        functions = constraint.functions
+        strict = rules([name for name, schema in functions.items() if schema.strict], True)
+        loose = [name for name in functions if constraint.must_call and name not in strict]
         with contextlib.suppress(json_schema.Unenforceable):
             if loose:
                 return compile_with(loose)
@@ -130,15 +124,12 @@ class GrammarWriter:
     def _mark(self, text: str) -> str:
         return f"<[{self._marks[text]}]>" if text in self._marks else text and json.dumps(text)
 
-    def _json(self, schema: Schema) -> str:
-        return _rule(self._prepare(schema), schema.strict)
+    def _rules(self, schemas: list[Json], strict: bool) -> list[str]:
+        def check(small: list[Json]) -> list[bool]:
+            return self._try([f"start: {_rule(each, False)}" for each in small])
 
-    def _prepare(self, schema: Schema) -> dict[str, Any]:
-        def check(schemas: list[dict[str, Any]]) -> list[bool]:
-            return self._try([f"start: {_rule(each, False)}" for each in schemas])
-
-        _check_size(msgspec.json.encode(schema.definition))
-        return json_schema.prepare(schema.definition, schema.strict, check)
+        _check_size(msgspec.json.encode(schemas))
+        return [_rule(each, strict) for each in json_schema.prepare(schemas, strict, check)]
 
     def _compile(self, grammar: str) -> str:
         _check_size(grammar.encode())
@@ -183,7 +174,7 @@ def _halves(names: list[str]) -> list[list[str]]:
     return [names[:middle], names[middle:]] if middle else []
 
 
-def _rule(definition: dict[str, Any], strict: bool) -> str:
+def _rule(definition: Json, strict: bool) -> str:
     options = {"whitespace_pattern": _SPACE, "lenient": not strict}
     return "%json " + msgspec.json.encode(definition | {"x-guidance": options}).decode()
 

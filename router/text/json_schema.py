@@ -3,6 +3,9 @@
 from collections.abc import Callable, Iterator
 from decimal import Decimal
 from typing import Any
+from urllib.parse import unquote
+
+import msgspec
 
 Json = dict[str, Any]
 
@@ -12,9 +15,12 @@ _MOST = 2**31 - 1
 _BOUNDS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}
 _COUNTS = ("Length", "Items", "Properties")
 
-_SCHEMAS_BY_NAME = {"properties", "patternProperties", "$defs", "definitions", "dependentSchemas"}
-# Any other keyword may hold a schema, if only for a $ref to point at.
-_DATA = {"const", "enum", "default", "example", "examples", "dependentRequired"}
+_TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
+
+# The keywords that hold schemas: by name, or else one or a list.
+_BY_NAME = {"properties", "patternProperties", "dependentSchemas", "$defs", "definitions"}
+_NESTED = {"items", "prefixItems", "additionalItems", "additionalProperties", "contains", "not"}
+_NESTED |= {"anyOf", "allOf", "oneOf", "if", "then", "else", "propertyNames", "$ref"}
 # Even when it is told to be lenient, llguidance fails on some values of these.
 _DOUBTFUL = ("pattern", "patternProperties", "multipleOf", "$id", "$schema", "required", "enum")
 
@@ -23,20 +29,24 @@ class Unenforceable(ValueError):
     pass
 
 
-def prepare(schema: Json, strict: bool, check: Callable[[list[Json]], list[bool]]) -> Json:
+def prepare(
+    schemas: list[Json], strict: bool, check: Callable[[list[Json]], list[bool]]
+) -> list[Json]:
     """A strict schema is narrowed or refused. Any other loses the keywords that cannot be kept.
 
     `check` says of each small schema whether it compiles.
     """
-    schema = _copy(schema)
-    nodes = list(_subschemas(schema))
-    for node in nodes:
+    schemas = msgspec.json.decode(msgspec.json.encode(schemas))
+    nodes = [(node, root) for root in schemas for node in _subschemas(root)]
+    for node, root in nodes:
         _narrow(node)
-        for keyword in [keyword for keyword in node if not _is_exact(keyword, node[keyword])]:
-            if strict:
-                raise Unenforceable(f"{keyword} has a number that a double cannot hold exactly")
-            del node[keyword]
-    doubts = [(node, key) for node in nodes for key in _DOUBTFUL if _is_doubtful(key, node)]
+        for keyword, value in list(node.items()):
+            is_exact = _is_exact(keyword, value)
+            if strict and not is_exact:
+                raise Unenforceable(f"{keyword} has a number with too many digits to keep exactly")
+            if not (strict or (is_exact and _is_well_formed(keyword, value, root))):
+                del node[keyword]
+    doubts = [(node, key) for node, _ in nodes for key in _DOUBTFUL if _is_doubtful(key, node)]
     if doubts and not strict:
         verdicts = check([_alone(keyword, node[keyword]) for node, keyword in doubts])
         for (node, keyword), compiles in zip(doubts, verdicts, strict=True):
@@ -44,26 +54,47 @@ def prepare(schema: Json, strict: bool, check: Callable[[list[Json]], list[bool]
                 del node[keyword]
                 if keyword == "patternProperties":  # It would now apply to those properties.
                     node.pop("additionalProperties", None)
-    return schema
+    return schemas
 
 
-def _copy(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _copy(each) for key, each in value.items()}
-    return [_copy(each) for each in value] if isinstance(value, list) else value
+def _subschemas(root: Json) -> list[Json]:
+    found: dict[int, Json] = {}
+    unvisited: list[object] = [root]
+    while unvisited:
+        if isinstance(node := unvisited.pop(), list):
+            unvisited += node
+        elif isinstance(node, dict) and id(node) not in found:
+            found[id(node)] = node
+            for keyword, value in node.items():
+                if keyword in _BY_NAME and isinstance(value, dict):
+                    unvisited += value.values()
+                elif keyword in _NESTED:
+                    unvisited.append(_target(value, root) if keyword == "$ref" else value)
+    return list(found.values())
 
 
-def _subschemas(schema: object) -> Iterator[Json]:
-    if isinstance(schema, list):
-        for each in schema:
-            yield from _subschemas(each)
-    elif isinstance(schema, dict):
-        yield schema
-        for keyword, value in schema.items():
-            if keyword in _SCHEMAS_BY_NAME and isinstance(value, dict):
-                yield from _subschemas(list(value.values()))
-            elif keyword not in _DATA:
-                yield from _subschemas(value)
+def _target(reference: object, root: Json) -> object:
+    """What a pointer within the schema leads to, or None."""
+    start, *steps = unquote(str(reference)).split("/")
+    node: Any = root if start == "#" else None
+    try:
+        for step in steps:
+            key = step.replace("~1", "/").replace("~0", "~")
+            node = node[int(key) if isinstance(node, list) else key]
+    except (LookupError, TypeError, ValueError):
+        return None
+    return node
+
+
+def _is_well_formed(keyword: str, value: Any, root: Json) -> bool:
+    if keyword == "type":
+        return all(name in _TYPES for name in (value if isinstance(value, list) else [value]))
+    if keyword == "$ref":  # One that is not a pointer may name an anchor or an id.
+        is_named = not str(value).startswith("#/") and (str(value).startswith("#") or "$id" in root)
+        return is_named or _target(value, root) is not None
+    if keyword[:3] in ("min", "max") and keyword[3:] in _COUNTS:
+        return type(value) is int and value >= 0
+    return keyword not in _BOUNDS or isinstance(value, int | float)
 
 
 def _narrow(node: Json) -> None:
@@ -79,12 +110,15 @@ def _narrow(node: Json) -> None:
             del node[keyword]  # No answer is so long.
         elif keyword[3:] in _COUNTS and 0 <= value < _MOST and value == int(value):
             node[keyword] = int(value)
-    # llguidance lets 0 through an exclusive bound of 0 if the other bound is within 1 of it.
-    for side, other in (("Minimum", "Maximum"), ("Maximum", "Minimum")):
-        end = node.get(other.lower(), node.get(f"exclusive{other}"))
-        from_zero = node.get(f"exclusive{side}") == 0 and side.lower() not in node
-        if from_zero and isinstance(end, float) and 0 < end * _BOUNDS[other.lower()] < 1:
-            node[f"exclusive{side}"] = float(f"{end / 1e6:.0e}")
+    # llguidance lets a whole number through its own exclusive bound if the other bound is near.
+    for keyword, inclusive in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
+        if node.get(keyword) is True and inclusive in node:  # as draft 4 has it
+            node[keyword] = node.pop(inclusive)
+        bound = node.get(keyword)
+        is_whole = isinstance(bound, int | float) and abs(bound) < 10**12 and bound % 1 == 0
+        if is_whole and bound is not False and node.get("type") != "integer":
+            places = 14 - len(str(abs(int(node[keyword]))))
+            node[keyword] = round(node[keyword] - _BOUNDS[keyword] * 10**-places, places)
 
 
 def _is_exact(keyword: str, value: object) -> bool:

@@ -20,6 +20,8 @@ from tests.checkpoints import EOS, VOCABULARY, prompt, tiny
 from tests.live import frozen, until
 from tests.local import local
 
+pytestmark = pytest.mark.server
+
 CONFIG = {
     "max_num_tokens": 32,
     "kv_cache_config": {"tokens_per_block": 8},
@@ -344,8 +346,8 @@ def test_idle_workers_use_almost_no_cpu_and_still_answer(server):
         psutil.Process(pid) for worker in server.workers().values() for pid in worker["pids"]
     ]
     before = [sum(worker.cpu_times()[:2]) for worker in workers]
-    time.sleep(30)
-    assert all(sum(w.cpu_times()[:2]) - b < 1.5 for w, b in zip(workers, before, strict=True))
+    time.sleep(5)
+    assert all(sum(w.cpu_times()[:2]) - b < 0.25 for w, b in zip(workers, before, strict=True))
     server.check(prompt(30))
 
 

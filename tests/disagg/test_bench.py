@@ -85,6 +85,7 @@ def bench(monkeypatch, tmp_path):
     return bench
 
 
+@pytest.mark.server
 def test_our_server_is_measured_with_exact_lengths(bench):
     with local(tiny("llama"), api_key="secret") as server:
         with pytest.raises(SystemExit, match="answered 401"):

@@ -18,9 +18,12 @@ from tests.checkpoints import prompt, tiny
 from tests.live import live, until
 from tests.namespaces import ADDRESSES
 
-pytestmark = pytest.mark.skipif(
-    not namespaces.can_isolate(), reason="needs ip, and the right to make network namespaces"
-)
+pytestmark = [
+    pytest.mark.server,
+    pytest.mark.skipif(
+        not namespaces.can_isolate(), reason="needs ip, and the right to make network namespaces"
+    ),
+]
 SCRIPT = Path(__file__).parents[2] / "deploy/launch.sh"
 HEAD = f"{ADDRESSES[0]}:6379"
 

@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+pytestmark = pytest.mark.server
+
 
 @pytest.mark.parametrize("transports", ["all", "tcp"])
 def test_doctor_names_the_path_and_advises_when_it_is_not_the_fast_one(transports):

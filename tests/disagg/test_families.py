@@ -5,6 +5,8 @@ import pytest
 from tests.checkpoints import prompt, tiny
 from tests.local import local
 
+pytestmark = pytest.mark.server
+
 
 def layout(tp=1, pp=1, dp=False):
     return {"tensor_parallel_size": tp, "pipeline_parallel_size": pp, "enable_attention_dp": dp}

@@ -21,6 +21,8 @@ from tests.checkpoints import prompt, tiny
 from tests.live import Live, frozen, roomy, until
 from tests.namespaces import can_isolate
 
+pytestmark = pytest.mark.server
+
 SERVE = [sys.executable, "-P", "-m", "disagg", "serve"]
 
 
@@ -59,7 +61,7 @@ def read_until(process, pattern):
 
 @pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_lets_streams_finish_and_leaves_no_process(sent):
-    with launched() as (process, descendants):
+    with launched("--context", "0") as (process, descendants):
         server = serving(process)
         assert {pid for w in server.workers().values() for pid in w["pids"]} < {
             p.pid for p in descendants()
@@ -80,7 +82,10 @@ def serving(process):
 
 def test_a_server_outlives_its_descriptors_and_a_second_signal_ends_streams_with_an_error():
     few_files = ["sh", "-c", 'ulimit -n 512; exec "$@"', "-"]
-    with launched(model=roomy("llama"), before=few_files) as (process, descendants):
+    with launched("--context", "0", model=roomy("llama"), before=few_files) as (
+        process,
+        descendants,
+    ):
         server = serving(process)
         stream = server.stream(prompt(5), max_tokens=4000, ignore_eos=True, n=64)
         next(stream)
@@ -132,7 +137,8 @@ def test_a_program_keeps_its_own_modules_beside_a_server(tmp_path):
     (tmp_path / "main.py").write_text(
         "import sys, router, disagg\n"
         "try:\n"
-        "    disagg.serve(sys.argv[1], config={'port': 0, 'max_seq_len': 999}).__enter__()\n"
+        "    options = {'context': 0, 'config': {'max_seq_len': 999}}\n"
+        "    disagg.serve(sys.argv[1], port=0, **options).__enter__()\n"
         "except disagg.SetupError as error:\n"
         "    import workers, transceiver\n"
         "    print(router.MINE and workers.MINE and transceiver.MINE, error)\n"

@@ -9,6 +9,8 @@ import pytest
 from tests.checkpoints import prompt
 from tests.live import frozen, live, roomy, until
 
+pytestmark = pytest.mark.server
+
 DEADLINES = {"suspect_after_ms": 2000, "replace_after_ms": 4000, "wait_for_worker_ms": 1000}
 
 

@@ -14,6 +14,8 @@ from tests.collector import grpc_collector
 from tests.live import until
 from tests.local import local
 
+pytestmark = pytest.mark.server
+
 KEY = "sesame"
 STAGES = ("queue", "prefill", "transfer", "decode")
 LONG = {"max_tokens": 480, "ignore_eos": True, "n": 16}

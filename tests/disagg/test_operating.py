@@ -16,6 +16,8 @@ import pytest
 from tests.checkpoints import prompt
 from tests.live import live, roomy, samples, until
 
+pytestmark = pytest.mark.server
+
 KEY, MOST_CHOICES = "s3cret", 32
 SAMPLED = {"temperature": 1, "seed": 5, "ignore_eos": True}
 

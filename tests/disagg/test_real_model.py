@@ -14,6 +14,8 @@ from tests.checkpoints import SMOLLM
 from tests.local import local
 from tests.rig import Rig
 
+pytestmark = pytest.mark.server
+
 MESSAGES = [{"role": "user", "content": "Name three rivers, and say where each of them ends."}]
 TEXT = "A heron stood in the shallows all morning, and the tide came slowly in around it. " * 6
 

@@ -10,6 +10,8 @@ import pytest
 from tests.checkpoints import assert_matches, prompt
 from tests.live import frozen, live, roomy, samples, until
 
+pytestmark = pytest.mark.server
+
 CONTEXT, GENERATION = "context-0", "generation-0"
 LONG = 1500
 CONFIG = {

@@ -3,10 +3,13 @@
 import sys
 
 import psutil
+import pytest
 
 from tests.checkpoints import prompt, tiny
 from tests.local import local
 from tests.rig import Rig
+
+pytestmark = pytest.mark.server
 
 
 def test_a_pair_on_ucxx_gives_the_answer_of_transformers():

@@ -16,6 +16,8 @@ from workers.engine.steps import Forward, Sampled
 from workers.protocol import Role
 from workers.settings import Graphs, WorkerSettings
 
+pytestmark = pytest.mark.server
+
 CUDA = {"device": "cuda", "graphs": Graphs((4,))}
 
 

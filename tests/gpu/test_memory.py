@@ -17,6 +17,8 @@ from workers.engine import warmup
 from workers.kernels import cuda
 from workers.settings import SetupError, WorkerSettings
 
+pytestmark = pytest.mark.server
+
 MIB = 1 << 20
 
 

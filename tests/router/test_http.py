@@ -15,6 +15,8 @@ from tests.checkpoints import prompt
 from tests.live import roomy, until
 from tests.local import local
 
+pytestmark = pytest.mark.server
+
 CHAT, HELLO = "/v1/chat/completions", [{"role": "user", "content": "Hello"}]
 ENDLESS = {"prompt": prompt(5), "max_tokens": 4000, "ignore_eos": True, "n": 32}
 
@@ -63,6 +65,20 @@ def test_stalled_bodies_share_one_budget_and_make_way_for_others(server, monkeyp
         until(lambda: b'status="429"} 7' in server.http.get("/metrics").content)
         padded = b'{"prompt": "a", "max_tokens": 1}' + b" " * 200_000
         assert server.http.post("/v1/completions", content=padded).status_code == 200
+
+
+def test_an_open_request_does_not_keep_its_body(server):
+    body = ENDLESS | {"messages": [HELLO[0] | {"note": "a" * (8 << 20)}], "prompt": None}
+    data = json.dumps(body).encode()
+    tracemalloc.start()
+    try:
+        with server.connect(data, CHAT):
+            until(lambda: server.http.get("/perf_metrics").json()["open"])
+            until(lambda: tracemalloc.get_traced_memory()[0] < 4 << 20, timeout_s=10)
+            assert server.http.get("/perf_metrics").json()["open"]
+    finally:
+        tracemalloc.stop()
+    server.drains()
 
 
 def test_an_endless_header_is_refused(server):

@@ -226,7 +226,7 @@ def test_only_a_strict_schema_is_refused_for_a_keyword_that_cannot_be_enforced(m
 
 
 def test_a_tool_that_cannot_be_enforced_costs_the_others_nothing(models):
-    odd = {"name": "odd", "parameters": {"properties": {"a": {"$ref": "#/nowhere"}}}}
+    odd = {"name": "odd", "parameters": {"properties": {"a": {"$ref": "#nowhere"}}}}
     functions = [{"name": "other"}, odd, {"name": "dig", "parameters": SIZE}]
     options = {"tools": [{"function": each} for each in functions], "tool_choice": "required"}
     assert models["qwen"].say(DIG, **options) and not models["qwen"].say(
@@ -285,11 +285,11 @@ def test_an_answer_that_its_grammar_failed_is_an_error(models):
         {"const": 2**53 + 1},
         {"properties": {"a": {"enum": [1, {"b": [-(2**53) - 1]}]}}},
         {"type": "integer", "minimum": 2**53 + 1},
-        {"$ref": "#/components/a", "components": {"a": {"const": 1e-30}}},
+        {"$ref": "#/components/default", "components": {"default": {"const": 1e-30}}},
     ],
 )
 def test_a_strict_schema_is_refused_for_a_number_that_would_be_rounded(models, definition):
-    with pytest.raises(ApiError, match="a double cannot hold"):
+    with pytest.raises(ApiError, match="too many digits"):
         models["plain"].order(**formatted(definition))
 
 
@@ -300,6 +300,9 @@ def test_a_strict_schema_is_refused_for_a_number_that_would_be_rounded(models, d
         ({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, "-7", str(2**63)),
         ({"type": "number", "maximum": 3.4e38}, "1.5", "9" * 39),
         ({"type": "number", "exclusiveMinimum": 0, "maximum": 0.5}, "0.001", "0"),
+        ({"type": "number", "exclusiveMinimum": 1, "maximum": 1.5}, "1.001", "1"),
+        ({"allOf": [{"type": "number", "exclusiveMinimum": 0}, {"maximum": 0.5}]}, "0.1", "0"),
+        ({"type": "number", "minimum": 7, "exclusiveMinimum": True, "maximum": 7.5}, "7.2", "7"),
         ({"type": "number", "exclusiveMaximum": 0, "minimum": -0.5}, "-0.001", "-0"),
         ({"type": "string", "minLength": 2.0, "maxLength": 2**53, "pattern": None}, '"ab"', '"a"'),
     ],
@@ -317,6 +320,8 @@ def test_a_strict_schema_holds_at_the_edges_of_numbers(models, definition, valid
         {"patternProperties": {"^(?!a)": {}}, "additionalProperties": False},
         {"$schema": "https://example.com/own", "$id": "a b"},
         {"multipleOf": 2**40},
+        {"$ref": "#/nowhere", "minimum": "0", "maxLength": "5", "minLength": -1},
+        {"$ref": "https://example.com/mail", "allOf": [{"type": "str"}]},
     ],
 )
 def test_a_loose_schema_loses_only_the_keyword_that_cannot_be_enforced(models, odd):
@@ -370,6 +375,9 @@ def said(*parts):
         (called("[1]"), called("[1]")),
         ({"role": "assistant", "function_call": {"name": "dig"}}, called("")),
         ({"role": "tool", "content": None}, {"role": "tool", "content": ""}),
+        ({"role": "user", "content": None}, {"role": "user", "content": ""}),
+        ({"role": "tool", "content": {"é": 1}}, {"role": "tool", "content": '{"é": 1}'}),
+        (said({"type": "reasoning", "summary": []}, {"type": "text", "text": None}), said("")),
         ({"role": "function", "content": "a"}, {"role": "tool", "content": "a"}),
         (said({"type": "refusal", "refusal": "No."}, {"type": "redacted_thinking"}), said("No.")),
         (said({"type": "output_text", "text": "a"}), said({"type": "text", "text": "a"})),

@@ -16,6 +16,8 @@ from workers.engine.grammar import Grammars
 from workers.engine.steps import Compiled, Draw
 from workers.protocol import Finish, Role, Sampling
 
+pytestmark = pytest.mark.server
+
 PATTERN = r"[ab]{3}-[0-9]{20,30}(x|yz)"
 CODE = {"grammar": f"start: /{PATTERN}/", "stop_tokens": frozenset([EOS])}
 WARM = {"temperature": 1.0, "seed": 5}

@@ -9,6 +9,8 @@ from workers.engine.steps import Forward, Sampled
 from workers.protocol import Finish, Prefill, Report, Retry, Status, TransferStatus
 from workers.settings import TransferMode
 
+pytestmark = pytest.mark.server
+
 both_modes = pytest.mark.parametrize("mode", TransferMode)
 
 

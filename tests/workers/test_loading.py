@@ -13,7 +13,9 @@ from tests.checkpoints import prompt, tiny
 from tests.rig import Rig
 from transceiver.layout import Shard
 from workers.models.catalog import identify
-from workers.settings import SetupError, WorkerSettings
+from workers.settings import CheckpointError, SetupError, WorkerSettings
+
+pytestmark = pytest.mark.server
 
 # The keys and values that these two models' config.json files use for their architecture.
 GEMMA_3_1B = {
@@ -150,6 +152,7 @@ def test_a_missing_extra_or_misshapen_weight_is_refused_by_name(tmp_path, edit, 
         ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel is not"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "Classification is not"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantized"),
+        ({"is_causal": False}, "is_causal"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         (
             {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},
@@ -172,7 +175,10 @@ def test_a_mistral_config_with_layer_types_keeps_its_windows(tmp_path):
 def test_buffers_that_older_tools_saved_are_skipped(tmp_path):
     names = ["rotary_emb.cos_cached", "rotary_emb.sin_cached", "rotary_emb.inv_freq", "masked_bias"]
     buffers = {f"model.layers.0.self_attn.{name}": torch.zeros(2) for name in names}
-    buffers["model.position_ids"] = torch.arange(2)
+    buffers |= {
+        "model.position_ids": torch.arange(2),
+        "model.embed_tokens.embed_scale": torch.ones(1),
+    }
     folder = edited(tmp_path, lambda weights: weights.update(buffers))
     assert load(folder).fingerprint == load(tiny("llama")).fingerprint
 
@@ -217,6 +223,13 @@ def test_a_cut_off_download_is_refused(tmp_path):
     weights.write_bytes(weights.read_bytes()[:-100])
     with pytest.raises(SetupError, match="cannot read the weights"):
         load(tmp_path)
+
+
+def test_a_damaged_index_is_the_checkpoints_fault(tmp_path):
+    folder = shutil.copytree(tiny("llama"), tmp_path / "model")
+    (folder / "model.safetensors.index.json").write_text("")
+    with pytest.raises(CheckpointError, match="index"):
+        load(folder)
 
 
 def test_the_fingerprint_follows_the_weights_and_not_their_files(tmp_path):

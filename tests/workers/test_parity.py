@@ -9,6 +9,8 @@ from tests.checkpoints import FAMILIES, WINDOW, logprobs, prompt, tiny
 from tests.rig import BLOCK, Rig
 from workers.settings import TransferMode
 
+pytestmark = pytest.mark.server
+
 STATES = ["llama", "mistral", "gemma3_text", "nemotron_h"]  # one family for each mix of state
 
 FACTORS = {

@@ -10,6 +10,8 @@ from workers.models.catalog import identify
 from workers.parallel.state import check_layout
 from workers.settings import SetupError, WorkerSettings
 
+pytestmark = pytest.mark.server
+
 
 def layout(tp=1, pp=1, dp=False):
     return {"tensor_parallel": tp, "pipeline_parallel": pp, "attention_dp": dp}

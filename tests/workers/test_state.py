@@ -13,6 +13,8 @@ from workers.engine.model_runner import ModelRunner
 from workers.engine.steps import Forward
 from workers.protocol import Prefill, Role, TransferStatus
 
+pytestmark = pytest.mark.server
+
 
 def granted(rig):
     return [sorted(pages) for pages in rig.seen("context", Prefill)[-1].grant.pages]

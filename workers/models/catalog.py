@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from workers.models.architecture import Architecture
-from workers.settings import SetupError
+from workers.settings import CheckpointError, SetupError
 
 # To add a model, write `describe(config)` in a module of this folder, and register it here by its
 # `model_type`. The modules import torch, which takes seconds, so they are imported on use.
@@ -34,9 +34,9 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
-        raise SetupError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
+        raise CheckpointError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
     if not isinstance(content, dict):
-        raise SetupError(f"cannot read {path}: it is not a JSON object")
+        raise CheckpointError(f"cannot read {path}: it is not a JSON object")
     return content
 
 
@@ -49,6 +49,8 @@ def check_supported(config_file: Path) -> dict[str, Any]:
             f"the architecture {', '.join(classes) or family} is not supported. "
             f"We serve causal language models of these types: {', '.join(FAMILIES)}."
         )
+    if config.get("is_causal") is False:
+        raise SetupError("config.json: is_causal of False is not supported.")
     if config.get("quantization_config"):
         raise SetupError("quantized checkpoints are not supported. Use the model's 16-bit one.")
     return config

@@ -15,9 +15,8 @@ from workers.settings import CheckpointError
 _SAMPLED_RUNS, _RUN_VALUES = 4, 256
 _FLOATS = ("F16", "BF16", "F32", "F64")
 # Buffers that follow from the config, which older tools saved, and parts that only training uses.
-_UNUSED = re.compile(
-    r"rotary_emb\.|\.(inv_freq|position_ids|causal_mask|masked_bias|_extra_state)$|attn\.bias$|^mtp\."
-)
+_BUFFERS = "inv_freq|position_ids|causal_mask|masked_bias|attn.bias|embed_scale|_extra_state"
+_UNUSED = re.compile(rf"rotary_emb|({_BUFFERS})$|^mtp\.")
 
 
 class Checkpoint:

@@ -1,6 +1,7 @@
 """Writes a generation's events in OpenAI's formats, whole or as server-sent events."""
 
 import asyncio
+import itertools
 import time
 import uuid
 from collections.abc import AsyncIterator
@@ -16,6 +17,7 @@ from router.generation import Generation
 from router.request import GenerationRequest, Json
 from router.text.tokenizer import Tokenizer
 
+_ECHOED_AT_ONCE = 16  # About a millisecond's work, after which other requests have a turn.
 _encode = msgspec.json.Encoder().encode
 
 
@@ -61,7 +63,9 @@ class ChoiceWriter:
                 case events.Finished(reason):
                     self._reason = reason
                 case events.PromptLogprobs(tokens) if self._logprobs:
-                    await asyncio.to_thread(self._logprobs.add, tokens)
+                    while some := list(itertools.islice(tokens, _ECHOED_AT_ONCE)):
+                        self._logprobs.add(some)
+                        await asyncio.sleep(0)
 
     def take(self, index: int) -> Json:
         options, text, logprobs = self._options, "".join(self._texts), self._logprobs

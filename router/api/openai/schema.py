@@ -2,6 +2,7 @@
 
 import contextlib
 import difflib
+import json
 from collections import Counter
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
@@ -84,7 +85,7 @@ def _texts(parts: list[object], keys: Mapping[str, str]) -> list[str]:
     texts = []
     for part in parts:
         if isinstance(part, dict) and (key := keys.get(str(part.get("type")))):
-            part = _joined(part.get(key))
+            part = _joined(part.get(key) or "")
         if not isinstance(part, str):
             raise ValueError("only parts of type 'text' are supported, with a string as 'text'")
         texts.append(part)
@@ -270,15 +271,19 @@ class Message(Body):
     @classmethod
     def _as_templates_read_it(cls, data: Any) -> Any:
         """Thinking leaves the content, and a call in OpenAI's older form joins `tool_calls`."""
-        if not (isinstance(data, dict) and data.get("role") == "assistant"):
+        if not isinstance(data, dict):
             return data
         data = data.copy()
-        if isinstance(parts := data.get("content"), list):
+        if data.get("content", "") is None:
+            data["content"] = ""
+        elif data.get("role") == "tool" and isinstance(data.get("content"), dict):
+            data["content"] = json.dumps(data["content"], ensure_ascii=False)
+        elif isinstance(parts := data.get("content"), list):
             kinds = [str(part.get("type")) if isinstance(part, dict) else "" for part in parts]
             typed = [each for each in zip(kinds, parts, strict=True) if "redacted" not in each[0]]
             data["content"] = [part for kind, part in typed if kind not in _THINKING_PARTS]
             thoughts = _texts([p for kind, p in typed if kind in _THINKING_PARTS], _THINKING_PARTS)
-            if thoughts and not data.get("reasoning_content"):
+            if any(thoughts) and not data.get("reasoning_content"):
                 data["reasoning_content"] = "\n".join(thoughts)
         if isinstance(data.get("function_call"), dict) and not data.get("tool_calls"):
             data["tool_calls"] = [{"function": data.pop("function_call")}]

@@ -1,9 +1,11 @@
 """How the CPU kernels are compiled, cached and threaded."""
 
+import contextlib
+import fcntl
 import hashlib
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -28,20 +30,25 @@ _OPTIONS = {"fastmath": {"reassoc", "contract", "nsz", "arcp"}, "error_model": "
 inline = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
 
 
+@contextlib.contextmanager
+def _one_process_at_a_time(name: str) -> Iterator[None]:
+    """Ranks start together. One compiles a kernel, and the others then find it in the cache."""
+    with open(Path(numba.config.CACHE_DIR, f"{name}.lock"), "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
 def kernel(*constants: object, parallel: bool = False) -> Callable[[Kernel], Kernel]:
     """Compile a function on first use. A closure names the `constants` that it was made for."""
 
     def compile_(function: Kernel) -> Kernel:
         # Symbols and cache files go by name, so each specialization needs its own.
         function.__qualname__ += "".join(f"_{constant}" for constant in constants)
-        return numba.njit(
-            function,
-            cache=True,
-            nogil=True,
-            no_cfunc_wrapper=True,
-            parallel=numba.core.cpu.ParallelOptions({"prange": True}) if parallel else False,
-            **_OPTIONS,
-        )
+        threads = numba.core.cpu.ParallelOptions({"prange": True}) if parallel else False
+        options = {"cache": True, "nogil": True, "no_cfunc_wrapper": True, "parallel": threads}
+        compiled = numba.njit(function, **options | _OPTIONS)
+        compiled.compile = _one_process_at_a_time(function.__qualname__)(compiled.compile)
+        return compiled
 
     return compile_
 
