@@ -1,5 +1,5 @@
-# A pipeline reads long prompts with little traffic between its ranks, and tensor parallel ranks
-# make each decoding step short.
+# Pipeline parallelism prefills long prompts with little traffic between ranks. Tensor parallelism
+# shortens each decode step, and so the ITL.
 model: meta-llama/Llama-3.1-70B-Instruct
 max_seq_len: 32768
 context_servers:
