@@ -49,12 +49,12 @@ async def main() -> None:
             eight = await workloads.batch(server)
             mixed = await workloads.mixed(server)
             assert not any(stream.error for stream in [single, *eight, *mixed])
-            gaps = [gap for stream in mixed for gap in stream.gaps_s]
-            ours = 63 / sum(single.gaps_s)
+            gaps = [gap for stream in mixed for gap in stream.itls_s]
+            ours = 63 / sum(single.itls_s)
             theirs = max(map(generate_rate, peers.values()))
             rounds.append(
                 {
-                    "single: first token, ms": 1e3 * single.first_token_s,
+                    "single: first token, ms": 1e3 * single.ttft_s,
                     "single: decoding, tokens/s": ours,
                     "transformers.generate, best dtype, tokens/s": theirs,
                     "single: ratio to transformers": ours / theirs,

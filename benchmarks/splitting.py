@@ -68,7 +68,7 @@ async def pairing() -> None:
         for number in order:
             for kind, server in servers.items():
                 stream = await server.stream(prefixes[number] + prompt(32), 8)
-                waits_s[kind].append(stream.first_token_s)
+                waits_s[kind].append(stream.ttft_s)
     for kind, all_s in waits_s.items():
         again_s = [each for turn, each in enumerate(all_s) if order[turn] in order[:turn]]
         print(

@@ -58,7 +58,7 @@ async def host_tier() -> None:
         # Each prompt pushes the one before it out of the pools.
         prompts = [server.prompt(2048) for _ in range(ROUNDS + 1)]
         cold, warm = [
-            statistics.median([(await server.stream(p, 2)).first_token_s for p in prompts])
+            statistics.median([(await server.stream(p, 2)).ttft_s for p in prompts])
             for _ in range(2)
         ]
     print(f"2,048 tokens: cold {cold * 1e3:.0f} ms, from the host tier {warm * 1e3:.0f} ms")
@@ -86,9 +86,9 @@ async def hybrid(folder: str) -> None:
         server = Endpoint.find(running.url)
         await batch(server, 8, 512, 2)
         for _ in range(ROUNDS):
-            prefill = (await server.stream(server.prompt(512), 1)).first_token_s
+            prefill = (await server.stream(server.prompt(512), 1)).ttft_s
             streams = await batch(server, 8, 32, 48)
-            step = statistics.mean(streams[-1].gaps_s[:32])
+            step = statistics.mean(streams[-1].itls_s[:32])
             their_prefill, their_step = map(min, *map(transformers_times, peers))
             print(
                 f"  512-token prefill {prefill * 1e3:.0f} ms "

@@ -8,7 +8,7 @@ from pathlib import Path
 
 
 def prefer_own_packages() -> None:
-    """A user's folder may have its own `router.py`. Our child processes inherit the remedy."""
+    """A user's folder may have its own `router.py`. Drop it from the path, for children too."""
     home, listed = Path(__file__).parents[1], os.environ.get("PYTHONPATH", "").split(os.pathsep)
     folders = {Path(entry).resolve() for entry in [*listed, sys.path[0]]} - {home.resolve()}
     shadowing = {

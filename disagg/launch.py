@@ -35,13 +35,14 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+_Ready = Callable[[str], None]
 _RUNTIME_ADDRESS_BYTES = 5 << 29
-# A client that takes none of its answer for this long is cut off.
+# A client that reads none of its response for this long is disconnected.
 _UNREAD_MS = 300_000
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
-def run(config: Config, ready: Callable[[str], None]) -> None:
+def run(config: Config, ready: _Ready) -> None:
     """Serve until a signal comes. `ready` is called with the URL. Needs the main thread."""
     machine.allow_more_files()
     with (
@@ -80,11 +81,7 @@ def _interruptible() -> Iterator[None]:
 
 
 async def _serve(
-    config: Config,
-    folder: Path,
-    listener: socket.socket,
-    traces: "Traces | None",
-    ready: Callable[[str], None],
+    config: Config, folder: Path, listener: socket.socket, traces: "Traces | None", ready: _Ready
 ) -> None:
     # Ray reads its environment when it is imported, and that has only now been set.
     import ray
@@ -100,19 +97,18 @@ async def _serve(
         app = create_app(service, supervisor.scale, config.api_key)
         http = HttpServer(app, cluster, config.router.drain_timeout_s)
         _on_stop_signal(lambda *_: loop.call_soon_threadsafe(http.stop))
-        supervisor.hopeless.add_done_callback(lambda _: http.stop(at_once=True))
+        supervisor.fatal_error.add_done_callback(lambda _: http.stop(at_once=True))
         machine.freeze_gc()
         host, port = listener.getsockname()[:2]
+        url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         async with asyncio.TaskGroup() as tasks:
             listening = tasks.create_task(cluster.listen())
-            loop.call_soon(
-                ready, f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-            )
+            loop.call_soon(ready, url)
             await http.serve([listener])
             listening.cancel()
         _on_stop_signal(signal.SIG_IGN)
-        if supervisor.hopeless.done():
-            raise supervisor.hopeless.result()
+        if supervisor.fatal_error.done():
+            raise supervisor.fatal_error.result()
 
 
 async def _load(config: Config, folder: Path, supervisor: "Supervisor") -> Preprocessor:
@@ -177,8 +173,9 @@ def _defaults(folder: Path) -> SamplingDefaults:
     path = folder / "generation_config.json"
     # Without that file, transformers too looks for these keys in the model's config.
     path = path if path.exists() else folder / "config.json"
+    given = {key: value for key, value in catalog.read_json(path).items() if value is not None}
     try:
-        return SamplingDefaults.model_validate(catalog.read_json(path))
+        return SamplingDefaults.model_validate(given)
     except ValidationError as invalid:
         error = invalid.errors()[0]
         raise SetupError(f"{path}: {error['loc'][0]}: {error['msg']}.") from None

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 import msgspec
-from pydantic import BaseModel, BeforeValidator, Field, StrictInt, model_validator
+from pydantic import BaseModel, BeforeValidator, Field, StrictInt
 
 MAX_NAMED_TOKENS = 1024  # in logit_bias, and in stop_token_ids
 
@@ -25,6 +25,8 @@ def _few_tokens(value: object) -> object:
 
 
 Bias = Annotated[float, Field(ge=-100, le=100)]
+_ONE_OR_MANY = BeforeValidator(lambda ids: [ids] if isinstance(ids, int) else ids)
+StopString = Annotated[str, Field(max_length=256)]
 Tokens = Annotated[list[StrictInt], Field(fail_fast=True)]
 
 
@@ -43,9 +45,7 @@ class SamplingParams(BaseModel):
     frequency_penalty: float = Field(0, ge=-2, le=2)
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
     logit_bias: Annotated[dict[int, Bias], BeforeValidator(_few_tokens)] = {}
-    stop: Annotated[list[Annotated[str, Field(max_length=256)]], BeforeValidator(listed)] = Field(
-        [], max_length=64
-    )
+    stop: Annotated[list[StopString], BeforeValidator(listed)] = Field([], max_length=64)
     stop_token_ids: Annotated[Tokens, BeforeValidator(_few_tokens)] = []
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
@@ -62,14 +62,7 @@ class SamplingDefaults(BaseModel):
     min_p: float = Field(0.0, ge=0, le=1)
     repetition_penalty: float = Field(1.0, gt=0)
     max_new_tokens: int | None = Field(None, ge=1)
-    eos_token_id: Annotated[
-        list[int], BeforeValidator(lambda ids: [ids] if isinstance(ids, int) else ids)
-    ] = []
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_nulls(cls, data: dict[str, Any]) -> dict[str, Any]:
-        return {key: value for key, value in data.items() if value is not None}
+    eos_token_id: Annotated[list[int], _ONE_OR_MANY] = []
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,8 @@
 
 import gc
 
-from workers.assemble import RankResources
 from workers.models.mixers import attention, mamba, mlp, moe  # noqa: F401
+from workers.settings import RankResources
 from workers.worker import RankProcess
 
 HOST = "127.0.0.1"
@@ -15,6 +15,6 @@ def rank(pipe):
     pipe.send(process.contact)
     model, settings, contacts, vocabulary, router = pipe.recv()
     info = process.load(model, settings, RankResources(1, 8 << 30), contacts)
-    process.index(vocabulary)
+    process.set_vocabulary(vocabulary)
     pipe.send(info)
     process.run(router)

@@ -17,13 +17,13 @@ from router.errors import ApiError
 from router.settings import RouterSettings
 from tests import checkpoints
 from workers import protocol
-from workers.assemble import RankResources, assemble
+from workers.assemble import assemble
 from workers.engine.loop import Engine
 from workers.models.catalog import identify
 from workers.parallel.collectives import Collectives
 from workers.parallel.state import ParallelState
 from workers.protocol import Peer, Ping, Role, Sampling, WorkerInfo
-from workers.settings import WorkerSettings
+from workers.settings import RankResources, WorkerSettings
 
 BLOCK = 8
 DEFAULTS = {"dtype": "float32", "tokens_per_block": BLOCK, "cache_tokens": 1024}
@@ -110,7 +110,7 @@ class Rig:
         if sampling.grammar and not self._has_vocabulary:
             self._has_vocabulary = True
             for rank in itertools.chain(*self.ranks.values()):
-                rank.runner.index(checkpoints.vocabulary(self.folder))
+                rank.runner.set_vocabulary(checkpoints.vocabulary(self.folder))
         self.send(self.dispatcher.submit(ask.job, range(n)))
         return ask
 

@@ -29,21 +29,14 @@ from workers.models.loader import Loader
 from workers.parallel.acks import Pong
 from workers.parallel.collectives import Collectives
 from workers.quota import MemoryBudget
-from workers.settings import SetupError, WorkerSettings
+from workers.settings import RankResources, SetupError, WorkerSettings
 
 if TYPE_CHECKING:
     from workers.devices.gpu import Gpu
 
 log = logging.getLogger(__name__)
 
-
-@dataclass(frozen=True)
-class RankResources:
-    """A rank's share of its machine."""
-
-    threads: int
-    memory_bytes: int
-    gpu_share: float = 1.0  # of the one GPU that it sees
+Emit = Callable[[RankEvent | BaseException], None]
 
 
 @dataclass(frozen=True)
@@ -71,12 +64,7 @@ class Rank:
         self.device.close()
 
 
-def assemble(
-    model: Model,
-    ranks: Collectives,
-    resources: RankResources,
-    emit: Callable[[RankEvent | BaseException], None],
-) -> Rank:
+def assemble(model: Model, ranks: Collectives, resources: RankResources, emit: Emit) -> Rank:
     """Every rank calls this at once. `emit` is called from other threads, as work ends."""
     try:
         with ExitStack() as undo:
@@ -91,11 +79,7 @@ def assemble(
 
 
 def _assemble(
-    model: Model,
-    ranks: Collectives,
-    resources: RankResources,
-    emit: Callable[[RankEvent | BaseException], None],
-    undo: ExitStack,
+    model: Model, ranks: Collectives, resources: RankResources, emit: Emit, undo: ExitStack
 ) -> Rank:
     parallel, settings = ranks.parallel, ranks.parallel.settings
     trained = model.architecture.max_positions

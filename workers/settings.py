@@ -18,6 +18,15 @@ class TransferMode(StrEnum):
 
 
 @dataclass(frozen=True)
+class RankResources:
+    """A rank's share of its machine."""
+
+    threads: int
+    memory_bytes: int
+    gpu_share: float = 1.0  # of the one GPU that it sees
+
+
+@dataclass(frozen=True)
 class Graphs:
     """Which decoding batches get a CUDA graph."""
 

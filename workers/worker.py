@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Sequence
 from typing import NoReturn, cast
 
-from workers.assemble import RankResources, assemble
+from workers.assemble import assemble
 from workers.engine.loop import Engine, Event, Work
 from workers.mailbox import Mailbox
 from workers.models.catalog import Model
@@ -14,13 +14,13 @@ from workers.parallel.collectives import Collectives
 from workers.parallel.rendezvous import Rendezvous
 from workers.parallel.state import ParallelState
 from workers.protocol import Peer, PeerGone, RankContact, WorkerInfo, encode
-from workers.settings import WorkerSettings
+from workers.settings import RankResources, WorkerSettings
 from workers.sockets import Sockets
 from workers.vocabulary import Vocabulary
 
 
 class RankProcess:
-    """Make one in each process, pass every `contact` to every `load`, then `index`, and `run`."""
+    """Make one in each process. Give every `contact` to `load`, then `set_vocabulary` and `run`."""
 
     def __init__(self, host: str) -> None:
         self._sockets, self._meeting = Sockets(host), Sockets(host)
@@ -49,8 +49,8 @@ class RankProcess:
         self._engine = None if parallel.rank else Engine(info, rank.layout, rank.sizes)
         return info
 
-    def index(self, vocabulary: Vocabulary) -> None:
-        self._rank.runner.index(vocabulary)
+    def set_vocabulary(self, vocabulary: Vocabulary) -> None:
+        self._rank.runner.set_vocabulary(vocabulary)
 
     def run(self, router: str) -> NoReturn:
         """Serve until the process ends. An error in any of its threads is raised here."""

@@ -37,15 +37,13 @@ def draw(results: Sequence[Result], path: Path) -> None:
 def _panels(results: Sequence[Result]) -> dict[str, Bars]:
     # Each server's goodput is at a rate of its own, so its other figures do not compare.
     fixed = [(result, result.figures) for result in results if not result.goodput]
+    goodputs = [(result, result.goodput.requests_per_s) for result in results if result.goodput]
+    ttfts = [(result, f.first_token.median_ms) for result, f in fixed if f.first_token]
     return {
-        "Goodput, requests/s\nhigher is better": [
-            (r, r.goodput.requests_per_s) for r in results if r.goodput
-        ],
+        "Goodput, requests/s\nhigher is better": goodputs,
         "Throughput, tokens/s\nhigher is better": [(r, f.tokens_per_s) for r, f in fixed],
-        "Median first token, ms\nlower is better": [
-            (r, f.first_token.median_ms) for r, f in fixed if f.first_token
-        ],
-        "Longest gap, ms\nlower is better": [(r, f.gap.longest_ms) for r, f in fixed if f.gap],
+        "Median TTFT, ms\nlower is better": ttfts,
+        "Longest ITL, ms\nlower is better": [(r, f.gap.longest_ms) for r, f in fixed if f.gap],
     }
 
 

@@ -41,7 +41,7 @@ async def _measure(servers: list[Endpoint], options: Options, limits: Limits) ->
     names = options.workloads or (() if shaped or paced else WORKLOADS)
     workloads = {name: FIXED[name] for name in names if name in FIXED}
     if paced or (shaped and "goodput" not in names):
-        workloads |= _own(shape, options, limits)
+        workloads |= _custom(shape, options, limits)
     for server in servers:
         await compare.warm_up(server)
     results = []
@@ -54,22 +54,18 @@ async def _measure(servers: list[Endpoint], options: Options, limits: Limits) ->
     return results
 
 
-def _own(shape: Shape, options: Options, limits: Limits) -> dict[str, Workload]:
+def _custom(shape: Shape, options: Options, limits: Limits) -> dict[str, Workload]:
     name = f"{shape.prompt_tokens} in, {shape.answer_tokens} out"
     count = options.requests or max(16, options.concurrency or 0)
     if not options.rates:
         concurrency = min(count, options.concurrency or count)
-        return {
-            f"{name}, {concurrency} at once": partial(
-                at_once, shape=shape, count=count, concurrency=concurrency
-            )
-        }
-    return {
-        f"{name}, {rate:g}/s": partial(
-            on_schedule, arrivals=poisson([shape], count, count / rate, options.seed), limits=limits
-        )
-        for rate in options.rates
-    }
+        workload = partial(at_once, shape=shape, count=count, concurrency=concurrency)
+        return {f"{name}, {concurrency} at once": workload}
+    workloads: dict[str, Workload] = {}
+    for rate in options.rates:
+        arrivals = poisson([shape], count, count / rate, options.seed)
+        workloads[f"{name}, {rate:g}/s"] = partial(on_schedule, arrivals=arrivals, limits=limits)
+    return workloads
 
 
 def _save(servers: list[Endpoint], options: Options, limits: Limits, results: list[Result]) -> None:

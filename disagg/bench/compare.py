@@ -1,4 +1,4 @@
-"""Gives servers their turns, so that a machine's changing speed touches all of them alike."""
+"""Runs the servers in alternation, so that a machine's changing speed affects all of them alike."""
 
 import asyncio
 import logging
@@ -48,35 +48,31 @@ async def alternate(
     runs: list[list[list[Stream]]] = [[] for _ in servers]
     traced: list[list[tuple[Stream, stages.Record]]] = [[] for _ in servers]
     for round_ in range(rounds):
-        for index in _order(len(servers), round_):
+        for index in _alternating(len(servers), round_):
             server = servers[index]
             await asyncio.sleep(SETTLE_S)
             streams = await workload(server)
             runs[index].append(streams)
             traced[index] += stages.fetch(server, streams)
             rate = reduce([streams], limits).tokens_per_s
-            _tell(server, f"{name} {round_ + 1}/{rounds}", f"{rate:.1f} tokens/s", streams)
-    return [
-        Result(
-            name,
-            server.label,
-            reduce(its_runs, limits),
-            [reduce([streams], limits) for streams in its_runs],
-            stages.explain(its_traced, limits),
-        )
-        for server, its_runs, its_traced in zip(servers, runs, traced, strict=True)
-    ]
+            _log_outcome(server, f"{name} {round_ + 1}/{rounds}", f"{rate:.1f} tokens/s", streams)
+    results = []
+    for server, its_runs, its_traced in zip(servers, runs, traced, strict=True):
+        figures, by_round = reduce(its_runs, limits), [reduce([run], limits) for run in its_runs]
+        breakdown = stages.explain(its_traced, limits)
+        results.append(Result(name, server.label, figures, by_round, breakdown))
+    return results
 
 
 async def goodput(servers: Sequence[Endpoint], trials: Trials, limits: Limits) -> list[Result]:
-    seekers = [_Seeker(server, trials, limits) for server in servers]
+    searches = [_GoodputSearch(server, trials, limits) for server in servers]
     for round_ in range(trials.most):
-        for index in _order(len(servers), round_):
-            await seekers[index].step()
-    return [seeker.result() for seeker in seekers]
+        for index in _alternating(len(servers), round_):
+            await searches[index].step()
+    return [search.result() for search in searches]
 
 
-class _Seeker:
+class _GoodputSearch:
     def __init__(self, server: Endpoint, trials: Trials, limits: Limits) -> None:
         self._server, self._trials, self._limits = server, trials, limits
         self._search = Search(start=round(trials.duration_s))
@@ -88,20 +84,19 @@ class _Seeker:
             return
         server, trials, limits = self._server, self._trials, self._limits
         await asyncio.sleep(SETTLE_S)
-        # Whole turns of the mix, or some rates would have an easier one than others.
+        # Round up to whole repeats of the mix, or some rates would get an easier mix than others.
         sent = count + -count % len(trials.mix)
         arrivals = poisson(trials.mix, sent, trials.duration_s * sent / count, trials.seed)
         # The lowest rate runs to its end, so that a goodput of 0 comes with whole figures.
-        streams = await on_schedule(
-            server, arrivals, limits, None if count == FEWEST else spare(sent)
-        )
+        allowed_misses = None if count == FEWEST else spare(sent)
+        streams = await on_schedule(server, arrivals, limits, allowed_misses)
         figures = reduce([streams], limits)
         passed = sent - figures.in_time <= spare(sent)
         self._search.note(count, passed)
         self._done[count] = Trial(count / trials.duration_s, passed, figures)
         verdict = f"passes, {figures.in_time} of {sent} in time" if passed else "fails"
-        _tell(server, f"goodput at {count / trials.duration_s:.3g}/s", verdict, streams)
-        # What was given up must have left the machine before the next trial.
+        _log_outcome(server, f"goodput at {count / trials.duration_s:.3g}/s", verdict, streams)
+        # Wait for the server to drop the abandoned requests before the next trial.
         await server.attempt(_WARM_UP)
         self._stages[count] = stages.explain(stages.fetch(server, streams), limits)
 
@@ -109,21 +104,17 @@ class _Seeker:
         passed, failed = self._search.passed, self._search.failed
         rate = passed / self._trials.duration_s
         fails_at = self._done[failed].requests_per_s if failed else None
-        return Result(
-            "goodput",
-            self._server.label,
-            self._done[passed or min(self._done)].figures,
-            [],
-            self._stages[failed or passed],
-            Goodput(rate, fails_at, list(self._done.values())),
-        )
+        figures = self._done[passed or min(self._done)].figures
+        breakdown = self._stages[failed or passed]
+        goodput = Goodput(rate, fails_at, list(self._done.values()))
+        return Result("goodput", self._server.label, figures, [], breakdown, goodput)
 
 
-def _order(count: int, round_: int) -> range:
+def _alternating(count: int, round_: int) -> range:
     return range(count)[:: -1 if round_ % 2 else 1]
 
 
-def _tell(server: Endpoint, what: str, outcome: str, streams: Sequence[Stream]) -> None:
+def _log_outcome(server: Endpoint, what: str, outcome: str, streams: Sequence[Stream]) -> None:
     log.info("%s: %s: %s", server.label, what, outcome)
     if short := sum(0 < s.tokens < s.asked_tokens for s in streams):
         log.warning("%s: %d answers were shorter than asked", server.label, short)

@@ -60,17 +60,17 @@ class Endpoint:
         try:
             with client.connect(url, api_key) as http:
                 http.timeout = httpx.Timeout(30, connect=5)
-                card = _card(http, model)
-                word_tokens = _tokenize(http, card["id"])
+                model_card = _model_card(http, model)
+                word_tokens = _tokenize(http, model_card["id"])
         except (httpx.TransportError, httpx.InvalidURL) as error:
             raise client.Refused(f"no answer from {url} ({error}). Is it running?") from None
         url = str(http.base_url.copy_with(userinfo=b"")).rstrip("/")
         label = label or url.partition("://")[2]
-        ours = card.get("owned_by") == "disagg"
-        return cls(label, url, card["id"], ours, word_tokens, api_key, timeout_s)
+        ours = model_card.get("owned_by") == "disagg"
+        return cls(label, url, model_card["id"], ours, word_tokens, api_key, timeout_s)
 
     def prompt(self, length: int) -> list[int] | str:
-        """Random words, which no cache holds. llama.cpp can fail on tokens that spell no text."""
+        """Random, to defeat prefix caching. Words, as llama.cpp can fail on arbitrary tokens."""
         if self.word_tokens:
             return random.choices(self.word_tokens, k=length)
         return "".join(f" {word}" for word in random.choices(_WORDS.split(), k=length))
@@ -97,7 +97,7 @@ class Endpoint:
         return stream
 
     async def stream(self, prompt: list[int] | str, tokens: int, **fields: object) -> Stream:
-        """For callers that have no use for a failed answer."""
+        """Unlike `attempt`, this raises if the request fails."""
         stream = Stream()
         await self.fill(stream, prompt, tokens, fields)
         if stream.error:
@@ -105,16 +105,14 @@ class Endpoint:
         return stream
 
 
-def _card(http: httpx.Client, model: str | None) -> dict[str, Any]:
+def _model_card(http: httpx.Client, model: str | None) -> dict[str, Any]:
     response = http.get("/v1/models")
     if not response.is_success:
-        status = response.status_code
-        raise client.Refused(
-            f"{response.url} answered {status}: {client.error_message(response.content)}"
-        )
+        reason = client.error_message(response.content)
+        raise client.Refused(f"{response.url} answered {response.status_code}: {reason}")
     try:
-        cards = {card["id"]: card for card in response.json()["data"]}
-        return cards.get(model, {"id": model}) if model else next(iter(cards.values()))
+        listed = {entry["id"]: entry for entry in response.json()["data"]}
+        return listed.get(model, {"id": model}) if model else next(iter(listed.values()))
     except (ValueError, KeyError, TypeError, StopIteration):
         raise client.Refused(f"{response.url} lists no model. Is it an OpenAI API?") from None
 

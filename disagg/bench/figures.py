@@ -23,8 +23,8 @@ class Figures:
     in_time: int
     prompt_tokens: int
     answer_tokens: int
-    first_token: Spread | None
-    gap: Spread | None
+    first_token: Spread | None  # TTFT
+    gap: Spread | None  # inter-token latency (ITL)
     tokens_per_s: float
     stream_tokens_per_s: float | None  # of the median stream, after its first token
 
@@ -56,7 +56,7 @@ class Result:
 def reduce(rounds: Sequence[Sequence[Stream]], limits: Limits) -> Figures:
     """Throughput is the median round's. Everything else is over all the rounds' requests."""
     streams = [stream for each in rounds for stream in each]
-    spans = [(s.tokens, sum(s.gaps_s)) for s in streams if s.tokens]
+    spans = [(s.tokens, sum(s.itls_s)) for s in streams if s.tokens]
     paces = [(tokens - 1) / span_s for tokens, span_s in spans if span_s]
     return Figures(
         len(streams),
@@ -64,8 +64,8 @@ def reduce(rounds: Sequence[Sequence[Stream]], limits: Limits) -> Figures:
         sum(s.meets(limits) for s in streams),
         sum(s.prompt_tokens for s in streams),
         sum(s.tokens for s in streams),
-        _spread([s.first_token_s for s in streams if s.arrivals_s]),
-        _spread([gap for s in streams for gap in s.gaps_s]),
+        _spread([s.ttft_s for s in streams if s.arrivals_s]),
+        _spread([itl_s for s in streams for itl_s in s.itls_s]),
         statistics.median(map(throughput, rounds)),
         statistics.median(paces) if paces else None,
     )

@@ -52,17 +52,12 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add("--requests", type=count, metavar="N", help="in a round (16)")
     add = own.add_mutually_exclusive_group().add_argument
     add("--concurrency", type=count, metavar="N", help="requests open at once (all)")
-    add(
-        "--rates",
-        type=lambda text: [amount(part) for part in text.split(",")],
-        metavar="R,R",
-        help="Poisson arrivals a second, with a row for each rate",
-    )
+    add("--rates", type=_rates, metavar="R,R", help="Poisson arrivals a second; a row for each")
 
     add = parser.add_argument_group("goodput").add_argument
-    add("--first-token-s", type=amount, default=3, metavar="S", help="the longest wait (3)")
-    add("--gap-ms", type=amount, default=50, metavar="MS", help="the longest gap (50)")
-    add("--trial-s", type=amount, default=30, metavar="S", help="arrivals in a trial last (30)")
+    add("--first-token-s", type=amount, default=3, metavar="S", help="the longest TTFT (3)")
+    add("--gap-ms", type=amount, default=50, metavar="MS", help="the longest ITL (50)")
+    add("--trial-s", type=amount, default=30, metavar="S", help="the length of a trial (30)")
     add("--trials", type=count, default=8, metavar="N", help="at most, for each server (8)")
 
 
@@ -76,6 +71,10 @@ def _positive(kind: Callable[[str], float], name: str) -> Callable[[str], float]
         raise argparse.ArgumentTypeError(f"{text!r} is not a {name} above 0, and up to 10 million")
 
     return convert
+
+
+def _rates(text: str) -> list[float]:
+    return list(map(_positive(float, "number"), text.split(",")))
 
 
 def _workloads(text: str) -> list[str]:

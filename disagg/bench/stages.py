@@ -65,9 +65,9 @@ def _blame(stream: Stream, record: Record, limits: Limits) -> str | None:
         return None
     if not stream.began_within(limits):
         return max(("queue", "prefill"), key=record.spent_s)
-    gaps_s = stream.gaps_s
-    if max(gaps_s, default=0) <= limits.gap_s:
+    itls_s = stream.itls_s
+    if max(itls_s, default=0) <= limits.gap_s:
         return None
-    # The part of a transfer that a user feels lies between the first token and the second.
-    at_handoff = gaps_s[0] == max(gaps_s) and record.spent_s("transfer") > gaps_s[0] / 2
-    return "transfer" if at_handoff else "decode"
+    # A KV transfer shows in the first ITL, between the first token and the second.
+    in_transfer = itls_s[0] == max(itls_s) and record.spent_s("transfer") > itls_s[0] / 2
+    return "transfer" if in_transfer else "decode"

@@ -12,7 +12,7 @@ from disagg.client import EventParser, error_message
 
 @dataclass(frozen=True)
 class Limits:
-    """What a user will wait for."""
+    """The SLO: the longest TTFT and inter-token latency (ITL) that count as in time."""
 
     first_token_s: float = 3
     gap_s: float = 0.05
@@ -47,7 +47,7 @@ _decode = msgspec.json.Decoder(_Chunk).decode
 
 @dataclass
 class Stream:
-    """Tokens that come in one chunk are one arrival, as they are to a reader."""
+    """Tokens that come in one chunk are one arrival, as they are to a user."""
 
     sent_s: float = field(default_factory=time.perf_counter)
     arrivals_s: list[float] = field(default_factory=list)
@@ -88,27 +88,24 @@ class Stream:
             del self.arrivals_s[self.tokens :]  # llama.cpp ends with a chunk that has no token.
 
     @property
-    def first_token_s(self) -> float:
+    def ttft_s(self) -> float:
         return self.arrivals_s[0] - self.sent_s
 
     @property
-    def gaps_s(self) -> list[float]:
+    def itls_s(self) -> list[float]:
         return [later - earlier for earlier, later in itertools.pairwise(self.arrivals_s)]
 
     def began_within(self, limits: Limits) -> bool:
-        return bool(self.arrivals_s) and self.first_token_s <= limits.first_token_s
+        return bool(self.arrivals_s) and self.ttft_s <= limits.first_token_s
 
     def meets(self, limits: Limits) -> bool:
-        smooth = max(self.gaps_s, default=0) <= limits.gap_s
+        smooth = max(self.itls_s, default=0) <= limits.gap_s
         return self.tokens > 0 and not self.error and self.began_within(limits) and smooth
 
 
-def span_s(streams: Sequence[Stream]) -> float:
-    """From the first request to the last token."""
-    end_s = max(s.arrivals_s[-1] if s.arrivals_s else s.sent_s for s in streams)
-    return end_s - min(s.sent_s for s in streams)
-
-
 def throughput(streams: Sequence[Stream]) -> float:
-    tokens = sum(s.tokens for s in streams)
-    return tokens / span_s(streams) if tokens else 0
+    """Tokens a second, from the first request to the last token."""
+    if not (tokens := sum(s.tokens for s in streams)):
+        return 0
+    end_s = max(s.arrivals_s[-1] if s.arrivals_s else s.sent_s for s in streams)
+    return tokens / (end_s - min(s.sent_s for s in streams))

@@ -9,7 +9,7 @@ from disagg.bench.stages import Breakdown
 from disagg.bench.stream import Limits
 
 _HEAD = [
-    ["", "", "FIRST TOKEN, ms", "GAP, ms", "TOKENS/S", "", "", "", "GOODPUT,"],
+    ["", "", "TTFT, ms", "ITL, ms", "TOKENS/S", "", "", "", "GOODPUT,"],
     ["WORKLOAD", "SERVER", *["median/p99/max"] * 2, "all", "each", "IN TIME", "FAILED", "req/s"],
 ]
 
@@ -17,10 +17,7 @@ _HEAD = [
 def lines(results: Sequence[Result], limits: Limits) -> Iterator[str]:
     yield from client.aligned([*_HEAD, *map(_row, results)])
     yield ""
-    yield (
-        f"In time: a first token within {limits.first_token_s:g} s, "
-        f"and no gap over {1e3 * limits.gap_s:g} ms."
-    )
+    yield f"In time: TTFT within {limits.first_token_s:g} s, no ITL over {1e3 * limits.gap_s:g} ms."
     for result in results:
         if result.goodput:
             yield f"goodput, {result.server}: {_bounds(result.goodput)}."

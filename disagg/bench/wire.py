@@ -1,4 +1,4 @@
-"""Just enough HTTP to read a stream. httpx would take the server's cores for every token."""
+"""Just enough HTTP to read a stream. httpx would use CPU time that the server needs."""
 
 import asyncio
 import contextlib
@@ -11,7 +11,7 @@ import httpx
 _tls = functools.cache(httpx.create_ssl_context)
 
 
-class _Reader(asyncio.Protocol):
+class _Response(asyncio.Protocol):
     def __init__(self, take: Callable[[bytes], None]) -> None:
         self.ended: asyncio.Future[Exception | None] = asyncio.Future()
         self.on_body = take
@@ -36,14 +36,14 @@ async def post(
 ) -> int:
     """Give each piece of the answer to `take` as it arrives, and return the status."""
     tls = _tls() if url.scheme == "https" else None
-    transport, reader = await asyncio.get_running_loop().create_connection(
-        lambda: _Reader(take), url.host, url.port or (443 if tls else 80), ssl=tls
+    transport, response = await asyncio.get_running_loop().create_connection(
+        lambda: _Response(take), url.host, url.port or (443 if tls else 80), ssl=tls
     )
     lines = [f"POST {url.raw_path.decode()} HTTP/1.1", f"Host: {url.netloc.decode()}"]
     lines += ["Content-Type: application/json", f"Content-Length: {len(body)}"]
     lines += [f"{name}: {value}" for name, value in headers.items()]
     with contextlib.closing(transport):
         transport.write("\r\n".join([*lines, "", ""]).encode() + body)
-        if error := await reader.ended:
+        if error := await response.ended:
             raise ConnectionError(error)
-    return reader.parser.get_status_code()
+    return response.parser.get_status_code()

@@ -67,25 +67,25 @@ async def on_schedule(
     streams: list[Stream] = []
     clock, misses = asyncio.get_running_loop().time, 0
 
-    async def judge(shape: Shape) -> None:
+    async def send(shape: Shape) -> None:
         nonlocal misses
         prompt, stream = server.prompt(shape.prompt_tokens), Stream()
         streams.append(stream)
         await server.fill(stream, prompt, shape.answer_tokens, {})
         misses += not stream.meets(limits)
         if spare is not None and misses > spare:
-            raise _Lost
+            raise _TrialFailed
 
     try:
         async with asyncio.TaskGroup() as group:
             start_s = clock() - arrivals[0].at_s
             for arrival in arrivals:
                 await asyncio.sleep(start_s + arrival.at_s - clock())
-                group.create_task(judge(arrival.shape))
-    except* _Lost:
+                group.create_task(send(arrival.shape))
+    except* _TrialFailed:
         pass
     return streams
 
 
-class _Lost(Exception):
+class _TrialFailed(Exception):
     """The rest of the schedule cannot change the verdict."""

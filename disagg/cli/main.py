@@ -17,9 +17,9 @@ from disagg.flags import Flags
 from workers.settings import SetupError
 
 _HELP = {
-    "dtype": "of weights and cache; auto is the checkpoint's own",
+    "dtype": "of the weights and the KV cache; auto is the checkpoint's own",
     "device": "where the model runs",
-    "transfer": "async sends blocks while the prompt is being read; sync, only afterwards",
+    "transfer": "async overlaps the KV transfer with the prefill; sync sends only afterwards",
     "split": "always sends every request through a context and a generation worker",
 }
 
@@ -86,7 +86,7 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--url", default="http://127.0.0.1:8000", help="(%(default)s)")
     bench = subparsers.add_parser("bench", help="measure and compare OpenAI-compatible servers")
     bench_options.declare(bench)
-    subparsers.add_parser("doctor", help="check this machine's devices and its transfer path")
+    subparsers.add_parser("doctor", help="check this machine's devices and its KV transfer path")
     for command in (serve, status, chat, scale, bench):
         command.add_argument("--api-key", metavar="K", help=f"or set {API_KEY_VARIABLE}")
     return parser
@@ -99,8 +99,8 @@ def _show_progress() -> None:
         log.propagate = False
 
 
-def _announce(url: str, guarded: bool) -> None:
-    key = ' -H "Authorization: Bearer YOUR_KEY"' if guarded else ""
+def _announce(url: str, needs_key: bool) -> None:
+    key = ' -H "Authorization: Bearer YOUR_KEY"' if needs_key else ""
     body = json.dumps({"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64})
     print(
         f"\nServing at {url}. Try:\n\n"

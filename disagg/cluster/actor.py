@@ -10,12 +10,12 @@ from disagg import download
 from disagg.cluster import machine
 from workers.models.catalog import Model
 from workers.protocol import RankContact, WorkerInfo
-from workers.settings import CheckpointError, SetupError, WorkerSettings
+from workers.settings import CheckpointError, RankResources, SetupError, WorkerSettings
 from workers.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)
-class Greeting:
+class Handshake:
     contact: RankContact
     free_memory_bytes: int
 
@@ -28,21 +28,20 @@ def probe_gpus() -> tuple[str | None, float]:
 
 
 class RankActor:
-    def __init__(self, threads: int) -> None:
+    def __init__(self) -> None:
         logging.basicConfig(format="%(levelname)s: %(message)s")
-        self._threads = threads
         machine.allow_more_files()
         # By default OpenMP's threads spin for milliseconds, on cores that others may need.
         os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 
     def locate(self) -> tuple[str, machine.ProcessId]:
-        """Its Ray node and its process. This comes before anything slow, so all that is watched."""
+        """Its Ray node and its process. Call this first, so that a later freeze can be detected."""
         import ray
 
         return ray.get_runtime_context().get_node_id(), machine.identify(os.getpid())
 
     @machine.blaming_memory()
-    def greet(self) -> Greeting:
+    def handshake(self) -> Handshake:
         import ray
         from ray._private.utils import estimate_available_memory
 
@@ -53,7 +52,7 @@ class RankActor:
 
         self._rank = RankProcess(host)
         # Unlike psutil, Ray knows a container's limit.
-        return Greeting(self._rank.contact, estimate_available_memory())
+        return Handshake(self._rank.contact, estimate_available_memory())
 
     @machine.blaming_memory()
     def load(
@@ -61,22 +60,18 @@ class RankActor:
         name: str,
         model: Model,
         settings: WorkerSettings,
-        memory_bytes: int,
-        gpu_share: float,
+        resources: RankResources,
         contacts: Sequence[RankContact],
     ) -> WorkerInfo:
-        from workers.assemble import RankResources
-
         if not model.folder.is_dir():
             try:
                 model = dataclasses.replace(model, folder=download.find(name))
             except SetupError as error:
                 raise CheckpointError(str(error)) from None
-        resources = RankResources(self._threads, memory_bytes, gpu_share)
         return self._rank.load(model, settings, resources, contacts)
 
-    def index(self, vocabulary: Vocabulary) -> None:
-        self._rank.index(vocabulary)
+    def set_vocabulary(self, vocabulary: Vocabulary) -> None:
+        self._rank.set_vocabulary(vocabulary)
 
     def run(self, router: str) -> None:
         machine.freeze_gc()

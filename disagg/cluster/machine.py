@@ -13,7 +13,7 @@ import psutil
 
 from workers.settings import SetupError
 
-# A pid, and when it began: pids are used again.
+# A pid and its process's start time, since pids are reused.
 ProcessId = tuple[int, float]
 
 

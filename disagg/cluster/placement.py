@@ -46,7 +46,7 @@ def place(workers: Sequence[WorkerSettings], need: Need, nodes: Sequence[Node]) 
         while missing := worker.ranks - len(addresses):
             roomiest = max(room, key=room.__getitem__)
             count = min(missing, room[roomiest])
-            # A stage's ranks talk in every layer, so cut between stages if at all possible.
+            # Tensor parallel ranks all-reduce in every layer, so cut between pipeline stages.
             if count < missing and count > worker.tensor_parallel:
                 count -= count % worker.tensor_parallel
             addresses += [roomiest] * count

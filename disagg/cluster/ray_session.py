@@ -28,9 +28,7 @@ _SMALLEST_OBJECT_STORE_BYTES = 80 << 20
 
 
 def without_dashboard() -> None:
-    """Its process starts even when it is switched off, and asks the cloud's metadata servers
-    where it runs. Ray has no setting against that.
-    """
+    """Even when it is switched off, Ray's dashboard starts and queries cloud metadata servers."""
     from ray._private.node import Node
 
     Node.start_api_server = lambda *args, **kwargs: None

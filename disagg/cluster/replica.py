@@ -1,4 +1,4 @@
-"""One life of a worker on Ray: a placement group, with an actor for each rank."""
+"""One incarnation of a worker on Ray: a placement group, with an actor for each rank."""
 
 import asyncio
 import logging
@@ -7,17 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import ray
-from ray.util.scheduling_strategies import (
-    NodeAffinitySchedulingStrategy,
-    PlacementGroupSchedulingStrategy,
-)
+from ray.util import scheduling_strategies as strategies
 
 from disagg.cluster import machine
-from disagg.cluster.actor import Greeting, RankActor
+from disagg.cluster.actor import Handshake, RankActor
 from disagg.cluster.placement import Need
 from workers.models.catalog import Model
 from workers.protocol import WorkerInfo
-from workers.settings import CheckpointError, SetupError, WorkerSettings
+from workers.settings import CheckpointError, RankResources, SetupError, WorkerSettings
 from workers.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
@@ -44,7 +41,7 @@ class Replica:
         self, name: str, settings: WorkerSettings, nodes: Sequence[str], options: RankOptions
     ) -> None:
         self.name, self.settings, self.nodes = name, settings, nodes
-        self.greetings: list[Greeting] = []
+        self.handshakes: list[Handshake] = []
         self._processes: list[tuple[str, machine.ProcessId]] = []  # each with its Ray node
         self._options, need = options, options.need
         gpus = need.amount if need.resource == "GPU" else 0
@@ -52,14 +49,11 @@ class Replica:
         takes = {need.resource: need.amount}
         self._group = ray.util.placement_group([{f"node:{node}": 0.001} | takes for node in nodes])
         actor = ray.remote(num_cpus=takes.get("CPU", 0), num_gpus=gpus)(RankActor)
-        self._actors = [
-            actor.options(
-                scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, rank)
-            ).remote(options.threads)
-            for rank in range(len(nodes))
-        ]
+        strategy = strategies.PlacementGroupSchedulingStrategy
+        bundles = [strategy(self._group, rank) for rank in range(len(nodes))]
+        self._actors = [actor.options(scheduling_strategy=bundle).remote() for bundle in bundles]
 
-    async def greet(self) -> None:
+    async def handshake(self) -> None:
         try:
             async with asyncio.timeout(_PLACING_S):
                 self._processes = await self._all(actor.locate.remote() for actor in self._actors)
@@ -68,30 +62,25 @@ class Replica:
                 f"{self.name}: Ray did not start it on {', '.join(self.nodes)} in {_PLACING_S} s. "
                 "Has something else just taken the room?"
             ) from None
-        self.greetings = await self._watched(actor.greet.remote() for actor in self._actors)
+        self.handshakes = await self._watched(actor.handshake.remote() for actor in self._actors)
 
     async def load(
-        self,
-        name: str,
-        model: Model,
-        memory_bytes: dict[str, int],
-        vocabulary: Awaitable[Vocabulary],
+        self, name: str, model: Model, memory: dict[str, int], vocabulary: Awaitable[Vocabulary]
     ) -> WorkerInfo:
-        """`memory_bytes` is a rank's share on each node."""
-        contacts = [greeting.contact for greeting in self.greetings]
+        """`memory` is a rank's share of each node, in bytes."""
+        contacts = [handshake.contact for handshake in self.handshakes]
+        threads = self._options.threads
+        shares = [RankResources(threads, memory[node], self._gpu_share) for node in self.nodes]
         infos: list[WorkerInfo] = await self._watched(
-            actor.load.remote(
-                name, model, self.settings, memory_bytes[node], self._gpu_share, contacts
-            )
-            for actor, node in zip(self._actors, self.nodes, strict=True)
+            actor.load.remote(name, model, self.settings, share, contacts)
+            for actor, share in zip(self._actors, shares, strict=True)
         )
         for info, node in zip(infos, self.nodes, strict=True):
             if mismatch := infos[0].fingerprint.mismatch(info.fingerprint):
-                raise CheckpointError(
-                    f"{self.name}: {self.nodes[0]} and {node} differ: {mismatch}."
-                )
+                message = f"{self.name}: {self.nodes[0]} and {node} differ: {mismatch}."
+                raise CheckpointError(message)
         tokens = await asyncio.shield(vocabulary)
-        await self._watched(actor.index.remote(tokens) for actor in self._actors)
+        await self._watched(actor.set_vocabulary.remote(tokens) for actor in self._actors)
         return infos[0]
 
     async def run(self, router: str) -> None:
@@ -106,10 +95,10 @@ class Replica:
     async def end(self) -> None:
         """Returns once each rank has exited, or Ray has given up its node.
 
-        A write to a peer on the same machine runs inside the writer, so only that stops it.
+        A KV transfer within a machine runs inside the sending process, so only its exit stops one.
         """
         ray.util.remove_placement_group(self._group)
-        await self._beside_each(machine.end)
+        await self._on_each_node(machine.end)
 
     async def _watched(self, calls: Iterable[Any]) -> list[Any]:
         """A loading rank cannot answer pings. But unless it is frozen, it uses some CPU time."""
@@ -118,7 +107,7 @@ class Replica:
         try:
             async with asyncio.timeout(_LONGEST_LOAD_S):
                 while not (await asyncio.wait([work], timeout=period_s))[0]:
-                    earlier, times = times, await self._beside_each(machine.cpu_time_ns)
+                    earlier, times = times, await self._on_each_node(machine.cpu_time_ns)
                     if any(now and now == then for now, then in zip(times, earlier, strict=True)):
                         raise SetupError(f"{self.name} froze for {period_s:g} s as it loaded.")
             return work.result()
@@ -130,20 +119,20 @@ class Replica:
         finally:
             work.cancel()
 
-    async def _beside_each(self, function: Callable[[int, float], Any]) -> list[Any]:
+    async def _on_each_node(self, function: Callable[[int, float], Any]) -> list[Any]:
         """Call it on each rank's machine, with its process. A node that is lost gives None."""
 
-        async def beside(node: str, process: machine.ProcessId) -> Any:
+        async def call(node: str, process: machine.ProcessId) -> Any:
             if self._options.is_local:  # Ray would start a process for the call.
                 return await asyncio.to_thread(function, *process)
-            there = NodeAffinitySchedulingStrategy(node, soft=False)
+            there = strategies.NodeAffinitySchedulingStrategy(node, soft=False)
             task = ray.remote(num_cpus=0, scheduling_strategy=there)(function)
             try:
                 return await task.remote(*process)
             except ray.exceptions.RayError:
                 return None
 
-        return await asyncio.gather(*(beside(*each) for each in self._processes))
+        return await asyncio.gather(*(call(*each) for each in self._processes))
 
     async def _all(self, calls: Iterable[Any]) -> list[Any]:
         """Raises the first error at once: the other ranks may be waiting for the failed one."""
@@ -154,12 +143,10 @@ class Replica:
                 raise type(error.cause)(f"{self.name}: {error.cause}") from None
             raise SetupError(f"{self.name}: {error}") from None
         except ray.exceptions.ActorDiedError as error:
-            if advice := machine.address_space_advice():
-                raise SetupError(f"{self.name} died as it loaded. {advice}") from None
-            if error.actor_init_failed:
+            advice = machine.address_space_advice()
+            if error.actor_init_failed and not advice:
                 raise SetupError(f"{self.name} could not start: {error}") from None
-            raise SetupError(
-                f"{self.name} died as it loaded. Is there too little memory?"
-            ) from None
+            advice = advice or "Is there too little memory?"
+            raise SetupError(f"{self.name} died as it loaded. {advice}") from None
         except ray.exceptions.RayError as error:
             raise SetupError(f"{self.name} could not start: {error}") from None

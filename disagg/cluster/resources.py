@@ -39,15 +39,13 @@ class ResourceManager:
         gpus = (ray.cluster_resources if is_local else ray.available_resources)().get("GPU", 0)
         device, free_share = _choose_device(config, gpus)
         if device == "cpu" and any(each.fabric_memory for each in config.workers.values()):
-            log.warning("fabric memory needs a GPU, so the cache is in ordinary memory")
+            log.warning("fabric memory needs a GPU, so the KV cache is in ordinary memory")
         self._settings = {
             role: dataclasses.replace(settings, device=device)
             for role, settings in config.workers.items()
         }
         if device == "cuda":
-            workers = [
-                config.workers[r] for r, count in config.counts.items() for _ in range(count)
-            ]
+            workers = [config.workers[role] for role, n in config.counts.items() for _ in range(n)]
             need, threads = gpu_need(workers, gpus), 1
         elif is_local:
             # We divide the cores ourselves, so that there may be more ranks than cores.
@@ -56,9 +54,8 @@ class ResourceManager:
         else:
             need = Need("CPU", config.cpus_per_rank)
             threads = math.ceil(config.cpus_per_rank)
-        self._options = RankOptions(
-            need, threads, config.router.replace_after_s, is_local, free_share
-        )
+        frozen_after_s = config.router.replace_after_s
+        self._options = RankOptions(need, threads, frozen_after_s, is_local, free_share)
         self.cores = Cores() if is_local and device == "cpu" else None
 
     async def launch(self, workers: Mapping[str, Role]) -> list[Replica]:
@@ -76,12 +73,12 @@ class ResourceManager:
 
     async def allot(self, replicas: Sequence[Replica]) -> dict[str, int]:
         """Wait for their processes, and give them cores. Returns a rank's memory on each node."""
-        await asyncio.gather(*(replica.greet() for replica in replicas))
-        ranks = [pair for r in replicas for pair in zip(r.nodes, r.greetings, strict=True)]
+        await asyncio.gather(*(replica.handshake() for replica in replicas))
+        ranks = [pair for r in replicas for pair in zip(r.nodes, r.handshakes, strict=True)]
         counts = Counter(node for node, _ in ranks)
-        shares = {node: greeting.free_memory_bytes // counts[node] for node, greeting in ranks}
+        shares = {node: handshake.free_memory_bytes // counts[node] for node, handshake in ranks}
         self._share_cores()
-        # What looks free later may be a cache that has yet to fill.
+        # Never exceed the first share: memory that looks free later may be an unfilled KV cache.
         return {n: min(size, self._memory_bytes.setdefault(n, size)) for n, size in shares.items()}
 
     async def end(self, replica: Replica) -> None:
@@ -92,7 +89,7 @@ class ResourceManager:
     def _share_cores(self) -> None:
         if self.cores:
             replicas = sorted(self._replicas, key=lambda replica: replica.name)
-            self.cores.divide([g.contact.pid for replica in replicas for g in replica.greetings])
+            self.cores.divide([h.contact.pid for replica in replicas for h in replica.handshakes])
 
     async def _place(self, settings: Sequence[WorkerSettings]) -> list[list[str]]:
         deadline_s = time.monotonic() + (0 if self._options.is_local else _REPORT_LAG_S)
@@ -126,8 +123,8 @@ def _choose_device(config: Config, free_gpus: float) -> tuple[str, float]:
     reason, free_share = None, 1.0
     if usable and config.ray_address is None:
         # Ray also counts GPUs that are too old, and torch stays out of this process.
-        survey = ray.remote(num_cpus=0, num_gpus=free_gpus)(probe_gpus)
-        reason, free_share = ray.get(survey.remote())
+        probe = ray.remote(num_cpus=0, num_gpus=free_gpus)(probe_gpus)
+        reason, free_share = ray.get(probe.remote())
     if usable and not reason:
         return "cuda", free_share
     if config.device == "cuda":

@@ -21,28 +21,28 @@ from workers.vocabulary import Vocabulary
 log = logging.getLogger(__name__)
 
 _LONGEST_BACKOFF_S = 30
-_GROWN_UP_S = 60
+_STABLE_AFTER_S = 60
 
 
 class Backoff:
-    """A worker that keeps dying young waits twice as long each time to be replaced."""
+    """A worker that keeps dying soon after its start waits twice as long for each replacement."""
 
     def __init__(self) -> None:
         self._next_s = 0
 
     def wait_s(self, lived_s: float) -> float:
-        wait_s = 0 if lived_s > _GROWN_UP_S else self._next_s
+        wait_s = 0 if lived_s > _STABLE_AFTER_S else self._next_s
         self._next_s = min(2 * wait_s or 1, _LONGEST_BACKOFF_S)
         return wait_s
 
 
 @dataclass(eq=False)
-class _Position:
-    """A place in the cluster, which one life of a worker after another fills."""
+class _Entry:
+    """A worker's name and settings, which pass from each incarnation to its replacement."""
 
     role: Role  # the one whose settings it has
     worker: WorkerHandle
-    keeper: asyncio.Task[None] = field(init=False)
+    task: asyncio.Task[None] = field(init=False)
     retired: bool = False
     is_refused: bool = False  # Its last replacement found the checkpoint changed.
 
@@ -53,20 +53,20 @@ class Supervisor:
         self._config, self._cluster, self._resources = config, cluster, ResourceManager(config)
         if self._resources.cores:
             cluster.on_busy = self._resources.cores.lend_to
-        self._positions: dict[str, _Position] = {}
+        self._entries: dict[str, _Entry] = {}
         self._scaling = asyncio.Lock()
         # Says why, once no worker is left and none can load.
-        self.hopeless: asyncio.Future[SetupError] = asyncio.get_running_loop().create_future()
+        self.fatal_error: asyncio.Future[SetupError] = asyncio.get_running_loop().create_future()
 
     async def launch(self) -> None:
         """Start the first workers' processes, which take seconds to import torch."""
-        self._first_roles = self._name(self._config.counts)
+        self._first_roles = self._new_names(self._config.counts)
         self._first = await self._resources.launch(self._first_roles)
 
     async def start(self, model: Model, vocabulary: asyncio.Future[Vocabulary]) -> None:
         """Return once every worker is serving."""
         self._model, self._vocabulary = model, vocabulary
-        await self._appoint(self._first_roles, self._first)
+        await self._supervise(self._first_roles, self._first)
 
     async def scale(self, counts: Mapping[Role, int]) -> None:
         """Return once there are so many workers of each role. New ones come before old ones go."""
@@ -80,35 +80,32 @@ class Supervisor:
                 self._cluster.registry.is_scaling = False
 
     async def _scale(self, counts: Mapping[Role, int]) -> None:
-        held = {r: [p for p in self._positions.values() if p.worker.role is r] for r in counts}
-        roles = self._name({role: count - len(held[role]) for role, count in counts.items()})
-        await self._appoint(roles, await self._resources.launch(roles))
+        held = {r: [e for e in self._entries.values() if e.worker.role is r] for r in counts}
+        roles = self._new_names({role: count - len(held[role]) for role, count in counts.items()})
+        await self._supervise(roles, await self._resources.launch(roles))
         unwanted = []
         for role, count in counts.items():
-            unwanted += sorted(held[role], key=lambda position: not position.worker.is_responsive)[
-                count:
-            ]
-        for position in unwanted:
-            position.retired = True
-            self._cluster.drain(position.worker)
-        await asyncio.gather(*(position.keeper for position in unwanted))
+            responsive_first = sorted(held[role], key=lambda each: not each.worker.is_responsive)
+            unwanted += responsive_first[count:]
+        for entry in unwanted:
+            entry.retired = True
+            self._cluster.drain(entry.worker)
+        await asyncio.gather(*(entry.task for entry in unwanted))
 
-    def _name(self, counts: Mapping[Role, int]) -> dict[str, Role]:
+    def _new_names(self, counts: Mapping[Role, int]) -> dict[str, Role]:
         roles: dict[str, Role] = {}
         for role, count in counts.items():
             names = (f"{role}-{number}" for number in itertools.count())
-            unused = (name for name in names if name not in self._positions)
+            unused = (name for name in names if name not in self._entries)
             roles |= dict.fromkeys(itertools.islice(unused, max(0, count)), role)
         return roles
 
-    async def _appoint(self, roles: Mapping[str, Role], replicas: Sequence[Replica]) -> None:
+    async def _supervise(self, roles: dict[str, Role], replicas: list[Replica]) -> None:
         for replica, worker in zip(replicas, await self._load(roles, replicas), strict=True):
-            position = self._positions[worker.id] = _Position(worker.role, worker)
-            position.keeper = asyncio.create_task(self._keep(position, replica))
+            entry = self._entries[worker.id] = _Entry(worker.role, worker)
+            entry.task = asyncio.create_task(self._keep_alive(entry, replica))
 
-    async def _load(
-        self, roles: Mapping[str, Role], replicas: Sequence[Replica]
-    ) -> list[WorkerHandle]:
+    async def _load(self, roles: dict[str, Role], replicas: list[Replica]) -> list[WorkerHandle]:
         """Have them all join the cluster, or end them all."""
         try:
             memory_bytes = await self._resources.allot(replicas)
@@ -128,30 +125,28 @@ class Supervisor:
         return workers
 
     def _check_weights(self, workers: Sequence[WorkerHandle]) -> None:
-        serving = {
-            position.worker.info.fingerprint.weights for position in self._positions.values()
-        }
+        serving = {entry.worker.info.fingerprint.weights for entry in self._entries.values()}
         if len(serving | {worker.info.fingerprint.weights for worker in workers}) > 1:
             raise CheckpointError(
                 f"the weights of {self._config.model} differ from those that the server started "
                 "with. Put the old checkpoint back, or restart the server."
             )
 
-    async def _keep(self, position: _Position, replica: Replica | None) -> None:
-        name, backoff = position.worker.id, Backoff()
+    async def _keep_alive(self, entry: _Entry, replica: Replica | None) -> None:
+        name, backoff = entry.worker.id, Backoff()
         while True:
             began_s = time.monotonic()
             if replica:
-                await self._outlive(position.worker, replica)
+                await self._run_until_dead(entry.worker, replica)
             lived_s = time.monotonic() - began_s
-            await asyncio.sleep(0 if position.retired else backoff.wait_s(lived_s))
-            if position.retired:
-                del self._positions[name], self._cluster.registry.workers[name]
+            await asyncio.sleep(0 if entry.retired else backoff.wait_s(lived_s))
+            if entry.retired:
+                del self._entries[name], self._cluster.registry.workers[name]
                 log.info("Removed %s", name)
                 return
-            replica = await self._replace(position)
+            replica = await self._replace(entry)
 
-    async def _outlive(self, worker: WorkerHandle, replica: Replica) -> None:
+    async def _run_until_dead(self, worker: WorkerHandle, replica: Replica) -> None:
         running = asyncio.create_task(replica.run(self._cluster.address))
         while not (running.done() or worker.dead):
             await asyncio.wait([running], timeout=PING_S)
@@ -160,22 +155,21 @@ class Supervisor:
         await self._resources.end(replica)
         self._cluster.confirm_exit(worker)
 
-    async def _replace(self, position: _Position) -> Replica | None:
-        name = position.worker.id
+    async def _replace(self, entry: _Entry) -> Replica | None:
+        name = entry.worker.id
         log.info("Replacing %s", name)
         try:
-            (replica,) = await self._resources.launch({name: position.role})
-            (position.worker,) = await self._load({name: position.worker.role}, [replica])
-        except Exception as error:  # Whatever Ray raises, the berth must not stay empty.
+            (replica,) = await self._resources.launch({name: entry.role})
+            (entry.worker,) = await self._load({name: entry.worker.role}, [replica])
+        except Exception as error:  # Whatever Ray raises, we must try again later.
             log.error("Cannot replace %s yet: %s", name, error)
-            position.is_refused = isinstance(error, CheckpointError)
-            staying = (each for each in self._positions.values() if not each.retired)
-            if all(each.is_refused for each in staying) and not self.hopeless.done():
-                self.hopeless.set_result(
-                    SetupError(f"no worker is left, and none can load: {error}")
-                )
+            entry.is_refused = isinstance(error, CheckpointError)
+            staying = (each for each in self._entries.values() if not each.retired)
+            if all(each.is_refused for each in staying) and not self.fatal_error.done():
+                message = f"no worker is left, and none can load: {error}"
+                self.fatal_error.set_result(SetupError(message))
             return None
-        position.is_refused = False
-        if position.retired:
-            self._cluster.drain(position.worker)
+        entry.is_refused = False
+        if entry.retired:
+            self._cluster.drain(entry.worker)
         return replica

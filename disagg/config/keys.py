@@ -3,73 +3,28 @@
 from collections.abc import Callable
 from typing import Annotated, Literal
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    NonNegativeInt,
-    PositiveInt,
-    field_validator,
-)
+import pydantic
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, PositiveInt
 
 # TensorRT-LLM's keys that cannot change an answer, and have nothing to tune here.
-MEANINGLESS = frozenset(
-    {
-        "allow_request_chat_template",
-        "allreduce_strategy",
-        "attention_dp_config",
-        "attention_dp_events_gather_period_ms",
-        "attn_backend",
-        "backend",
-        "build_config",
-        "copy_on_partial_reuse",
-        "disable_flashinfer_sampling",
-        "enable_autotuner",
-        "enable_cache_transceiver",
-        "enable_chunked_prefill",
-        "enable_iter_perf_stats",
-        "enable_lm_head_tp_in_adp",
-        "enable_partial_reuse",
-        "event_buffer_max_size",
-        "gather_generation_logits",
-        "gen_strip_message_history",
-        "gen_tokids_ctxbytes",
-        "gpus_per_node",
-        "guided_decoding_backend",
-        "kv_transfer_sender_future_timeout_ms",
-        "max_beam_width",
-        "max_input_len",
-        "max_retries",
-        "max_tokens_in_buffer",
-        "max_util_for_resume",
-        "moe_config",
-        "moe_expert_parallel_size",
-        "moe_tensor_parallel_size",
-        "node_id",
-        "num_postprocess_workers",
-        "num_workers",
-        "onboard_blocks",
-        "perf_metrics_max_requests",
-        "perf_metrics_output_dir",
-        "print_iter_log",
-        "return_perf_metrics",
-        "schedule_style",
-        "scheduler_config",
-        "secondary_offload_min_priority",
-        "stream_interval",
-        "torch_compile_config",
-        "transceiver_runtime",
-        "trust_remote_code",
-        "urls",
-        "use_cuda_graph",
-        "use_kv_cache_manager_v2",
-        "use_tokens",
-        "use_uvm",
-    }
-)
+MEANINGLESS = {
+    "allow_request_chat_template", "allreduce_strategy", "attention_dp_config",
+    "attention_dp_events_gather_period_ms", "attn_backend", "backend", "build_config",
+    "copy_on_partial_reuse", "disable_flashinfer_sampling", "enable_autotuner",
+    "enable_cache_transceiver", "enable_chunked_prefill", "enable_iter_perf_stats",
+    "enable_lm_head_tp_in_adp", "enable_partial_reuse", "event_buffer_max_size",
+    "gather_generation_logits", "gen_strip_message_history", "gen_tokids_ctxbytes", "gpus_per_node",
+    "guided_decoding_backend", "kv_transfer_sender_future_timeout_ms", "max_beam_width",
+    "max_input_len", "max_retries", "max_tokens_in_buffer", "max_util_for_resume", "moe_config",
+    "moe_expert_parallel_size", "moe_tensor_parallel_size", "node_id", "num_postprocess_workers",
+    "num_workers", "onboard_blocks", "perf_metrics_max_requests", "perf_metrics_output_dir",
+    "print_iter_log", "return_perf_metrics", "schedule_style", "scheduler_config",
+    "secondary_offload_min_priority", "stream_interval", "torch_compile_config",
+    "transceiver_runtime", "trust_remote_code", "urls", "use_cuda_graph", "use_kv_cache_manager_v2",
+    "use_tokens", "use_uvm",
+}  # fmt: skip
 
-# Its keys that are not built here, and the values at which they ask for what is done anyway.
+# TensorRT-LLM's keys for features that we lack, with the values that ask for nothing.
 IDLE_VALUES: dict[str, tuple[object, ...]] = {
     "context_parallel_size": (1,),
     "mamba_ssm_cache_dtype": ("auto", "float32"),
@@ -90,11 +45,9 @@ Lower = BeforeValidator(lambda value: value.lower() if isinstance(value, str) el
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False)
 
-    @field_validator("*", mode="wrap")
+    @pydantic.field_validator("*", mode="wrap")
     @classmethod
-    def _no_truth_value_for_a_number(
-        cls, value: object, convert: Callable[[object], object]
-    ) -> object:
+    def _no_bool_for_a_number(cls, value: object, convert: Callable[[object], object]) -> object:
         """YAML reads `no` and `off` as false, which must not pass for 0."""
         converted = convert(value)
         if isinstance(value, bool) and not isinstance(converted, bool):

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from disagg.config import file as config_file
+from disagg.config.file import check, read
 from disagg.config.keys import File, Servers, WorkerKeys
 from disagg.flags import Flags
 from router.settings import Pairing, RouterSettings
@@ -37,11 +37,11 @@ class Config:
 
 
 def load(flags: Flags) -> Config:
-    _check(flags)
+    _check_flags(flags)
     if isinstance(flags.config, Mapping | None):
-        file = config_file.check(flags.config, "config")
+        file = check(flags.config, "config")
     else:
-        file = config_file.check(config_file.read(Path(flags.config)), str(flags.config))
+        file = check(read(Path(flags.config)), str(flags.config))
     model = flags.model or file.model
     if not model:
         raise SetupError("no model was named. Give a hub name or a folder, or set `model`.")
@@ -75,7 +75,7 @@ def load(flags: Flags) -> Config:
     )
 
 
-def _check(flags: Flags) -> None:
+def _check_flags(flags: Flags) -> None:
     for name, choices in CHOICES.items():
         if (value := getattr(flags, name)) not in (None, *choices):
             raise SetupError(f"{name} cannot be {value!r}. Choose from {', '.join(choices)}.")
@@ -98,17 +98,15 @@ def _role_keys(file: File, role: Servers, count: int | None, flags: Flags) -> Se
     for key, value in role.model_dump(exclude_unset=True).items():
         both_sections = isinstance(value, dict) and isinstance(keys.get(key), dict)
         keys[key] = keys[key] | value if both_sections else value
-    merged = Servers.model_validate(keys)
+    keys = Servers.model_validate(keys).model_dump()
+    transceiver, cache = keys["cache_transceiver_config"], keys["kv_cache_config"]
     if os.environ.get("TRTLLM_DISABLE_KV_CACHE_TRANSFER_OVERLAP") == "1":
-        merged.cache_transceiver_config.mode = "sync"
+        transceiver["mode"] = "sync"
     if os.environ.get("TRTLLM_KVCACHE_POOL_USE_FABRIC_MEMORY") == "1":
-        merged.kv_cache_config.use_fabric_memory = True
-    keys = merged.model_dump()
-    keys["cache_transceiver_config"]["mode"] = (
-        flags.transfer or merged.cache_transceiver_config.mode
-    )
-    keys["dtype"] = flags.dtype or merged.dtype
-    keys["num_instances"] = merged.num_instances if count is None else count
+        cache["use_fabric_memory"] = True
+    transceiver["mode"] = flags.transfer or transceiver["mode"]
+    keys["dtype"] = flags.dtype or keys["dtype"]
+    keys["num_instances"] = keys["num_instances"] if count is None else count
     return Servers.model_validate(keys)
 
 

@@ -1,1 +1,1 @@
-"""`disagg doctor`: what this machine offers a server, and how fast state moves on it."""
+"""`disagg doctor`: what this machine offers a server, and how fast a KV transfer is on it."""

@@ -16,7 +16,7 @@ from workers.devices import gpu
 from workers.kernels.cpu import simd
 
 _PIECES, _PIECE_BYTES, _ROUNDS = 64, 1 << 20, 5
-# Below this, a long prompt's state takes long enough to show in its first-token time.
+# Below this, a long prompt's KV transfer takes long enough for a user to notice.
 _SLOW_BYTES_PER_S = 1e9
 
 
@@ -71,8 +71,8 @@ def _devices() -> tuple[str, str] | None:
         return None
     count = torch.cuda.device_count()
     for index in range(count):
-        card = torch.cuda.get_device_properties(index)
-        _line(f"GPU {index}", f"{card.name}, {card.total_memory / 2**30:.0f} GiB")
+        device = torch.cuda.get_device_properties(index)
+        _line(f"GPU {index}", f"{device.name}, {device.total_memory / 2**30:.0f} GiB")
     reason = gpu.fabric_obstacle()
     _line("Fabric memory", f"no: {reason}" if reason else "yes")
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")[:count]
@@ -98,9 +98,7 @@ def _advice(result: Result, on_gpu: bool) -> list[str]:
             )
         return [f"The path is slow: UCX is not using {fast}, which copies directly. {remedy}"]
     if result.bytes_per_s < _SLOW_BYTES_PER_S:
-        return [
-            f"The path is slower than {fast} should be. Try again when nothing else is running."
-        ]
+        return [f"The path is slower than {fast} should be. Try again when the machine is idle."]
     return []
 
 

@@ -1,4 +1,4 @@
-"""A real transfer between two new processes, as between a context and a generation worker."""
+"""A real KV transfer between two new processes, as between a context and a generation worker."""
 
 import contextlib
 import ctypes
@@ -53,19 +53,19 @@ def measure(trial: Trial) -> Result:
         _process(trial, 0, log := Path(folder, "sender")) as sender,
         _process(trial, 1, Path(folder, "receiver")) as receiver,
     ):
-        _hear(sender)
-        sender.send(_hear(receiver))
-        times_s = _hear(sender)
+        _receive(sender)
+        sender.send(_receive(receiver))
+        times_s = _receive(sender)
         receiver.send(None)
-        if not _hear(receiver):
+        if not _receive(receiver):
             raise Failed("the bytes that arrived are not those that were sent")
         # UCX tells what it found and what it chose only in its log.
         text = log.read_text(errors="replace")
-    dp_size = re.findall(r"INFO .*-node cfg#\d+ (.*)", text)
+    configurations = re.findall(r"INFO .*-node cfg#\d+ (.*)", text)
     return Result(
         trial.pieces * trial.piece_bytes / statistics.median(times_s),
         sorted({*re.findall(r"created interface.* using (\S+) on worker", text)}),
-        sorted({*re.findall(r"\w+/[^\s)]+", " ".join(dp_size))}),
+        sorted({*re.findall(r"\w+/[^\s)]+", " ".join(configurations))}),
     )
 
 
@@ -83,7 +83,7 @@ def _process(trial: Trial, side: int, log: Path) -> Iterator[Connection]:
         process.join()
 
 
-def _hear(pipe: Connection) -> Any:
+def _receive(pipe: Connection) -> Any:
     try:
         if not pipe.poll(_PATIENCE_S):
             raise Failed(f"nothing happened for {_PATIENCE_S} s")

@@ -18,7 +18,7 @@ from disagg.bench.endpoint import Endpoint, Shape
 from disagg.bench.search import FEWEST, Search
 from disagg.bench.stream import Limits, Stream
 from disagg.bench.workloads import GOODPUT_MIX, on_schedule, poisson
-from disagg.cli import main as cli
+from disagg.cli import main
 from tests.checkpoints import tiny
 from tests.local import local
 
@@ -75,7 +75,7 @@ def bench(monkeypatch, tmp_path):
     def bench(*arguments):
         path = tmp_path / "bench.json"
         monkeypatch.setattr(sys, "argv", ["disagg", "bench", *arguments, "--json", str(path)])
-        cli.run()
+        main.run()
         return json.loads(path.read_text())["results"]
 
     monkeypatch.setattr(compare, "SETTLE_S", 0)

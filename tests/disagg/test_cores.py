@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from disagg.cluster.cores import Cores, deal
+from disagg.cluster.cores import Cores, assign
 from disagg.cluster.machine import physical_cores
 
 
@@ -14,11 +14,11 @@ from disagg.cluster.machine import physical_cores
 def test_busy_ranks_get_every_core_and_share_none_unless_they_must(count, are_busy):
     cores, pids = list(range(count)), list(range(len(are_busy)))
     busy = [pid for pid in pids if are_busy[pid]]
-    hands = deal(cores, pids, busy)
-    assert all(hands[pid] for pid in pids)
-    dealt = [core for pid in busy or pids for core in hands[pid]]
-    assert set(dealt) == set(cores)
-    assert len(dealt) == max(count, len(busy or pids))
+    assigned = assign(cores, pids, busy)
+    assert all(assigned[pid] for pid in pids)
+    used = [core for pid in busy or pids for core in assigned[pid]]
+    assert set(used) == set(cores)
+    assert len(used) == max(count, len(busy or pids))
 
 
 @pytest.mark.skipif(len(physical_cores()) < 2, reason="there is no core to lend")

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from disagg.cli import main as cli
-from disagg.config import file as config_file
+from disagg.cli import main
+from disagg.config.file import check
 from disagg.config.keys import File, Servers, WorkerKeys
 from disagg.config.merge import CHOICES
 
@@ -38,7 +38,7 @@ def help_of(monkeypatch, capsys):
         monkeypatch.setattr("sys.argv", ["disagg", *command, "--help"])
         monkeypatch.setenv("COLUMNS", "500")
         with pytest.raises(SystemExit):
-            cli.run()
+            main.run()
         return capsys.readouterr().out
 
     return help_of
@@ -74,7 +74,7 @@ def test_the_manuals_config_files_load():
     examples = re.findall(r"```yaml\n(.*?)```", pages, re.DOTALL)
     assert examples
     for example in examples:
-        config_file.check(yaml.safe_load(example), example)
+        check(yaml.safe_load(example), example)
 
 
 def test_every_link_leads_to_a_file_and_a_heading():

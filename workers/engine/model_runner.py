@@ -73,7 +73,7 @@ class ModelRunner:
             Route.FROM_HOST: (host, arena),
         }
 
-    def index(self, vocabulary: Vocabulary) -> None:
+    def set_vocabulary(self, vocabulary: Vocabulary) -> None:
         """Call this before any request has a grammar."""
         if self._ranks.parallel.is_last_stage and not self._ranks.parallel.index:
             self._grammars = Grammars(vocabulary, self._model.vocabulary)
