@@ -1,1 +1,1 @@
-"""The OpenAI-compatible endpoint: it turns requests into tokens, pairs workers, and writes text."""
+"""The API server: it tokenizes requests, routes them to workers, and detokenizes."""

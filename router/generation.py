@@ -76,7 +76,7 @@ class Generation:
             choice = self.choices[index := prompt * job.n + token.sample]
             if choice.is_finished:
                 continue
-            if stopwatch.first_token_s is None:
+            if stopwatch.ttft_s is None:
                 self.cached_tokens += token.cached_tokens
             is_wanted = self.request.params.max_tokens != 0
             self.completion_tokens += is_wanted
@@ -101,9 +101,8 @@ class Generation:
         self._paused = False
         for number, job in enumerate(self._jobs):
             choices = self.choices[number * job.n :][: job.n]
-            self._cluster.submit(
-                job, [n for n, choice in enumerate(choices) if not choice.is_finished]
-            )
+            unfinished = [n for n, choice in enumerate(choices) if not choice.is_finished]
+            self._cluster.submit(job, unfinished)
 
     def _pause(self) -> None:
         if len(self._inbox) >= _BACKLOG_TOKENS:

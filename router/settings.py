@@ -14,18 +14,16 @@ class Pairing(StrEnum):
 class RouterSettings:
     context_pairing: Pairing = Pairing.KV_CACHE_AWARE
     generation_pairing: Pairing = Pairing.KV_CACHE_AWARE
-    # A prompt with at most this many uncached tokens is read where it will be answered.
+    # A prompt with at most this many uncached tokens is prefilled by its own decoder.
     # None decides for each request, from measured costs.
     max_local_prefill_tokens: int | None = None
-    # A worker that is silent for this long loses its requests, and then its life.
-    suspect_after_s: float = 5.0
-    replace_after_s: float = 20.0
-    # How long a request waits while no worker can take it.
-    wait_for_worker_s: float = 120.0
+    suspect_after_s: float = 5.0  # A worker that is silent for this long loses its requests.
+    replace_after_s: float = 20.0  # One that is silent for this long is killed and replaced.
+    wait_for_worker_s: float = 120.0  # how long a request waits while no worker can take it
     max_open_choices: int = 1024
     otlp_traces_endpoint: str | None = None
     drain_timeout_s: float = 30.0
-    trust_messages: bool = False  # A special token that a message spells is that token.
+    trust_messages: bool = False  # whether a message's text may become special tokens
     # How long the mix of requests must have changed before a worker's role does.
     change_role_after_s: float = 60.0
 

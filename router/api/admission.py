@@ -13,15 +13,16 @@ from router.errors import ApiError, ClientLeft
 
 _OPEN_ROUTES = ("/health",)
 _Result = TypeVar("_Result")
+_Refusal = Callable[[Scope, ApiError], Response]
 
 
 class Ticket:
-    """What one open request counts for, and how it learns that it must end early."""
+    """An open request's count against the limit, and how it learns that it must end early."""
 
     def __init__(self, admission: "AdmissionControl") -> None:
         self.admission, self.choices = admission, 0
         self.interrupted: asyncio.Future[ApiError] = asyncio.get_running_loop().create_future()
-        self.headers: dict[str, str] = {}  # for the response, be it an error
+        self.headers: dict[str, str] = {}  # for its response, even if that is an error
         self._watcher: asyncio.Task[None] | None = None
 
     def interrupt(self, error: ApiError) -> None:
@@ -50,8 +51,8 @@ class Ticket:
         raise self.interrupted.result()
 
     def admit(self, choices: int) -> None:
-        """Others may have filled the server while the body was read."""
-        if error := self.admission.fullness(self.choices):
+        """Check the limit again: other requests may have come while the body was read."""
+        if error := self.admission.error_if_full(self.choices):
             raise error
         self.count(choices)
 
@@ -63,13 +64,7 @@ class Ticket:
 class AdmissionControl:
     """ASGI middleware. It refuses before any of the body is read."""
 
-    def __init__(
-        self,
-        app: ASGIApp,
-        api_key: str | None,
-        max_open_choices: int,
-        refusal: Callable[[Scope, ApiError], Response],
-    ) -> None:
+    def __init__(self, app: ASGIApp, api_key: str | None, max_open_choices: int, refusal: _Refusal):
         self.open_choices = 0
         self._app, self._api_key, self._limit = app, api_key, max_open_choices
         self._refusal = refusal
@@ -77,7 +72,7 @@ class AdmissionControl:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         ticket = scope["ticket"] = Ticket(self)
-        if error := self._objection(scope):
+        if error := self._check(scope):
             await self._refusal(scope, error)(scope, receive, send)
             return
         self._tickets.add(ticket)
@@ -91,17 +86,17 @@ class AdmissionControl:
         for ticket in self._tickets:
             ticket.interrupt(error)
 
-    def fullness(self, own_choices: int = 0) -> ApiError | None:
+    def error_if_full(self, own_choices: int = 0) -> ApiError | None:
         if self.open_choices - own_choices < self._limit:
             return None
         message = f"The server is full: {self._limit} choices are open. Try again shortly."
         return ApiError(message, status=429, code="rate_limit_exceeded")
 
-    def _objection(self, scope: Scope) -> ApiError | None:
+    def _check(self, scope: Scope) -> ApiError | None:
         if self._api_key and scope["path"] not in _OPEN_ROUTES:
             scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
             right = hmac.compare_digest(key.encode("latin-1").strip(), self._api_key.encode())
             if not (right and scheme.lower() == "bearer"):
                 message = "This server needs its API key, as `Authorization: Bearer KEY`."
                 return ApiError(message, status=401, code="invalid_api_key")
-        return self.fullness() if scope["method"] == "POST" else None
+        return self.error_if_full() if scope["method"] == "POST" else None

@@ -33,9 +33,8 @@ _ERROR_HEADERS = {
 def create_app(service: Service, scale: Scale, api_key: str | None) -> AdmissionControl:
     operating = _OperatingRoutes(service, scale)
     handlers = dict.fromkeys((ApiError, HTTPException, ClientDisconnect), operating.handle_error)
-    app = Starlette(
-        routes=OpenAiRoutes(service).routes + operating.routes, exception_handlers=handlers
-    )
+    routes = OpenAiRoutes(service).routes + operating.routes
+    app = Starlette(routes=routes, exception_handlers=handlers)
     most = service.cluster.registry.settings.max_open_choices
     return AdmissionControl(app, api_key, most, operating.refusal)
 

@@ -59,7 +59,7 @@ class Bodies:
             self._drop(deadline)
 
     def _make_room(self) -> None:
-        """The largest unfinished body goes, so that stalled ones cannot lock small ones out."""
+        """Drop the largest unfinished body, so that stalled ones cannot lock small ones out."""
         while self._held_bytes > MAX_TOTAL_BYTES and self._arriving:
             largest = max(self._arriving, key=lambda each: len(self._arriving[each]))
             if len(self._arriving[largest]) <= SLOWEST_BYTES_PER_S:

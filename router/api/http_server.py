@@ -27,15 +27,15 @@ MAX_HEAD_BYTES = 64 << 10
 _RESERVED, _RESERVED_PER_WORKER = 192, 8
 # A connection with no request for this long may make way for a new one.
 _IDLE_S = 1.0
-# How long a client has to take the error that ends its answer.
-_FAREWELL_S = 2.0
+# At shutdown, how long a client has to read the error that ends its response.
+_LAST_READ_S = 2.0
 
 
 class HttpServer(uvicorn.Server):
     def __init__(
         self, admission: AdmissionControl, cluster: Cluster, drain_timeout_s: float
     ) -> None:
-        self._door, self._cluster, self._drain_timeout_s = admission, cluster, drain_timeout_s
+        self._admission, self._cluster, self._drain_timeout_s = admission, cluster, drain_timeout_s
         self._hurry = asyncio.Event()
         self.idle: dict[_Connection, float] = {}  # since when, longest first
 
@@ -71,8 +71,8 @@ class HttpServer(uvicorn.Server):
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._hurry.wait(), self._drain_timeout_s)
         message = "The server stopped before this request had finished."
-        self._door.interrupt_all(ApiError(message, status=503))
-        await asyncio.wait([closing], timeout=_FAREWELL_S)
+        self._admission.interrupt_all(ApiError(message, status=503))
+        await asyncio.wait([closing], timeout=_LAST_READ_S)
         for connection in list(self.server_state.connections):
             connection.transport.abort()
         await closing

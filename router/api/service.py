@@ -26,6 +26,7 @@ from router.settings import Limits
 from router.text.preprocessor import PreparedPrompt, Preprocessor
 
 _Parsed = TypeVar("_Parsed")
+_Prepared = tuple[GenerationRequest, list[PreparedPrompt], _Parsed]
 
 
 class Service:
@@ -35,7 +36,7 @@ class Service:
         self.model_name, self.preprocessor = model_name, preprocessor
         self.cluster, self.tracker = cluster, tracker
         self._bodies = Bodies()
-        # However many new schemas come, they take no thread that other requests need.
+        # Grammars compile on a thread of their own, so that they cannot starve tokenizing.
         self._grammar_thread = ThreadPoolExecutor(1, "grammar")
 
     def check_model(self, name: str | None) -> None:
@@ -60,23 +61,19 @@ class Service:
     async def generate(
         self,
         http: Request,
-        id_prefix: str,
+        prefix: str,
         parse: Callable[[bytes], tuple[GenerationRequest, _Parsed]],
     ) -> tuple[Generation, _Parsed]:
-        """Returns once a worker is ready, since an error after a stream has begun has no status."""
+        """Waits until a worker is ready: once a stream has begun, no HTTP error can be sent."""
 
-        def prepare(
-            raw: bytes, limits: Limits
-        ) -> tuple[GenerationRequest, list[PreparedPrompt], _Parsed]:
+        def prepare(raw: bytes, limits: Limits) -> _Prepared[_Parsed]:
             request, rest = parse(raw)
             prompts = self.preprocessor.prepare(request, limits)
             return dataclasses.replace(request, prompts=()), prompts, rest
 
         ticket: Ticket = http.scope["ticket"]
         parent, state = (http.headers.get(name, "") for name in ("traceparent", "tracestate"))
-        arrival = Arrival(
-            time.monotonic(), time.time(), parent, state, id_prefix + uuid.uuid4().hex
-        )
+        arrival = Arrival(time.monotonic(), time.time(), parent, state, prefix + uuid.uuid4().hex)
         async with self.read(http, prepare) as (request, prompts, rest):
             if request.constraint:
                 grammar = await ticket.unless_interrupted(self._grammar(request.constraint))

@@ -23,16 +23,12 @@ class Cluster:
 
     def __init__(self, settings: RouterSettings, host: str) -> None:
         self.registry = WorkerRegistry(settings)
-        self._dispatcher = Dispatcher(self.registry)
-        self._health = HealthMonitor(self._dispatcher)
+        self.dispatcher = Dispatcher(self.registry)
+        self._health = HealthMonitor(self.dispatcher)
         self._sockets = Sockets(host)
         self.address = self._sockets.address
         # Is called with the pids of the ranks that have work, before that work is sent.
         self.on_busy: Callable[[list[int]], None] | None = None
-
-    @property
-    def recoveries(self) -> int:
-        return self._dispatcher.recoveries
 
     def join(self, worker: WorkerHandle) -> None:
         self._send(self._health.join(worker))
@@ -48,10 +44,10 @@ class Cluster:
         self._send(self._health.confirm_exit(worker))
 
     def submit(self, job: Job, samples: Iterable[int]) -> None:
-        self._send(self._dispatcher.submit(job, samples))
+        self._send(self.dispatcher.submit(job, samples))
 
     def cancel(self, job: Job, samples: Iterable[int]) -> None:
-        self._send(self._dispatcher.cancel(job, samples))
+        self._send(self.dispatcher.cancel(job, samples))
 
     async def until_ready(self) -> None:
         """Wait, for a bounded time, until some worker can serve."""

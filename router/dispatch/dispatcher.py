@@ -9,9 +9,9 @@ from router.dispatch.registry import State, WorkerHandle, WorkerRegistry
 from router.errors import ApiError
 from workers.protocol import PING_S, Cancel, Finish, Post, Report, Request, Sampling, Submit, Token
 
-# A request that has outlived this many workers may be what kills them.
+# A request fails once this many workers have died while serving it: it may be what kills them.
 _MAX_DEATHS = 3
-# It is cleared of that suspicion once it has generated this many more tokens.
+# That count starts again once the request has generated this many more tokens.
 _CLEARING_TOKENS = 64
 _NOT_FINITE = (
     "The model's logits for this request are NaN or infinite. Either a weight is damaged, or a "
@@ -21,7 +21,7 @@ _NOT_FINITE = (
 
 @dataclass
 class RequestPath:
-    """Where a prompt has been, and what its first token took."""
+    """The workers that a prompt has been on, and how long its prefill and KV transfer took."""
 
     prefiller: str | None = None  # if another worker than the decoder did the prefill
     decoders: list[str] = field(default_factory=list)
@@ -40,11 +40,11 @@ class Job:
     deliver: Callable[[Token | ApiError], None]
     label: str = "request"  # what logs call it
     path: RequestPath = field(default_factory=RequestPath)
-    on_prefill: Callable[[], None] = lambda: None  # A worker has begun on the prompt.
+    on_prefill: Callable[[], None] = lambda: None  # called as a worker begins the prefill
     order: int | None = None  # of its first submission
     outputs: list[list[int]] = field(init=False)
     attempts: dict[int, "_Attempt"] = field(default_factory=dict)  # by unfinished sample
-    outlived: list[WorkerHandle] = field(default_factory=list)
+    outlived: list[WorkerHandle] = field(default_factory=list)  # those that failed as they had it
 
     def __post_init__(self) -> None:
         self.outputs = [[] for _ in range(self.n)]
@@ -82,7 +82,7 @@ class Dispatcher:
         """Generate these samples, each from its last token."""
         if job.order is None:
             job.order = next(self._arrivals)
-        return self._attempt_each(job, samples, split=True)
+        return self._start_each(job, samples, split=True)
 
     def cancel(self, job: Job, samples: Iterable[int]) -> list[Post]:
         by_attempt: dict[_Attempt, list[int]] = {}
@@ -111,11 +111,11 @@ class Dispatcher:
             if attempt and (samples := attempt.samples & {*retry.samples}):
                 self._count_recovery(attempt.job)
                 # Whatever broke the KV transfer may break the next, so the retry is not split.
-                posts += self._attempt_each(attempt.job, samples, split=False)
+                posts += self._start_each(attempt.job, samples, split=False)
         return posts
 
     def evacuate(self, worker: WorkerHandle) -> list[Post]:
-        """Move its streams to other workers, as soon as there are any."""
+        """Migrate its streams to other workers, as soon as there are any."""
         for attempt in self._attempts.values():
             involved = worker in (attempt.prefiller, attempt.decoder)
             if involved and not worker.is_responsive and worker not in attempt.job.outlived:
@@ -135,12 +135,12 @@ class Dispatcher:
                 continue
             elif attempt.has_decoder:
                 unbegun = [sample for sample in attempt.samples if not job.outputs[sample]]
-                posts += self._attempt_each(job, unbegun, split=True)
+                posts += self._start_each(job, unbegun, split=True)
                 posts += self._migrate(attempt, needs_slot=False)
             else:
                 if decoder:
                     self._count_recovery(job)
-                posts += self._attempt_each(job, attempt.samples, split=True)
+                posts += self._start_each(job, attempt.samples, split=True)
         return posts
 
     def tick(self) -> list[Post]:
@@ -169,7 +169,7 @@ class Dispatcher:
             self._detach(job, token.sample)
         job.deliver(token)
 
-    def _attempt_each(self, job: Job, samples: Iterable[int], split: bool) -> list[Post]:
+    def _start_each(self, job: Job, samples: Iterable[int], split: bool) -> list[Post]:
         """Samples with no token yet share one attempt, and so one prefill."""
         groups: dict[int | None, list[int]] = {}
         for sample in sorted(samples):
@@ -184,20 +184,20 @@ class Dispatcher:
             if plan and plan.clears_prefiller and plan.prefiller and plan.prefiller.streams:
                 for attempt in [a for a in self._attempts.values() if a.decoder is plan.prefiller]:
                     posts += self._migrate(attempt, needs_slot=True)
-            posts += self._attempt(job, group, tokens, plan)
+            posts += self._start(job, group, tokens, plan)
         return posts
 
     def _migrate(self, attempt: _Attempt, needs_slot: bool) -> list[Post]:
-        """Move each stream that has begun to a worker with room for it. The others stay."""
+        """Migrate each stream that has begun to a worker with room for it. The others stay."""
         job, holder, posts = attempt.job, attempt.decoder, []
         assert holder is not None
         for sample in sorted(sample for sample in attempt.samples if job.outputs[sample]):
             tokens = job.prompt + job.outputs[sample]
             if plan := self._policy.migrate(tokens, _total_tokens(job), holder, needs_slot):
-                posts += self.cancel(job, [sample]) + self._attempt(job, [sample], tokens, plan)
+                posts += self.cancel(job, [sample]) + self._start(job, [sample], tokens, plan)
         return posts
 
-    def _attempt(
+    def _start(
         self, job: Job, samples: list[int], tokens: list[int], plan: Plan | None
     ) -> list[Post]:
         name, order = f"{job.label}/{next(self._numbers)}", job.order or 0

@@ -1,4 +1,4 @@
-"""Health checks: follows each worker from joining to exit, and tells the others of its failure.
+"""The health monitor: follows each worker from joining to exit, and tells the others if it fails.
 
 Silence is counted in ticks, not by a clock, so a router that was itself paused blames no one.
 """
@@ -52,7 +52,7 @@ class HealthMonitor:
                 worker.silent = True
                 lost.append(worker)
             worker.quiet_s += PING_S
-        # Requests move only once all the lost workers are marked, so that none moves to another.
+        # Mark all the lost workers first, so that no request fails over to another lost one.
         return pings + self._fail_over(lost) + self._dispatcher.tick()
 
     def drain(self, worker: WorkerHandle) -> list[Post]:

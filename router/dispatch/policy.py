@@ -1,6 +1,6 @@
-"""Who reads a prompt, who answers it, and which role each worker has.
+"""The routing policy: which workers prefill and decode a request, and which role each one has.
 
-Time is counted in the decoding steps that the workers measure, so no constant here knows a device.
+Time is counted in the decode steps that the workers measure, so no constant depends on a device.
 """
 
 import bisect
@@ -18,12 +18,12 @@ from workers.protocol import PING_S, Role, WorkerInfo, block_hash, snapshot_hash
 
 log = logging.getLogger(__name__)
 
-_LONG_STEPS = 12  # A prompt that takes longer than this to read is long.
-_HANDOFF_STEPS = 2
-_SLOWED = 3  # Reading beside streams takes this many times as long, since they come first.
-_RESERVED = 20  # A long prompt keeps its reader free of streams for this many times its length.
-_STREAM_TOKENS = 256  # A stream weighs as much as reading this many tokens, or what it may write.
-_CROWD = 16  # More streams than this slow a step on any device.
+_LONG_STEPS = 12  # A prompt is long if its prefill takes more than this many decode steps.
+_TRANSFER_STEPS = 2  # what a KV transfer is taken to cost
+_SLOWED = 3  # A prefill beside streams takes this many times as long, since decode comes first.
+_RESERVED = 20  # After a long prefill, its worker takes no streams for this many times as long.
+_STREAM_TOKENS = 256  # A stream's load, in prefill tokens, unless it has fewer left to generate.
+_CROWD = 16  # More streams than this slow a decode step on any device.
 
 _Uncached = Callable[[WorkerHandle], int]
 
@@ -31,16 +31,18 @@ _Uncached = Callable[[WorkerHandle], int]
 @dataclass(frozen=True)
 class Plan:
     decoder: WorkerHandle
-    prefiller: WorkerHandle | None  # None if the writer reads for itself
+    prefiller: WorkerHandle | None  # None if the decoder does its own prefill
     prefill_tokens: int
-    clears_prefiller: bool = False  # The reader should first hand its own streams over.
+    clears_prefiller: bool = False  # The prefiller's own streams should first migrate away.
 
 
 class Policy:
     def __init__(self, registry: WorkerRegistry) -> None:
         self._registry, self._settings = registry, registry.settings
         self._picks = itertools.count(1)
-        self._reading = self._decoding = 0.0  # busy context workers, and streams, on average
+        self._prefilling = self._decoding = (
+            0.0  # moving averages: busy context workers, and streams
+        )
         self._wanted: Role | None = None  # the role that is short of workers
         self._wanted_s = 0.0
 
@@ -51,36 +53,34 @@ class Policy:
     def migrate(
         self, tokens: list[int], total_tokens: int, holder: WorkerHandle, needs_slot: bool
     ) -> Plan | None:
-        """Who takes a stream from `holder`. Without memory for it, the stream would stall there."""
+        """Choose where a stream migrates from `holder`. It would stall without free KV blocks."""
         weight = min(total_tokens - len(tokens), _STREAM_TOKENS)
-        takers = [
+        targets = [
             worker
             for worker in self._decoders(total_tokens)
             if worker is not holder and worker.status.free_tokens >= len(tokens) + weight
         ]
-        seated = [worker for worker in takers if worker.free_batch_slots > 0]
-        if not (takers := seated if seated or needs_slot else takers):
+        with_slots = [worker for worker in targets if worker.free_batch_slots > 0]
+        if not (targets := with_slots if with_slots or needs_slot else targets):
             return None
-        unsent, uncached = _lacks(tokens, holder.info)
-        taker = _pick(takers, self._settings.generation_pairing, unsent, weight)
-        # Its next report will say so too, but more streams may move before then.
-        free_tokens = taker.status.free_tokens - len(tokens) - weight
-        taker.status = replace(taker.status, free_tokens=free_tokens)
-        prefiller = None if taker.role is Role.CONTEXT else holder
-        return self._note(Plan(taker, prefiller, uncached(prefiller or taker)))
+        unsent, uncached = _cache_misses(tokens, holder.info)
+        target = _pick(targets, self._settings.generation_pairing, unsent, weight)
+        # Take the blocks off its status now: more streams may migrate before its next report.
+        free_tokens = target.status.free_tokens - len(tokens) - weight
+        target.status = replace(target.status, free_tokens=free_tokens)
+        prefiller = None if target.role is Role.CONTEXT else holder
+        return self._note(Plan(target, prefiller, uncached(prefiller or target)))
 
     def tick(self) -> None:
         """Call this every `PING_S`."""
-        context, generation = (
-            self._registry.ready(Role.CONTEXT),
-            self._registry.ready(Role.GENERATION),
-        )
+        context = self._registry.ready(Role.CONTEXT)
+        generation = self._registry.ready(Role.GENERATION)
         for worker in context:
             worker.reserved_s = max(0, worker.reserved_s - PING_S)
         if self._registry.is_scaling:
             self._wanted = None
         elif self._settings.max_local_prefill_tokens is None and context and generation:
-            self._reconsider_roles(context, generation)
+            self._balance_roles(context, generation)
 
     def _note(self, plan: Plan) -> Plan:
         for worker in filter(None, (plan.decoder, plan.prefiller)):
@@ -97,15 +97,15 @@ class Policy:
         if not decoders:
             return None
         decoders = [worker for worker in decoders if worker.free_batch_slots > 0] or decoders
-        unsent, uncached = _lacks(tokens, decoders[0].info)
+        unsent, uncached = _cache_misses(tokens, decoders[0].info)
         weight = min(total_tokens - len(tokens), _STREAM_TOKENS)
         decoder = _pick(decoders, settings.generation_pairing, unsent, weight)
         local = Plan(decoder, None, uncached(decoder))
         if decoder.role is Role.CONTEXT or not may_split:
             return local
-        # Two workers that each held memory for the other to fill could wait for ever.
-        prefillers = [m for m in registry.ready(Role.CONTEXT, len(tokens) + 1) if not m.grants]
-        prefillers = [m for m in prefillers if m.peer.incarnation not in decoder.unreached]
+        # Two workers that each granted blocks for the other to fill could deadlock.
+        prefillers = [w for w in registry.ready(Role.CONTEXT, len(tokens) + 1) if not w.grants]
+        prefillers = [w for w in prefillers if w.peer.incarnation not in decoder.unreached]
         if not prefillers:
             return local
         prefiller = _pick(prefillers, settings.context_pairing, uncached, weight)
@@ -114,56 +114,53 @@ class Policy:
             return _weigh(local, split, total_tokens)
         return split if local.prefill_tokens > settings.max_local_prefill_tokens else local
 
-    def _reconsider_roles(
-        self, context: list[WorkerHandle], generation: list[WorkerHandle]
-    ) -> None:
-        """Neither change can bring about the other's condition, so a steady load settles."""
+    def _balance_roles(self, context: list[WorkerHandle], generation: list[WorkerHandle]) -> None:
+        """Move a worker to the role that is short. The two thresholds lie apart, so none flaps."""
         patience_s = self._settings.change_role_after_s
         weight = min(1, 3 * PING_S / patience_s)
-        self._reading += (sum(m.prefill_tokens > 0 for m in context) - self._reading) * weight
-        self._decoding += (sum(m.streams - m.grants for m in generation) - self._decoding) * weight
+        self._prefilling += (sum(w.prefill_tokens > 0 for w in context) - self._prefilling) * weight
+        self._decoding += (sum(w.streams - w.grants for w in generation) - self._decoding) * weight
         crowd, wanted = _crowd(generation[0], context[0]), None
-        if self._reading < 0.5 * (len(context) - 1) and self._decoding > crowd * len(generation):
+        prefilling, decoding = self._prefilling, self._decoding
+        if prefilling < 0.5 * (len(context) - 1) and decoding > crowd * len(generation):
             wanted = Role.GENERATION
-        elif self._reading > 0.9 * len(context) and self._decoding < 3 * crowd * len(
-            generation[1:]
-        ):
+        elif prefilling > 0.9 * len(context) and decoding < 3 * crowd * (len(generation) - 1):
             wanted = Role.CONTEXT
         self._wanted_s = self._wanted_s + PING_S if wanted is self._wanted else 0.0
         self._wanted = wanted
         if wanted and self._wanted_s >= patience_s:
             others = generation if wanted is Role.CONTEXT else context
-            worker = min(others, key=lambda m: (m.streams, m.prefill_tokens))
+            worker = min(others, key=lambda w: (w.streams, w.prefill_tokens))
             log.info("%s is now a %s worker", worker.id, wanted)
             worker.role, self._wanted_s = wanted, 0.0
 
 
 def _weigh(local: Plan, split: Plan, total_tokens: int) -> Plan:
-    """Choose the sooner first token, unless an idle context worker can relieve a crowded writer."""
+    """Choose the lower TTFT, unless an idle context worker can relieve a crowded decoder."""
     decoder, prefiller = local.decoder, split.prefiller
     assert prefiller is not None
     step_s, token_s = decoder.status.decode_step_s, _token_s(decoder, prefiller)
     if not (step_s and token_s):
-        return split  # which measures both
+        return split  # No costs are known yet, and a split request measures both.
     long = local.prefill_tokens * token_s > _LONG_STEPS * step_s
-    spare = not (long or prefiller.reserved_s) and _can_answer(prefiller, total_tokens)
+    spare = not (long or prefiller.reserved_s) and _can_decode(prefiller, total_tokens)
     if spare and decoder.streams >= max(_crowd(decoder, prefiller), prefiller.streams + 1):
         return Plan(prefiller, None, split.prefill_tokens)
     here_s = (decoder.prefill_tokens + local.prefill_tokens) * token_s
     there_s = (prefiller.prefill_tokens + split.prefill_tokens) * _token_s(prefiller, decoder)
-    here_s *= _SLOWED if long or decoder.streams else 1  # Streams will come before a long one ends.
+    here_s *= _SLOWED if long or decoder.streams else 1  # Streams arrive during a long prefill.
     there_s *= _SLOWED if prefiller.streams and not long else 1
-    # Were it left to the estimates, a reader that once seemed slow would never be measured again.
+    # Overrule the estimates here, or a prefiller that once seemed slow is never measured again.
     relieves = long and decoder.streams and not prefiller.prefill_tokens
-    if here_s <= there_s + _HANDOFF_STEPS * step_s and not relieves:
+    if here_s <= there_s + _TRANSFER_STEPS * step_s and not relieves:
         return local
     if long:
         prefiller.reserved_s = max(prefiller.reserved_s, _RESERVED * local.prefill_tokens * token_s)
     return Plan(decoder, prefiller, split.prefill_tokens, clears_prefiller=long)
 
 
-def _can_answer(prefiller: WorkerHandle, total_tokens: int) -> bool:
-    """It keeps a seat for prompts. It hands streams over from its cache, so it must have one."""
+def _can_decode(prefiller: WorkerHandle, total_tokens: int) -> bool:
+    """It keeps a batch slot for prefills, and needs prefix caching to migrate streams away."""
     has_room = prefiller.free_batch_slots > 1 and total_tokens <= prefiller.peer.max_seq_len
     return has_room and prefiller.info.settings.block_reuse
 
@@ -181,17 +178,17 @@ def _crowd(decoder: WorkerHandle, prefiller: WorkerHandle) -> float:
 def _pick(
     workers: list[WorkerHandle], pairing: Pairing, uncached: _Uncached, weight: int
 ) -> WorkerHandle:
-    def burden(worker: WorkerHandle) -> tuple[int, int]:
+    def load(worker: WorkerHandle) -> tuple[int, int]:
         tokens = worker.prefill_tokens + worker.streams * weight
         if pairing is Pairing.KV_CACHE_AWARE:
             tokens += uncached(worker)
         return 0 if pairing is Pairing.ROUND_ROBIN else tokens, worker.last_picked
 
-    return min(workers, key=burden)
+    return min(workers, key=load)
 
 
-def _lacks(tokens: list[int], info: WorkerInfo) -> tuple[_Uncached, _Uncached]:
-    """How many of these tokens a worker would have to be sent, and how many to read."""
+def _cache_misses(tokens: list[int], info: WorkerInfo) -> tuple[_Uncached, _Uncached]:
+    """Given a worker's prefix cache: how many tokens it would be sent, and how many prefill."""
     block_tokens = info.fingerprint.tokens_per_block
     is_recurrent = any(group.recurrent for group in info.fingerprint.state)
     first = block_hash(b"", tokens[:block_tokens])
@@ -203,15 +200,15 @@ def _lacks(tokens: list[int], info: WorkerInfo) -> tuple[_Uncached, _Uncached]:
         return list(itertools.accumulate(blocks, block_hash, initial=b""))[1:]
 
     def held(worker: WorkerHandle) -> int:
-        """A worker evicts a prefix from its end."""
+        """How many leading blocks it has. A prefix is evicted from its end, so we can bisect."""
         if first not in worker.cached:
             return 0
         return bisect.bisect_left(keys(), True, key=lambda key: key not in worker.cached)
 
-    def unread(worker: WorkerHandle) -> int:
+    def uncached(worker: WorkerHandle) -> int:
         blocks = held(worker)
         while is_recurrent and blocks and snapshot_hash(keys()[blocks - 1]) not in worker.cached:
             blocks -= 1
         return len(tokens) - blocks * block_tokens
 
-    return lambda worker: len(tokens) - held(worker) * block_tokens, unread
+    return lambda worker: len(tokens) - held(worker) * block_tokens, uncached

@@ -1,4 +1,4 @@
-"""The workers that the router knows, and what it knows of each."""
+"""The worker registry: the workers that the router knows, and what it knows of each."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -21,7 +21,7 @@ class State(StrEnum):
 
 @dataclass(eq=False)
 class WorkerHandle:
-    """One life of a worker. Its successor has the same id."""
+    """One incarnation of a worker. Its replacement has the same id."""
 
     id: str
     role: Role
@@ -30,13 +30,13 @@ class WorkerHandle:
     draining: bool = False
     silent: bool = False
     dead: bool = False  # given up, though its processes may not have exited yet
-    quiet_s: float = 0.0
-    unreached: Sequence[str] = ()  # the incarnations that it has lost touch with in mid-transfer
-    missed_s: float = 0.0  # how long some other worker has said that of it
-    streams: int = 0  # the samples that it is answering
-    grants: int = 0  # the prompts that another worker has yet to read for it
-    prefill_tokens: int = 0  # of the prompts that it has yet to read, for itself or others
-    cached: set[bytes] = field(default_factory=set)  # block keys
+    quiet_s: float = 0.0  # since it last answered
+    unreached: Sequence[str] = ()  # the incarnations that it lost touch with during a KV transfer
+    missed_s: float = 0.0  # how long it has been in another worker's `unreached`
+    streams: int = 0  # the samples that it is to decode
+    grants: int = 0  # its prompts that another worker has yet to prefill
+    prefill_tokens: int = 0  # that it has yet to prefill, for itself or for others
+    cached: set[bytes] = field(default_factory=set)  # the block hashes in its prefix cache
     reserved_s: float = 0.0  # how much longer it is kept free for long prompts
     last_picked: int = 0
 
@@ -54,7 +54,7 @@ class WorkerHandle:
 
     @property
     def is_busy(self) -> bool:
-        """Waiting for another worker to read a prompt is not work."""
+        """Waiting for another worker's prefill is not work."""
         return self.is_responsive and (self.prefill_tokens > 0 or self.streams > self.grants)
 
     @property
@@ -68,10 +68,10 @@ class WorkerRegistry:
     def __init__(self, settings: RouterSettings) -> None:
         self.workers: dict[str, WorkerHandle] = {}  # by id
         self.settings = settings
-        self.is_scaling = False  # No role may change meanwhile, or the counts would be missed.
+        self.is_scaling = False  # Roles must not change meanwhile, or it would miss its counts.
 
     def check(self, newcomers: Sequence[WorkerHandle]) -> None:
-        """Refuse workers whose state would mean nothing to the others."""
+        """Refuse workers whose KV cache would not be compatible with the others'."""
         first = next(iter(self.workers.values()), None)
         for worker in newcomers:
             first = first or worker
@@ -92,9 +92,9 @@ class WorkerRegistry:
         ]
 
     def limits(self) -> Limits:
-        """They follow the workers, through scaling and changes of role."""
+        """The length limits follow the workers, through scaling and changes of role."""
         staying = [worker for worker in self.workers.values() if not worker.draining]
-        lengths = [(m.role, m.peer.max_seq_len) for m in staying or self.workers.values()]
+        lengths = [(w.role, w.peer.max_seq_len) for w in staying or self.workers.values()]
         shortest = min(length for _, length in lengths)
         return Limits(
             min((n for role, n in lengths if role is Role.GENERATION), default=shortest),

@@ -22,19 +22,16 @@ _ITL_S = (0.002, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.25, 0
 # name is the field's, as in /cluster_info. Any second is an older one that stays for dashboards.
 _WORKER_SERIES = {
     "running": ("running", "Sequences being prefilled or decoded."),
-    "waiting": ("waiting", "Sequences waiting for memory or a place in the batch."),
-    "blocks_total": ("blocks", "Blocks in the cache."),
-    "blocks_in_use": ("blocks_in_use", "Blocks held or in quarantine."),
-    "slots_in_use": ("slots_in_use", "Mamba slots held."),
-    "transfers_in_flight": ("transfers_in_flight", "Transfers open, in either direction."),
-    "transfers_failed": (
-        "transfers_failed_total failed_transfers_total",
-        "Transfers into this worker that failed.",
-    ),
-    "bytes_sent": ("bytes_sent_total sent_bytes_total", "State written to other workers."),
-    "bytes_received": ("bytes_received_total received_bytes_total", "State written by others."),
+    "waiting": ("waiting", "Sequences waiting for KV blocks or a batch slot."),
+    "blocks_total": ("blocks", "Blocks in the KV cache."),
+    "blocks_in_use": ("blocks_in_use", "KV cache blocks held or in quarantine."),
+    "slots_in_use": ("slots_in_use", "Recurrent state slots held."),
+    "transfers_in_flight": ("transfers_in_flight", "KV transfers open, in either direction."),
+    "transfers_failed": ("transfers_failed_total failed_transfers_total", "Failed KV receives."),
+    "bytes_sent": ("bytes_sent_total sent_bytes_total", "Bytes sent in KV transfers."),
+    "bytes_received": ("bytes_received_total received_bytes_total", "KV transfer bytes in."),
     "tokens_computed": ("tokens_computed_total computed_tokens_total", "Tokens run in the model."),
-    "preemptions": ("preemptions_total", "Sequences that gave their memory to older ones."),
+    "preemptions": ("preemptions_total", "Sequences that lost their KV blocks to older ones."),
 }
 
 
@@ -59,9 +56,9 @@ class Metrics(Collector):
 
         self.requests = counter("requests", "Requests that have ended.", "outcome")
         self.errors = counter("http_errors", "Answers with an error's status.", "status")
-        self.prompt_tokens = counter("prompt_tokens", "Tokens of the prompts that were read.")
-        self.cached_tokens = counter("cached_tokens", "Prompt tokens that were found in a cache.")
-        self.first_token = seconds("first_token", "From arrival to the first token.")
+        self.prompt_tokens = counter("prompt_tokens", "Tokens of the prompts that were prefilled.")
+        self.cached_tokens = counter("cached_tokens", "Prompt tokens found by prefix caching.")
+        self.ttft = seconds("first_token", "Time to first token (TTFT), from arrival.")
         self.stage = seconds("stage", "Each stage of a finished request.", "stage")
         for outcome in (Outcome.FINISHED, Outcome.CANCELLED, Outcome.FAILED):
             self.requests.labels(outcome)  # Only a series that was seen at zero can rise.
@@ -77,15 +74,13 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         yield GaugeMetricFamily("disagg_open_requests", "Requests in progress.", self.open_requests)
-        meaning = "Submissions made again after a transfer or a worker failed."
-        yield CounterMetricFamily("disagg_recoveries", meaning, self._cluster.recoveries)
-        meaning = "Tokens written for clients."
+        meaning = "Submissions made again after a KV transfer or a worker failed."
+        yield CounterMetricFamily("disagg_recoveries", meaning, self._cluster.dispatcher.recoveries)
+        meaning = "Tokens generated for clients."
         yield CounterMetricFamily("disagg_completion_tokens", meaning, self.completion_tokens)
-        buckets = zip(
-            map(floatToGoString, _ITL_S), itertools.accumulate(self._itl_counts), strict=True
-        )
-        meaning = "Between two tokens of one choice."
-        yield HistogramMetricFamily("disagg_gap_seconds", meaning, [*buckets], self._itl_sum_s)
+        bounds, counts = map(floatToGoString, _ITL_S), itertools.accumulate(self._itl_counts)
+        meaning, buckets = "Inter-token latency (ITL).", list(zip(bounds, counts, strict=True))
+        yield HistogramMetricFamily("disagg_gap_seconds", meaning, buckets, self._itl_sum_s)
         yield from self._of_workers()
         yield from self._for_gateways()
 

@@ -38,8 +38,8 @@ class Timing(Struct, frozen=True):
     transfer_s: float
     decode_s: float
     intake_s: float  # the start of `queue_s`: reading, checking and tokenizing
-    first_token_s: float | None
-    mean_gap_s: float | None
+    first_token_s: float | None  # TTFT
+    mean_gap_s: float | None  # inter-token latency (ITL), as is the next
     longest_gap_s: float | None
     prompt_tokens: int
     cached_tokens: int
@@ -62,46 +62,46 @@ class Stopwatch:
     def __init__(self, job: Job, index: int, arrival: Arrival, now: float) -> None:
         self.arrival = arrival
         self.prompt_tokens = len(job.prompt)
-        self.first_token_s: float | None = None
+        self.ttft_s: float | None = None
         self.completion_tokens = 0
         self.unfinished = job.n
         self._cached_tokens = 0
         self._job, self._index = job, index
-        self._intake_s = now - arrival.monotonic_s
+        self._preprocess_s = now - arrival.monotonic_s
         self._prefill_began_s: float | None = None
         self._latest_s: dict[int, float] = {}  # by sample
-        self._gaps = 0
-        self._all_gaps_s = self._longest_gap_s = 0.0
+        self._itls = 0
+        self._itl_sum_s = self._longest_itl_s = 0.0
 
     def mark_prefill(self, now: float) -> None:
         self._prefill_began_s = self._prefill_began_s or now
 
     def mark_first(self, cached_tokens: int, now: float) -> float:
-        """The prompt has been read. Returns how long that took."""
-        self.first_token_s, self._cached_tokens = now - self.arrival.monotonic_s, cached_tokens
-        return self.first_token_s
+        """The first token has come. Returns the TTFT."""
+        self.ttft_s, self._cached_tokens = now - self.arrival.monotonic_s, cached_tokens
+        return self.ttft_s
 
     def mark(self, sample: int, now: float) -> float | None:
-        """A token has come. Returns the gap since that sample's last, if it has had one."""
+        """A token has come. Returns its ITL, unless it is the sample's first."""
         before = self._latest_s.get(sample)
         self._latest_s[sample] = now
         if before is None:
             return None
-        gap_s = now - before
-        self._gaps += 1
-        self._all_gaps_s += gap_s
-        if gap_s > self._longest_gap_s:
-            self._longest_gap_s = gap_s
-        return gap_s
+        itl_s = now - before
+        self._itls += 1
+        self._itl_sum_s += itl_s
+        if itl_s > self._longest_itl_s:
+            self._longest_itl_s = itl_s
+        return itl_s
 
     def read(self, outcome: Outcome, now: float) -> Timing:
         job, path = self._job, self._job.path
         end_s = now if self.unfinished else max(self._latest_s.values())
         total_s = end_s - self.arrival.monotonic_s
-        waited_s = total_s if self.first_token_s is None else self.first_token_s
-        # Workers time these two by their own clocks, so each is cut to the span that we saw.
-        prefill_s = min(path.prefill_s, waited_s - self._intake_s)
-        if self.first_token_s is None and self._prefill_began_s:
+        waited_s = total_s if self.ttft_s is None else self.ttft_s
+        # Workers time these two by their own clocks, so each is capped at what we saw.
+        prefill_s = min(path.prefill_s, waited_s - self._preprocess_s)
+        if self.ttft_s is None and self._prefill_began_s:
             prefill_s = now - self._prefill_began_s
         transfer_s = min(path.transfer_s, total_s - waited_s)
         return Timing(
@@ -113,10 +113,10 @@ class Stopwatch:
             prefill_s=prefill_s,
             transfer_s=transfer_s,
             decode_s=total_s - waited_s - transfer_s,
-            intake_s=self._intake_s,
-            first_token_s=self.first_token_s,
-            mean_gap_s=self._all_gaps_s / self._gaps if self._gaps else None,
-            longest_gap_s=self._longest_gap_s if self._gaps else None,
+            intake_s=self._preprocess_s,
+            first_token_s=self.ttft_s,
+            mean_gap_s=self._itl_sum_s / self._itls if self._itls else None,
+            longest_gap_s=self._longest_itl_s if self._itls else None,
             prompt_tokens=self.prompt_tokens,
             cached_tokens=self._cached_tokens,
             completion_tokens=self.completion_tokens,

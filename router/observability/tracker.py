@@ -46,17 +46,17 @@ class RequestTracker:
         self.metrics.open_requests += 1
         return stopwatch
 
-    def mark(self, stopwatch: Stopwatch, token: Token, written: int) -> None:
-        """`written` is 0 for a token that was drawn only to score a prompt."""
+    def mark(self, stopwatch: Stopwatch, token: Token, is_wanted: bool) -> None:
+        """A token is not wanted if its request asked only for the prompt's logprobs."""
         metrics, now = self.metrics, time.monotonic()
-        if stopwatch.first_token_s is None:
-            metrics.first_token.observe(stopwatch.mark_first(token.cached_tokens, now))
+        if stopwatch.ttft_s is None:
+            metrics.ttft.observe(stopwatch.mark_first(token.cached_tokens, now))
             metrics.prompt_tokens.inc(stopwatch.prompt_tokens)
             metrics.cached_tokens.inc(token.cached_tokens)
-        if (gap_s := stopwatch.mark(token.sample, now)) is not None:
-            metrics.observe_itl(gap_s)
-        stopwatch.completion_tokens += written
-        metrics.completion_tokens += written
+        if (itl_s := stopwatch.mark(token.sample, now)) is not None:
+            metrics.observe_itl(itl_s)
+        stopwatch.completion_tokens += is_wanted
+        metrics.completion_tokens += is_wanted
 
     def stop(self, stopwatch: Stopwatch, error: BaseException | None) -> None:
         """Only the first call for a stopwatch counts."""

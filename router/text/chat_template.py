@@ -1,4 +1,4 @@
-"""Writes a conversation, with its tools and their results, as the model's prompt."""
+"""Renders a conversation, with its tools and their results, as the model's prompt."""
 
 import inspect
 import json
@@ -64,9 +64,8 @@ class ChatTemplate:
             raise ApiError(message, "chat_template_kwargs")
         self.controls.check_size(conversation)
         guard, tags = self.controls.guard, self._model_tags
-        turns = [
-            guard(m, but=tags if m["role"] == "assistant" else ()) for m in conversation.messages
-        ]
+        messages = conversation.messages
+        turns = [guard(turn, but=tags if turn["role"] == "assistant" else ()) for turn in messages]
         tools, continues = guard(conversation.tools), conversation.continue_final_message
         if self._own_format is None:
             turns, tools = _spell_out(turns, tools), []
@@ -102,7 +101,7 @@ class ChatTemplate:
 
 
 def _markers(tokenizer: Any) -> dict[int, str]:
-    """The special tokens, and the tags that the template writes though they are not called so."""
+    """The special tokens, and the other added tokens that the template uses as tags."""
     source = str(tokenizer.chat_template)
     return {
         token: added.content

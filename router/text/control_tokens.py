@@ -24,7 +24,7 @@ MAX_GUARDS = 1 << 20
 class ControlTokens:
     def __init__(self, tokenizer: tokenizers.Tokenizer, controls: Collection[int]) -> None:
         added = tokenizer.get_added_tokens_decoder()
-        # One character has no inside for a guard.
+        # A guard goes inside a token, so it cannot protect a token of one character.
         self._controls = {token for token in controls if len(added[token].content) > 1}
         secret = secrets.token_hex(8)
         self._guard = f"g{secrets.token_hex(6)}"
@@ -35,12 +35,8 @@ class ControlTokens:
         self._renamed = renamed = tokenizers.Tokenizer(tokenizer.model)  # They share the model.
         renamed.normalizer, renamed.pre_tokenizer = tokenizer.normalizer, tokenizer.pre_tokenizer
         names = {token: self._names.get(a.content, a.content) for token, a in added.items()}
-        renamed.add_tokens(
-            [
-                tokenizers.AddedToken(**added[token].__getstate__() | {"content": name})
-                for token, name in names.items()
-            ]
-        )
+        states = (added[token].__getstate__() | {"content": name} for token, name in names.items())
+        renamed.add_tokens([tokenizers.AddedToken(**state) for state in states])
         self._ids = {renamed.token_to_id(name): token for token, name in names.items()}
         self._lookalikes = self._controls - self._ids.keys()
 
@@ -73,9 +69,8 @@ class ControlTokens:
 
     def encode(self, guarded: str) -> list[int]:
         text = self._whole.sub(lambda match: self._names[match[0]], guarded, concurrent=True)
-        (encoding,) = self._renamed.encode_batch_fast(
-            [self.unguard(text)], add_special_tokens=False
-        )
+        text = self.unguard(text)
+        (encoding,) = self._renamed.encode_batch_fast([text], add_special_tokens=False)
         tokens = []
         for token in encoding.ids:
             if token in self._lookalikes:  # Some models can also reach one by merging pieces.

@@ -20,7 +20,7 @@ MAX_GRAMMAR_BYTES = 128 << 10
 MAX_COMPILE_S = 0.1
 
 _REMEMBERED = 256
-_MOST_SIFTINGS = 32
+_MOST_BISECTIONS = 32
 
 _OBJECT = {"type": "object"}
 # Left free, a model that is denied the token it wants may write white space for ever.
@@ -61,7 +61,7 @@ class GrammarWriter:
         return grammar
 
     def _compile_calls(self, constraint: Constraint, answer: str | None) -> str:
-        """Only a strict function is promised its schema. The others keep theirs if they can."""
+        """A strict function's schema must compile. Bisect the others, to keep those that do."""
 
         def rules(names: list[str], strict: bool) -> dict[str, str]:
             schemas = [functions[name].definition | _OBJECT for name in names]
@@ -77,7 +77,7 @@ class GrammarWriter:
             if loose:
                 return compile_with(loose)
         grammar, kept, doubtful = compile_with([]), list[str](), deque(_halves(loose))
-        for _ in range(_MOST_SIFTINGS):
+        for _ in range(_MOST_BISECTIONS):
             if not doubtful:
                 break
             some = doubtful.popleft()
@@ -114,9 +114,7 @@ class GrammarWriter:
             rules.append(f"spelled[lazy]: TEXT? {json.dumps(form.opener)}")
             rules.append("TEXT: /(?s:.+)/")
         else:
-            heads = "|".join(
-                _regex(h) for name in constraint.functions for h in form.heads_of(name)
-            )
+            heads = "|".join(_regex(h) for f in constraint.functions for h in form.heads_of(f))
             rules.append(f"start: TEXT? | {opener} calls")
             rules.append(f"TEXT: /(?s:.+)/ & ~/({heads})(?s:.*)/")
         return "\n".join(rules)

@@ -7,7 +7,7 @@ from urllib.parse import unquote
 
 import msgspec
 
-Json = dict[str, Any]
+from router.request import Json
 
 # llguidance holds numbers as doubles, and counts in 32 bits.
 _LARGEST = 2**53

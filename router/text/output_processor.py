@@ -30,7 +30,7 @@ class OutputProcessor:
         self._pending: list[Event] = []
 
     def add(self, token: Token) -> list[Event]:
-        """Logprobs go out with their own text, so with them, all waits while any text is held."""
+        """Logprobs must go out with their text, so they wait while any text is held back."""
         if token.position == 0 and self._request.echo:
             self._echo(token.prompt_logprobs)
         finish = Finish.LENGTH if self._request.params.max_tokens == 0 else self._decode(token)
@@ -64,9 +64,7 @@ class OutputProcessor:
             text += stops.held
         if self._constraint.answer:
             self._texts.append(text)
-        parsed: list[Parsed] = (
-            self._calls.add(text, last=bool(finish)) if self._calls else [Text(text)]
-        )
+        parsed: list[Parsed] = self._calls.add(text, bool(finish)) if self._calls else [Text(text)]
         if self._constraint.must_call:  # Text can only be the start of a call that was cut short.
             parsed = [event for event in parsed if not isinstance(event, Text)]
         self._pending += parsed
@@ -80,9 +78,8 @@ class OutputProcessor:
         if finish is Finish.LENGTH:
             return FinishReason.LENGTH
         if self._is_complete():
-            return (
-                FinishReason.TOOL_CALLS if self._calls and self._calls.calls else FinishReason.STOP
-            )
+            has_called = self._calls and self._calls.calls
+            return FinishReason.TOOL_CALLS if has_called else FinishReason.STOP
         is_eos = last_token in self._prepared.sampling.stop_tokens
         if not is_eos or last_token in self._request.params.stop_token_ids:
             return FinishReason.STOP  # The request's own stop cut it short.

@@ -1,4 +1,4 @@
-"""Tokenizes a request's prompts, and checks them against the model and the workers' limits."""
+"""The preprocessor: tokenizes prompts, and checks them against the model and the length limits."""
 
 import secrets
 from collections.abc import Collection
@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from router.errors import ApiError
 from router.request import Conversation, GenerationRequest, SamplingDefaults
 from router.settings import Limits
-from router.text.detokenizer import spell
+from router.text.detokenizer import detokenize_prompt
 from router.text.tokenizer import Prompt, Tokenizer
 from workers.protocol import Sampling
 
@@ -38,20 +38,20 @@ class Preprocessor:
 
     def prepare(self, request: GenerationRequest, limits: Limits) -> list[PreparedPrompt]:
         _check_options(request)
-        params, prepared = request.params, []
+        params, add_special, prepared = request.params, request.add_special_tokens, []
         for given in request.prompts:
             if isinstance(given, list):
                 prompt = Prompt(given)
             else:
-                prompt = self._encode(
-                    given, limits.max_prompt_len, request.add_special_tokens, request.echo
-                )
+                prompt = self._encode(given, limits.max_prompt_len, add_special, request.echo)
             is_chat = isinstance(given, Conversation)
             field = "messages" if is_chat else "prompt"
             max_tokens = self._max_tokens(request, len(prompt.tokens), limits, field)
             self._check_tokens(prompt.tokens, field)
             if request.echo and not prompt.offsets:
-                prompt = spell(self.tokenizer, prompt.tokens, params.skip_special_tokens)
+                prompt = detokenize_prompt(
+                    self.tokenizer, prompt.tokens, params.skip_special_tokens
+                )
             prepared.append(PreparedPrompt(prompt, self._sampling(request, max_tokens), is_chat))
         if request.echo:
             _check_echo(request, sum(len(each.prompt.tokens) for each in prepared))
@@ -77,7 +77,7 @@ class Preprocessor:
         return Prompt(template.controls.encode(guarded), text)
 
     def _check_text(self, text: str, limit: int, field: str) -> None:
-        # Tokenizing is slow, and handing over millions of tokens would pause every stream.
+        # Tokenizing is slow, and building a list of millions of tokens would pause every stream.
         if self.tokenizer.is_far_over(text, limit):
             raise _too_long(f"{len(text)} characters", limit, field)
 
@@ -94,7 +94,7 @@ class Preprocessor:
             raise _too_long(f"{prompt_tokens} prompt tokens", limits.max_prompt_len, field)
         room, least = limits.max_seq_len - prompt_tokens, request.params.min_tokens
         if (asked := request.params.max_tokens) is None:
-            # Whoever sets no limit would rather have a smaller one than wait for another worker.
+            # With no max_tokens, fit a worker that is ready, rather than wait for a larger one.
             rest = max(0, limits.servable_len - prompt_tokens) or room
             usual = self.defaults.max_new_tokens or request.default_max_tokens or rest
             asked = min(room, max(least, usual))
@@ -136,9 +136,8 @@ class Preprocessor:
 def _check_options(request: GenerationRequest) -> None:
     params, constraint = request.params, request.constraint
     if params.max_tokens == 0 and not request.echo:
-        raise ApiError(
-            "max_tokens must be at least 1, unless a completion sets echo.", "max_tokens"
-        )
+        message = "max_tokens must be at least 1, unless a completion sets echo."
+        raise ApiError(message, "max_tokens")
     # Only a stop token can follow a complete answer, and a grammar starts at its beginning.
     clashes = {"ignore_eos": params.ignore_eos, "min_tokens": params.min_tokens}
     if isinstance(first := request.prompts[0], Conversation) and constraint and constraint.answer:
@@ -149,10 +148,8 @@ def _check_options(request: GenerationRequest) -> None:
 
 
 def _check_echo(request: GenerationRequest, prompt_tokens: int) -> None:
-    entries, message = (
-        prompt_tokens * (1 + (request.logprobs or 0)),
-        "With echo, prompt tokens times",
-    )
+    entries = prompt_tokens * (1 + (request.logprobs or 0))
+    message = "With echo, prompt tokens times"
     if entries * (request.params.n - 1) > _REPEATED_ENTRIES:
         message += f" (n - 1) times (logprobs + 1) must be at most {_REPEATED_ENTRIES}."
         raise ApiError(message, "echo")

@@ -29,7 +29,7 @@ class Prompt:
 
 class Tokenizer:
     def __init__(self, folder: Path, trust_messages: bool = False) -> None:
-        """With `trust_messages`, a special token that a message spells is that token."""
+        """With `trust_messages`, a message's text may become special tokens."""
         # transformers takes seconds to import, and the launcher overlaps that with other work.
         from transformers import AutoTokenizer
 

@@ -1,4 +1,4 @@
-"""Writes log-probabilities in OpenAI's two shapes.
+"""Formats logprobs in OpenAI's two shapes.
 
 They become JSON as they come, because as objects they would take many times the reply's size.
 """
@@ -11,6 +11,7 @@ from router.events import Sampled
 from router.text.tokenizer import Tokenizer
 
 _LEAST = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+_COMPLETION_COLUMNS = ["tokens", "token_logprobs", "top_logprobs", "text_offset"]
 _encode = msgspec.json.Encoder().encode
 
 
@@ -18,9 +19,7 @@ class LogprobsWriter:
     def __init__(self, tokenizer: Tokenizer, is_chat: bool) -> None:
         self._tokenizer = tokenizer
         self._row = self._chat_row if is_chat else self._completion_row
-        names = (
-            ["content"] if is_chat else ["tokens", "token_logprobs", "top_logprobs", "text_offset"]
-        )
+        names = ["content"] if is_chat else _COMPLETION_COLUMNS
         self._columns = {name: bytearray() for name in names}
 
     def add(self, tokens: Iterable[Sampled]) -> None:

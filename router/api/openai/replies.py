@@ -34,10 +34,8 @@ class ChoiceWriter:
     """`add` a choice's events, and `take` what they amount to: once, or for each chunk."""
 
     def __init__(self, request: GenerationRequest, options: Options, tokenizer: Tokenizer) -> None:
-        self._options, self._may_call = (
-            options,
-            bool(request.constraint and request.constraint.functions),
-        )
+        self._options = options
+        self._may_call = bool(request.constraint and request.constraint.functions)
         wants_logprobs = request.logprobs is not None
         self._logprobs = LogprobsWriter(tokenizer, options.is_chat) if wants_logprobs else None
         self._tokens: list[int] = []
@@ -68,12 +66,9 @@ class ChoiceWriter:
                         await asyncio.sleep(0)
 
     def take(self, index: int) -> Json:
-        options, text, logprobs = self._options, "".join(self._texts), self._logprobs
-        choice: Json = {
-            "index": index,
-            "logprobs": logprobs and logprobs.take(),
-            "finish_reason": self._reason,
-        }
+        options, text = self._options, "".join(self._texts)
+        logprobs = self._logprobs and self._logprobs.take()
+        choice: Json = {"index": index, "logprobs": logprobs, "finish_reason": self._reason}
         if options.is_chat:
             choice["delta" if options.stream else "message"] = self._message(text)
         else:

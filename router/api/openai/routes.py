@@ -34,9 +34,8 @@ class OpenAiRoutes:
             options = Options(is_chat, body.stream, body.stream_options, body.return_token_ids)
             return body.to_request(), options
 
-        generation, options = await service.generate(
-            http, "chatcmpl-" if is_chat else "cmpl-", parse
-        )
+        id_prefix = "chatcmpl-" if is_chat else "cmpl-"
+        generation, options = await service.generate(http, id_prefix, parse)
         reply = Reply(generation, options, service.model_name, service.preprocessor.tokenizer)
         headers = http.scope["ticket"].headers
         if options.stream:
@@ -45,11 +44,11 @@ class OpenAiRoutes:
         return Response(await reply.whole(), 200, headers, "application/json")
 
     async def _models(self, _: Request) -> Response:
-        return json_response({"object": "list", "data": [self._card()]})
+        return json_response({"object": "list", "data": [self._model_card()]})
 
     async def _model(self, http: Request) -> Response:
         self._service.check_model(http.path_params["name"])
-        return json_response(self._card())
+        return json_response(self._model_card())
 
     async def _tokenize(self, http: Request) -> Response:
         def answer(raw: bytes, limits: Limits) -> Json:
@@ -70,7 +69,7 @@ class OpenAiRoutes:
         async with self._service.read(http, answer) as content:
             return json_response(content)
 
-    def _card(self) -> Json:
+    def _model_card(self) -> Json:
         return {
             "id": self._service.model_name,
             "object": "model",

@@ -7,58 +7,29 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    ModelWrapValidatorHandler,
-    StrictInt,
-    ValidationError,
-    ValidationInfo,
-    ValidatorFunctionWrapHandler,
-    field_validator,
-    model_validator,
-)
+import pydantic
+from pydantic import BeforeValidator, ConfigDict, Field, StrictInt, field_validator, model_validator
 
 from router import request
 from router.api import bounded_json
 from router.errors import ApiError
-from router.request import (
-    Constraint,
-    GenerationRequest,
-    Json,
-    SamplingParams,
-    Schema,
-    Tokens,
-    listed,
-)
+from router.request import Constraint, GenerationRequest, Json, SamplingParams, Schema, Tokens
 
 MAX_CHOICES = 1024
 MAX_LOGPROBS = 20
 MAX_TOOLS = 512
 
+_Validate = pydantic.ValidatorFunctionWrapHandler
 _COMPLETION_TOKENS = 16  # OpenAI's default
 _MAX_FIELDS = 256
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _THINKING_PARTS = {"thinking": "thinking", "reasoning": "text"}
 
-# These label a request, or tune a service that we are not. None changes the answer.
-_LABELS = frozenset(
-    {
-        "include_obfuscation",
-        "metadata",
-        "prediction",
-        "prompt_cache_key",
-        "prompt_cache_options",
-        "prompt_cache_retention",
-        "request_id",
-        "safety_identifier",
-        "service_tier",
-        "store",
-        "user",
-    }
-)
+# Fields that only label a request or tune OpenAI's own service. None changes the answer.
+_LABELS = {
+    "include_obfuscation", "metadata", "prediction", "prompt_cache_key", "prompt_cache_options",
+    "prompt_cache_retention", "request_id", "safety_identifier", "service_tier", "store", "user",
+}  # fmt: skip
 # Features that we or a route lack, with the values that ask for nothing.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "best_of": (1,),
@@ -77,7 +48,7 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
 def _prompts(value: object) -> object:
     """One prompt, as text or tokens, is a list of one."""
     tokens = isinstance(value, list) and value and not isinstance(value[0], str | list)
-    return [value] if tokens else listed(value)
+    return [value] if tokens else request.listed(value)
 
 
 def _texts(parts: list[object], keys: Mapping[str, str]) -> list[str]:
@@ -105,7 +76,7 @@ def _arguments(value: object) -> object:
     return value
 
 
-class Body(BaseModel):
+class Body(pydantic.BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     @model_validator(mode="before")
@@ -133,16 +104,15 @@ class Body(BaseModel):
             raise ApiError("The body must be a JSON object.")
         try:
             return cls.model_validate(data)
-        except ValidationError as invalid:
+        except pydantic.ValidationError as invalid:
             first = invalid.errors(include_url=False)[0]
         param = ".".join(str(part) for part in first["loc"] if part != "str")[:200]
         if first["type"] != "extra_forbidden":
             cause = first["msg"].removeprefix("Value error, ")
             raise ApiError(f"{param or 'The body'}: {cause}", param or None)
         near = difflib.get_close_matches(param, cls.model_fields, 1, 0.8)
-        raise ApiError(
-            f"{param} is not supported." + (f" Did you mean {near[0]}?" if near else ""), param
-        )
+        hint = f" Did you mean {near[0]}?" if near else ""
+        raise ApiError(f"{param} is not supported.{hint}", param)
 
 
 class StreamOptions(Body):
@@ -218,7 +188,7 @@ class Function(Body):
 
     @model_validator(mode="after")
     def _takes_an_object(self) -> Self:
-        kinds = listed(self.parameters.get("type", "object"))
+        kinds = request.listed(self.parameters.get("type", "object"))
         if self.strict and not (isinstance(kinds, list) and "object" in kinds):
             raise ValueError("a strict function's parameters must be of type 'object'")
         return self
@@ -229,13 +199,11 @@ class Tool(Body):
 
     type: Literal["function"] = "function"
     function: Function
-    _as_sent: Any = (
-        None  # A template writes it into the prompt, so its keys and their order matter.
-    )
+    _as_sent: Any = None  # A chat template prints it, so its keys and their order matter.
 
     @model_validator(mode="wrap")
     @classmethod
-    def _remember(cls, data: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+    def _remember(cls, data: Any, validate: pydantic.ModelWrapValidatorHandler[Self]) -> Self:
         tool = validate(data)
         tool._as_sent = tool._as_sent or data
         return tool
@@ -298,7 +266,7 @@ class Message(Body):
 
     def for_template(self) -> Json:
         turn = self.model_dump()
-        # Chat templates know neither OpenAI's newer name for the one, nor its older for the other.
+        # Chat templates know neither OpenAI's `developer` role nor its older `function` role.
         turn["role"] = {"developer": "system", "function": "tool"}.get(self.role, self.role)
         if not turn["tool_calls"]:
             del turn["tool_calls"]  # Templates ask only whether the key is there.
@@ -323,12 +291,10 @@ class Conversation(Body):
 
     @field_validator("tool_choice", mode="wrap")
     @classmethod
-    def _can_be_met(
-        cls, value: object, validate: ValidatorFunctionWrapHandler, info: ValidationInfo
-    ) -> object:
+    def _can_be_met(cls, value: object, validate: _Validate, info: pydantic.ValidationInfo) -> Any:
         try:
             choice = validate(value)
-        except ValidationError:
+        except pydantic.ValidationError:
             named = '{"type": "function", "function": {"name": ...}}'
             raise ValueError(f'must be "none", "auto", "required" or {named}') from None
         names = [tool.function.name for tool in info.data.get("tools", [])]
@@ -363,7 +329,7 @@ class Chat(Generation, Conversation):
     def _constraint(self) -> Constraint | None:
         choice, must_call = self.tool_choice, self.tool_choice not in ("none", "auto")
         named = choice.function.name if isinstance(choice, Tool) else None
-        # Parameters that need not be followed would only make the grammar seem new.
+        # Leave out parameters that are not enforced, or they would defeat the grammar cache.
         functions = {
             each.name: Schema(each.parameters if each.strict or must_call else {}, each.strict)
             for each in (tool.function for tool in self.tools)

@@ -84,10 +84,10 @@ function showFigures(metric, charted) {
   const hits = metric("disagg_cached_tokens_total") / metric("disagg_prompt_tokens_total") || 0;
   const figures = {
     "Tokens a second": count(rate("tokens")),
-    "First token, median": time(median(charted.map((request) => request.first_token_s))),
-    "Gap, median": time(median(charted.map((request) => request.mean_gap_s))),
+    "TTFT, median": time(median(charted.map((request) => request.first_token_s))),
+    "ITL, median": time(median(charted.map((request) => request.mean_gap_s))),
     "Open / waiting": `${metric("disagg_open_requests")} / ${metric("vllm:num_requests_waiting")}`,
-    "Prompt tokens cached": `${count(100 * hits)}%`,
+    "Prefix cache hits": `${count(100 * hits)}%`,
     Recoveries: count(metric("disagg_recoveries_total")),
   };
   const card = ([name, value]) => html("div", "card", html("span", "dim", name), html("b", "", value));
@@ -97,8 +97,8 @@ function showFigures(metric, charted) {
 function showWorkers(workers) {
   function card(worker) {
     const state = html("span", worker.state === "ready" ? "dim" : "bad", worker.state);
-    const slots = worker.slots_in_use ? `, ${worker.slots_in_use} slots` : "";
-    const cache = `${count(worker.blocks_in_use)} of ${count(worker.blocks_total)} blocks${slots}`;
+    const slots = worker.slots_in_use ? `, ${worker.slots_in_use} state slots` : "";
+    const cache = `${count(worker.blocks_in_use)} of ${count(worker.blocks_total)} KV blocks${slots}`;
     const load = `${worker.running} running, ${worker.waiting} waiting`;
     const node = html(
       "div",
