@@ -1,1 +1,1 @@
-"""Moves a sequence's state from one worker's pools into another's. It knows no model."""
+"""KV transfer: moves a sequence's KV cache and recurrent state to another worker, for any model."""

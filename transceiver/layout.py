@@ -1,4 +1,4 @@
-"""What state a model keeps, and where each piece of it lies in an arena."""
+"""The layout of the KV cache and recurrent state: where each piece lies in an arena."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from msgspec import Struct
 
 Integers = npt.NDArray[np.int64]
 
-# Page 0 of every pool is scratch memory. In a table it marks a position that has no block.
+# Page 0 of every pool is scratch memory. In a block table it marks a position that has no block.
 SCRATCH = 0
 
 
@@ -25,8 +25,8 @@ class Part(Struct, frozen=True):
 class Group(Struct, frozen=True):
     """Layers whose state is kept alike, in one pool.
 
-    A page is ordered by layer, part and head. It is a block of tokens or, if the group is
-    recurrent, a slot that sums up the whole sequence.
+    A page is ordered by layer, part and head. It is a KV block or, if the group is recurrent, a
+    slot with one sequence's recurrent state.
     """
 
     layers: tuple[int, ...]
@@ -39,7 +39,7 @@ class Group(Struct, frozen=True):
         return len(self.layers) * sum(part.heads * part.head_bytes for part in self.parts)
 
     def needed(self, tokens: int, block_tokens: int) -> range:
-        """The positions in a table that a sequence needs in order to go on after `tokens`."""
+        """The positions in a block table that a sequence needs to go on after `tokens`."""
         if self.recurrent:
             return range(1)
         oldest = max(0, tokens + 1 - self.window) if self.window else 0
@@ -67,7 +67,7 @@ class Layout(Struct, frozen=True, dict=True):
     """An arena is a row of equal extents, each holding whole pages of one pool at a time.
 
     A page's number names its extent, so an extent can change pools and no address changes.
-    Numbers follow from the whole state and bytes from the shard, so all ranks share one table.
+    Page numbers do not depend on the shard, only bytes do, so all ranks share one block table.
     """
 
     groups: tuple[Group, ...]

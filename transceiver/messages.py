@@ -1,4 +1,4 @@
-"""What the two ends of a transfer tell each other, and what they tell their transports."""
+"""What the two ends of a KV transfer tell each other, and what they tell their transports."""
 
 from enum import Enum
 
@@ -8,7 +8,7 @@ from transceiver.layout import Group, Layout
 
 
 class Fingerprint(Struct, frozen=True):
-    """All that must agree before one worker's state means anything to another."""
+    """All that must agree before one worker can use another's KV cache."""
 
     protocol: int
     dtype: str
@@ -33,7 +33,7 @@ class Port(Struct, frozen=True):
     layout: Layout
 
 
-# The ranks that together hold a sequence's state.
+# The ranks that together hold a sequence's KV cache.
 Endpoint = tuple[Port, ...]
 
 
@@ -43,7 +43,7 @@ class Grant(Struct, frozen=True):
     transfer: str
     fingerprint: Fingerprint
     endpoint: Endpoint
-    pages: tuple[dict[int, int], ...]  # for each group, position in the table -> page
+    pages: tuple[dict[int, int], ...]  # for each group, position in the block table -> page
 
 
 class Progress(Enum):
@@ -73,7 +73,7 @@ class Write(Struct, frozen=True, tag=True):
 
     number: int
     transfer: str
-    dp_rank: int  # the cache that the sources are in; only attention data parallel has several
+    dp_rank: int  # the one whose KV cache holds the sources
     endpoint: Endpoint
     group: int
     sources: list[int]

@@ -23,7 +23,7 @@ class _Route:
     page_bytes: Integers
 
 
-# By the layouts' ids: a long transfer asks a thousand times, and hashing them is most of an answer.
+# Keyed by the layouts' ids: hashing a layout would take most of the time of a call to `plan`.
 _routes: dict[tuple[int, int, int], _Route] = {}
 
 

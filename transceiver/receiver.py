@@ -1,4 +1,4 @@
-"""The receiving end: when granted pages may be used, and when they may be freed.
+"""The receiving end of a KV transfer: when granted pages may be used, and when they may be freed.
 
 Nothing cancels a write. So pages that are given up on stay in quarantine until their sender
 says that it has stopped or, if it cannot, until our agent has been replaced. No timer frees them.
@@ -12,7 +12,7 @@ from transceiver.messages import Notice, Progress, Reopen
 
 class Verdict(Enum):
     ARRIVED = auto()  # the pages are whole
-    FAILED = auto()  # the state will not come; the pages go into quarantine
+    FAILED = auto()  # the KV cache will not come; the pages go into quarantine
     CLEARED = auto()  # nothing can write to the pages any more
 
 
@@ -34,7 +34,7 @@ class _State(Enum):
 class _Receive:
     sender: str
     agent: int  # which of ours the grant names
-    heard_s: float
+    deadline_s: float  # for the sender's next notice
     state: _State = _State.GRANTED
 
 
@@ -59,7 +59,7 @@ class Receiver:
         return bool(self._landing)
 
     def expect(self, transfer: str, sender: str, now: float) -> None:
-        self._receives[transfer] = _Receive(sender, self._agent, now)
+        self._receives[transfer] = _Receive(sender, self._agent, now + self._timeout_s)
 
     def abandon(self, transfer: str) -> None:
         self._move(transfer, _State.QUARANTINED)
@@ -68,7 +68,7 @@ class Receiver:
         receive = self._receives.get(notice.transfer)
         if receive is None or receive.state is _State.ORPHANED:
             return []  # The news of the sender's death came before its last notice.
-        receive.heard_s = now
+        receive.deadline_s = now + self._timeout_s
         self.received_bytes += notice.sent_bytes
         wanted = receive.state in _WANTED
         match notice.progress:
@@ -106,9 +106,7 @@ class Receiver:
 
     def tick(self, now: float) -> Outcomes:
         """Fail the transfers whose senders have gone quiet."""
-        quiet = [
-            name for name, each in self._receives.items() if now > each.heard_s + self._timeout_s
-        ]
+        quiet = [name for name, each in self._receives.items() if now > each.deadline_s]
         reason = f"the context worker was silent for {self._timeout_s:g} s"
         return [outcome for transfer in quiet for outcome in self._fail(transfer, reason)]
 
@@ -119,7 +117,7 @@ class Receiver:
     def unreached(self, now: float) -> list[str]:
         """The senders that hold pages in quarantine, and have not been heard from in time."""
         held = map(self._receives.__getitem__, self.quarantined())
-        return sorted({each.sender for each in held if now > each.heard_s + self._timeout_s})
+        return sorted({each.sender for each in held if now > each.deadline_s})
 
     def _in(self, state: _State) -> list[str]:
         return [name for name, receive in self._receives.items() if receive.state is state]

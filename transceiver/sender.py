@@ -1,4 +1,4 @@
-"""The sending end: which pages to write when, and when the source may let go of them."""
+"""The sending end of a KV transfer: which pages to write when, and when they may be freed."""
 
 import itertools
 from collections import deque
@@ -10,6 +10,7 @@ from transceiver.messages import Grant, Notice, Progress, Reopen, Write, Written
 
 # A long transfer is cut into writes of about this size, whose ends show that it is moving.
 _WRITE_BYTES = 64 << 20
+_Tables = Sequence[Sequence[int]]  # a block table for each group
 
 
 @dataclass(slots=True)
@@ -48,15 +49,9 @@ class Sender:
         self._sends[grant.transfer] = _Send(grant, [deque(sorted(p)) for p in grant.pages])
 
     def offer(
-        self,
-        transfer: str,
-        dp_rank: int,
-        block_tables: Sequence[Sequence[int]],
-        tokens: int,
-        last: bool,
-        now: float,
+        self, transfer: str, dp_rank: int, tables: _Tables, tokens: int, last: bool, now: float
     ) -> list[Write | Notice]:
-        """The state of the first `tokens` is in memory. Write what is granted and final."""
+        """The first `tokens` are computed. Write the granted pages that will not change again."""
         send = self._sends.get(transfer)
         if send is None or send.aborted or not (last or self._streaming):
             return []
@@ -70,7 +65,7 @@ class Sender:
             pages = max(1, _WRITE_BYTES // group.page_bytes)
             for start in range(0, len(ready), pages):
                 positions = ready[start : start + pages]
-                writes.append(self._write(send, index, block_tables[index], positions, now))
+                writes.append(self._write(send, index, tables[index], positions, now))
         send.posted_all = last
         return [*writes, *self._report(send)]
 

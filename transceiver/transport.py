@@ -50,17 +50,15 @@ class Transport:
         self._thread = threading.Thread(target=self._run, name="transfer", daemon=True)
         self._thread.start()
 
-    def submit(self, command: Write | Reopen) -> None:
-        self._ring(command)
+    def submit(self, command: Write | Reopen | None) -> None:
+        """None ends the thread."""
+        self._commands.put(command)
+        os.eventfd_write(self._doorbell, 1)
 
     def close(self) -> None:
         """Once this returns, we no longer touch the arena."""
-        self._ring(None)
+        self.submit(None)
         self._thread.join()
-
-    def _ring(self, command: Write | Reopen | None) -> None:
-        self._commands.put(command)
-        os.eventfd_write(self._doorbell, 1)
 
     def _run(self) -> None:
         try:

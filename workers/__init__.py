@@ -1,1 +1,1 @@
-"""One model replica: its engine, cache, models and kernels."""
+"""One model replica: its engine, KV cache, models and kernels."""

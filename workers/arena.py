@@ -1,4 +1,4 @@
-"""One allocation that holds a rank's pools, on its device or in the host tier."""
+"""The KV cache's memory: one allocation for a rank's pools, on its device or in the host tier."""
 
 import mmap
 from collections.abc import Callable
@@ -30,7 +30,7 @@ class Arena:
     def view(
         self, group: int, layer: int, part: int, dtype: torch.dtype, shape: tuple[int, ...]
     ) -> Tensor:
-        """One layer's array that starts at `part`, in every place where a page could lie."""
+        """One layer's array from `part` on. The first axis steps over every possible page start."""
         layout, offset = self.layout, self.layout.within_page(group, layer, part)
         places = (self.size - layout.page_bytes[group]) // layout.alignment + 1
         strides = torch.empty(shape, device="meta").stride()

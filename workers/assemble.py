@@ -1,10 +1,11 @@
-"""Loads one rank of a worker: its share of the model, its arenas, its runner and its transport."""
+"""Loads one rank of a worker: its share of the model, its arenas, runner and KV transport."""
 
 import hashlib
 import logging
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
@@ -81,8 +82,8 @@ def assemble(model: Model, ranks: Collectives, resources: RankResources, emit: E
 def _assemble(
     model: Model, ranks: Collectives, resources: RankResources, emit: Emit, undo: ExitStack
 ) -> Rank:
-    parallel, settings = ranks.parallel, ranks.parallel.settings
-    trained = model.architecture.max_positions
+    architecture, parallel, settings = model.architecture, ranks.parallel, ranks.parallel.settings
+    trained = architecture.max_positions
     longest = settings.max_seq_len or trained
     if longest > trained:
         raise SetupError(f"max_seq_len is {longest}, but this model takes at most {trained}.")
@@ -91,23 +92,21 @@ def _assemble(
     undo.callback(device.close)
     dtype_name = model.dtype if settings.dtype == "auto" else settings.dtype
     dtype: torch.dtype = getattr(torch, dtype_name)
-    checkpoint = Checkpoint(model.folder, model.architecture.trunk)
-    layout = model.architecture.layout(dtype.itemsize, settings.tokens_per_block, parallel.shard)
+    checkpoint = Checkpoint(model.folder, architecture.trunk)
+    layout = architecture.layout(dtype.itemsize, settings.tokens_per_block, parallel.shard)
 
     def agree_on_quota(asked: WorkerSettings, weight_bytes: int) -> int:
         budget = MemoryBudget(layout, asked, longest, memory_bytes, weight_bytes)
         return budget.accept(ranks.all_reduce_min(budget.propose()))
 
     # A rank needs at least an even share of the weights and one block: refuse before loading that.
-    # How large a cache fits is known only afterwards.
+    # How large a KV cache fits is known only afterwards.
     memory_bytes = gpu.free_bytes() if gpu else resources.memory_bytes
     least = replace(settings, cache_tokens=settings.tokens_per_block)
     agree_on_quota(least, checkpoint.parameters * dtype.itemsize // settings.ranks)
 
     device.prepare_step()
-    loader = Loader(
-        model.architecture, checkpoint, device.kernels, dtype, parallel, device.torch_device
-    )
+    loader = Loader(architecture, checkpoint, device.kernels, dtype, parallel, device.torch_device)
     decoder = Decoder(loader, ranks)
     checkpoint.check_all_read(ranks.on_any_rank)
     runner = ModelRunner(decoder, device, ranks, emit)
@@ -120,23 +119,17 @@ def _assemble(
     runner.warm_up([warmup.first_step(layout, settings)])
     runner.capture(gpu.capture if gpu else cpu.capture, sizes.max_seq_len)
     if gpu:
-        # Capturing gave a step's memory back, and a neighbour on this GPU could take it.
+        # Graph capture freed the profile run's memory. Take it back before a neighbour does.
         runner.warm_up(warmup.profile_steps(layout, settings, LOGITS_AT_ONCE))
         gpu.synchronize()
     else:
         keep_freed_memory()
-    fingerprint = Fingerprint(
-        protocol.VERSION,
-        dtype_name,
-        settings.tokens_per_block,
-        weights=_digest(f"{checkpoint.digest()} {model.architecture}".encode()),
-        state=layout.groups,
-    )
-    enter_gpu = gpu.enter if gpu else None
+    weights = hashlib.sha256(f"{checkpoint.digest()} {architecture}".encode()).hexdigest()[:16]
+    block_tokens = settings.tokens_per_block
+    fingerprint = Fingerprint(protocol.VERSION, dtype_name, block_tokens, weights, layout.groups)
+    enter_gpu, dp_rank = gpu.enter if gpu else None, parallel.dp_rank
     backend = _backend(settings, warn=parallel.rank == 0)
-    transport = Transport(
-        arena.address, arena.size, layout, parallel.dp_rank, emit, enter_gpu, backend
-    )
+    transport = Transport(arena.address, arena.size, layout, dp_rank, emit, enter_gpu, backend)
     return Rank(layout, sizes, fingerprint, runner, transport, device, emit)
 
 
@@ -172,16 +165,10 @@ def _open_gpu(ranks: Collectives, resources: RankResources) -> "Gpu":
 
 
 def _profile(gpu: "Gpu", runner: ModelRunner, layout: Layout, settings: WorkerSettings) -> int:
-    """The bytes that are still free after the largest step."""
-    scratch = Arena(
-        layout, 1, lambda size: torch.empty(size, dtype=torch.uint8, device=gpu.torch_device)
-    )
+    """The profile run. Returns the bytes that are still free after the largest step."""
+    scratch = Arena(layout, 1, partial(torch.empty, dtype=torch.uint8, device=gpu.torch_device))
     gpu.synchronize()  # The weights came by this thread's stream.
     runner.bind(scratch, scratch)
     runner.warm_up(warmup.profile_steps(layout, settings, LOGITS_AT_ONCE))
     gpu.synchronize()
     return gpu.free_bytes()
-
-
-def _digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:16]

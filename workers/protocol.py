@@ -17,7 +17,7 @@ PING_S = 0.5
 
 
 def block_hash(before: bytes, tokens: list[int]) -> bytes:
-    """Names a block by its tokens and the key of the block before, so by its whole prefix."""
+    """The key for prefix caching. It chains the hash of the block before, so covers the prefix."""
     return hashlib.blake2b(before + array("I", tokens).tobytes(), digest_size=16).digest()
 
 
@@ -56,7 +56,7 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
 
 
 class Request(Struct, frozen=True):
-    """A prompt and the tokens written after it so far. Nothing else is needed to go on."""
+    """A prompt and the tokens generated after it so far. Nothing else is needed to go on."""
 
     id: str
     tokens: list[int]
@@ -67,7 +67,7 @@ class Request(Struct, frozen=True):
 
 
 class Peer(Struct, frozen=True):
-    """One life of a worker. Its successor has another incarnation, whatever its address."""
+    """One incarnation of a worker. Its replacement is another, even at the same address."""
 
     incarnation: str
     address: str
@@ -98,7 +98,7 @@ class Logprobs(Struct, frozen=True, array_like=True):
 
 
 def unpack_logprobs(packed: bytes, count: int) -> Iterator[Logprobs]:
-    """A prompt's scores travel packed, since as objects they would take twenty times the memory.
+    """Prompt logprobs travel packed, since as objects they would take twenty times the memory.
 
     Each is a float32 log-probability, then the alternatives' int32 ids, then their float32s.
     """
@@ -117,7 +117,7 @@ class Token(Struct, frozen=True, array_like=True, omit_defaults=True):
     cached_tokens: int = 0
     prompt_logprobs: bytes | None = None  # packed, of every prompt token but the first
     prefill_s: float = 0.0  # on the first token: since its prompt was admitted
-    transfer_s: float = 0.0  # on the first token's second report: since it was drawn
+    transfer_s: float = 0.0  # on the decoder's report of the first token: since it was sampled
 
 
 class Retry(Struct, frozen=True):
@@ -153,8 +153,8 @@ class Report(Struct, frozen=True):
     tokens: list[Token]
     retries: list[Retry]
     pong: bool = False  # every rank has answered a ping, and no step is stuck
-    cached: dict[bytes, bool] = {}  # the block keys that it has gained (true) or lost
-    unreached: list[str] = []  # the silent senders that it keeps pages for
+    cached: dict[bytes, bool] = {}  # the block hashes that its prefix cache gained (true) or lost
+    unreached: list[str] = []  # the silent senders for which it has pages in quarantine
     prefilling: list[str] = []  # the requests whose prefill has just begun
 
 
@@ -177,7 +177,7 @@ class Ping(Struct, frozen=True, tag=True):
 
 
 class PeerSilent(Struct, frozen=True, tag=True):
-    """From the router: wait for this peer no longer. It may yet wake up, and write."""
+    """From the router: wait for this peer no longer. It may yet wake up and send KV blocks."""
 
     peer: Peer
 
@@ -189,7 +189,7 @@ class PeerGone(Struct, frozen=True, tag=True):
 
 
 class Prefill(Struct, frozen=True, tag=True):
-    """From a generation worker: read this prompt into the granted pages."""
+    """From a decoder: prefill this prompt, and send its KV cache to the granted pages."""
 
     request: Request
     grant: Grant
@@ -197,14 +197,14 @@ class Prefill(Struct, frozen=True, tag=True):
 
 
 class AbortTransfer(Struct, frozen=True, tag=True):
-    """Repeated until the transfer's last notice comes."""
+    """From a decoder: stop this KV transfer. Repeated until its last notice comes."""
 
     transfer: str
     receiver: Peer
 
 
 class TransferStatus(Struct, frozen=True, tag=True):
-    """From a context worker. Its last notice brings the first token of each sample."""
+    """From a prefiller. A KV transfer's last notice brings the first token of each sample."""
 
     notice: Notice
     tokens: list[Token]
@@ -214,7 +214,7 @@ ToWorker = Submit | Cancel | Ping | PeerSilent | PeerGone | Prefill | AbortTrans
 
 
 class Post(Struct, frozen=True):
-    """A message for a worker, on its way out of a decision and into a socket."""
+    """An addressed message. Code that does no I/O returns these, for its caller to send."""
 
     peer: Peer
     message: ToWorker

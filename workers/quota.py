@@ -1,4 +1,4 @@
-"""How much cache a worker gets. Its ranks agree in tokens, since their bytes per token differ."""
+"""How much KV cache a worker gets. Its ranks agree in tokens, as their bytes per token differ."""
 
 from dataclasses import dataclass
 
@@ -28,9 +28,8 @@ class MemoryBudget:
         settings, room = self.settings, self._room()
         share = 1 if self._on_gpu else _CACHE_SHARE
         most = settings.cache_tokens or self.longest * settings.max_batch_size
-        one_request = min(
-            self.longest, self._fit(room if settings.max_seq_len else room // 2, most)
-        )
+        request_room = room if settings.max_seq_len else room // 2
+        one_request = min(self.longest, self._fit(request_room, most))
         wanted = max(self._fit(int(room * share), most), one_request, self.layout.block_tokens)
         fits = self._fit(room, most)
         if settings.cache_tokens and self._on_gpu and fits:
@@ -53,7 +52,7 @@ class MemoryBudget:
             memory, other = "GPU memory", "raise free_gpu_memory_fraction or tensor_parallel_size"
         raise SetupError(
             f"too little {memory}: a process's share is {_gib(self.memory_bytes)}, and it needs "
-            f"{_gib(self.weight_bytes)} for weights, {_gib(cache_bytes)} for cache and "
+            f"{_gib(self.weight_bytes)} for weights, {_gib(cache_bytes)} for KV cache and "
             f"{_gib(RUNTIME_BYTES)} to run. {advice}, or {other}."
         )
 

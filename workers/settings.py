@@ -28,7 +28,7 @@ class RankResources:
 
 @dataclass(frozen=True)
 class Graphs:
-    """Which decoding batches get a CUDA graph."""
+    """Which decode batches get a CUDA graph."""
 
     batch_sizes: tuple[int, ...] = ()  # none: choose them, up to `max_batch_size`
     max_batch_size: int = 0  # zero: the worker's
@@ -64,7 +64,7 @@ class WorkerSettings:
 
     @property
     def dp_size(self) -> int:
-        """How many separate caches the worker has."""
+        """How many DP ranks the worker has, each with a KV cache of its own."""
         return self.tensor_parallel if self.attention_dp else 1
 
     @property

@@ -36,16 +36,13 @@ class RankProcess:
     ) -> WorkerInfo:
         """Only rank 0's answer describes the worker. The others' fingerprints must match it."""
         self._contacts = contacts
-        parallel = ParallelState(
-            contacts.index(self.contact), settings, len(model.architecture.sublayers)
-        )
+        sublayers = len(model.architecture.sublayers)
+        parallel = ParallelState(contacts.index(self.contact), settings, sublayers)
         store = Rendezvous(self._meeting, [contact.rendezvous for contact in contacts])
         ranks = Collectives(parallel, store, self.contact.host)
         self._rank = rank = assemble(model, ranks, resources, self._mailbox.emit)
         peer = Peer(uuid.uuid4().hex, self.contact.address, rank.sizes.max_seq_len)
-        info = WorkerInfo(
-            peer, rank.fingerprint, tuple(contact.pid for contact in contacts), settings
-        )
+        info = WorkerInfo(peer, rank.fingerprint, tuple(each.pid for each in contacts), settings)
         self._engine = None if parallel.rank else Engine(info, rank.layout, rank.sizes)
         return info
 

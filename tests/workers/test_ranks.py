@@ -32,18 +32,20 @@ ALL_PAIRS = ("gemma3_text", "nemotron_h", "qwen3_moe")
     ("family", "pair"),
     [(f, p) for f in FAMILIES for p in PAIRS if f in ALL_PAIRS or p == "tp2pp2-dp2"],
 )
-def test_any_layout_hands_over_to_any_other(family, pair):
+def test_any_layout_transfers_to_any_other(family, pair):
     features = {"cache_tokens": 96, "host_cache_bytes": 4 << 20, "rebalance": True}
     with Rig(tiny(family), *PAIRS[pair], **features) as rig:
         for _ in range(2):
             asks = [rig.ask(prompt(n), 16, n=2, temperature=1.0) for n in (70, 3, 41)]
-            scored = rig.ask(prompt(9), prompt_logprobs=True)
+            with_logprobs = rig.ask(prompt(9), prompt_logprobs=True)
             rig.finish()
             for ask in asks:
                 rig.check(ask, greedy=False)
         assert asks[0].tokens()[0].cached_tokens == 64 or rig.engines["context"].cache.stores[1:]
         expected = logprobs(tiny(family), prompt(9))[range(8), prompt(9)[1:]].tolist()
-        assert [s.logprob for s in scored.prompt_logprobs()] == pytest.approx(expected, abs=2e-3)
+        assert [s.logprob for s in with_logprobs.prompt_logprobs()] == pytest.approx(
+            expected, abs=2e-3
+        )
         status = rig.status("generation")
         assert status.bytes_received > 0 == status.transfers_failed
 
@@ -65,10 +67,10 @@ def test_an_allocation_that_fails_names_its_request(caplog):
         rig.finish()
         rig.check(older)
         rig.check(younger)
-    assert "request request/0: the cache is full, so request/1 will be" in caplog.text
+    assert "request request/0: the KV cache is full, so request/1 is preempted" in caplog.text
 
 
-def test_a_lane_with_no_request_takes_part_without_allocating():
+def test_a_dp_rank_with_no_request_takes_part_without_allocating():
     with Rig(tiny("qwen3_moe"), aggregated=True, **layout(tp=2, dp=True)) as rig:
         busy, idle = rig.engines["generation"].cache.stores
         for _ in range(2):

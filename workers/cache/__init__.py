@@ -1,1 +1,1 @@
-"""The bookkeeping of a worker's memory. It hands out page numbers and touches no tensor."""
+"""Bookkeeping for the KV cache and recurrent state. It deals in page numbers, not tensors."""

@@ -1,4 +1,4 @@
-"""Copies between pages, and the fences that keep everything else out of their way."""
+"""Copies between pages, and the fences that make steps and KV transfers wait for them."""
 
 from collections.abc import Iterable
 from enum import Enum

@@ -1,4 +1,4 @@
-"""Which pages a sequence needs, finds, shares and lets go of, over its whole life."""
+"""The KV cache manager: each sequence's block tables, prefix caching, forks and sliding windows."""
 
 from dataclasses import dataclass, field
 
@@ -11,28 +11,30 @@ from workers.cache.store import BlockStore
 from workers.protocol import snapshot_hash
 from workers.settings import WorkerSettings
 
-# For each group, positions in its table, with the key to find there or None for an empty page.
+# For each group, positions in its block table, with the hash to look up or None for an empty page.
 _Wanted = list[dict[int, bytes | None]]
+# For each group, the positions in its block table that a KV transfer must fill, with their pages.
+EmptyPages = list[dict[int, int]]
 
 
 @dataclass(eq=False, slots=True)
 class Lease:
-    """The pages of one sequence. They are freed when the last holder lets go.
+    """A sequence's block tables. Their pages are freed when the last holder lets go.
 
-    The sequence is one holder. Each step in flight and each transfer is another.
+    The sequence is one holder. Each step in flight and each KV transfer is another.
     """
 
     store: BlockStore
     prefix: Prefix
     block_tables: list[list[int]]  # for each group, the page at each position, or SCRATCH
-    computed: int = 0  # the tokens whose state is known to be in the pages
+    computed: int = 0  # the tokens whose KV or recurrent state is known to be in the pages
     holders: int = 1
     fence: int = 0  # the copy that must end before the pages are used
-    snapshots: list[int] = field(default_factory=list)  # where to cache the recurrent state
+    snapshots: list[int] = field(default_factory=list)  # token counts at which to cache the state
 
 
 class KVCacheManager:
-    """It has one store or, under attention data parallel, a *lane* with a store for each rank."""
+    """It has one block store or, under attention data parallelism, one for each DP rank."""
 
     def __init__(self, layout: Layout, sizes: Sizes, settings: WorkerSettings) -> None:
         self.copies = Copies()
@@ -48,17 +50,17 @@ class KVCacheManager:
         self._reported_group = kinds.index(min(kinds))
 
     def reserve(self, prefix: Prefix, reuse: bool = True) -> Lease | None:
-        """Lease pages to compute a prompt in, after its longest cached part, or nothing at all.
+        """Lease pages for a prefill, after the longest hit in the prefix cache, or nothing at all.
 
-        A window gets only its next block. It grows with `extend` as it lets old ones go.
+        A sliding window gets only its next block. It grows with `extend` as it lets old ones go.
         """
         reusable = self._reusable_blocks(prefix) if reuse else 0
         attempts = (self._reserve(store, prefix, reusable) for store in self._best_first(prefix))
         return next(filter(None, attempts), None)
 
-    def reserve_to_receive(self, prefix: Prefix) -> tuple[Lease, list[dict[int, int]]] | None:
-        """Lease what decoding needs after the prompt. Also returns the pages that are empty."""
-        attempts = (self._reserve_to_receive(store, prefix) for store in self._best_first(prefix))
+    def reserve_to_receive(self, prefix: Prefix) -> tuple[Lease, EmptyPages] | None:
+        """Lease the pages that decode needs after a KV transfer, or nothing at all."""
+        attempts = (self._reserve_empty(store, prefix) for store in self._best_first(prefix))
         return next(filter(None, attempts), None)
 
     def extend(self, lease: Lease, start: int, stop: int) -> int:
@@ -72,12 +74,11 @@ class KVCacheManager:
         return max(start, stop)
 
     def commit(self, lease: Lease, tokens: int) -> None:
-        """The state of the first `tokens` is in place: share it, and let old windows go."""
+        """The first `tokens` are computed: cache their blocks, and free those behind a window."""
         before, lease.computed = lease.computed, tokens
         full = range(before // self.block_tokens, tokens // self.block_tokens)
-        for group, pool, table in zip(
-            self._groups, lease.store.pools, lease.block_tables, strict=True
-        ):
+        pools = lease.store.pools
+        for group, pool, table in zip(self._groups, pools, lease.block_tables, strict=True):
             for position in full if self._reuse and not group.recurrent else ():
                 if table[position] != SCRATCH:
                     pool.publish(table[position], lease.prefix.block_hash(position))
@@ -95,14 +96,8 @@ class KVCacheManager:
             last = group.needed(parent.computed, self.block_tokens)[-1:]
             unfinished = group.recurrent or parent.computed % self.block_tokens
             wanted.append(dict.fromkeys(last if unfinished else ()))
-        child = Lease(
-            parent.store,
-            prefix,
-            [t.copy() for t in parent.block_tables],
-            parent.computed,
-            1,
-            parent.fence,
-        )
+        block_tables = [table.copy() for table in parent.block_tables]
+        child = Lease(parent.store, prefix, block_tables, parent.computed, fence=parent.fence)
         if not self._fill(child, wanted):
             return None
         for index, table in enumerate(parent.block_tables):
@@ -130,7 +125,7 @@ class KVCacheManager:
         return lease.fence > self.copies.finished
 
     def count(self, recurrent: bool) -> tuple[int, int]:
-        """How many slots, or blocks, there are, and how many of them are held."""
+        """How many recurrent state slots, or KV blocks, there are, and how many are held."""
         kind = [i for i, group in enumerate(self._groups) if group.recurrent == recurrent]
         pools = [store.pools[index] for store in self.stores for index in kind]
         return sum(map(len, pools)), sum(len(pool.holders) for pool in pools)
@@ -138,9 +133,8 @@ class KVCacheManager:
     def holds(self, prefix: Prefix) -> bool:
         """Whether all but its last block seems to be cached. It looks at one block only."""
         last = (len(prefix.tokens) - 1) // self.block_tokens - 1
-        return last < 0 or any(
-            store.has(self._reported_group, prefix.block_hash(last)) for store in self.stores
-        )
+        group = self._reported_group
+        return last < 0 or any(store.has(group, prefix.block_hash(last)) for store in self.stores)
 
     def free_tokens(self) -> int:
         """The longest sequence that could be given memory without preempting any."""
@@ -155,24 +149,24 @@ class KVCacheManager:
         return max(min(map(room, self._groups, store.pools)) for store in self.stores)
 
     def take_changes(self) -> dict[bytes, bool]:
-        """The keys that have come or gone since the last call, and whether each is cached now."""
-        news = {}
+        """The block hashes that came or went since the last call, and whether each is cached."""
+        changes = {}
         for group in (self._reported_group, *self._recurrent()):
             tiers = (tier for store in self.stores for tier in (store.pools, store.host))
             for key in {key for tier in tiers for key in tier[group].changed}:
                 name = snapshot_hash(key) if self._groups[group].recurrent else key
-                news[name] = any(store.has(group, key) for store in self.stores)
+                changes[name] = any(store.has(group, key) for store in self.stores)
         for store in self.stores:
             for pool in store.pools + store.host:
                 pool.changed.clear()
-        return news
+        return changes
 
     def _best_first(self, prefix: Prefix) -> list[BlockStore]:
-        def burden(store: BlockStore) -> int:
+        def load(store: BlockStore) -> int:
             _, found = self._longest_hits(store, prefix, self._reusable_blocks(prefix))
             return sum(len(pool.holders) for pool in store.pools) - found
 
-        return sorted(self.stores, key=burden) if self.stores[1:] else self.stores
+        return sorted(self.stores, key=load) if self.stores[1:] else self.stores
 
     def _reserve(self, store: BlockStore, prefix: Prefix, reusable: int) -> Lease | None:
         blocks, in_attention = self._longest_hits(store, prefix, reusable)
@@ -193,14 +187,13 @@ class KVCacheManager:
                 snapshot = lease.block_tables[index].pop()
                 self._copy(index, snapshot, lease.block_tables[index][0], [lease])
                 store.pools[index].release(snapshot)
-            # The next turn of a chat resumes at the prompt's end, and a sibling where it parted.
+            # Snapshot at the prompt's end, for a chat's next turn, and where it left a cached
+            # prefix, for other prompts that share that prefix.
             ends = {in_attention, self._reusable_blocks(prefix)}
             lease.snapshots = sorted(end * self.block_tokens for end in ends if end > blocks)
         return lease
 
-    def _reserve_to_receive(
-        self, store: BlockStore, prefix: Prefix
-    ) -> tuple[Lease, list[dict[int, int]]] | None:
+    def _reserve_empty(self, store: BlockStore, prefix: Prefix) -> tuple[Lease, EmptyPages] | None:
         reusable = self._reusable_blocks(prefix)
         wanted: _Wanted = []
         for index, group in enumerate(self._groups):
@@ -223,19 +216,19 @@ class KVCacheManager:
         return [index for index, group in enumerate(self._groups) if group.recurrent]
 
     def _reusable_blocks(self, prefix: Prefix) -> int:
-        # The last token is always computed, since the next one is drawn from its logits.
+        # The last token is always computed, since the next one is sampled from its logits.
         return (len(prefix.tokens) - 1) // self.block_tokens if self._reuse else 0
 
     def _longest_hits(self, store: BlockStore, prefix: Prefix, blocks: int) -> tuple[int, int]:
-        """After how many blocks every group can resume, and after how many attention can."""
+        """The longest prefix cache hit, in blocks: for all groups, and for attention alone."""
         everywhere = in_attention = 0
         runs = [0] * len(self._groups)  # how many positions in a row each group has
         for end in range(1, blocks + 1):
             key = prefix.block_hash(end - 1)
             runs = [run + 1 if store.has(i, key) else 0 for i, run in enumerate(runs)]
-            lacking = [
-                g for g, run in zip(self._groups, runs, strict=True) if self._lacks(g, run, end)
-            ]
+            needs = zip(self._groups, runs, strict=True)
+            tokens = end * self.block_tokens
+            lacking = [g for g, run in needs if run < len(g.needed(tokens, self.block_tokens))]
             if not lacking:
                 everywhere = end
             if all(group.recurrent for group in lacking):
@@ -243,9 +236,6 @@ class KVCacheManager:
             elif any(not (group.recurrent or group.window) for group in lacking):
                 break
         return everywhere, in_attention
-
-    def _lacks(self, group: Group, run: int, blocks: int) -> bool:
-        return run < len(group.needed(blocks * self.block_tokens, self.block_tokens))
 
     def _grow(self, lease: Lease, tokens: int) -> bool:
         wanted: _Wanted = [

@@ -1,4 +1,4 @@
-"""The pages of one group, and the index of what they contain."""
+"""The pages of one group: a free list, reference counts, and the LRU index for prefix caching."""
 
 from collections import Counter, OrderedDict
 from collections.abc import Iterable

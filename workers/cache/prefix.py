@@ -1,10 +1,10 @@
-"""Names for prefixes. Two blocks have one key only if all the tokens up to their ends agree."""
+"""Block hashes, the keys of prefix caching. A hash covers all the tokens up to its block's end."""
 
 from workers.protocol import block_hash
 
 
 class Prefix:
-    """A sequence's tokens, which only ever grow, and the keys of their blocks."""
+    """A sequence's tokens, which only ever grow, and the hashes of their blocks."""
 
     def __init__(self, tokens: list[int], block_tokens: int) -> None:
         self.tokens = tokens
@@ -12,7 +12,7 @@ class Prefix:
         self._keys: list[bytes] = []
 
     def block_hash(self, position: int) -> bytes:
-        """The key of a full block, and of a recurrent state taken at its end."""
+        """The hash of a full block, and of a recurrent state taken at its end."""
         while len(self._keys) <= position:
             start = len(self._keys) * self._block_tokens
             block = self.tokens[start : start + self._block_tokens]

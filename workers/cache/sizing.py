@@ -1,6 +1,7 @@
-"""How a quota in tokens becomes pools."""
+"""Turns the KV cache's quota, in tokens, into the size of each pool."""
 
 import bisect
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from transceiver.layout import Group, Layout
@@ -32,7 +33,7 @@ def size_pools(layout: Layout, settings: WorkerSettings, quota_tokens: int, long
     def pages(group: Group) -> tuple[int, int]:
         """The pool's size, and its floor."""
         if group.recurrent:
-            # Cached states are large, so they get no more memory than the blocks do.
+            # Snapshots of recurrent state are large, so they get no more memory than KV blocks do.
             snapshots = 2 + blocks * block_bytes // group.page_bytes
             return batch + 1 + snapshots * settings.block_reuse, batch + 1
         one_request = -(-longest // block_tokens)
@@ -45,7 +46,7 @@ def size_pools(layout: Layout, settings: WorkerSettings, quota_tokens: int, long
     pools = list(zip(map(pages, layout.groups), layout.pages_per_extent, strict=True))
     extents = tuple(-(-size // each) for (size, _), each in pools)
     floors = tuple(-(-floor // each) for (_, floor), each in pools)
-    return Sizes(longest, extents, floors, _host_extents(layout, settings, extents))
+    return Sizes(longest, extents, floors, _host_tier(layout, settings, extents))
 
 
 def largest_quota(layout: Layout, settings: WorkerSettings, arena_bytes: int, most: int) -> int:
@@ -71,9 +72,7 @@ def _grows(group: Group, blocks: int, block_tokens: int) -> bool:
     return group.window is None or _window_blocks(group.window, block_tokens) > blocks
 
 
-def _host_extents(
-    layout: Layout, settings: WorkerSettings, extents: tuple[int, ...]
-) -> tuple[int, ...]:
+def _host_tier(layout: Layout, settings: WorkerSettings, extents: Sequence[int]) -> tuple[int, ...]:
     # The size is the whole worker's, counted in whole pages, so that every rank gets one answer.
     whole_extent = settings.dp_size * max(group.page_bytes for group in layout.groups)
     total = settings.host_cache_bytes // whole_extent * settings.block_reuse

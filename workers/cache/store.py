@@ -1,4 +1,4 @@
-"""A set of pools, on the device and in the host tier, and what moves between them."""
+"""One DP rank's pools, with eviction, offloading to the host tier, and rebalancing of extents."""
 
 import itertools
 from collections.abc import Sequence

@@ -22,15 +22,9 @@ class StreamEvent(Protocol):
 class Device(Protocol):
     """Each thread launches work into a stream of its own, which carries it out in order."""
 
-    @property
-    def torch_device(self) -> torch.device: ...
-
-    @property
-    def kernels(self) -> Kernels: ...
-
-    @property
-    def runs_behind(self) -> bool:
-        """Whether work goes on after its launch, so that reading a result would stall the host."""
+    torch_device: torch.device
+    kernels: Kernels
+    runs_behind: bool  # Work goes on after its launch, so reading a result would stall the host.
 
     def allocate(self, size: int) -> Tensor:
         """Bytes for pools, which last until `close`."""
@@ -47,7 +41,7 @@ class Device(Protocol):
         """The array must not change afterwards."""
 
     def download(self, tensor: Tensor) -> Tensor:
-        """The result may be read once a later mark has been reached."""
+        """The result may be read once an event that is recorded later has fired."""
 
     def copy(self, source: Tensor, target: Tensor) -> None:
         """Between pages, each of which may be in the host tier."""

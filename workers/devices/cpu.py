@@ -2,7 +2,6 @@
 
 import ctypes
 import mmap
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from workers.kernels import Kernels, cpu
 
 
 def host_memory(size: int) -> Tensor:
-    """The system backs a page only once it is written, so an unused cache costs nothing."""
+    """The system backs a page only once it is written, so an unused KV cache costs nothing."""
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     return torch.frombuffer(memory, dtype=torch.uint8)
 
@@ -25,15 +24,13 @@ def keep_freed_memory() -> None:
     ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
 
 
-@dataclass(frozen=True)
 class Cpu:
-    threads: int = 1
     torch_device = torch.device("cpu")
+    kernels: Kernels = cpu
     runs_behind = False
 
-    @property
-    def kernels(self) -> Kernels:
-        return cpu
+    def __init__(self, threads: int = 1) -> None:
+        self.threads = threads
 
     def allocate(self, size: int) -> Tensor:
         return host_memory(size)

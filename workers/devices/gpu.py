@@ -1,4 +1,4 @@
-"""An NVIDIA GPU as a device. Nothing here waits for it, but `synchronize` and a mark."""
+"""An NVIDIA GPU as a device. Nothing here waits for it, except to `synchronize`."""
 
 import gc
 import importlib
@@ -80,7 +80,7 @@ class Gpu:
             return _as_tensor(allocate(size, self._allocations), size)
         except driver.DriverError as error:
             raise SetupError(
-                f"cannot allocate {size >> 20} MiB of cache on the GPU: {error}. "
+                f"cannot allocate {size >> 20} MiB of KV cache on the GPU: {error}. "
                 "Lower free_gpu_memory_fraction."
             ) from None
 

@@ -1,1 +1,1 @@
-"""The loop that decides what a worker does, and the runner that does it."""
+"""A worker's engine: its loop, scheduler and KV transfers, and the model runner."""

@@ -1,7 +1,7 @@
 """Says which tokens a request's grammar allows next.
 
 That is a function of the grammar and the output so far. A parser is kept only to save replaying
-the output, so a handoff, a fork, a preemption and a retry need no care.
+the output, so a KV transfer, a fork, a preemption and a retry need no care.
 """
 
 import functools
@@ -89,7 +89,7 @@ class Grammars:
             for token in draw.sampling.stop_tokens:
                 allowed[token >> 3] |= 1 << (token & 7)
         if not allowed.any():
-            allowed[:] = 0xFF  # Nothing can stop it, and some token has to be drawn.
+            allowed[:] = 0xFF  # Nothing can stop it, and some token must be sampled.
 
     def _follow(self, allowed: NDArray[np.uint8], draw: Draw) -> bool:
         """Set the bits of the tokens that go on with the output. Returns whether it may end."""

@@ -1,7 +1,7 @@
-"""Decoding steps as graphs, one for each of a few batch sizes.
+"""Decode steps as CUDA graphs (on a CPU, tapes), one for each of a few batch sizes.
 
 A graph holds the addresses of its inputs and of the arena. Which pages it touches is only data in
-its tables, so it stays valid when extents change pools.
+its block tables, so it stays valid when extents change pools.
 """
 
 import bisect
@@ -74,7 +74,7 @@ class DecodeGraphs:
         graph.inputs.tokens.copy_(inputs.tokens)
         graph.inputs.spans[0].positions.copy_(inputs.spans[0].positions)  # The groups share them.
         for static, spans in zip(graph.inputs.spans, inputs.spans, strict=True):
-            # What earlier steps left further right is past every sequence's end.
+            # Stale columns from earlier steps lie past every sequence's end, so none is read.
             static.block_tables[:, : spans.block_tables.shape[1]].copy_(spans.block_tables)
         if graph.inputs.rows is not None and inputs.rows is not None:
             graph.inputs.rows.copy_(inputs.rows)

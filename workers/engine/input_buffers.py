@@ -1,4 +1,4 @@
-"""Turns a step's spans into the tensors that the model reads."""
+"""Turns a step's spans into the model's input tensors: tokens, positions and block tables."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -32,7 +32,7 @@ class Drawn:
 class Inputs:
     tokens: Tensor
     spans: list[Spans]  # for each group
-    rows: Tensor | None  # those of this rank's lane, if there are lanes
+    rows: Tensor | None  # this DP rank's, under attention data parallelism
 
     def batch(self) -> Batch:
         return Batch(self.spans, self.rows)
@@ -69,7 +69,7 @@ class InputBuffers:
         if drawn and carried:
             fed[targets] = drawn.tokens[draws].int()
         located = [Spans(starts, at, table.view(len(ours), -1)) for table in pages]
-        return Inputs(fed, located, own if self.parallel.dp_size > 1 else None)
+        return Inputs(fed, located, own if self.parallel.settings.dp_size > 1 else None)
 
     def _tables(self, spans: list[Span], group: int) -> ArrayLike:
         tables = [span.block_tables[group] for span in spans]

@@ -8,19 +8,11 @@ from msgspec.structs import replace
 
 from transceiver.messages import Endpoint, Grant, Reopen
 from transceiver.receiver import Outcomes, Receiver, Verdict
-from workers.cache.manager import KVCacheManager, Lease
+from workers import protocol
+from workers.cache.manager import EmptyPages, KVCacheManager, Lease
 from workers.engine.scheduler import Scheduler
 from workers.engine.sequence import Sequence, SequenceStatus
-from workers.protocol import (
-    AbortTransfer,
-    Peer,
-    Post,
-    Prefill,
-    Retry,
-    Token,
-    TransferStatus,
-    WorkerInfo,
-)
+from workers.protocol import Peer, Post, Prefill, Retry, Token, TransferStatus, WorkerInfo
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +24,7 @@ class _Transfer:
     sequence: Sequence
     sender: Peer
     lease: Lease
-    ungranted: list[dict[int, int]] | None  # the empty pages, until the grant has been sent
+    ungranted: EmptyPages | None  # until the grant has been sent
     tokens: list[Token] = field(default_factory=list)
 
 
@@ -56,7 +48,7 @@ class KVReceiver:
             pass
         posts = []
         for name, transfer in self._transfers.items():
-            # A peer's write waits for nothing, so the pages' old contents must be offloaded first.
+            # A peer's write ignores our fences, so the pages' old contents must be offloaded first.
             if transfer.ungranted is not None and not self._cache.is_copying(transfer.lease):
                 sequence, endpoint = transfer.sequence, endpoints[transfer.lease.store.dp_rank]
                 grant = Grant(name, self._info.fingerprint, endpoint, tuple(transfer.ungranted))
@@ -110,22 +102,21 @@ class KVReceiver:
                     commands += transfer.tokens
                     if outcome.verdict is Verdict.ARRIVED:
                         self._scheduler.resume(transfer.sequence, transfer.tokens)
-                    else:  # Usually the first tokens ended their samples, so the router ignores it.
+                    else:  # The sender stopped early. If all samples ended, this retry is ignored.
                         commands.append(self._retry(transfer.sequence))
                 self._cache.release(transfer.lease)
         return commands
 
     def _ask_to_stop(self, name: str) -> Post:
-        return Post(self._transfers[name].sender, AbortTransfer(name, self._info.peer))
+        return Post(self._transfers[name].sender, protocol.AbortTransfer(name, self._info.peer))
 
     def _next(self) -> Sequence | None:
         scheduler = self._scheduler
         if scheduler.starved or not scheduler.waiting:
             return None
         receiving = [len(transfer.sequence.samples) for transfer in self._transfers.values()]
-        return scheduler.waiting.next_to_receive(
-            scheduler.running, receiving, scheduler.batch_slots
-        )
+        running, batch_slots = scheduler.running, scheduler.batch_slots
+        return scheduler.waiting.next_to_receive(running, receiving, batch_slots)
 
     def _reserve(self, sequence: Sequence) -> bool:
         if (reservation := self._cache.reserve_to_receive(sequence.prefix)) is None:

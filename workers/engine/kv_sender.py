@@ -37,7 +37,7 @@ class KVSender:
 
     def accept(self, message: Prefill, now: float) -> _Commands:
         name = message.grant.transfer
-        sequence = self._scheduler.submit(message.request, outbound=name)
+        sequence = self._scheduler.submit(message.request, prefiller=None, outbound=name)
         self._transfers[name] = _Transfer(sequence, message.receiver)
         self._sender.open(message.grant)
         mismatch = self._fingerprint.mismatch(message.grant.fingerprint)
@@ -70,7 +70,7 @@ class KVSender:
     def abort(self, message: AbortTransfer, now: float) -> _Commands:
         if message.transfer in self._transfers:
             return self._stop(message.transfer, now)
-        # Our last notice is on its way, or else it or the grant was lost.
+        # We do not know this transfer: it has ended, or its grant was lost. Let the receiver go on.
         notice = Notice(message.transfer, Progress.BROKEN)
         return [Post(message.receiver, TransferStatus(notice, []))]
 
@@ -88,9 +88,8 @@ class KVSender:
             self._scheduler.end(transfer.sequence)
         if notice.progress.is_last:
             del self._transfers[notice.transfer]
-            tokens = [
-                replace(each, transfer_s=now - transfer.sampled_s) for each in transfer.tokens
-            ]
+            took_s = now - transfer.sampled_s
+            tokens = [replace(token, transfer_s=took_s) for token in transfer.tokens]
         return Post(transfer.receiver, TransferStatus(notice, tokens))
 
     def _stop(self, name: str, now: float) -> _Commands:

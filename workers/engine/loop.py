@@ -13,6 +13,7 @@ from transceiver.layout import Layout
 from transceiver.messages import Notice, Opened, Reopen, Write, Written
 from transceiver.receiver import Receiver
 from transceiver.sender import Sender
+from workers import protocol
 from workers.cache.copies import Copied, Copy
 from workers.cache.manager import KVCacheManager
 from workers.cache.sizing import Sizes
@@ -22,29 +23,11 @@ from workers.engine.scheduler import Scheduler, Step
 from workers.engine.sequence import SequenceStatus
 from workers.engine.steps import Compile, Compiled, Forward, Sample, Sampled
 from workers.parallel.acks import Pong, RankAcks
-from workers.protocol import (
-    PING_S,
-    AbortTransfer,
-    Cancel,
-    PeerGone,
-    PeerSilent,
-    Ping,
-    Post,
-    Prefill,
-    Report,
-    Request,
-    Retry,
-    Status,
-    Submit,
-    Token,
-    ToWorker,
-    TransferStatus,
-    WorkerInfo,
-)
+from workers.protocol import PING_S, Ping, Post, Report, Request, Retry, Status, Token, WorkerInfo
 from workers.settings import TransferMode
 
 RankEvent = Sampled | Copied | Compiled | Written | Opened | Pong
-Event = ToWorker | RankEvent
+Event = protocol.ToWorker | RankEvent
 Work = Forward | Sample | Copy | Compile | Write | Reopen | Ping
 _Command = Work | Post | Token | Retry
 
@@ -91,11 +74,9 @@ class Engine:
         others = [each for each in commands if not isinstance(each, Token)]
         retries = [each for each in others if isinstance(each, Retry)]
         prefilling = [name for step in steps for name in step.first_chunks()]
-        return Turn(
-            [each for each in others if not isinstance(each, Post | Retry)],
-            [each for each in others if isinstance(each, Post)],
-            self._report(tokens, retries, prefilling, now),
-        )
+        work = [each for each in others if not isinstance(each, Post | Retry)]
+        posts = [each for each in others if isinstance(each, Post)]
+        return Turn(work, posts, self._report(tokens, retries, prefilling, now))
 
     def status(self) -> Status:
         blocks_total, blocks_in_use = self.cache.count(recurrent=False)
@@ -120,21 +101,21 @@ class Engine:
         match event:
             case Sampled():
                 yield from self._finish_step(event, now)
-            case Submit(request, prefiller):
-                self.scheduler.submit(request, prefiller)
+            case protocol.Submit(request, prefiller):
+                self.scheduler.submit(request, prefiller, outbound=None)
                 yield from self._compile(request)
-            case Prefill(request):
+            case protocol.Prefill(request):
                 yield from self._kv_sender.accept(event, now)
                 yield from self._compile(request)
             case Compiled(number) if self._acks.completes(event):
                 del self.scheduler.compiling[number]
-            case Cancel():
+            case protocol.Cancel():
                 yield from self._cancel(event)
-            case AbortTransfer():
+            case protocol.AbortTransfer():
                 yield from self._kv_sender.abort(event, now)
             case Written() if whole := self._acks.written(event):
                 yield from self._kv_sender.written(whole, now)
-            case TransferStatus():
+            case protocol.TransferStatus():
                 yield from self._kv_receiver.receive(event, now)
             case Copied() if self._acks.completes(event):
                 self.cache.copies.finish(event)
@@ -145,9 +126,10 @@ class Engine:
                 yield from self._check_deadlines(now)
             case Pong() if self._acks.completes(event):
                 self._pong = not self._in_flight or now < self._step_began_s + _LONGEST_STEP_S
-            case PeerSilent(peer) | PeerGone(peer):
+            case protocol.PeerSilent(peer) | protocol.PeerGone(peer):
                 yield from self._kv_sender.lose(peer, now)
-                yield from self._kv_receiver.lose(peer, has_exited=isinstance(event, PeerGone))
+                has_exited = isinstance(event, protocol.PeerGone)
+                yield from self._kv_receiver.lose(peer, has_exited)
 
     def _launch_steps(self, commands: list[_Command], now: float) -> list[Step]:
         """Fill the pipeline of steps in flight. Their work is appended to `commands`."""
@@ -155,7 +137,7 @@ class Engine:
         if self.receiver.landing and not self._overlaps_transfers:
             return steps
         arriving = bool(self._kv_receiver) or any(s.prefiller for s in self.scheduler.waiting)
-        # A queued step delays a stream that is about to arrive, and on a CPU it gains little.
+        # Overlap scheduling gains little on a CPU, and delays a stream that a KV transfer brings.
         depth = 1 if self._on_cpu and self._runs_ahead and arriving else self._depth
         while len(self._in_flight) < depth:
             previous = self._in_flight[-1] if self._in_flight and self._runs_ahead else None
@@ -168,7 +150,7 @@ class Engine:
             steps.append(step)
             commands.append(step.forward)
             self._in_flight.append(step)
-            # Penalties and grammars need the token before, so such a step is sampled later.
+            # Penalties and grammars need the last token, so a step that runs ahead samples later.
             if all(span.carried_from is None for span in step.forward.spans):
                 commands.append(self.scheduler.sample(step))
         return steps
@@ -187,12 +169,12 @@ class Engine:
             yield self.scheduler.sample(self._in_flight[0])
 
     def _compile(self, request: Request) -> Iterator[Compile]:
-        """It stays out of the batch until its grammar is ready, so that no step waits for that."""
+        """A request stays out of the batch until its grammar is ready, so that no step waits."""
         if request.sampling.grammar:
             self.scheduler.compiling[number := next(self._numbers)] = request.id
             yield Compile(number, request.sampling.grammar)
 
-    def _cancel(self, cancel: Cancel) -> Iterator[Post]:
+    def _cancel(self, cancel: protocol.Cancel) -> Iterator[Post]:
         for sequence in self.scheduler.find(cancel.request):
             sequence.samples = tuple(s for s in sequence.samples if s not in cancel.samples)
             if not sequence.samples:
@@ -212,9 +194,8 @@ class Engine:
         self, tokens: list[Token], retries: list[Retry], prefilling: list[str], now: float
     ) -> Report | None:
         status, cached = self.status(), self.cache.take_changes()
-        if not (
-            tokens or retries or prefilling or self._pong or cached or status != self._reported
-        ):
+        has_news = tokens or retries or prefilling or self._pong or cached
+        if not has_news and status == self._reported:
             return None
         if self._pong or self._unreached:
             self._unreached = self.receiver.unreached(now)

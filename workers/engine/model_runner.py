@@ -1,11 +1,11 @@
-"""Carries out the engine's steps and copies. Each kind has a thread, which launches into a stream.
+"""The model runner. Steps and copies each have a thread, which launches them into its stream.
 
 Neither thread waits for a device that runs behind. Two more wait for the streams, and report.
 """
 
 from collections import deque
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,7 +50,7 @@ class ModelRunner:
     ) -> None:
         self._model, self._device, self._emit = model, device, emit
         self._ranks = ranks
-        self._grammars: Grammars | None = None  # only on the rank that draws
+        self._grammars: Grammars | None = None  # only on the rank that samples
         self._graphs = DecodeGraphs(ranks.parallel.settings)
         self._steps = ThreadPoolExecutor(1, "step", device.start_stream)
         self._copies = ThreadPoolExecutor(1, "copy", device.start_stream)
@@ -114,15 +114,13 @@ class ModelRunner:
         if not work.cancelled() and (error := work.exception()):
             self._emit(error)
 
-    def _when_done(
-        self, waiter: ThreadPoolExecutor, report: Callable[[], None]
-    ) -> StreamEvent | None:
+    def _when_done(self, waiter: Executor, report: Callable[[], None]) -> StreamEvent | None:
         """Report once the device has done all that this thread has launched."""
-        if record_event := self._device.record_event():
-            waiter.submit(_after, record_event, report).add_done_callback(self._report_failure)
+        if event := self._device.record_event():
+            waiter.submit(_after, event, report).add_done_callback(self._report_failure)
         else:
             report()
-        return record_event
+        return event
 
     @torch.inference_mode()
     def _forward(self, step: Forward, copy: _Launch | None) -> StreamEvent | None:
@@ -135,49 +133,49 @@ class ModelRunner:
         return self._device.record_event()
 
     def _sample_and_report(self, sample: Sample) -> None:
-        # UCX ignores streams, so the engine must not hear of a step that is still writing pages.
+        # UCX ignores streams, so report a step only once it has finished writing the KV cache.
         if read := self._sample(sample):
             self._when_done(self._step_reports, lambda: self._emit(read()))
 
     @torch.inference_mode()
     def _sample(self, sample: Sample) -> Callable[[], Sampled] | None:
-        """Every rank of the last stage has a share of the logits, and the first of them draws."""
+        """Every rank of the last stage has a share of the logits, and the first one samples."""
         step, draws, parallel = self._computed.popleft(), sample.draws, self._ranks.parallel
         if not parallel.is_last_stage:
             return None
         tokens = torch.empty(len(draws), dtype=torch.int64, device=self._device.torch_device)
-        scores = [self._draw(step, draws[part], tokens[part]) for part in _parts(len(draws))]
+        logprobs = [self._draw(step, draws[part], tokens[part]) for part in _parts(len(draws))]
         if draws:
             self._ranks.broadcast(tokens)
         self._drawn = Drawn(tokens, {draw.span: row for row, draw in enumerate(draws)})
-        prompts = [self._score(step, targeted) for targeted in sample.prompt_targets]
+        prompts = [self._prompt_logprobs(step, prompt) for prompt in sample.prompt_targets]
         if parallel.index:
             return None
         drawn = self._device.download(tokens)
         return lambda: Sampled(
             drawn.tolist(),
-            [score for part in scores if part for score in part()],
+            [each for part in logprobs if part for each in part()],
             [_joined([part() for part in prompt]) for prompt in prompts],
         )
 
-    def _draw(self, step: _Computed, draws: list[Draw], out: Tensor) -> sampler.SomeScores | None:
+    def _draw(self, step: _Computed, draws: list[Draw], out: Tensor) -> sampler.ReadLogprobs | None:
         rows = self._device.upload(np.array([step.starts[draw.span + 1] - 1 for draw in draws]))
         if (logits := self._model.logits(step.hidden.index_select(0, rows))) is None:
             return None
         mask = self._grammars.mask(draws) if self._grammars else None
-        tokens, scores = sampler.sample(logits, draws, mask, self._device)
+        tokens, logprobs = sampler.sample(logits, draws, mask, self._device)
         out.copy_(tokens)
-        return scores
+        return logprobs
 
-    def _score(self, step: _Computed, targeted: PromptTargets) -> list[Callable[[], bytes | None]]:
-        scores = []
-        for part in _parts(len(targeted.targets)):
-            targets = self._device.upload(np.array(targeted.targets[part]))
-            hidden = step.hidden.narrow(0, step.starts[targeted.span] + part.start, len(targets))
+    def _prompt_logprobs(self, step: _Computed, prompt: PromptTargets) -> list[sampler.ReadPacked]:
+        reads = []
+        for part in _parts(len(prompt.targets)):
+            targets = self._device.upload(np.array(prompt.targets[part]))
+            hidden = step.hidden.narrow(0, step.starts[prompt.span] + part.start, len(targets))
             if (logits := self._model.logits(hidden)) is not None:
-                logprobs, top = logits.log_softmax(1), targeted.alternatives
-                scores.append(sampler.score_packed(logprobs, targets, top, self._device))
-        return scores
+                logprobs, top = logits.log_softmax(1), prompt.alternatives
+                reads.append(sampler.pack_logprobs(logprobs, targets, top, self._device))
+        return reads
 
     def _compile(self, command: Compile) -> None:
         if self._grammars:
@@ -200,12 +198,12 @@ class ModelRunner:
 
 def _follow(launch: _Launch | None) -> None:
     """Put what this thread launches next after some work of the other stream."""
-    if launch and (record_event := launch.result()):
-        record_event.wait()
+    if launch and (event := launch.result()):
+        event.wait()
 
 
-def _after(record_event: StreamEvent, report: Callable[[], None]) -> None:
-    record_event.synchronize()
+def _after(event: StreamEvent, report: Callable[[], None]) -> None:
+    event.synchronize()
     report()
 
 

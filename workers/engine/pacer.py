@@ -1,9 +1,9 @@
-"""What this worker's steps cost, and so how much of a prompt a step can bear beside its streams."""
+"""Sizes the chunks of chunked prefill from measured step times, to bound the streams' ITL."""
 
-# How many decoding steps, and how many prompt tokens, an estimate remembers.
+# How many decode steps, and how many prompt tokens, an estimate remembers.
 _MEMORY_STEPS = 16
 _MEMORY_TOKENS = 1024
-# How many decoding steps' time one, two or more waiting prompts may add to a step.
+# How much a chunk may lengthen a step, in decode steps, with one, two or more prompts waiting.
 _SHARES = (0.5, 0.75, 2.0)
 
 
@@ -28,7 +28,7 @@ class PrefillPacer:
     def chunk_tokens(self, prompts: int) -> int:
         """How many tokens of so many waiting prompts may share a step with streams.
 
-        The pace holds until a backlog is gone, since the streams have borne such gaps already.
+        Chunks stay as large until the backlog is gone, since the streams' worst ITL is already set.
         """
         self._backlog = max(self._backlog, prompts, 1)
         least = max(1, self._max_num_tokens // 32)

@@ -1,9 +1,9 @@
-"""Draws tokens from logits.
+"""The sampler: picks tokens from logits, and gathers their logprobs.
 
 Each token's weight is divided by exponential noise, and the largest wins. The noise is a hash of
-(seed, sample, position, token), so any worker draws the same token in any batch. Unlike a walk
-along the cumulative distribution, the race changes its winner only in a near tie, so it
-shrugs off rounding.
+(seed, sample, position, token), so any worker samples the same token in any batch. Unlike a walk
+along the cumulative distribution, the race changes its winner only in a near tie, so rounding
+rarely matters.
 """
 
 import hashlib
@@ -22,32 +22,32 @@ from workers.engine.grammar import Mask
 from workers.engine.steps import NO_TOKEN, Draw
 from workers.protocol import Logprobs
 
-# Below this, dividing by the temperature overflows, and the draw is greedy anyway.
+# Below this, dividing by the temperature overflows, and sampling is greedy anyway.
 _COLDEST = 1e-5
 _LARGEST = 1e30
 _HOST = Cpu()
 
-# Scores are read only once the device has computed them.
-Scores = Callable[[], list[Logprobs]]
-SomeScores = Callable[[], list[Logprobs | None]]
+# Call these only once the device has computed the logprobs.
+ReadLogprobs = Callable[[], Sequence[Logprobs | None]]
+ReadPacked = Callable[[], bytes | None]
 
 
 def sample(
     logits: Tensor, draws: Sequence[Draw], mask: Mask | None, device: Device
-) -> tuple[Tensor, SomeScores]:
-    """Pick a token from each row, and score those that ask for it. `logits` is overwritten."""
+) -> tuple[Tensor, ReadLogprobs]:
+    """Pick a token from each row, with logprobs where asked for. `logits` is overwritten."""
     broken = ~logits.sum(1).isfinite()
     rows = [row for row, each in enumerate(draws) if each.sampling.logprobs is not None]
     if not rows:
         tokens = choose(logits, draws, mask, device)
         return tokens.masked_fill_(broken, NO_TOKEN), lambda: [None] * len(draws)
-    scored = _integers(rows, device)
-    logprobs = logits[scored].log_softmax(1)
+    asking = _integers(rows, device)
+    logprobs = logits[asking].log_softmax(1)
     tokens = choose(logits, draws, mask, device)
     counts = [draws[row].sampling.logprobs or 0 for row in rows]
-    scores = score(logprobs, tokens[scored], counts, device)
+    read = _gather(logprobs, tokens[asking], counts, device)
     tokens.masked_fill_(broken, NO_TOKEN)
-    return tokens, lambda: list(map(dict(zip(rows, scores(), strict=True)).get, range(len(draws))))
+    return tokens, lambda: list(map(dict(zip(rows, read(), strict=True)).get, range(len(draws))))
 
 
 def choose(
@@ -66,22 +66,20 @@ def choose(
     return tokens
 
 
-def score(logprobs: Tensor, tokens: Tensor, alternatives: Sequence[int], device: Device) -> Scores:
-    """Describe one token of each row, with as many alternatives as that row asks for."""
-    chosen, ids, values = _download_scores(logprobs, tokens, max(alternatives), device)
+def _gather(logprobs: Tensor, tokens: Tensor, counts: list[int], device: Device) -> ReadLogprobs:
+    """The logprob of one token of each row, and as many top logprobs as the row's count."""
+    chosen, ids, values = _download_top(logprobs, tokens, max(counts), device)
     return lambda: [
         Logprobs(logprob, list(zip(top_ids[:count], top[:count], strict=True)))
         for logprob, top_ids, top, count in zip(
-            chosen.tolist(), ids.tolist(), values.tolist(), alternatives, strict=True
+            chosen.tolist(), ids.tolist(), values.tolist(), counts, strict=True
         )
     ]
 
 
-def score_packed(
-    logprobs: Tensor, tokens: Tensor, alternatives: int, device: Device
-) -> Callable[[], bytes | None]:
-    """As `protocol.unpack_scores` reads them, or None if any is NaN."""
-    chosen, ids, values = _download_scores(logprobs, tokens, alternatives, device)
+def pack_logprobs(logprobs: Tensor, tokens: Tensor, top: int, device: Device) -> ReadPacked:
+    """As `protocol.unpack_logprobs` reads them, or None if any is NaN."""
+    chosen, ids, values = _download_top(logprobs, tokens, top, device)
 
     def read() -> bytes | None:
         columns = [chosen.numpy()[:, None], ids.numpy().astype("i4").view("f4"), values.numpy()]
@@ -90,7 +88,7 @@ def score_packed(
     return read
 
 
-def _download_scores(logprobs: Tensor, tokens: Tensor, top: int, device: Device) -> list[Tensor]:
+def _download_top(logprobs: Tensor, tokens: Tensor, top: int, device: Device) -> list[Tensor]:
     values, ids = logprobs.topk(min(top, logprobs.shape[1]))
     return list(map(device.download, (logprobs.gather(1, tokens[:, None])[:, 0], ids, values)))
 
@@ -111,9 +109,9 @@ def _adjust(logits: Tensor, draw: Draw, device: Device) -> None:
         values = torch.where(values > 0, values / penalty, values * penalty)
         logits[seen] = values.clamp(-_LARGEST, _LARGEST)
     if draw.position and (sampling.presence_penalty or sampling.frequency_penalty):
-        written, counts = np.unique(draw.history[-draw.position :], return_counts=True)
+        generated, counts = np.unique(draw.history[-draw.position :], return_counts=True)
         penalties = sampling.presence_penalty + sampling.frequency_penalty * counts
-        logits[_integers(written, device)] -= _floats(penalties, device)
+        logits[_integers(generated, device)] -= _floats(penalties, device)
     if draw.position < sampling.min_tokens:
         logits.index_fill_(0, _integers(list(sampling.stop_tokens), device), -math.inf)
 

@@ -31,7 +31,7 @@ class Chunk:
 class Step:
     chunks: list[Chunk]
     forward: Forward
-    prompt_tokens: int  # all but the one that each sequence adds to any step
+    prompt_tokens: int  # its prefill tokens: all but one of each chunk
     sample: Sample | None = None
 
     def first_chunks(self) -> list[str]:
@@ -41,7 +41,7 @@ class Step:
 
 
 class Scheduler:
-    """Older sequences may take memory from younger ones, so the oldest always ends."""
+    """Older sequences may preempt younger ones, so the oldest always finishes."""
 
     def __init__(self, cache: KVCacheManager, settings: WorkerSettings) -> None:
         self.waiting = WaitingQueue()
@@ -57,9 +57,7 @@ class Scheduler:
         self._stages = settings.pipeline_parallel
         self._requests: dict[str, list[Sequence]] = {}
 
-    def submit(
-        self, request: Request, prefiller: Peer | None = None, outbound: str | None = None
-    ) -> Sequence:
+    def submit(self, request: Request, prefiller: Peer | None, outbound: str | None) -> Sequence:
         prefix = Prefix(request.tokens.copy(), self._cache.block_tokens)
         self._add(sequence := Sequence(request, prefix, request.samples, prefiller, outbound))
         return sequence
@@ -85,7 +83,7 @@ class Scheduler:
         return self._requests.get(request, []).copy()
 
     def sequences(self) -> list[Sequence]:
-        """All that the router has asked this worker to answer."""
+        """All that the router has asked this worker to decode."""
         return [sequence for family in self._requests.values() for sequence in family]
 
     def end(self, sequence: Sequence) -> None:
@@ -101,16 +99,16 @@ class Scheduler:
             self._cache.release(sequence.lease)
 
     def next_step(self, previous: Step | None, arriving: bool, now: float) -> Step | None:
-        """Fill a step. `previous` is the step in flight whose tokens this one can be fed.
+        """Schedule a batch. `previous` is the step in flight whose sampled tokens can feed it.
 
-        `arriving` says that a stream is on its way here, and would wait for a long step's end.
+        `arriving` says that a KV transfer is bringing a stream, which a long step would delay.
         """
-        drawing = {c.sequence: i for i, c in enumerate(previous.chunks)} if previous else {}
+        pending = {c.sequence: i for i, c in enumerate(previous.chunks)} if previous else {}
         self._admit(arriving, now)
-        shares = self._share_tokens(drawing, arriving)
+        shares = self._share_tokens(pending, arriving)
         chunks, spans = [], []
         self.starved = False
-        for sequence in self.running:  # Preemption removes only those that are further on.
+        for sequence in self.running:  # Preemption removes only sequences later in this list.
             if sequence not in shares:
                 continue
             lease, start = sequence.lease, sequence.scheduled
@@ -122,14 +120,9 @@ class Scheduler:
             self._cache.hold(lease)
             sequence.scheduled = stop
             chunks.append(Chunk(sequence, lease, start, stop))
-            tokens, block_tables = (
-                sequence.tokens[start:stop],
-                [table.copy() for table in lease.block_tables],
-            )
-            carried_from = None if tokens else drawing[sequence]
-            spans.append(
-                Span(start, tokens or [0], block_tables, lease.store.dp_rank, carried_from)
-            )
+            tokens, tables = sequence.tokens[start:stop], [t.copy() for t in lease.block_tables]
+            carried_from = None if tokens else pending[sequence]
+            spans.append(Span(start, tokens or [0], tables, lease.store.dp_rank, carried_from))
         if not chunks:
             return None
         fences = [chunk.lease.fence for chunk in chunks if self._cache.is_copying(chunk.lease)]
@@ -137,7 +130,7 @@ class Scheduler:
         return Step(chunks, Forward(spans, max(fences, default=0)), prompt_tokens)
 
     def sample(self, step: Step) -> Sample:
-        """What to draw from a step. No token that it was fed may be unknown."""
+        """What to sample from a step. All the tokens that fed it must be known by now."""
         step.sample = Sample([], [])
         for span, chunk in enumerate(step.chunks):
             sequence = chunk.sequence
@@ -154,19 +147,16 @@ class Scheduler:
     def settle(
         self, step: Step, result: Sampled, now: float
     ) -> Iterator[tuple[Sequence, list[Token]]]:
-        """Yield each sequence that the step advanced, with the tokens drawn for it."""
+        """Yield each sequence that the step advanced, with the tokens sampled for it."""
         assert step.sample is not None
-        for targeted, packed in zip(
-            step.sample.prompt_targets, result.prompt_logprobs, strict=True
-        ):
-            step.chunks[targeted.span].sequence.prompt_logprobs.append(packed)
-        drawn: list[list[Token]] = [[] for _ in step.chunks]
-        for draw, token, logprobs in zip(
-            step.sample.draws, result.tokens, result.logprobs, strict=True
-        ):
+        draws, prompts = step.sample.draws, step.sample.prompt_targets
+        for prompt, packed in zip(prompts, result.prompt_logprobs, strict=True):
+            step.chunks[prompt.span].sequence.prompt_logprobs.append(packed)
+        sampled: list[list[Token]] = [[] for _ in step.chunks]
+        for draw, token, logprobs in zip(draws, result.tokens, result.logprobs, strict=True):
             sequence = step.chunks[draw.span].sequence
-            drawn[draw.span].append(sequence.describe(draw.sample, token, logprobs, now))
-        for chunk, tokens in zip(step.chunks, drawn, strict=True):
+            sampled[draw.span].append(sequence.describe(draw.sample, token, logprobs, now))
+        for chunk, tokens in zip(step.chunks, sampled, strict=True):
             self.tokens_computed += chunk.stop - chunk.start
             if not chunk.sequence.is_finished:
                 self._cache.commit(chunk.lease, chunk.stop)
@@ -194,7 +184,7 @@ class Scheduler:
         sequence.prompt_logprobs = []
 
     def resume(self, sequence: Sequence, tokens: list[Token]) -> None:
-        """A KV transfer has brought its state, and the first token of each sample."""
+        """A KV transfer has brought its KV cache, and the first token of each sample."""
         assert sequence.lease is not None
         self._cache.commit(sequence.lease, len(sequence.tokens))
         sequence.scheduled = len(sequence.tokens)
@@ -204,7 +194,7 @@ class Scheduler:
             self.move(sequence, SequenceStatus.READY)
 
     def _is_decoding(self, sequence: Sequence) -> bool:
-        """A migrated stream recomputes its last partial block, so it still counts."""
+        """A migrated stream recomputes its last partial block, and still counts as decoding."""
         if sequence.position == 0:
             return sequence.unscheduled <= 0 and sequence.outbound is None
         return sequence.unscheduled <= self._cache.block_tokens
@@ -217,7 +207,7 @@ class Scheduler:
         return self.pacer.chunk_tokens(len(self.running) - decoding + waiting)
 
     def _admit(self, arriving: bool, now: float) -> None:
-        """Give out batch slots in order. A stream may take that of a prompt, which pauses."""
+        """Give out batch slots in order. A stream may take a prefill's slot, which pauses it."""
         if not self.waiting:
             return
         budget = self._prefill_budget(arriving)
@@ -230,7 +220,8 @@ class Scheduler:
                     return
                 paused = max(prompts, key=lambda prompt: prompt.priority)
             if sequence.lease is None:
-                # It could compute nothing yet, and later it may find more in the prefix cache.
+                # Reserve no blocks while earlier prefills use the whole token budget: by its
+                # turn, the sequence may find more in the prefix cache.
                 ahead = sum(s.unscheduled for s in prefills if s.priority <= sequence.priority)
                 is_early = ahead >= max(1, min(budget, self._max_num_tokens - len(self.running)))
                 if is_early and not (sequence.position and self._cache.holds(sequence.prefix)):
@@ -247,17 +238,16 @@ class Scheduler:
                 prefills.append(sequence)
 
     def _reserve(self, sequence: Sequence, now: float) -> bool:
-        sequence.lease = self._cache.reserve(
-            sequence.prefix, reuse=not sequence.needs_prompt_logprobs
-        )
+        reuse = not sequence.needs_prompt_logprobs
+        sequence.lease = self._cache.reserve(sequence.prefix, reuse)
         sequence.become(SequenceStatus.READY if sequence.lease else SequenceStatus.BLOCKED)
         if sequence.lease is not None:
             sequence.scheduled = sequence.cached_tokens = sequence.lease.computed
             sequence.prompt_logprobs, sequence.admitted_s = [], now
         return sequence.lease is not None
 
-    def _share_tokens(self, drawing: dict[Sequence, int], arriving: bool) -> dict[Sequence, int]:
-        """Each sequence gets one token. Streams have the first claim to more, and then prompts."""
+    def _share_tokens(self, pending: dict[Sequence, int], arriving: bool) -> dict[Sequence, int]:
+        """Divide the token budget: one token each, then more for streams, then for prefills."""
         shares: dict[Sequence, int] = {}
         longer = []
         # A pipeline's stages are all busy only if its streams are spread over as many steps.
@@ -265,9 +255,9 @@ class Scheduler:
         for sequence in self.running:
             assert sequence.lease is not None
             wanted = sequence.unscheduled
-            if wanted == 0 and sequence in drawing and sequence.may_run_ahead:
+            if wanted == 0 and sequence in pending and sequence.may_run_ahead:
                 wanted = 1
-            # A step would wait for the copies that bring this prompt back, and stall the others.
+            # While its cached prefix is still being copied in, it would stall the whole step.
             unstarted = sequence.scheduled == sequence.cached_tokens
             if wanted <= 0 or (unstarted and self._cache.is_copying(sequence.lease)):
                 continue
@@ -288,17 +278,16 @@ class Scheduler:
         return shares
 
     def _make_room(self, sequence: Sequence, lease: Lease, stop: int) -> int:
-        while (
-            reached := self._cache.extend(lease, sequence.scheduled, stop)
-        ) == sequence.scheduled:
+        start = sequence.scheduled
+        while (reached := self._cache.extend(lease, start, stop)) == start:
             holders = reversed([*self.running, *self.waiting])
             victim = next(s for s in holders if s.lease and s.lease.store is lease.store)
             assert victim.lease is not None
-            # A step still uses its pages. It gets no further step, so it can go next time.
+            # A victim with a step in flight gets no further step, and is preempted next time.
             if victim is sequence or victim.lease.computed < victim.scheduled:
                 break
             names = sequence.request.id, victim.request.id
-            log.warning("request %s: the cache is full, so %s will be recomputed later", *names)
+            log.warning("request %s: the KV cache is full, so %s is preempted", *names)
             self._cache.release(victim.lease)
             victim.lease = None
             self.move(victim, SequenceStatus.WAITING)

@@ -11,7 +11,7 @@ from workers.protocol import Finish, Logprobs, Peer, Request, Token
 
 class SequenceStatus(Enum):
     WAITING = auto()  # It has no KV blocks: it is new, or was preempted.
-    BLOCKED = auto()  # It has asked for KV blocks in vain, so no later sequence may have any.
+    BLOCKED = auto()  # It was refused KV blocks, so no later sequence may have any.
     RECEIVING = auto()  # A KV transfer is filling its blocks.
     READY = auto()  # It has its blocks, and waits for a batch slot.
     RUNNING = auto()
@@ -68,7 +68,7 @@ class Sequence:
 
     @property
     def priority(self) -> tuple[bool, int]:
-        """Lower goes first: answers that have begun, and then by arrival at the router."""
+        """Lower goes first: sequences that are past their prefill, and then by arrival."""
         return self.position == 0, self.request.order
 
     @property
@@ -89,7 +89,7 @@ class Sequence:
         return Draw(span, self.request.id, s, sample, self.position, history)
 
     def describe(self, sample: int, token: int, logprobs: Logprobs | None, now: float) -> Token:
-        """The report of a token that was drawn to come next."""
+        """The report of a token that was sampled to come next."""
         finish = None
         if token == NO_TOKEN or None in self.prompt_logprobs:
             finish = Finish.NOT_FINITE

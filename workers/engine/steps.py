@@ -1,4 +1,4 @@
-"""What the engine asks of the runner, and what it hears back."""
+"""The engine's commands to the model runner, and the runner's replies."""
 
 from msgspec import Struct
 
@@ -14,7 +14,7 @@ class Span(Struct, frozen=True, array_like=True):
     tokens: list[int]
     block_tables: list[list[int]]
     dp_rank: int = 0
-    # The step before is still drawing the one token. This is the sequence's span in that step.
+    # If the step before has yet to sample this span's one token: the sequence's span in that step.
     carried_from: int | None = None
 
 
@@ -26,7 +26,7 @@ class Forward(Struct, frozen=True, tag=True):
 
 
 class Draw(Struct, frozen=True, array_like=True):
-    """Pick the token that follows a span."""
+    """Sample the token that follows a span."""
 
     span: int
     request: str
@@ -37,7 +37,7 @@ class Draw(Struct, frozen=True, array_like=True):
 
 
 class PromptTargets(Struct, frozen=True, array_like=True):
-    """Report how likely `targets` are, one after each of a span's leading tokens."""
+    """Prompt logprobs: report those of `targets`, one after each of a span's leading tokens."""
 
     span: int
     targets: list[int]
@@ -54,7 +54,7 @@ class Sample(Struct, frozen=True, tag=True):
 class Sampled(Struct, frozen=True, tag=True):
     tokens: list[int]  # for each draw; NO_TOKEN if its logits were not all finite
     logprobs: list[Logprobs | None]  # for each draw
-    prompt_logprobs: list[bytes | None]  # for each scoring, packed; None if any is NaN
+    prompt_logprobs: list[bytes | None]  # for each `PromptTargets`, packed; None if any is NaN
 
 
 class Compile(Struct, frozen=True, tag=True):

@@ -1,4 +1,4 @@
-"""The one admission order of a worker, for local prefills and KV transfers alike."""
+"""The scheduler's waiting queue: one admission order for local prefills and KV transfers alike."""
 
 import bisect
 from collections.abc import Container, Iterator
@@ -59,7 +59,7 @@ class WaitingQueue:
         else:
             return None
         if sequence.position:
-            return sequence  # A stream that moves here must not wait for other prompts.
+            return sequence  # A stream that migrates here must not wait for other prompts.
         order = sequence.request.order
         prefilling = any(not s.position and s.request.order <= order for s in running)
         if prefilling or not all(s.lease and s.position for s in ahead):

@@ -1,4 +1,4 @@
-"""Steps that run in scratch memory before any request does."""
+"""Dummy steps for the warm-up and the profile run. They use only scratch pages."""
 
 from collections.abc import Iterator
 
@@ -13,13 +13,13 @@ _COSTLIEST = Sampling(1, temperature=1.0, top_p=0.5, top_k=2, min_p=0.1, logprob
 
 
 def first_step(layout: Layout, settings: WorkerSettings) -> DummyStep:
-    """A token in each lane, so that no request waits for a kernel to compile."""
+    """A token on each DP rank, so that no request waits for a kernel to compile."""
     spans = [_span(layout, 1, dp_rank) for dp_rank in range(settings.dp_size)]
     return Forward(spans, 0), Sample([], [])
 
 
 def profile_steps(layout: Layout, settings: WorkerSettings, draws: int) -> Iterator[DummyStep]:
-    """No step needs more working memory than these, if it draws at most `draws` at once."""
+    """No step needs more working memory than these, if it samples at most `draws` at once."""
     tokens = settings.max_num_tokens
     sample = Sample(
         [Draw(0, "", _COSTLIEST, number, 0, []) for number in range(draws)],

@@ -1,1 +1,1 @@
-"""Models. A family's file describes a checkpoint, and one decoder runs any description."""
+"""A family's file describes its models, and one decoder runs any. To add a model, see `catalog`."""

@@ -1,8 +1,9 @@
 """A model as plain data: a stack of sublayers, each a norm and a mixer on the residual stream."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
@@ -22,7 +23,7 @@ class Activation(Enum):
 
 @dataclass(frozen=True)
 class Mixer:
-    """Attention, an MLP or the like. A kind describes itself, and no other file lists the kinds."""
+    """Attention, an MLP or the like. To add a kind, subclass this: no other file lists them."""
 
     prefix: str  # of its weights' names
 
@@ -59,13 +60,19 @@ class Architecture:
     norm_offset: float = 0.0  # added to every norm's stored weight
     embedding_scale: float = 1.0
 
+    @classmethod
+    def of(cls, config: Any, sublayers: Iterable[Sublayer], eps: float) -> "Architecture":
+        """With the sizes that every family's config names alike."""
+        sizes = config.hidden_size, config.vocab_size, config.max_position_embeddings
+        return cls(tuple(sublayers), *sizes, eps, config.tie_word_embeddings)
+
     def layout(self, element_bytes: int, block_tokens: int, shard: Shard) -> Layout:
         """Sublayers whose state has the same shape and lifetime share a group."""
-        members: dict[Group, list[int]] = {}
+        layers_by_kind: dict[Group, list[int]] = {}
         for index, sublayer in enumerate(self.sublayers):
             if kind := sublayer.mixer.state(element_bytes, block_tokens):
-                members.setdefault(kind, []).append(index)
-        groups = (replace(kind, layers=tuple(layers)) for kind, layers in members.items())
+                layers_by_kind.setdefault(kind, []).append(index)
+        groups = (replace(kind, layers=tuple(layers)) for kind, layers in layers_by_kind.items())
         return Layout(tuple(groups), block_tokens, shard)
 
 

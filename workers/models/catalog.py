@@ -66,9 +66,8 @@ def identify(folder: Path) -> Model:
     except Exception as error:  # Its validators raise many kinds.
         raise SetupError(f"{folder / 'config.json'}: {' '.join(str(error).split())}") from None
     dtype = raw.get("dtype") or raw.get("torch_dtype")
-    architecture = importlib.import_module(
-        f"workers.models.{FAMILIES[config.model_type]}"
-    ).describe(config)
+    family = importlib.import_module(f"workers.models.{FAMILIES[config.model_type]}")
+    architecture = family.describe(config)
     return Model(folder, architecture, dtype if dtype in ("bfloat16", "float16") else "float32")
 
 

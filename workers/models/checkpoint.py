@@ -80,9 +80,8 @@ class Checkpoint:
                     continue
                 header, name = file.get_slice(stored_name), self._rename(stored_name)
                 if header.get_dtype() not in _FLOATS:
-                    raise CheckpointError(
-                        f"the weight {name} is quantized, which is not supported."
-                    )
+                    message = f"the weight {name} is quantized, which is not supported."
+                    raise CheckpointError(message)
                 if name in self:
                     raise CheckpointError(f"the checkpoint in {self._folder} has {name} twice.")
                 self._files[name] = path, stored_name

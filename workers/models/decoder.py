@@ -30,9 +30,7 @@ class Decoder:
         is_head = model.tied and f"{model.embedding}.weight" not in loader.checkpoint
         name = "lm_head" if is_head and "lm_head.weight" in loader.checkpoint else model.embedding
         self._embedding = self._table(loader, name) if parallel.stage == 0 else None
-        self._sublayers = {
-            layer: _load(model.sublayers[layer], loader) for layer in parallel.layers
-        }
+        self._sublayers = {i: _load(model.sublayers[i], loader) for i in parallel.layers}
         if parallel.is_last_stage:
             self._final_norm = loader.norm(model.final_norm, model.hidden)
             self._head = self._load_head(loader, name)
@@ -42,7 +40,7 @@ class Decoder:
             sublayer.mixer.bind(arena, layer)
 
     def __call__(self, tokens: Tensor, batch: Batch) -> Tensor:
-        """Write the tokens' state into their pages. The last stage returns their hidden rows."""
+        """The forward pass. It fills the KV cache, and the last stage returns hidden states."""
         kernels, ranks, eps = self._kernels, self._ranks, self._model.eps
         residual = torch.zeros(len(tokens), self._model.hidden, device=tokens.device)
         if self._embedding is None:

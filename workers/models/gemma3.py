@@ -1,5 +1,6 @@
 """Gemma 3's text models: mostly sliding windows, with a norm on each side of every mixer."""
 
+from dataclasses import replace
 from typing import Any
 
 from workers.models import rope
@@ -38,13 +39,5 @@ def describe(config: Any) -> Architecture:
                 f"{layer}.pre_feedforward_layernorm", mlp, f"{layer}.post_feedforward_layernorm"
             ),
         ]
-    return Architecture(
-        tuple(sublayers),
-        config.hidden_size,
-        config.vocab_size,
-        config.max_position_embeddings,
-        config.rms_norm_eps,
-        config.tie_word_embeddings,
-        norm_offset=1.0,
-        embedding_scale=config.hidden_size**0.5,
-    )
+    model = Architecture.of(config, sublayers, config.rms_norm_eps)
+    return replace(model, norm_offset=1.0, embedding_scale=config.hidden_size**0.5)

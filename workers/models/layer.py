@@ -14,7 +14,7 @@ class Batch:
 
     def __init__(self, spans: Sequence[Spans], rows: Tensor | None) -> None:
         self.spans = spans  # for each group
-        # Those whose state is on this rank, if not all may be. Padding is one past the last row.
+        # Under attention data parallelism, this DP rank's rows. Padding is one past the last row.
         self.rows = rows
         self._angles: dict[tuple[float, ...], Tensor] = {}
 
@@ -27,10 +27,10 @@ class Batch:
 
 class Layer:
     def bind(self, arena: Arena, layer: int) -> None:
-        """Find the layer's state, if it has any. The arena is made after the weights are loaded."""
+        """Find its KV cache or recurrent state, if any. The arena is made after the weights."""
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        """This rank's term of a sum over the ranks."""
+        """This rank's partial result, which the caller all-reduces."""
         raise NotImplementedError
 
 

@@ -14,6 +14,7 @@ def describe(config: Any) -> Architecture:
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     frequencies = rope.frequencies(config, head_dim)
     bias = family in ("llama", "qwen3", "qwen3_moe") and config.attention_bias
+    mlp_bias = family == "llama" and config.mlp_bias
     sublayers = []
     for index in range(config.num_hidden_layers):
         layer = f"model.layers.{index}"
@@ -29,22 +30,10 @@ def describe(config: Any) -> Architecture:
             out_bias=bias,
             head_norms=family.startswith("qwen3"),
         )
-        mlp = Mlp(
-            f"{layer}.mlp",
-            config.intermediate_size,
-            Activation.GATED_SILU,
-            family == "llama" and config.mlp_bias,
-        )
+        mlp = Mlp(f"{layer}.mlp", config.intermediate_size, Activation.GATED_SILU, mlp_bias)
         sublayers.append(Sublayer(f"{layer}.input_layernorm", attention))
         sublayers.append(Sublayer(f"{layer}.post_attention_layernorm", mlp))
-    return Architecture(
-        tuple(sublayers),
-        config.hidden_size,
-        config.vocab_size,
-        config.max_position_embeddings,
-        config.rms_norm_eps,
-        config.tie_word_embeddings,
-    )
+    return Architecture.of(config, sublayers, config.rms_norm_eps)
 
 
 def _window(config: Any, layer: int) -> int | None:

@@ -45,16 +45,14 @@ class Loader:
 
     def column_parallel(self, parts: Sequence[Rows], bias: bool = False) -> Linear:
         """Stack rows of projections of the hidden state into a single product."""
-        hidden = self.architecture.hidden
-        weights = [
-            self.checkpoint.read(f"{p.name}.weight", p.total, hidden)[p.taken] for p in parts
-        ]
+        read, hidden = self.checkpoint.read, self.architecture.hidden
+        weights = [read(f"{p.name}.weight", p.total, hidden)[p.taken] for p in parts]
         biases = [self.vector(f"{p.name}.bias", p.total)[p.taken] for p in parts if bias]
         weight = torch.cat(weights) if weights[1:] else weights[0]
         return self._pack(weight, torch.cat(biases) if bias else None)
 
     def row_parallel(self, name: str, inputs: int, taken: slice, bias: bool = False) -> Linear:
-        """Take columns of a projection. The ranks' results add up, so the first has the bias."""
+        """Take columns of a projection. The results are all-reduced, so one rank has the bias."""
         hidden = self.architecture.hidden
         weight = self.checkpoint.read(f"{name}.weight", hidden, inputs)[:, taken]
         has_bias = bias and taken.start == 0

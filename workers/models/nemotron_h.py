@@ -1,5 +1,6 @@
 """Nemotron-H: each layer is one of Mamba-2, attention without positions, or an MLP."""
 
+from dataclasses import replace
 from typing import Any
 
 from workers.models.architecture import Activation, Architecture, Mixer, Sublayer, require
@@ -15,17 +16,9 @@ def describe(config: Any) -> Architecture:
         Sublayer(f"backbone.layers.{i}.norm", _mixer(config, kind, f"backbone.layers.{i}.mixer"))
         for i, kind in enumerate(config.layer_types)
     )
-    return Architecture(
-        tuple(sublayers),
-        config.hidden_size,
-        config.vocab_size,
-        config.max_position_embeddings,
-        config.layer_norm_epsilon,
-        config.tie_word_embeddings,
-        trunk="backbone",
-        embedding="backbone.embeddings",
-        final_norm="backbone.norm_f",
-    )
+    model = Architecture.of(config, sublayers, config.layer_norm_epsilon)
+    embedding, final_norm = "backbone.embeddings", "backbone.norm_f"
+    return replace(model, trunk="backbone", embedding=embedding, final_norm=final_norm)
 
 
 def _mixer(config: Any, kind: str, prefix: str) -> Mixer:

@@ -13,7 +13,7 @@ class Pong(Struct, frozen=True, tag=True):
 
 class RankAcks:
     def __init__(self, ranks: int, dp_size: int) -> None:
-        self.endpoints: list[Endpoint] = []  # for each lane
+        self.endpoints: list[Endpoint] = []  # for each DP rank
         self._ranks, self._dp_size = ranks, dp_size
         self._pending: dict[tuple[type, int], list[Any]] = {}
 

@@ -1,4 +1,4 @@
-"""What each rank holds, and which layouts a model can take."""
+"""What each rank holds under tensor, pipeline and data parallelism, and what a model allows."""
 
 from dataclasses import dataclass
 
@@ -29,12 +29,8 @@ class ParallelState:
         return self.rank % self.settings.tensor_parallel
 
     @property
-    def dp_size(self) -> int:
-        return self.settings.dp_size
-
-    @property
     def dp_rank(self) -> int:
-        return self.index % self.dp_size
+        return self.index % self.settings.dp_size
 
     @property
     def layers(self) -> range:
@@ -42,8 +38,8 @@ class ParallelState:
 
     @property
     def shard(self) -> Shard:
-        """Its share of attention and Mamba. A lane has all the heads, for its own sequences."""
-        slices = self.settings.tensor_parallel // self.dp_size
+        """Its share of attention and Mamba. A DP rank has all the heads, for its own sequences."""
+        slices = self.settings.tensor_parallel // self.settings.dp_size
         return Shard(self.layers.start, self.layers.stop, self.index % slices, slices)
 
     def share(self, total: int) -> range:

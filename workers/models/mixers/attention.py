@@ -46,9 +46,8 @@ class AttentionLayer(StatefulLayer):
         heads = {part: loader.parallel.shard.heads(total) for part, total in totals.items()}
         rows = [Rows(f"{name}.{p}_proj", totals[p] * dim, elements(heads[p], dim)) for p in "qkv"]
         self._qkv = loader.column_parallel(rows, spec.qkv_bias)
-        self._out = loader.row_parallel(
-            f"{name}.o_proj", rows[0].total, rows[0].taken, spec.out_bias
-        )
+        width, taken = rows[0].total, rows[0].taken
+        self._out = loader.row_parallel(f"{name}.o_proj", width, taken, spec.out_bias)
         self._kv_heads, self._dtype = len(heads["k"]), loader.dtype
         self._frequencies = torch.tensor(spec.frequencies, device=loader.device)
         self._head_norms = None
@@ -59,10 +58,9 @@ class AttentionLayer(StatefulLayer):
     def bind(self, arena: Arena, layer: int) -> None:
         self._group = arena.layout.group_of(layer)
         heads, dim, tokens = self._kv_heads, self._spec.head_dim, arena.layout.block_tokens
-        self._pages = Pages(
-            arena.view(self._group, layer, 0, self._dtype, (heads, dim, tokens)),
-            arena.view(self._group, layer, 1, self._dtype, (heads, tokens, dim)),
-        )
+        keys = arena.view(self._group, layer, 0, self._dtype, (heads, dim, tokens))
+        values = arena.view(self._group, layer, 1, self._dtype, (heads, tokens, dim))
+        self._pages = Pages(keys, values)
 
     def mix(self, x: Tensor, batch: Batch) -> Tensor:
         kernels, spec, spans = self._kernels, self._spec, batch.spans[self._group]

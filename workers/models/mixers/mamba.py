@@ -57,10 +57,8 @@ class MambaLayer(StatefulLayer):
 
         # The input projection gives the gate, then x, B and C, then each head's step.
         taken = [x, *xbc(inner), elements(heads, 1, inner + channels)]
-        total = inner + channels + spec.heads
-        self._in = loader.column_parallel(
-            [Rows(f"{name}.in_proj", total, t) for t in taken], spec.bias
-        )
+        rows = [Rows(f"{name}.in_proj", inner + channels + spec.heads, part) for part in taken]
+        self._in = loader.column_parallel(rows, spec.bias)
         self._out = loader.row_parallel(f"{name}.out_proj", inner, x, spec.bias)
         taps = loader.vector(f"{name}.conv1d.weight", channels, 1, spec.taps)[:, 0].T
         bias = loader.vector(f"{name}.conv1d.bias", channels) if spec.conv_bias else 0 * taps[0]

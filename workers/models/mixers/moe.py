@@ -25,7 +25,7 @@ class Experts(Mixer):
 
 
 class ExpertsLayer(Layer):
-    """Each rank holds some of the experts, whole."""
+    """Expert parallelism: each rank holds some of the experts, whole."""
 
     def __init__(self, spec: Experts, loader: Loader) -> None:
         self._spec = spec
@@ -33,12 +33,9 @@ class ExpertsLayer(Layer):
         self._ours = ours = loader.parallel.share(spec.count)
         if ours:
             names, whole = [f"{spec.prefix}.experts.{number}" for number in ours], slice(0, None)
-            ups = (
-                loader.column_parallel(
-                    [Rows(f"{n}.{p}_proj", spec.width, whole) for p in ("gate", "up")]
-                )
-                for n in names
-            )
+            parts = "gate_proj", "up_proj"
+            rows = ([Rows(f"{name}.{part}", spec.width, whole) for part in parts] for name in names)
+            ups = map(loader.column_parallel, rows)
             downs = (loader.row_parallel(f"{name}.down_proj", spec.width, whole) for name in names)
             self._up, self._down = Linear.stack(ups, len(ours)), Linear.stack(downs, len(ours))
 
