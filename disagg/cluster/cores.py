@@ -16,14 +16,12 @@ def assign(
     `for_others` idle cores are not lent. A kernel waits for its slowest thread, so one that shares
     a core with another program makes a step several times longer.
     """
-    assigned = _divide(cores, pids)
+    own = _divide(cores, pids)
     borrowers = [pid for pid in pids if pid in busy]
     if len(pids) > len(cores):
-        return assigned | _divide(cores, borrowers)
-    spare = [core for pid in pids if pid not in busy for core in assigned[pid]][for_others:]
-    return assigned | {
-        pid: assigned[pid] + spare[n :: len(borrowers)] for n, pid in enumerate(borrowers)
-    }
+        return own | _divide(cores, borrowers)
+    spare = [core for pid in pids if pid not in busy for core in own[pid]][for_others:]
+    return own | {pid: own[pid] + spare[n :: len(borrowers)] for n, pid in enumerate(borrowers)}
 
 
 def _divide(cores: list[int], pids: Sequence[int]) -> dict[int, list[int]]:

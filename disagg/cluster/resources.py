@@ -2,12 +2,12 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import logging
 import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from importlib.metadata import version
 
 import ray
@@ -40,10 +40,7 @@ class ResourceManager:
         device, free_share = _choose_device(config, gpus)
         if device == "cpu" and any(each.fabric_memory for each in config.workers.values()):
             log.warning("fabric memory needs a GPU, so the KV cache is in ordinary memory")
-        self._settings = {
-            role: dataclasses.replace(settings, device=device)
-            for role, settings in config.workers.items()
-        }
+        self._settings = {role: replace(s, device=device) for role, s in config.workers.items()}
         if device == "cuda":
             workers = [config.workers[role] for role, n in config.counts.items() for _ in range(n)]
             need, threads = gpu_need(workers, gpus), 1
@@ -64,10 +61,8 @@ class ResourceManager:
         if self._options.is_local:
             _check_memory(sum(each.ranks for each in settings))
         placed = await self._place(settings)
-        replicas = [
-            Replica(name, each, nodes, self._options)
-            for name, each, nodes in zip(workers, settings, placed, strict=True)
-        ]
+        plans = zip(workers, settings, placed, strict=True)
+        replicas = [Replica(name, each, nodes, self._options) for name, each, nodes in plans]
         self._replicas += replicas
         return replicas
 

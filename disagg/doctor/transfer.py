@@ -62,11 +62,9 @@ def measure(trial: Trial) -> Result:
         # UCX tells what it found and what it chose only in its log.
         text = log.read_text(errors="replace")
     configurations = re.findall(r"INFO .*-node cfg#\d+ (.*)", text)
-    return Result(
-        trial.pieces * trial.piece_bytes / statistics.median(times_s),
-        sorted({*re.findall(r"created interface.* using (\S+) on worker", text)}),
-        sorted({*re.findall(r"\w+/[^\s)]+", " ".join(configurations))}),
-    )
+    available = sorted({*re.findall(r"created interface.* using (\S+) on worker", text)})
+    chosen = sorted({*re.findall(r"\w+/[^\s)]+", " ".join(configurations))})
+    return Result(trial.pieces * trial.piece_bytes / statistics.median(times_s), available, chosen)
 
 
 @contextlib.contextmanager
@@ -136,9 +134,8 @@ class _End:
         if trial.gpus:
             self._gpu.synchronize()
         layout = Layout((Group((0,), (Part("kv", 1, trial.piece_bytes),)),), 1)
-        self._transport = Transport(
-            address, size, layout, 0, self._events.put, enter_gpu, trial.backend
-        )
+        emit = self._events.put
+        self._transport = Transport(address, size, layout, 0, emit, enter_gpu, trial.backend)
         self.port: Port = self._events.get().port
 
     def send(self, peer: Port) -> list[float]:

@@ -7,5 +7,5 @@ from router.request import Json
 def error_body(error: ApiError) -> Json:
     kind = "invalid_request_error" if error.status < 500 else "server_error"
     kind = "rate_limit_error" if error.status == 429 else kind
-    error_fields = {"message": str(error), "type": kind, "param": error.param, "code": error.code}
-    return {"error": error_fields}
+    fields = {"message": str(error), "type": kind, "param": error.param, "code": error.code}
+    return {"error": fields}

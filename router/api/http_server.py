@@ -32,10 +32,8 @@ _LAST_READ_S = 2.0
 
 
 class HttpServer(uvicorn.Server):
-    def __init__(
-        self, admission: AdmissionControl, cluster: Cluster, drain_timeout_s: float
-    ) -> None:
-        self._admission, self._cluster, self._drain_timeout_s = admission, cluster, drain_timeout_s
+    def __init__(self, admission: AdmissionControl, cluster: Cluster, drain_s: float) -> None:
+        self._admission, self._cluster, self._drain_s = admission, cluster, drain_s
         self._hurry = asyncio.Event()
         self.idle: dict[_Connection, float] = {}  # since when, longest first
 
@@ -69,7 +67,7 @@ class HttpServer(uvicorn.Server):
         closing = asyncio.create_task(super().shutdown(sockets))
         closing.add_done_callback(lambda _: self._hurry.set())
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._hurry.wait(), self._drain_timeout_s)
+            await asyncio.wait_for(self._hurry.wait(), self._drain_s)
         message = "The server stopped before this request had finished."
         self._admission.interrupt_all(ApiError(message, status=503))
         await asyncio.wait([closing], timeout=_LAST_READ_S)

@@ -40,9 +40,7 @@ class Policy:
     def __init__(self, registry: WorkerRegistry) -> None:
         self._registry, self._settings = registry, registry.settings
         self._picks = itertools.count(1)
-        self._prefilling = self._decoding = (
-            0.0  # moving averages: busy context workers, and streams
-        )
+        self._prefilling = self._decoding = 0.0  # moving averages of busy prefillers, and streams
         self._wanted: Role | None = None  # the role that is short of workers
         self._wanted_s = 0.0
 
@@ -55,19 +53,16 @@ class Policy:
     ) -> Plan | None:
         """Choose where a stream migrates from `holder`. It would stall without free KV blocks."""
         weight = min(total_tokens - len(tokens), _STREAM_TOKENS)
-        targets = [
-            worker
-            for worker in self._decoders(total_tokens)
-            if worker is not holder and worker.status.free_tokens >= len(tokens) + weight
-        ]
+        needed = len(tokens) + weight
+        others = [worker for worker in self._decoders(total_tokens) if worker is not holder]
+        targets = [worker for worker in others if worker.status.free_tokens >= needed]
         with_slots = [worker for worker in targets if worker.free_batch_slots > 0]
         if not (targets := with_slots if with_slots or needs_slot else targets):
             return None
         unsent, uncached = _cache_misses(tokens, holder.info)
         target = _pick(targets, self._settings.generation_pairing, unsent, weight)
         # Take the blocks off its status now: more streams may migrate before its next report.
-        free_tokens = target.status.free_tokens - len(tokens) - weight
-        target.status = replace(target.status, free_tokens=free_tokens)
+        target.status = replace(target.status, free_tokens=target.status.free_tokens - needed)
         prefiller = None if target.role is Role.CONTEXT else holder
         return self._note(Plan(target, prefiller, uncached(prefiller or target)))
 

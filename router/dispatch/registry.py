@@ -83,21 +83,14 @@ class WorkerRegistry:
 
     def ready(self, role: Role | None = None, tokens: int = 0) -> list[WorkerHandle]:
         """The workers that could take a sequence of so many tokens now."""
-        return [
-            worker
-            for worker in self.workers.values()
-            if worker.state is State.READY
-            and role in (None, worker.role)
-            and tokens <= worker.peer.max_seq_len
-        ]
+        ready = [worker for worker in self.workers.values() if worker.state is State.READY]
+        return [w for w in ready if role in (None, w.role) and tokens <= w.peer.max_seq_len]
 
     def limits(self) -> Limits:
         """The length limits follow the workers, through scaling and changes of role."""
         staying = [worker for worker in self.workers.values() if not worker.draining]
         lengths = [(w.role, w.peer.max_seq_len) for w in staying or self.workers.values()]
         shortest = min(length for _, length in lengths)
-        return Limits(
-            min((n for role, n in lengths if role is Role.GENERATION), default=shortest),
-            shortest - 1,
-            max((worker.peer.max_seq_len for worker in self.ready()), default=0),
-        )
+        max_seq_len = min((n for role, n in lengths if role is Role.GENERATION), default=shortest)
+        servable_len = max((worker.peer.max_seq_len for worker in self.ready()), default=0)
+        return Limits(max_seq_len, shortest - 1, servable_len)

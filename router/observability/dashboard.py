@@ -10,9 +10,8 @@ from starlette.responses import HTMLResponse
 class Dashboard:
     def __init__(self) -> None:
         folder = resources.files("router.observability") / "page"
-        page, style, script = (
-            (folder / f"dashboard.{kind}").read_text("utf-8") for kind in ("html", "css", "js")
-        )
+        files = (folder / f"dashboard.{kind}" for kind in ("html", "css", "js"))
+        page, style, script = (file.read_text("utf-8") for file in files)
         page = page.replace("<style></style>", f"<style>{style}</style>")
         self._page = page.replace("<script></script>", f'<script type="module">{script}</script>')
         policy = (

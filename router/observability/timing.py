@@ -90,8 +90,7 @@ class Stopwatch:
         itl_s = now - before
         self._itls += 1
         self._itl_sum_s += itl_s
-        if itl_s > self._longest_itl_s:
-            self._longest_itl_s = itl_s
+        self._longest_itl_s = max(self._longest_itl_s, itl_s)
         return itl_s
 
     def read(self, outcome: Outcome, now: float) -> Timing:

@@ -83,11 +83,9 @@ class RequestTracker:
         """What has ended after that Unix time, and the oldest of what is still open."""
         newest = itertools.takewhile(lambda ended: ended[0] > since, reversed(self._ended))
         oldest, now = itertools.islice(self._open, _SHOWN_OPEN), time.monotonic()
-        return Recent(
-            [timing for _, timing in newest][::-1],
-            [stopwatch.read(Outcome.OPEN, now) for stopwatch in oldest],
-            time.time(),
-        )
+        ended = [timing for _, timing in newest][::-1]
+        still_open = [stopwatch.read(Outcome.OPEN, now) for stopwatch in oldest]
+        return Recent(ended, still_open, time.time())
 
 
 def _outcome(error: BaseException | None) -> Outcome:

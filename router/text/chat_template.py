@@ -83,10 +83,9 @@ class ChatTemplate:
     def _apply(self, turns: list[Json], tools: list[Json], options: Mapping[str, Any]) -> str:
         if not self._tokenizer.chat_template:
             raise ApiError("This model has no chat template. Use /v1/completions.", "messages")
+        apply = self._tokenizer.apply_chat_template
         try:
-            return self._tokenizer.apply_chat_template(
-                turns, tools or None, tokenize=False, **options
-            )
+            return apply(turns, tools or None, tokenize=False, **options)
         except Exception as error:  # A template is a program, and the request is its input.
             reason = self.controls.unguard(str(error))[:500]
             message = f"The model's chat template refused the messages: {reason}"

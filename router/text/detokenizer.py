@@ -59,7 +59,7 @@ class Detokenizer:
         return self._tokenizer.decode(tokens, self._skip_special)
 
 
-def detokenize_prompt(tokenizer: Tokenizer, tokens: list[int], skip_special: bool) -> Prompt:
+def prompt_with_text(tokenizer: Tokenizer, tokens: list[int], skip_special: bool) -> Prompt:
     """The text of a prompt that came as tokens, and where each of them starts in it."""
     detokenizer = Detokenizer(tokenizer, [], skip_special)
     pieces = [detokenizer.add(token) for token in tokens]

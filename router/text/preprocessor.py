@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from router.errors import ApiError
 from router.request import Conversation, GenerationRequest, SamplingDefaults
 from router.settings import Limits
-from router.text.detokenizer import detokenize_prompt
+from router.text.detokenizer import prompt_with_text
 from router.text.tokenizer import Prompt, Tokenizer
 from workers.protocol import Sampling
 
@@ -49,9 +49,7 @@ class Preprocessor:
             max_tokens = self._max_tokens(request, len(prompt.tokens), limits, field)
             self._check_tokens(prompt.tokens, field)
             if request.echo and not prompt.offsets:
-                prompt = detokenize_prompt(
-                    self.tokenizer, prompt.tokens, params.skip_special_tokens
-                )
+                prompt = prompt_with_text(self.tokenizer, prompt.tokens, params.skip_special_tokens)
             prepared.append(PreparedPrompt(prompt, self._sampling(request, max_tokens), is_chat))
         if request.echo:
             _check_echo(request, sum(len(each.prompt.tokens) for each in prepared))
