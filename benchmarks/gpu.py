@@ -57,7 +57,7 @@ def layer_parameters(config: transformers.LlamaConfig) -> int:
 
 
 def step_bytes(config: transformers.LlamaConfig, context: int) -> int:
-    """What a decoding step must read: the layers, the head, and the context's keys and values."""
+    """What a decode step must read: the layers, the head, and the context's keys and values."""
     state = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * context
     head = config.vocab_size * config.hidden_size
     return (layer_parameters(config) + head + state) * DTYPE.itemsize

@@ -25,7 +25,7 @@ def recompute_s(server: Live, tokens: int) -> float:
 
 
 def pause_s(server: Live, prompt_tokens: int) -> float:
-    """The longest gap in a stream whose worker is killed."""
+    """The longest ITL in a stream whose worker is killed."""
     prompt, arrivals_s, tokens = fresh(prompt_tokens), [], []
     for chunk in server.stream(prompt, **OPTIONS):
         arrivals_s.append(time.perf_counter())

@@ -57,7 +57,7 @@ class StandIn:
         self._left: dict[str, range] = {}  # each request's positions
         self._pinged = False
 
-    def hear(self) -> None:
+    def receive(self) -> None:
         with contextlib.suppress(zmq.Again):
             while data := self.sockets.inbox.recv(zmq.NOBLOCK):
                 match msgspec.msgpack.decode(data, type=protocol.ToWorker):
@@ -87,7 +87,7 @@ def stand_in(parent: Connection, router: str, count: int, text: list[int], step_
     for due_s in itertools.count(time.monotonic(), step_s):
         time.sleep(max(0, due_s - time.monotonic()))
         for inbox, _ in poller.poll(0):
-            owners[inbox].hear()
+            owners[inbox].receive()
         for worker in workers:
             worker.step(router)
 

@@ -49,20 +49,20 @@ async def main() -> None:
             eight = await workloads.batch(server)
             mixed = await workloads.mixed(server)
             assert not any(stream.error for stream in [single, *eight, *mixed])
-            gaps = [gap for stream in mixed for gap in stream.itls_s]
+            itls = [itl for stream in mixed for itl in stream.itls_s]
             ours = 63 / sum(single.itls_s)
             theirs = max(map(generate_rate, peers.values()))
             rounds.append(
                 {
-                    "single: first token, ms": 1e3 * single.ttft_s,
+                    "single: TTFT, ms": 1e3 * single.ttft_s,
                     "single: decoding, tokens/s": ours,
                     "transformers.generate, best dtype, tokens/s": theirs,
                     "single: ratio to transformers": ours / theirs,
                     "batch: tokens/s": throughput(eight),
                     "mixed: tokens/s": throughput(mixed),
-                    "mixed: median gap, ms": 1e3 * statistics.median(gaps),
-                    "mixed: longest gap, ms": 1e3 * max(gaps),
-                    "mixed: longest over median": max(gaps) / statistics.median(gaps),
+                    "mixed: median ITL, ms": 1e3 * statistics.median(itls),
+                    "mixed: longest ITL, ms": 1e3 * max(itls),
+                    "mixed: longest over median": max(itls) / statistics.median(itls),
                 }
             )
         for name in rounds[0]:

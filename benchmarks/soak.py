@@ -40,30 +40,30 @@ KINDS = [
 Question = tuple[dict[str, Any], dict[int, list[int]]]  # a request, and each sample's tokens
 
 
-def question(server: Live, number: int, draw: random.Random) -> Question:
-    """Its answer comes from the undisturbed server, and its scores are transformers'."""
-    tokens = prompt(draw.choice([0, 64])) + prompt(draw.randint(1, 400), number)
-    body = {"prompt": tokens, "max_tokens": draw.randint(1, 200), "seed": number}
+def question(server: Live, number: int, rng: random.Random) -> Question:
+    """Its answer comes from the undisturbed server, and its logprobs are transformers'."""
+    tokens = prompt(rng.choice([0, 64])) + prompt(rng.randint(1, 400), number)
+    body = {"prompt": tokens, "max_tokens": rng.randint(1, 200), "seed": number}
     body |= KINDS[number % len(KINDS)]
     body["ignore_eos"] = "response_format" not in body
     reply = server.complete(**body, logprobs=0)
     for choice in reply["choices"]:
-        scores, greedy = choice["logprobs"]["token_logprobs"], "temperature" not in body
-        assert_matches(server.model, tokens, choice["token_ids"], scores, greedy)
+        reported, greedy = choice["logprobs"]["token_logprobs"], "temperature" not in body
+        assert_matches(server.model, tokens, choice["token_ids"], reported, greedy)
     return body, samples([reply])
 
 
-def ask(server: Live, question: Question, draw: random.Random) -> str:
+def ask(server: Live, question: Question, rng: random.Random) -> str:
     body, expected = question
-    leaves = draw.random() < LEAVING
+    leaves = rng.random() < LEAVING
     try:
         with contextlib.closing(server.stream(**body)) as stream:
-            if leaves and draw.random() < 0.5:
-                # It has the headers, and goes while the prompt is queued, read or sent.
+            if leaves and rng.random() < 0.5:
+                # It has the headers, and goes while the prompt is queued, prefilled or sent.
                 with server.http.stream("POST", "/v1/completions", json=body | {"stream": True}):
-                    time.sleep(draw.uniform(0, 0.03))
+                    time.sleep(rng.uniform(0, 0.03))
                 return "left"
-            most = draw.randint(1, body["max_tokens"]) if leaves else None
+            most = rng.randint(1, body["max_tokens"]) if leaves else None
             chunks = list(itertools.islice(stream, most))
     except (httpx.HTTPError, AssertionError) as error:
         return f"failed: {error!r}"
@@ -76,9 +76,9 @@ def ask(server: Live, question: Question, draw: random.Random) -> str:
 
 
 def client(server: Live, questions: list[Question], done: threading.Event, seed: float) -> Counter:
-    draw, outcomes = random.Random(seed), Counter[str]()
-    while not done.wait(draw.uniform(0, 1.5)):
-        outcomes[ask(server, draw.choice(questions), draw)] += 1
+    rng, outcomes = random.Random(seed), Counter[str]()
+    while not done.wait(rng.uniform(0, 1.5)):
+        outcomes[ask(server, rng.choice(questions), rng)] += 1
     return outcomes
 
 
@@ -106,17 +106,17 @@ def main() -> None:
     flags = parser.parse_args()
     if not flags.minutes >= 2:
         parser.error("--minutes must be at least 2")
-    draw, done, memory = random.Random(flags.seed), threading.Event(), []
+    rng, done, memory = random.Random(flags.seed), threading.Event(), []
     options = {"config": CONFIG, "context": 2, "generation": 2, "split": "always"}
     with live(roomy("nemotron_h"), **options) as server, ThreadPoolExecutor(CLIENTS) as pool:
-        questions = [question(server, number, draw) for number in range(QUESTIONS)]
-        runs = [pool.submit(client, server, questions, done, draw.random()) for _ in range(CLIENTS)]
+        questions = [question(server, number, rng) for number in range(QUESTIONS)]
+        runs = [pool.submit(client, server, questions, done, rng.random()) for _ in range(CLIENTS)]
         start = time.monotonic()
         try:
             for at_s in range(KILL_EVERY_S, int(60 * flags.minutes) + 1, KILL_EVERY_S):
                 time.sleep(max(0, start + at_s - time.monotonic()))
                 memory.append(memory_mib(server))
-                kill(server, victim := draw.choice(MORTAL))
+                kill(server, victim := rng.choice(MORTAL))
                 sizes = ", ".join(f"{name} {size:.0f}" for name, size in memory[-1].items())
                 print(f"{at_s} s: killed {victim}. MiB: {sizes}", flush=True)
         finally:

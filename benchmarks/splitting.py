@@ -72,7 +72,7 @@ async def pairing() -> None:
     for kind, all_s in waits_s.items():
         again_s = [each for turn, each in enumerate(all_s) if order[turn] in order[:turn]]
         print(
-            f"{kind}: mean first token {1e3 * statistics.fmean(again_s):.0f} ms when a prefix "
+            f"{kind}: mean TTFT {1e3 * statistics.fmean(again_s):.0f} ms when a prefix "
             f"comes again, and {1e3 * statistics.fmean(all_s):.0f} ms over all requests"
         )
 

@@ -60,8 +60,8 @@ class Live:
     def check(self, prompt, max_tokens=12):
         """The answer is transformers'."""
         (choice,) = self.complete(prompt, max_tokens=max_tokens, logprobs=0)["choices"]
-        scores = choice["logprobs"]["token_logprobs"]
-        checkpoints.assert_matches(self.model, prompt, choice["token_ids"], scores)
+        reported = choice["logprobs"]["token_logprobs"]
+        checkpoints.assert_matches(self.model, prompt, choice["token_ids"], reported)
 
     def drains(self):
         held = ("running", "waiting", "blocks_in_use", "slots_in_use", "transfers_in_flight")

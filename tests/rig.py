@@ -132,8 +132,8 @@ class Rig:
         for sample, output in enumerate(ask.outputs):
             tokens = ask.tokens(sample)
             assert [token.token for token in tokens] == output and tokens[-1].finish
-            scores = [token.logprobs.logprob for token in tokens]
-            checkpoints.assert_matches(self.folder, ask.prompt, output, scores, greedy)
+            reported = [token.logprobs.logprob for token in tokens]
+            checkpoints.assert_matches(self.folder, ask.prompt, output, reported, greedy)
 
     def release(self):
         self.hold = lambda role, event: False

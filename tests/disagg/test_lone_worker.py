@@ -19,7 +19,7 @@ def starting(server):
     pids = []
     for process in psutil.Process(server.pid).children(recursive=True):
         with contextlib.suppress(psutil.Error, IndexError):
-            if process.cmdline()[0].strip().endswith(("RankActor.greet", "RankActor.load")):
+            if process.cmdline()[0].strip().endswith(("RankActor.handshake", "RankActor.load")):
                 pids.append(process.pid)
     return pids
 

@@ -50,8 +50,8 @@ def test_a_streamed_chat_gives_transformers_greedy_tokens(server, tokenizer):
     )
     text = "".join(chunk.choices[0].delta.content for chunk in chunks)
     assert text == tokenizer.decode(expected, skip_special_tokens=True)
-    scores = [chunk.choices[0].logprobs.content[0].logprob for chunk in chunks]
-    checkpoints.assert_matches(download.find(SMOLLM), prompt, expected, scores)
+    reported = [chunk.choices[0].logprobs.content[0].logprob for chunk in chunks]
+    checkpoints.assert_matches(download.find(SMOLLM), prompt, expected, reported)
     assert (last.usage.prompt_tokens, last.usage.completion_tokens) == (len(prompt), len(expected))
     server.drains()
     context, generation = server.workers().values()
@@ -113,13 +113,13 @@ def test_sixteen_bits_err_at_most_twice_as_much_as_transformers_bfloat16(tokeniz
     folder, prompt = download.find(SMOLLM), tokenizer(TEXT)["input_ids"]
     with Rig(folder, dtype=dtype, tokens_per_block=32) as rig:
         ask = rig.answer(prompt, 64, temperature=1.0, prompt_logprobs=True)
-    scores = ask.prompt_logprobs() + [token.logprobs for token in ask.tokens()]
+    reported = ask.prompt_logprobs() + [token.logprobs for token in ask.tokens()]
     tokens = prompt + ask.outputs[0]
     exact, theirs = (
-        checkpoints.logprobs(folder, tokens, precision)[range(len(scores)), tokens[1:]]
+        checkpoints.logprobs(folder, tokens, precision)[range(len(reported)), tokens[1:]]
         for precision in (torch.float32, torch.bfloat16)
     )
-    ours = torch.tensor([score.logprob for score in scores])
+    ours = torch.tensor([each.logprob for each in reported])
     print(dtype, "mean error", (ours - exact).abs().mean(), "theirs", (theirs - exact).abs().mean())
     assert (ours - exact).abs().mean() <= 2 * (theirs - exact).abs().mean()
     assert (ours - exact).abs().max() <= 2 * (theirs - exact).abs().max()

@@ -40,7 +40,7 @@ def pair():
 
 @pytest.fixture
 def server(pair):
-    """After every fault, the two hand over again and hold nothing."""
+    """After every fault, the two can transfer KV again and hold nothing."""
     until(pair.is_whole, timeout_s=200)
     yield pair
     until(pair.is_whole, timeout_s=200)
@@ -62,11 +62,11 @@ def fresh(length):
 
 
 def answer(server, tokens, kind):
-    """The samples' tokens, once their scores have shown that the state behind them was right."""
+    """The samples' tokens, once their logprobs have shown that the state behind them was right."""
     reply = server.complete(tokens, logprobs=0, **kind)
     for choice in reply["choices"]:
-        scores = choice["logprobs"]["token_logprobs"]
-        assert_matches(server.model, tokens, choice["token_ids"], scores, greedy=False)
+        reported = choice["logprobs"]["token_logprobs"]
+        assert_matches(server.model, tokens, choice["token_ids"], reported, greedy=False)
     return samples([reply])
 
 

@@ -147,7 +147,7 @@ class Machine:
         for name in filter(lambda name: name.startswith("cu"), vars(Driver)):
             patch(cu, name, getattr(self.driver, name))
         patch(gpu, "cuda", self._torch_cuda())
-        patch(gpu, "PLACE", torch.device("cpu"))
+        patch(gpu, "TORCH_DEVICE", torch.device("cpu"))
         patch(gpu, "_pinned", lambda shape, dtype: torch.empty(shape, dtype=dtype))
         patch(gpu, "_as_tensor", _as_tensor)
         monkeypatch.setattr(dist, "ProcessGroupNCCL", Nccl, raising=False)
@@ -218,6 +218,6 @@ def _deferred(kernel):
     def call(*arguments):
         with _disable_current_modes():
             stand_ins = list(map(harmless, arguments))
-        return streams.launch_returning(kernel, *arguments, rehearsed_with=stand_ins)
+        return streams.launch_returning(kernel, *arguments, dry_run_with=stand_ins)
 
     return call

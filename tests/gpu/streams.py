@@ -34,10 +34,10 @@ def launch(work):
         work()
 
 
-def launch_returning(function, *arguments, rehearsed_with=None, **options):
-    """Defer a function. It is first called on `rehearsed_with`, to learn the result's shape."""
+def launch_returning(function, *arguments, dry_run_with=None, **options):
+    """Defer a function. It is first called on `dry_run_with`, to learn the result's shape."""
     with _disable_current_modes():
-        results = function(*rehearsed_with or arguments, **options)
+        results = function(*dry_run_with or arguments, **options)
         inputs = {t.untyped_storage().data_ptr() for t in _tensors(arguments) if t.numel()}
         fresh = _tensors([results])
         if any(t.untyped_storage().data_ptr() in inputs for t in fresh):

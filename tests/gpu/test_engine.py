@@ -80,7 +80,7 @@ def test_a_gpu_pairs_with_a_cpu(cuda_role, quick):
         assert rig.status("generation").bytes_received > 0
 
 
-def test_sampling_options_and_grammars_draw_what_they_do_on_a_cpu(quick):
+def test_sampling_options_and_grammars_sample_what_they_do_on_a_cpu(quick):
     digits = LLMatcher.grammar_from_regex("[0-9]{4}x")
     options = [
         {"top_k": 5},
@@ -89,7 +89,7 @@ def test_sampling_options_and_grammars_draw_what_they_do_on_a_cpu(quick):
         {"presence_penalty": 2.0, "frequency_penalty": 1.0, "repetition_penalty": 2.0},
         {"logit_bias": {7: 9.0}, "min_tokens": 3, "stop_tokens": frozenset([7])},
         {"grammar": digits, "stop_tokens": frozenset([EOS])},
-        {"score_prompt": True},
+        {"prompt_logprobs": True},
         {"n": 130, "max_tokens": 1},
     ]
     answers = []
@@ -98,15 +98,15 @@ def test_sampling_options_and_grammars_draw_what_they_do_on_a_cpu(quick):
             asks = [rig.ask(prompt(6), temperature=1.0, **each) for each in options]
         answers.append([ask.outputs for ask in asks])
     assert answers[0] == answers[1]
-    scores = [score.logprob for score in asks[6].prompt_logprobs()]
+    reported = [each.logprob for each in asks[6].prompt_logprobs()]
     expected = logprobs(tiny("llama"), prompt(6))[range(5), prompt(6)[1:]]
-    assert scores == pytest.approx(expected.tolist(), abs=2e-3)
-    assert len(asks[1].tokens()[0].score.top) == 3 and asks[2].tokens()[0].score is None
+    assert reported == pytest.approx(expected.tolist(), abs=2e-3)
+    assert len(asks[1].tokens()[0].logprobs.top) == 3 and asks[2].tokens()[0].logprobs is None
 
 
 def test_padding_takes_no_slot_when_every_slot_holds_a_request(quick, replays):
     with Rig(tiny("nemotron_h"), max_batch_size=3, block_reuse=False, **CUDA) as rig:
-        # The third has a seat but is kept from its state, and the fourth has the spare slot.
+        # The third has a batch slot but waits for its state. The fourth has the spare state slot.
         asks = [rig.ask(prompt(9, seed), 30) for seed in range(2)]
         rig.run(lambda: all(len(ask.outputs[0]) > 1 for ask in asks))
         rig.hold = lambda _, event: isinstance(event, Written)
@@ -189,7 +189,7 @@ def test_the_host_launches_the_next_step_while_the_device_is_on_this_one(quick, 
         stream.ready.clear()
         ask = rig.ask(prompt(4), 6)
         rig.run(lambda: rig.status("generation").running)
-        # The first forward, its draw, and the forward that the draw feeds.
+        # The first forward, its sampling, and the forward that its token feeds.
         arrived = [launched.acquire(timeout=20) for _ in range(3)]
         stream.ready.set()
         assert all(arrived) and not rig.seen("generation", Sampled)

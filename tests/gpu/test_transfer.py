@@ -98,8 +98,8 @@ def test_a_sender_does_not_keep_a_dead_receivers_memory():
 @needs_gpu
 @pytest.mark.parametrize("backend", [each for each in Backend if each.is_installed])
 def test_pages_go_from_gpu_to_gpu(backend):
-    card = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-    chosen = measure(Trial(backend, PAGES, PAGE, 1, (card, card))).chosen
+    device = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    chosen = measure(Trial(backend, PAGES, PAGE, 1, (device, device))).chosen
     assert any(name.startswith("cuda_ipc") for name in chosen), chosen
 
 

@@ -9,7 +9,7 @@ from workers.protocol import Finish, Peer, Report, Retry, Role, Sampling, Status
 from workers.settings import WorkerSettings
 
 
-def member(role, number, dtype="float32"):
+def worker(role, number, dtype="float32"):
     name = f"{role}-{number}"
     fingerprint = Fingerprint(1, dtype, 8, "", ())
     return WorkerHandle(
@@ -21,7 +21,7 @@ def cluster(count=2, **settings):
     registry = WorkerRegistry(RouterSettings(**{"max_local_prefill_tokens": 0} | settings))
     for role in Role:
         for number in range(count):
-            registry.workers[f"{role}-{number}"] = member(role, number)
+            registry.workers[f"{role}-{number}"] = worker(role, number)
     return Dispatcher(registry)
 
 
@@ -75,16 +75,16 @@ def test_a_request_that_outlives_three_workers_fails():
 
 def test_a_request_is_not_moved_through_workers_that_fall_silent_together():
     dispatcher = cluster(count=0)
-    health, members = HealthMonitor(dispatcher), [member(Role.GENERATION, n) for n in range(5)]
-    for each in members:
+    health, workers = HealthMonitor(dispatcher), [worker(Role.GENERATION, n) for n in range(5)]
+    for each in workers:
         health.join(each)
     _, received = submit(dispatcher)
-    while members[0].is_responsive:
+    while workers[0].is_responsive:
         health.receive(Report("generation-4", Status(), [], [], pong=True))
         health.tick()
-    assert not received and members[4].streams == 1
+    assert not received and workers[4].streams == 1
 
 
 def test_workers_that_differ_are_refused_by_field():
     with pytest.raises(PairingError, match=r"generation-5 .* dtype differs \(float32, bf"):
-        cluster().registry.check([member(Role.GENERATION, 5, "bfloat16")])
+        cluster().registry.check([worker(Role.GENERATION, 5, "bfloat16")])

@@ -9,8 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from router.api import bodies, http_server
-from router.text import grammar_trial as trial
-from router.text import preprocessor as preprocessor
+from router.text import grammar_trial, preprocessor
 from tests.checkpoints import prompt
 from tests.live import roomy, until
 from tests.local import local
@@ -38,8 +37,10 @@ def constrained(number):
 
 
 def test_the_schemas_of_clients_that_left_are_not_checked(server, monkeypatch):
-    checked, go, check = [], threading.Event(), trial.compiles
-    monkeypatch.setattr(trial, "compiles", lambda g: checked.append(g) or (go.wait() and check(g)))
+    checked, go, check = [], threading.Event(), grammar_trial.compiles
+    monkeypatch.setattr(
+        grammar_trial, "compiles", lambda g: checked.append(g) or (go.wait() and check(g))
+    )
     clients = [server.connect(constrained(number)) for number in range(200)]
     until(lambda: checked)
     for client in clients:
@@ -98,7 +99,7 @@ def test_connections_past_the_limit_are_turned_away_or_replace_idle_ones(monkeyp
         assert status(idle[0]) == 503
 
 
-def test_scores_take_memory_in_step_with_the_reply(server):
+def test_logprobs_take_memory_in_step_with_the_reply(server):
     body = json.dumps({"prompt": prompt(2000), "echo": True, "logprobs": 20, "max_tokens": 500})
     server.complete(prompt(9), logprobs=20)
     tracemalloc.start()
@@ -111,7 +112,7 @@ def test_scores_take_memory_in_step_with_the_reply(server):
     assert peak_bytes < 6 * len(reply)  # The worker and the client are counted too.
 
 
-def test_an_echo_with_too_many_scores_is_refused(server, monkeypatch):
+def test_an_echo_with_too_many_logprobs_is_refused(server, monkeypatch):
     monkeypatch.setattr(preprocessor, "_ECHOED_ENTRIES", 100)
     body = {"prompt": prompt(51), "echo": True, "logprobs": 1}
     assert server.http.post("/v1/completions", json=body).json()["error"]["param"] == "echo"
@@ -157,12 +158,12 @@ def test_every_counter_of_a_worker_has_one_name_and_keeps_its_old_one(server):
 def test_length_limits_follow_the_workers():
     config = {"context_servers": {"max_seq_len": 64}, "generation_servers": {"max_seq_len": 128}}
     with local(roomy("llama"), config=config) as server:
-        body, members = {"prompt": prompt(100), "max_tokens": 1}, server.cluster.registry.workers
+        body, workers = {"prompt": prompt(100), "max_tokens": 1}, server.cluster.registry.workers
         assert server.http.post("/v1/completions", json=body).status_code == 400
-        context = members.pop("context-0")
+        context = workers.pop("context-0")
         server.post(**body)
-        context.role = members["generation-0"].role
-        members["context-0"] = context
+        context.role = workers["generation-0"].role
+        workers["context-0"] = context
         assert server.http.get("/v1/models").json()["data"][0]["max_model_len"] == 64
         assert server.post("/tokenize", prompt="a")["max_model_len"] == 64
 

@@ -23,8 +23,8 @@ from workers.protocol import (
 
 def measured(count=1, **settings):
     dispatcher = cluster(count, max_local_prefill_tokens=None, **settings)
-    for member in dispatcher.registry.workers.values():
-        member.status = Status(decode_step_s=0.01, prefill_token_s=0.001, free_tokens=1000)
+    for worker in dispatcher.registry.workers.values():
+        worker.status = Status(decode_step_s=0.01, prefill_token_s=0.001, free_tokens=1000)
     return dispatcher, dispatcher.registry.workers
 
 
@@ -38,43 +38,43 @@ def begin(dispatcher, length=5):
     return route(post)
 
 
-def cache(member, blocks):
+def cache(worker, blocks):
     key = b""
     for _ in range(blocks):
-        member.cached.add(key := block_hash(key, [1] * 8))
+        worker.cached.add(key := block_hash(key, [1] * 8))
     return key
 
 
-def configure(member, **settings):
-    member.info = replace(
-        member.info, settings=dataclasses.replace(member.info.settings, **settings)
+def configure(worker, **settings):
+    worker.info = replace(
+        worker.info, settings=dataclasses.replace(worker.info.settings, **settings)
     )
 
 
-def test_a_short_prompt_is_read_where_it_decodes_and_a_long_one_is_split():
+def test_a_short_prompt_is_prefilled_where_it_decodes_and_a_long_one_is_split():
     dispatcher, _ = measured()
     assert begin(dispatcher, 5) == (None, "generation-0")
     assert begin(dispatcher, 500) == ("context-0", "generation-0")
 
 
 def test_what_is_long_follows_the_measured_costs():
-    dispatcher, members = measured()
-    for member in members.values():
-        member.status = replace(member.status, prefill_token_s=0.00001)
+    dispatcher, workers = measured()
+    for worker in workers.values():
+        worker.status = replace(worker.status, prefill_token_s=0.00001)
     begin(dispatcher)
     assert begin(dispatcher, 500) == (None, "generation-0")
 
 
 def test_a_cached_prompt_is_not_split():
-    dispatcher, members = measured()
+    dispatcher, workers = measured()
     begin(dispatcher)
-    cache(members["generation-0"], 62)
+    cache(workers["generation-0"], 62)
     assert begin(dispatcher, 500) == (None, "generation-0")
 
 
 def test_a_hybrid_has_cached_only_what_ends_in_a_snapshot():
-    dispatcher, members = measured()
-    decoder, groups = members["generation-0"], (model.group([0], 8, recurrent=True),)
+    dispatcher, workers = measured()
+    decoder, groups = workers["generation-0"], (model.group([0], 8, recurrent=True),)
     decoder.info = replace(
         decoder.info, fingerprint=replace(decoder.info.fingerprint, state=groups)
     )
@@ -84,9 +84,9 @@ def test_a_hybrid_has_cached_only_what_ends_in_a_snapshot():
     assert begin(dispatcher, 500) == (None, "generation-0")
 
 
-def test_an_idle_reader_that_seems_slow_still_gets_a_prompt_that_would_slow_streams():
-    dispatcher, members = measured()
-    members["context-0"].status = Status(prefill_token_s=0.1)
+def test_an_idle_prefiller_that_seems_slow_still_gets_a_prompt_that_would_slow_streams():
+    dispatcher, workers = measured()
+    workers["context-0"].status = Status(prefill_token_s=0.1)
     begin(dispatcher)
     assert begin(dispatcher, 500) == ("context-0", "generation-0")
 
@@ -99,54 +99,54 @@ def test_pairing_weighs_a_cached_prefix_against_load():
 
 
 def test_an_idle_context_worker_decodes_until_a_long_prompt_comes():
-    dispatcher, members = measured()
+    dispatcher, workers = measured()
     decoders = [begin(dispatcher)[1] for _ in range(8)]
     assert decoders.count("context-0") == 4
     posts = dispatcher.submit(Job([1] * 500, Sampling(9), 1, print), [0])
     assert route(posts[-1]) == ("context-0", "generation-0")
     assert [type(post.message) for post in posts] == [Cancel, Submit] * 4 + [Submit]
     assert {route(post) for post in posts[1::2]} == {("context-0", "generation-0")}
-    assert members["context-0"].streams == 0
+    assert workers["context-0"].streams == 0
     assert begin(dispatcher)[1] == "generation-0"
 
 
 @pytest.mark.parametrize(
     ("settings", "most"), [({"max_batch_size": 3}, 2), ({"block_reuse": False}, 0)]
 )
-def test_a_context_worker_takes_only_streams_that_it_can_seat_and_hand_over(settings, most):
-    dispatcher, members = measured()
-    configure(members["context-0"], **settings)
+def test_a_context_worker_takes_only_streams_that_it_has_slots_for_and_can_migrate(settings, most):
+    dispatcher, workers = measured()
+    configure(workers["context-0"], **settings)
     assert [begin(dispatcher)[1] for _ in range(12)].count("context-0") == most
 
 
-def test_streams_are_handed_over_only_to_free_seats():
-    dispatcher, members = measured()
-    configure(members["generation-0"], max_batch_size=6)
+def test_streams_migrate_only_to_free_batch_slots():
+    dispatcher, workers = measured()
+    configure(workers["generation-0"], max_batch_size=6)
     for _ in range(8):
         begin(dispatcher)
     begin(dispatcher, 500)
-    assert members["context-0"].streams == 2
+    assert workers["context-0"].streams == 2
 
 
-def test_streams_are_handed_over_only_as_far_as_the_taker_has_memory():
-    dispatcher, members = measured()
+def test_streams_migrate_only_as_far_as_the_target_has_memory():
+    dispatcher, workers = measured()
     for _ in range(8):
         begin(dispatcher)
-    members["generation-0"].status = replace(members["generation-0"].status, free_tokens=30)
+    workers["generation-0"].status = replace(workers["generation-0"].status, free_tokens=30)
     begin(dispatcher, 500)
-    assert members["context-0"].streams == 2  # Each may come to hold 14 tokens.
+    assert workers["context-0"].streams == 2  # Each may come to hold 14 tokens.
 
 
 def test_a_draining_worker_keeps_a_stream_until_another_has_memory_for_it():
-    dispatcher, members = measured(2)
+    dispatcher, workers = measured(2)
     _, name = begin(dispatcher)
-    holder, taker = members[name], members["generation-1"]
-    holder.draining, taker.status = True, Status()
+    holder, target = workers[name], workers["generation-1"]
+    holder.draining, target.status = True, Status()
     dispatcher.evacuate(holder)
     assert holder.streams == 1
-    taker.status = Status(free_tokens=1000)
+    target.status = Status(free_tokens=1000)
     dispatcher.tick()
-    assert (holder.streams, taker.streams) == (0, 1)
+    assert (holder.streams, target.streams) == (0, 1)
 
 
 def test_no_role_changes_while_the_server_scales():

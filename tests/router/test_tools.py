@@ -57,7 +57,7 @@ HELLO = [{"role": "user", "content": "Hello"}]
 
 
 class Model:
-    """The router's intake and a worker's masks, with the test in place of the weights."""
+    """The router's preprocessor and a worker's masks, with the test in place of the weights."""
 
     def __init__(self, folder, *tokenizer):
         save_tokenizer(folder, *tokenizer)
@@ -66,24 +66,24 @@ class Model:
         self.grammars = Grammars(self.tokenizer.vocabulary, WIDTH)
         self.preprocessor = Preprocessor(self.tokenizer, SamplingDefaults(), WIDTH)
 
-    def order(self, **body):
+    def prepare(self, **body):
         request = schema.Chat.parse(json.dumps({"messages": HELLO} | body).encode()).to_request()
         (prepared,) = self.preprocessor.prepare(request, Limits(4096, 4095))
         if request.constraint:
             prepared = prepared.with_grammar(self.tokenizer.grammars.write(request.constraint))
         return request, prepared
 
-    def allowed(self, order, output):
+    def allowed(self, prepared, output):
         logits = torch.zeros(1, WIDTH)
-        self.grammars.mask([Draw(0, "r", order.sampling, 0, len(output), output)]).apply(logits)
+        self.grammars.mask([Draw(0, "r", prepared.sampling, 0, len(output), output)]).apply(logits)
         return logits[0].isfinite().nonzero()[:, 0].tolist()
 
     def say(self, text, **body):
         """The message, or None if the grammar forbids the text."""
-        body, order = self.order(**body)
+        body, prepared = self.prepare(**body)
         output = [*self.tokenizer.encode(text, False).tokens, EOS]
-        if all(token in self.allowed(order, output[:at]) for at, token in enumerate(output)):
-            return self.read(body, order, output)
+        if all(token in self.allowed(prepared, output[:at]) for at, token in enumerate(output)):
+            return self.read(body, prepared, output)
 
     def read(self, request, prepared, output):
         processor, events = OutputProcessor(request, prepared, self.tokenizer), []
@@ -153,15 +153,15 @@ def test_llama_calls(models, text, expected):
 
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("choice", ["required", NAMED])
-def test_whatever_a_model_draws_when_it_must_call_is_a_valid_call(models, name, choice):
+def test_whatever_a_model_samples_when_it_must_call_is_a_valid_call(models, name, choice):
     model, rng = models[name], random.Random(0)
-    body, order = model.order(tools=TOOLS, tool_choice=choice)
+    body, prepared = model.prepare(tools=TOOLS, tool_choice=choice)
     valid = {"dig": [{"size": 1}, {"size": "}\\"}], "dig.up": [{}]}
     for _ in range(5):
         output = []
         while EOS not in output:
-            output.append(rng.choice(model.allowed(order, output)))
-        content, calls, finish = model.read(body, order, output)
+            output.append(rng.choice(model.allowed(prepared, output)))
+        content, calls, finish = model.read(body, prepared, output)
         assert (content, finish) == (None, "tool_calls")
         assert all(json.loads(arguments) in valid[called] for called, arguments in calls)
         assert choice == "required" or [called for called, _ in calls] == ["dig.up"]
@@ -205,24 +205,24 @@ def test_a_call_sent_back_reads_as_the_model_wrote_it(models, name):
         {"role": "assistant", "content": None, "tool_calls": [call]},
         {"role": "tool", "tool_call_id": "1", "content": [{"type": "text", "text": "a bone"}]},
     ]
-    text = models[name].order(messages=messages, tools=TOOLS)[1].prompt.text
+    text = models[name].prepare(messages=messages, tools=TOOLS)[1].prompt.text
     assert f"assistant: {LLAMA_DIG if name == 'llama' else DIG}</s>" in text
     assert all(said in text for said in ("Be brief.", "Hi", "a bone", '"dig.up"', json.dumps(SIZE)))
     assert ("at your disposal" in text) == (name == "plain")
-    _, order = models[name].order(messages=messages, tools=TOOLS, tool_choice="none")
-    assert "dig.up" not in order.prompt.text and order.sampling.grammar is None
+    _, prepared = models[name].prepare(messages=messages, tools=TOOLS, tool_choice="none")
+    assert "dig.up" not in prepared.prompt.text and prepared.sampling.grammar is None
 
 
 def test_only_a_strict_schema_is_refused_for_a_keyword_that_cannot_be_enforced(models):
     model, unique = models["qwen"], {"type": "array", "uniqueItems": True}
     assert model.say("[1]", **formatted(unique, strict=False)) == ("[1]", [], "stop")
     with pytest.raises(ApiError, match="uniqueItems") as refusal:
-        model.order(**formatted(unique))
+        model.prepare(**formatted(unique))
     assert "%json" not in str(refusal.value)
     function = {"name": "dig", "parameters": {"properties": {"a": {"pattern": "(?=a)"}}}}
     assert model.say(DIG, tools=[{"function": function}], tool_choice="required")[1] == [DUG]
     with pytest.raises(ApiError, match="look-around"):
-        model.order(tools=[{"function": function | {"strict": True}}])
+        model.prepare(tools=[{"function": function | {"strict": True}}])
 
 
 def test_a_tool_that_cannot_be_enforced_costs_the_others_nothing(models):
@@ -239,7 +239,7 @@ def test_a_call_that_was_cut_short_may_be_sent_back(models):
     call = {"id": "1", "function": {"name": "dig", "arguments": '{"si'}}
     messages = [*HELLO, {"role": "assistant", "tool_calls": [call]}, *HELLO]
     for model in models.values():
-        assert '{\\"si' in model.order(messages=messages, tools=TOOLS)[1].prompt.text
+        assert '{\\"si' in model.prepare(messages=messages, tools=TOOLS)[1].prompt.text
 
 
 def test_a_schema_that_would_kill_or_stall_its_compiler_is_refused(models):
@@ -276,7 +276,7 @@ def test_an_answer_that_its_grammar_failed_is_an_error(models):
     for text, options in [('{"size"', formatted(SIZE)), (DIG[:50], {"tools": TOOLS})]:
         output = [*model.tokenizer.encode(text, False).tokens, EOS]
         with pytest.raises(ApiError, match="too complex to follow"):
-            model.read(*model.order(**options), output)
+            model.read(*model.prepare(**options), output)
 
 
 @pytest.mark.parametrize(
@@ -290,7 +290,7 @@ def test_an_answer_that_its_grammar_failed_is_an_error(models):
 )
 def test_a_strict_schema_is_refused_for_a_number_that_would_be_rounded(models, definition):
     with pytest.raises(ApiError, match="too many digits"):
-        models["plain"].order(**formatted(definition))
+        models["plain"].prepare(**formatted(definition))
 
 
 @pytest.mark.parametrize(
@@ -347,13 +347,13 @@ def test_tools_reach_the_template_as_they_were_sent(models):
     tools = [{"function": {"strict": False, "name": "dig", "returns": None}, "type": "function"}]
     theirs = transformers.AutoTokenizer.from_pretrained(models["qwen"].folder)
     expected = theirs.apply_chat_template(HELLO, tools, add_generation_prompt=True)["input_ids"]
-    assert models["qwen"].order(tools=tools)[1].prompt.tokens == expected
+    assert models["qwen"].prepare(tools=tools)[1].prompt.tokens == expected
 
 
 def test_a_template_that_needs_a_description_gets_an_empty_one(tmp_path):
     needy = "{% for t in tools or [] %}{{ '[' + t.function.description + ']' }}{% endfor %}"
-    _, order = Model(tmp_path, needy + HERMES_TEMPLATE).order(tools=TOOLS)
-    assert order.prompt.text.startswith("[][]")
+    _, prepared = Model(tmp_path, needy + HERMES_TEMPLATE).prepare(tools=TOOLS)
+    assert prepared.prompt.text.startswith("[][]")
 
 
 def called(arguments):
@@ -390,15 +390,15 @@ def said(*parts):
 def test_a_history_as_clients_write_it_reads_as_a_clean_one(tmp_path, models, given, clean):
     thinker = Model(tmp_path, "{{ messages[1].reasoning_content }}" + HERMES_TEMPLATE)
     for model in (thinker, models["plain"]):
-        texts = {model.order(messages=[*HELLO, m])[1].prompt.text for m in (given, clean)}
+        texts = {model.prepare(messages=[*HELLO, m])[1].prompt.text for m in (given, clean)}
         assert len(texts) == 1
 
 
 def test_text_that_may_begin_a_call_holds_its_log_probabilities_back(models):
-    model, scored = models["plain"], Logprobs(0.0, [])
-    processor = OutputProcessor(*model.order(tools=TOOLS, logprobs=True), model.tokenizer)
+    model, logprobs = models["plain"], Logprobs(0.0, [])
+    processor = OutputProcessor(*model.prepare(tools=TOOLS, logprobs=True), model.tokenizer)
     tokens = model.tokenizer.encode("a <tob", False).tokens
-    added = [processor.add(Token("r", 0, at, t, None, scored)) for at, t in enumerate(tokens)]
+    added = [processor.add(Token("r", 0, at, t, None, logprobs)) for at, t in enumerate(tokens)]
     texts = [[event.text for event in events if isinstance(event, Text)] for events in added]
     assert texts == [["a"], [], [], [], [], [" <tob"]] and len(added[-1]) == 6
 

@@ -33,10 +33,10 @@ def test_stages_fill_the_time_up_to_the_last_token(prefill_s, transfer_s, stages
     asked.path.prefill_s, asked.path.transfer_s = prefill_s, transfer_s
     stopwatch = Stopwatch(asked, 0, ARRIVAL, now=101)
     stopwatch.mark_first(0, 105)
-    gaps = [stopwatch.mark(*token) for token in [(0, 105), (1, 106), (0, 107), (1, 112)]]
+    itls = [stopwatch.mark(*token) for token in [(0, 105), (1, 106), (0, 107), (1, 112)]]
     stopwatch.unfinished = 0
     timing = stopwatch.read(Outcome.FINISHED, now=200)
-    assert gaps == [None, None, 2, 6]
+    assert itls == [None, None, 2, 6]
     assert (timing.mean_gap_s, timing.longest_gap_s) == (4, 6)
     assert list(timing.stages.values()) == stages
 

@@ -27,7 +27,7 @@ def draw(digest, sampling, sample, position):
     return hash((digest, sampling.seed, sample, position)) % VOCABULARY
 
 
-def score(digest):
+def logprobs(digest):
     """The whole digest rides along, so that two wrong states cannot agree by chance."""
     return Logprobs(digest, [])
 
@@ -70,7 +70,7 @@ def _weight(group):
 
 
 class Paged:
-    """The same model, over the arenas of the ranks of one lane."""
+    """The same model, over the arenas that hold one DP rank's KV cache."""
 
     def __init__(self, ranks):
         layout = ranks[0].layout

@@ -85,7 +85,7 @@ class Worker:
         self.thaws_s = max(self.thaws_s, self._clock.now + seconds)
         self._clock.at(self.thaws_s, self._thaw)
 
-    def hear(self, event):
+    def receive(self, event):
         if not self._events:
             self._later(self._rng.random() * 1e-4, self._turn)
         self._events.append(event)
@@ -131,7 +131,7 @@ class Worker:
 
     def _events_of_all(self, event):
         for _ in self.ranks:
-            self.hear(event)
+            self.receive(event)
 
     def _drive(self):
         """Steps run in order, and so do copies. Only their fences order the two."""
@@ -164,7 +164,7 @@ class Worker:
         draws, digests = self._steps.popleft().draws, self._digests.popleft()
         tokens = [model.draw(digests[d.span], d.sampling, d.sample, d.position) for d in draws]
         self._drawn = {draw.span: token for draw, token in zip(draws, tokens, strict=True)}
-        self.hear(Sampled(tokens, [model.score(digests[draw.span]) for draw in draws], []))
+        self.receive(Sampled(tokens, [model.logprobs(digests[draw.span]) for draw in draws], []))
         self._stepping = False
         self._drive()
 
@@ -183,10 +183,10 @@ class Worker:
     def _open(self, rank):
         """A new agent ends our writes with an error, though they may land yet, and takes none."""
         for write, _ in rank.writes.values():
-            self.hear(Written(write.number, write.transfer, 0, "the agent was closed"))
+            self.receive(Written(write.number, write.transfer, 0, "the agent was closed"))
         rank.writes.clear()
         rank.port = self._world.register(self, rank)
-        self.hear(Opened(rank.dp_rank, Port(rank.port, b"", 0, rank.layout)))
+        self.receive(Opened(rank.dp_rank, Port(rank.port, b"", 0, rank.layout)))
 
     def _post(self, rank, write):
         ports = write.endpoint if write.dp_rank == rank.dp_rank else ()
@@ -222,4 +222,4 @@ class Worker:
             rank.writes[write.number] = write, parts
             if not parts:
                 del rank.writes[write.number]
-                self.hear(Written(write.number, write.transfer, not error, error))
+                self.receive(Written(write.number, write.transfer, not error, error))

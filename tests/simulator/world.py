@@ -75,7 +75,7 @@ class World:
         self.dispatcher = Dispatcher(WorkerRegistry(scenario.router))
         self.health = HealthMonitor(self.dispatcher)
         self.ports, self.workers = {}, {}
-        self._seats = {}  # member -> the role whose settings it has
+        self._settings_roles = {}  # handle -> the role whose settings it has
         self._numbers = itertools.count()
         self._planned = 0
         self._seen = Counter()
@@ -83,7 +83,7 @@ class World:
             for _ in range(count):
                 self._start(f"{role}-{next(self._numbers)}", role, role)
         # As the server does, refuse what one of the roles could never hold.
-        longest = min(member.peer.max_seq_len for member in self._seats)
+        longest = min(handle.peer.max_seq_len for handle in self._settings_roles)
         self._clients = [Client(self, ask) for ask in scenario.asks(longest)]
         for at_s, fault in scenario.faults:
             self.plan(at_s, self._strike, fault)
@@ -114,7 +114,7 @@ class World:
     def send(self, posts, source=_ROUTER):
         for post in posts:
             target = self.workers[post.peer.address]
-            self.network.send(source, target.name, target.hear, post.message)
+            self.network.send(source, target.name, target.receive, post.message)
 
     def report(self, worker, report):
         self.network.send(worker.name, _ROUTER, self._receive, report)
@@ -123,53 +123,53 @@ class World:
         self.send(self.health.receive(report))
 
     def _tick(self):
-        roles = {member: member.role for member in self._seats}
+        roles = {handle: handle.role for handle in self._settings_roles}
         self.send(self.health.tick())
-        self._seen["role changes"] += sum(m.role is not role for m, role in roles.items())
-        for member in list(self._seats):
-            if member.dead:
-                self._end(member)
+        self._seen["role changes"] += sum(h.role is not role for h, role in roles.items())
+        for handle in list(self._settings_roles):
+            if handle.dead:
+                self._end(handle)
         self._ended = self._is_over()
         assert self.clock.now < _PATIENCE_S, f"it never ended: {self._statuses()}"
         self.clock.after(PING_S, self._tick)
 
-    def _start(self, name, role, seat):
-        worker = Worker(self, f"{name}.{next(self._numbers)}", self.scenario.specs[seat])
+    def _start(self, name, role, settings_role):
+        worker = Worker(self, f"{name}.{next(self._numbers)}", self.scenario.specs[settings_role])
         self.workers[worker.name] = worker
-        member = WorkerHandle(name, role, worker.info)
-        self._seats[member] = seat
-        self.send(self.health.join(member))
+        handle = WorkerHandle(name, role, worker.info)
+        self._settings_roles[handle] = settings_role
+        self.send(self.health.join(handle))
 
-    def _end(self, member):
+    def _end(self, handle):
         """What the supervisor does: give up, kill, confirm the exit, and replace."""
-        if (seat := self._seats.pop(member, None)) is None:
+        if (settings_role := self._settings_roles.pop(handle, None)) is None:
             return
-        self.send(self.health.give_up(member))
-        self._seen["deaths"] += not member.draining or member.silent
+        self.send(self.health.give_up(handle))
+        self._seen["deaths"] += not handle.draining or handle.silent
 
         def kill():
-            self.workers[member.peer.address].alive = False
-            self.send(self.health.confirm_exit(member))
-            if member.draining:
-                del self.dispatcher.registry.workers[member.id]
+            self.workers[handle.peer.address].alive = False
+            self.send(self.health.confirm_exit(handle))
+            if handle.draining:
+                del self.dispatcher.registry.workers[handle.id]
             else:
-                self.plan(2 * self.rng.random(), self._start, member.id, member.role, seat)
+                self.plan(2 * self.rng.random(), self._start, handle.id, handle.role, settings_role)
 
         self.plan(self.rng.random() * 0.3, kill)
 
     def _strike(self, fault):
-        rng, members = self.rng, list(self._seats)
-        if fault == "add" or not members:
+        rng, handles = self.rng, list(self._settings_roles)
+        if fault == "add" or not handles:
             role = rng.choice([role for role, count in self.scenario.counts.items() if count])
             self._start(f"{role}-{next(self._numbers)}", role, role)
             return
-        member, seconds = rng.choice(members), rng.choice([0.3, 1.2, 3, 6]) * rng.random()
-        worker = self.workers[member.peer.address]
-        others = [other.peer.address for other in members if other is not member]
+        handle, seconds = rng.choice(handles), rng.choice([0.3, 1.2, 3, 6]) * rng.random()
+        worker = self.workers[handle.peer.address]
+        others = [other.peer.address for other in handles if other is not handle]
         self._seen[fault] += 1
         if fault == "kill":
             worker.alive = False
-            self.plan(rng.random() * 0.2, self._end, member)
+            self.plan(rng.random() * 0.2, self._end, handle)
         elif fault == "freeze":
             worker.freeze(seconds)
         elif fault == "cut off":
@@ -183,12 +183,12 @@ class World:
         elif fault == "lasting partition" and others:
             self.network.cut(worker.name, rng.choice(others), math.inf, lossy=True)
         elif fault == "drain":
-            staying = (m for m in members if m is not member and not m.draining)
-            if member.role is Role.CONTEXT or any(m.role is member.role for m in staying):
-                self.send(self.health.drain(member))
+            staying = (h for h in handles if h is not handle and not h.draining)
+            if handle.role is Role.CONTEXT or any(h.role is handle.role for h in staying):
+                self.send(self.health.drain(handle))
 
     def _statuses(self):
-        return {m.id: self.workers[m.peer.address].engine.status() for m in self._seats}
+        return {h.id: self.workers[h.peer.address].engine.status() for h in self._settings_roles}
 
     def _is_over(self):
         if self._planned or any(client.job.attempts for client in self._clients):
@@ -206,9 +206,9 @@ class World:
                 assert client.error.status == 503
                 assert troubles >= 3 or (troubles and waited), f"{client.error} For no reason."
             seen["errors" if client.error else "answers"] += 1
-        for member in self._seats:
-            assert not (member.streams or member.grants or member.prefill_tokens)
-            for store in self.workers[member.peer.address].engine.cache.stores:
+        for handle in self._settings_roles:
+            assert not (handle.streams or handle.grants or handle.prefill_tokens)
+            for store in self.workers[handle.peer.address].engine.cache.stores:
                 store.check()
         for worker in self.workers.values():
             status = worker.engine.status()

@@ -40,7 +40,7 @@ def expected():
 
 
 @pytest.mark.parametrize("ranks", [{}, {"pipeline_parallel": 2}])
-def test_a_grammar_holds_across_handoff_forks_overlap_and_preemption(expected, ranks):
+def test_a_grammar_holds_across_kv_transfer_forks_overlap_and_preemption(expected, ranks):
     with Rig(tiny("llama"), generation={"cache_tokens": 128} | ranks, overlap=True) as rig:
         asks = [rig.ask(prompt(20, i), 60, n=3, **CODE, **WARM) for i in range(4)]
         free = rig.answer(prompt(9), 40)

@@ -162,7 +162,7 @@ def test_a_request_that_is_prefilled_here_goes_before_later_split_ones(kind):
         assert earlier[0].outputs[0] and not any(len(each.outputs[0]) > 2 for each in later)
 
 
-def test_a_stream_that_is_handed_over_waits_for_no_prompt_on_either_side():
+def test_a_stream_that_migrates_waits_for_no_prompt_on_either_side():
     with Rig(tiny("llama"), {"max_batch_size": 2, "max_num_tokens": 8}) as rig:
         context, generation = rig.dispatcher.registry.workers.values()
         generation.draining = True
@@ -185,7 +185,7 @@ def test_a_long_local_prompt_leaves_room_for_every_stream():
         assert min(widths) >= 3 and max(widths) == 4
 
 
-def test_a_long_prompt_makes_way_for_a_stream_whose_first_token_is_still_being_drawn():
+def test_a_long_prompt_makes_way_for_a_stream_whose_first_token_is_still_being_sampled():
     with Rig(tiny("llama"), aggregated=True, max_num_tokens=128) as rig:
         rig.ask(prompt(260), 4)
         rig.ask(prompt(400, 1))

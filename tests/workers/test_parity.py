@@ -76,15 +76,15 @@ def test_prompts_around_block_and_window_edges_cold_and_warm(family):
 
 
 @pytest.mark.parametrize("family", STATES)
-def test_the_prompt_is_scored_in_full_even_when_it_is_cached(family):
+def test_prompt_logprobs_are_complete_even_when_the_prompt_is_cached(family):
     tokens = prompt(75)
     with Rig(tiny(family)) as rig:
         rig.answer(tokens)
-        scores = rig.answer(tokens, prompt_logprobs=True, logprobs=2).prompt_logprobs()
+        reported = rig.answer(tokens, prompt_logprobs=True, logprobs=2).prompt_logprobs()
     expected = logprobs(tiny(family), tokens)[:-1]
     chosen = expected[range(74), tokens[1:]].tolist()
-    assert [score.logprob for score in scores] == pytest.approx(chosen, abs=2e-3)
-    assert [[token for token, _ in s.top] for s in scores] == expected.topk(2).indices.tolist()
+    assert [each.logprob for each in reported] == pytest.approx(chosen, abs=2e-3)
+    assert [[token for token, _ in s.top] for s in reported] == expected.topk(2).indices.tolist()
 
 
 @pytest.mark.parametrize(

@@ -60,7 +60,7 @@ options = st.fixed_dictionaries(
 
 
 @given(st.lists(options, min_size=2, max_size=6))
-def test_a_draw_depends_on_nothing_else_in_its_batch_and_never_picks_a_banned_token(rows):
+def test_a_sample_depends_on_nothing_else_in_its_batch_and_never_picks_a_banned_token(rows):
     batch = torch.stack([logits(100, seed) for seed in range(len(rows))])
     banned = frozenset([0, *batch.argmax(1).tolist()])
     draws = [draw(3, min_tokens=4, stop_tokens=banned, **row) for row in rows]
@@ -69,7 +69,7 @@ def test_a_draw_depends_on_nothing_else_in_its_batch_and_never_picks_a_banned_to
     assert not banned & set(together)
 
 
-def test_rounding_in_the_logits_does_not_change_draws():
+def test_rounding_in_the_logits_does_not_change_samples():
     draws = [draw(i, temperature=1.0, top_p=0.95) for i in range(200)]
     row, noise = logits(50_000), logits(50_000, seed=1) * 1e-5
     assert torch.equal(

@@ -102,8 +102,8 @@ def test_prefixes_that_overflow_into_the_host_tier_keep_their_answers(family, la
                 if i not in expected:
                     rig.check(ask)
                 assert ask.tokens()[0].cached_tokens == 56 * (i in expected)
-                scores = [(token.token, token.logprobs) for token in ask.tokens()]
-                assert scores == expected.setdefault(i, scores)
+                reported = [(token.token, token.logprobs) for token in ask.tokens()]
+                assert reported == expected.setdefault(i, reported)
         for role in Role:
             routes = {page.route for copy in rig.seen(role, Copy) for page in copy.pages}
             assert {Route.TO_HOST, Route.FROM_HOST} <= routes
