@@ -30,7 +30,7 @@ def client(url: str, seed: int, long_share: float, until_s: float) -> list[float
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=120)
-    parser.add_argument("--long-shares", type=float, nargs="+", default=[0.2, 0.5])
+    parser.add_argument("--long-shares", type=float, nargs="+", default=[0.05, 0.2, 0.5])
     options = parser.parse_args()
     with disagg.serve(MODEL, port=0, config={"max_batch_size": 8}) as server:
         for share in options.long_shares:

@@ -78,7 +78,7 @@ def test_the_manuals_config_files_load():
 
 
 def test_every_link_leads_to_a_file_and_a_heading():
-    for page in [*DOCS.glob("*.md"), DOCS.parent / "README.md"]:
+    for page in [*DOCS.glob("*.md"), *DOCS.parent.glob("*.md")]:
         for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / name if name else page
             assert target.is_file(), (page.name, name)

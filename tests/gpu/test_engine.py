@@ -4,7 +4,6 @@ import threading
 
 import pytest
 import torch
-from llguidance import LLMatcher
 
 from tests.checkpoints import EOS, FAMILIES, WINDOW, logprobs, prompt, tiny
 from tests.gpu.hardware import REAL, needs_gpu, needs_no_gpu
@@ -81,7 +80,7 @@ def test_a_gpu_pairs_with_a_cpu(cuda_role, quick):
 
 
 def test_sampling_options_and_grammars_sample_what_they_do_on_a_cpu(quick):
-    digits = LLMatcher.grammar_from_regex("[0-9]{4}x")
+    digits = "start: /[0-9]{4}x/"
     options = [
         {"top_k": 5},
         {"top_p": 0.3, "logprobs": 3},
@@ -97,7 +96,7 @@ def test_sampling_options_and_grammars_sample_what_they_do_on_a_cpu(quick):
         with Rig(tiny("llama"), aggregated=True, **settings) as rig:
             asks = [rig.ask(prompt(6), temperature=1.0, **each) for each in options]
         answers.append([ask.outputs for ask in asks])
-    assert answers[0] == answers[1]
+    assert answers[0] == answers[1] and len(answers[1][5][0]) == 6
     reported = [each.logprob for each in asks[6].prompt_logprobs()]
     expected = logprobs(tiny("llama"), prompt(6))[range(5), prompt(6)[1:]]
     assert reported == pytest.approx(expected.tolist(), abs=2e-3)
