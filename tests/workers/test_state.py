@@ -61,7 +61,7 @@ def test_parity_notices_lost_mamba_state_or_blocks(group):
         submit = transport.submit
         # Aim the writes of one group at the scratch page.
         transport.submit = lambda w: submit(
-            replace(w, targets=[0] * len(w.targets)) if w.group == group else w
+            replace(w, targets=[0] * len(w.targets)) if w and w.group == group else w
         )
         with pytest.raises(AssertionError, match="not close"):
             rig.check(rig.answer(prompt(30)))
