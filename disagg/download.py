@@ -3,6 +3,9 @@
 import contextlib
 import logging
 import os
+from concurrent.futures import ThreadPoolExecutor
+from fnmatch import fnmatch
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +15,10 @@ from workers.settings import SetupError
 log = logging.getLogger(__name__)
 
 _TOKENIZERS = ("tokenizer.json", "tokenizer.model", "tekken.json", "vocab.json")
+_SETTINGS = ("*config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.*")
+_PATTERNS = [*_SETTINGS, *_TOKENIZERS, "merges.txt", "model*.safetensors*"]
 # A pattern also matches in folders, such as Llama's `original`, which hold other formats.
-_FILES: dict[str, Any] = {
-    "allow_patterns": ["*.json", "*.jinja", "tokenizer.model", "merges.txt", "model*.safetensors"],
-    "ignore_patterns": ["*/*"],
-}
+_FILES: dict[str, Any] = {"allow_patterns": _PATTERNS, "ignore_patterns": ["*/*"]}
 
 
 def find(model: str) -> Path:
@@ -51,9 +53,17 @@ def _from_hub(name: str) -> Path:
             folder = Path(hub.snapshot_download(name, local_files_only=True, **_FILES))
             if (folder / "config.json").exists() and not _missing(folder):
                 return folder
-        check_supported(Path(hub.hf_hub_download(name, "config.json")))
+        config = Path(hub.hf_hub_download(name, "config.json"))
+        check_supported(config)
         log.info("Downloading %s", name)
-        return Path(hub.snapshot_download(name, **_FILES))
+        # `snapshot_download` needs the listing of a commit's tree, which a mirror may lack.
+        listed = [file.rfilename for file in hub.model_info(name).siblings or ()]
+        files = [f for f in listed if "/" not in f and any(fnmatch(f, p) for p in _PATTERNS)]
+        fetch = partial(hub.hf_hub_download, name)
+        with ThreadPoolExecutor(8) as pool:
+            for are_weights in (False, True):  # Weights come last, since they mark it complete.
+                list(pool.map(fetch, [f for f in files if ("safetensors" in f) == are_weights]))
+        return config.parent
     except SetupError:
         raise
     except Exception as error:  # The hub, its HTTP client and the disk each have their own kinds.
