@@ -59,6 +59,7 @@ def run(config: Config, ready: _Ready) -> None:
         log.info("Joining Ray" if config.ray_address else "Starting Ray")
         with joined_ray(config.ray_address) if config.ray_address else local_ray():
             try:
+                _repeat_a_lost_interrupt()
                 uvloop.run(_serve(config, folder, listener, traces, ready))
             finally:
                 _on_stop_signal(signal.SIG_IGN)  # Nothing may interrupt the cleaning up.
@@ -80,6 +81,12 @@ def _interruptible() -> Iterator[None]:
         _on_stop_signal(signal.SIG_IGN)
 
 
+def _repeat_a_lost_interrupt() -> None:
+    """Ray's start, and any finalizer, can swallow it. Every later signal would then be ignored."""
+    if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+        raise KeyboardInterrupt
+
+
 async def _serve(
     config: Config, folder: Path, listener: socket.socket, traces: "Traces | None", ready: _Ready
 ) -> None:
@@ -96,6 +103,7 @@ async def _serve(
         service = Service(config.model, preprocessor, cluster, tracker)
         app = create_app(service, supervisor.scale, config.api_key)
         http = HttpServer(app, cluster, config.router.drain_timeout_s)
+        _repeat_a_lost_interrupt()
         _on_stop_signal(lambda *_: loop.call_soon_threadsafe(http.stop))
         supervisor.fatal_error.add_done_callback(lambda _: http.stop(at_once=True))
         machine.freeze_gc()
