@@ -1,6 +1,6 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
-BENCHMARKS ?= serving fairness splitting state ranks recovery relay schema observing transport
+BENCHMARKS ?= serving floor step fairness splitting state ranks recovery relay schema observing transport
 BIN := .venv/bin
 
 .PHONY: install run quick test lint bench test-gpu bench-gpu
@@ -34,4 +34,4 @@ test-gpu: install
 	TRITON_INTERPRET=0 $(BIN)/pytest tests/gpu $(ARGS)
 
 bench-gpu: install
-	$(BIN)/python -m benchmarks.gpu
+	PYTHONPATH=$(CURDIR) $(BIN)/python -m benchmarks.gpu $(ARGS)

@@ -1,24 +1,30 @@
-"""One worker on a GPU, with random weights in Llama-3-8B's shape, against that GPU's own limits.
+"""A server on a GPU, with random weights in Llama-3-8B's shape, against that GPU's own limits.
 
-It writes 16 GB to a temporary folder, and exits with 1 if it misses a target.
+It writes 16 GB to a temporary folder, prints a table, and exits with 1 if it misses a target.
 """
 
+import argparse
+import asyncio
+import gc
 import json
 import os
 import random
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import astuple, dataclass
 from pathlib import Path
 
 import torch
 import transformers
 from safetensors.torch import save_file
-from torch.profiler import ProfilerActivity, profile
 
-from tests.rig import Ask, Rig
+from tests.checkpoints import save_tokenizer
+from tests.rig import Rig
 from workers.devices import gpu
 
 LLAMA_8B = transformers.LlamaConfig(
@@ -31,8 +37,26 @@ LLAMA_8B = transformers.LlamaConfig(
     max_position_embeddings=8192,
 )
 DTYPE = torch.bfloat16
-PREFILL_TOKENS, CONTEXT_TOKENS, STEPS, ROUNDS = 4096, 512, 200, 5
-_SETTLING_STEPS = 4
+
+# Sends so many requests at once, of so many tokens in and out. Returns each one's times of
+# arrival, counted from just before the first was sent.
+Send = Callable[[int, int, int], list[list[float]]]
+
+
+@dataclass(frozen=True)
+class Load:
+    prefill_tokens: int = 4096
+    streams: int = 256
+    prompt_tokens: int = 128
+    answer_tokens: int = 512
+    rounds: int = 3
+
+
+@dataclass(frozen=True)
+class Times:
+    lone_step_s: float
+    full_step_s: float
+    prefill_s: float
 
 
 def save(config: transformers.LlamaConfig, folder: Path) -> None:
@@ -46,7 +70,9 @@ def save(config: transformers.LlamaConfig, folder: Path) -> None:
         save_file({name: values.cpu()}, folder / f"{name}.safetensors")
     index = {"weight_map": {name: f"{name}.safetensors" for name in weights}}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    config.dtype = DTYPE
     config.save_pretrained(folder)
+    save_tokenizer(folder, size=config.vocab_size)
 
 
 def layer_parameters(config: transformers.LlamaConfig) -> int:
@@ -69,42 +95,98 @@ def prefill_flops(config: transformers.LlamaConfig, tokens: int) -> int:
     return 2 * layer_parameters(config) * tokens + 2 * width * tokens**2
 
 
-def busy_share(intervals: Iterable[tuple[float, float]]) -> float:
-    """How much of the time from the first start to the last end is in some interval."""
-    ordered = sorted(intervals)
-    busy, reached = 0.0, ordered[0][0]
-    for start, end in ordered:
-        busy += max(0, end - max(start, reached))
-        reached = max(reached, end)
-    return busy / (reached - ordered[0][0])
+def steady_step_s(arrivals: Sequence[Sequence[float]], tokens: int) -> float:
+    """The time for each stream to get one of its `tokens`, while all of them are decoding."""
+    start_s, end_s = max(each[0] for each in arrivals), min(each[-1] for each in arrivals)
+    if end_s <= start_s:
+        sys.exit(
+            "the streams never all ran at once: the KV cache is too small, or prefill too slow."
+        )
+    # Over HTTP, several tokens may come as one arrival.
+    got = sum(
+        sum(start_s < at_s <= end_s for at_s in each) * (tokens - 1) / (len(each) - 1)
+        for each in arrivals
+    )
+    return (end_s - start_s) * len(arrivals) / got
 
 
-def prefill_s(rig: Rig, tokens: int) -> float:
-    """From the request to its first token."""
-    took_s = []
-    for _ in range(ROUNDS):
-        start = time.perf_counter()
-        _ask(rig, tokens, 1)
-        rig.finish()
-        took_s.append(time.perf_counter() - start)
-    return statistics.median(took_s)
+def measure(send: Send, load: Load) -> Times:
+    def once() -> list[float]:
+        lengths = load.prompt_tokens, load.answer_tokens
+        steps_s = [steady_step_s(send(count, *lengths), lengths[1]) for count in (1, load.streams)]
+        return [*steps_s, send(1, load.prefill_tokens, 1)[0][0]]
+
+    return Times(*map(statistics.median, zip(*(once() for _ in range(load.rounds)), strict=True)))
 
 
-def start_decoding(rig: Rig, context: int, steps: int) -> Callable[[], float]:
-    """Returns a function that follows `steps` steady steps, and gives the time of one."""
-    ask = _ask(rig, context, steps + 2 * _SETTLING_STEPS)
-    rig.run(lambda: len(ask.outputs[0]) >= _SETTLING_STEPS)
+@contextmanager
+def engine(folder: Path, load: Load, batch_invariant: bool) -> Iterator[Send]:
+    """One worker in this process."""
+    sizes = {"max_batch_size": load.streams, "max_num_tokens": 2 * load.prefill_tokens}
+    cache = {"cache_tokens": None, "tokens_per_block": 32}
+    kinds = {"device": "cuda", "dtype": "bfloat16", "batch_invariant": batch_invariant}
+    with Rig(folder, aggregated=True, **sizes, **cache, **kinds) as rig:
 
-    def follow() -> float:
-        start = time.perf_counter()
-        rig.run(lambda: len(ask.outputs[0]) >= _SETTLING_STEPS + steps)
-        return (time.perf_counter() - start) / steps
+        def send(count: int, prompt_tokens: int, tokens: int) -> list[list[float]]:
+            start_s, arrivals = time.perf_counter(), [list[float]() for _ in range(count)]
+            for times in arrivals:
+                ask = rig.ask(_prompt(prompt_tokens), tokens, logprobs=None)
+                ask.job.deliver = lambda _, times=times: times.append(time.perf_counter() - start_s)
+            rig.finish()
+            return arrivals
 
-    return follow
+        yield send
 
 
-def _ask(rig: Rig, tokens: int, max_tokens: int) -> Ask:
-    return rig.ask(random.choices(range(256), k=tokens), max_tokens, logprobs=None)
+@contextmanager
+def server(folder: Path, load: Load, batch_invariant: bool) -> Iterator[Send]:
+    """A whole server with one worker, over HTTP."""
+    # Only here does this benchmark need Ray, ZeroMQ and pydantic.
+    import disagg
+    from disagg.bench.endpoint import Endpoint
+
+    async def gather(count: int, prompt_tokens: int, tokens: int) -> list[list[float]]:
+        prompts, start_s = [_prompt(prompt_tokens) for _ in range(count)], time.perf_counter()
+        streams = await asyncio.gather(*(endpoint.stream(each, tokens) for each in prompts))
+        return [[at_s - start_s for at_s in stream.arrivals_s] for stream in streams]
+
+    config, start_s = {"batch_invariant": batch_invariant}, time.perf_counter()
+    with disagg.serve(folder, port=0, context=0, device="cuda", config=config) as running:
+        print(f"The server took {time.perf_counter() - start_s:.0f} s to start.")
+        endpoint = Endpoint.find(running.url)
+        yield lambda *shape: asyncio.run(gather(*shape))
+
+
+def pair(folder: Path) -> None:
+    """Print `disagg bench` for a context and a generation worker, which share a lone GPU."""
+    import disagg
+
+    with disagg.serve(folder, port=0, device="cuda", split="always") as running:
+        bench = "disagg", "bench", running.url, "-w", "single,batch,mixed"
+        subprocess.run([sys.executable, "-m", *bench], check=True)
+
+
+def table(
+    config: transformers.LlamaConfig,
+    load: Load,
+    limits: tuple[float, float],
+    usual: Times,
+    invariant: Times,
+) -> list[tuple[str, float, float, float]]:
+    """Each figure's name, its time, the time that it is compared with, and its target."""
+    (bandwidth, peak), context = limits, load.prompt_tokens + load.answer_tokens // 2
+    names = "One stream's step", f"A step of {load.streams}", f"A prefill of {load.prefill_tokens}"
+    floors_s = [step_bytes(config, count * context) / bandwidth for count in (1, load.streams)]
+    floors_s.append(prefill_flops(config, load.prefill_tokens) / peak)
+    rows = list(zip(names, astuple(usual), floors_s, (0.8, 0.7, 0.65), strict=True))
+    return rows + [
+        (f"{name}, batch_invariant", took_s, usual_s, 0.8)
+        for name, took_s, usual_s in zip(names, astuple(invariant), astuple(usual), strict=True)
+    ]
+
+
+def _prompt(tokens: int) -> list[int]:
+    return random.choices(range(3, 256), k=tokens)
 
 
 def _device_s(work: Callable[[], object], repeats: int = 50) -> float:
@@ -126,41 +208,34 @@ def _limits() -> tuple[float, float]:
     return source.nbytes / pass_s, 2 * len(left) ** 3 / _device_s(lambda: left @ right.T)
 
 
-def _busy(rig: Rig) -> float:
-    with profile(activities=[ProfilerActivity.CUDA]) as trace:
-        start_decoding(rig, CONTEXT_TOKENS, STEPS)()
-        rig.finish()
-    on_gpu = [e.time_range for e in trace.events() if e.device_type.name == "CUDA"]
-    intervals = sorted((each.start, each.end) for each in on_gpu)
-    # The first quarter holds the prompt, and the profiler's own start.
-    return busy_share(intervals[len(intervals) // 4 :])
-
-
-def main() -> int:
+def main(config: transformers.LlamaConfig = LLAMA_8B, load: Load = Load()) -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--engine-only", action="store_true", help="use no Ray, router or HTTP")
+    engine_only = parser.parse_args().engine_only
     if reason := gpu.obstacle():
         sys.exit(f"this benchmark needs a GPU, but {reason}.")
     os.environ.setdefault("UCX_NET_DEVICES", "lo")
-    bandwidth, peak = _limits()
-    print(f"{torch.cuda.get_device_name()}: {bandwidth / 1e9:.0f} GB/s, {peak / 1e12:.0f} TFLOP/s")
-    with tempfile.TemporaryDirectory() as folder:
-        save(LLAMA_8B, Path(folder))
-        torch.cuda.empty_cache()
-        sizes = {"max_num_tokens": PREFILL_TOKENS, "cache_tokens": 8192, "tokens_per_block": 32}
-        with Rig(Path(folder), aggregated=True, device="cuda", dtype="bfloat16", **sizes) as rig:
-            prompt_s = prefill_s(rig, PREFILL_TOKENS)
-            step_s = start_decoding(rig, CONTEXT_TOKENS, STEPS)()
-            rig.finish()
-            busy = _busy(rig)
-    floor_s = step_bytes(LLAMA_8B, CONTEXT_TOKENS + STEPS // 2) / bandwidth
-    flops = prefill_flops(LLAMA_8B, PREFILL_TOKENS) / prompt_s
-    results = [
-        (f"batch-1 step in {step_s * 1e3:.2f} ms, of the bandwidth floor", floor_s / step_s, 0.75),
-        (f"4,096-token prefill in {prompt_s * 1e3:.0f} ms, of the matrix peak", flops / peak, 0.55),
-        ("device busy, of steady decoding", busy, 0.95),
-    ]
-    for name, share, target in results:
-        print(f"{name}: {share:.1%} ({'meets' if share >= target else 'misses'} {target:.0%})")
-    return any(share < target for _, share, target in results)
+    limits, times = _limits(), []
+    speeds = f"{limits[0] / 1e9:.0f} GB/s, {limits[1] / 1e12:.0f} TFLOP/s"
+    way = "engine only" if engine_only else "through HTTP"
+    print(f"{torch.cuda.get_device_name()}, {speeds}, torch {torch.__version__}, {way}")
+    with tempfile.TemporaryDirectory() as name:
+        save(config, folder := Path(name))
+        for batch_invariant in (False, True):
+            gc.collect()
+            torch.cuda.empty_cache()
+            with (engine if engine_only else server)(folder, load, batch_invariant) as send:
+                times.append(measure(send, load))
+            del send  # It holds the engine's weights.
+            print(f"{batch_invariant=}: {times[-1]}", flush=True)
+        rows = table(config, load, limits, *times)
+        print("\n| Figure | ms | Floor or usual, ms | Speed | Target |\n|---|---|---|---|---|")
+        for name, took_s, best_s, target in rows:
+            times_ms = f"{1e3 * took_s:.2f} | {1e3 * best_s:.2f}"
+            print(f"| {name} | {times_ms} | {best_s / took_s:.0%} | {target:.0%} |", flush=True)
+        if not engine_only:
+            pair(folder)
+    return any(best_s / took_s < target for _, took_s, best_s, target in rows)
 
 
 if __name__ == "__main__":

@@ -33,8 +33,8 @@ def scheduling_s(streams: int, requests: int, tokens: int) -> float:
     finished, start_s = 0, time.thread_time()
     while events:
         turn = engine.turn(events, time.monotonic())
-        samples = (work.draws for work in turn.work if isinstance(work, Sample))
-        events = [Sampled([1] * len(draws), [None] * len(draws), []) for draws in samples]
+        samples = (work.spans for work in turn.work if isinstance(work, Sample))
+        events = [Sampled([1] * len(spans), {}, []) for spans in samples]
         ended = sum(token.finish is not None for token in turn.report.tokens) if turn.report else 0
         events += [asks.pop() for _ in range(min(ended, len(asks)))]
         finished += ended

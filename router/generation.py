@@ -58,7 +58,10 @@ class Generation:
         self.close(error)
 
     def more(self) -> Awaitable[None]:
-        """Await this before each `take`, while any choice is `unfinished`. The first submits."""
+        """Await this before each `take`, while any choice is `unfinished`.
+
+        The first call submits the request to the dispatcher, as does the first after a pause.
+        """
         self._waiter = self._loop.create_future()
         if self._inbox:
             self._loop.call_soon(self._wake)  # Other streams have a turn first.

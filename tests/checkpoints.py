@@ -96,9 +96,10 @@ def randomized(config, seed=0):
     return model
 
 
-def save_tokenizer(folder, template=PLAIN_TEMPLATE, added=(), special=()):
+def save_tokenizer(folder, template=PLAIN_TEMPLATE, added=(), special=(), size=VOCABULARY):
     specials = ["<pad>", "<s>", "</s>"]
     pieces = specials + sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    pieces += [f"w{number}" for number in range(len(pieces), size)]
     core = tokenizers.Tokenizer(tokenizers.models.BPE({p: i for i, p in enumerate(pieces)}, []))
     core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder = tokenizers.decoders.ByteLevel()

@@ -15,6 +15,7 @@ class Fingerprint(Struct, frozen=True):
     tokens_per_block: int
     weights: str
     state: tuple[Group, ...]
+    keys_by_token: bool = False
 
     def mismatch(self, other: "Fingerprint") -> str | None:
         for field in self.__struct_fields__:
@@ -25,12 +26,13 @@ class Fingerprint(Struct, frozen=True):
 
 
 class Port(Struct, frozen=True):
-    """How to write into a rank's arena. A name is never used twice, so it dies with its agent."""
+    """A rank's NIXL or UCX agent, and its arena's address. Each new agent has a new name."""
 
     name: str
     metadata: bytes
     address: int
     layout: Layout
+    ipc_handle: bytes = b""  # of a GPU's arena, for ranks on the same machine
 
 
 # The ranks that together hold a sequence's KV cache.
@@ -47,7 +49,7 @@ class Grant(Struct, frozen=True):
 
 
 class Progress(Enum):
-    QUEUED = "queued"  # only a sign of life
+    HEARTBEAT = "heartbeat"  # only a sign of life
     SENDING = "sending"  # every write is posted; repeated as they land
     DONE = "done"  # everything has landed
     FAILED = "failed"  # do not wait any longer, but a write may still land
@@ -89,6 +91,10 @@ class Written(Struct, frozen=True, tag=True):
 
 class Reopen(Struct, frozen=True, tag=True):
     """Asks the transport for a new agent. Nothing else stops a write that is under way."""
+
+
+class Unmap(Struct, frozen=True, tag=True):
+    """A peer may be dead. Its GPU memory is freed only once no transport keeps it mapped."""
 
 
 class Opened(Struct, frozen=True, tag=True):

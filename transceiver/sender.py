@@ -107,7 +107,7 @@ class Sender:
             if send.writes and send.grant.endpoint[0].name in stuck:
                 commands += self.abort(transfer, f"no write ended in {self._timeout_s:g} s")
             elif not send.aborted:
-                commands.append(Notice(transfer, Progress.QUEUED))
+                commands.append(Notice(transfer, Progress.HEARTBEAT))
         return commands
 
     def _write(

@@ -6,12 +6,14 @@ import threading
 import uuid
 import weakref
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from transceiver import nixl, ucx
 from transceiver.agent import Agent, Backend, TransportError
 from transceiver.layout import Layout
-from transceiver.messages import Opened, Port, Reopen, Write, Written
+from transceiver.messages import Opened, Port, Reopen, Unmap, Write, Written
 from transceiver.plan import plan
 
 
@@ -21,6 +23,17 @@ class _Posted:
     handles: dict[int, int] = field(default_factory=dict)  # with the bytes of each
     sent_bytes: int = 0
     error: str = ""
+
+
+class GpuAccess(Protocol):
+    """What a transport needs of the GPU that its arena is on."""
+
+    def enter(self) -> None:
+        """Give the calling thread the GPU's context."""
+
+    def export(self, address: int) -> bytes: ...
+
+    def keep_mapped(self, handle: bytes, undo: ExitStack) -> None: ...
 
 
 class Transport:
@@ -33,24 +46,25 @@ class Transport:
         layout: Layout,
         dp_rank: int,
         emit: Callable[[Written | Opened | Exception], None],
-        enter_gpu: Callable[[], None] | None = None,
+        gpu: GpuAccess | None = None,
         backend: Backend = Backend.NIXL,
     ) -> None:
-        """If the arena is on a GPU, `enter_gpu` gives the calling thread its CUDA context."""
         self._address, self._size, self._layout, self._emit = address, size, layout, emit
-        self._dp_rank, self._enter_gpu, self._backend = dp_rank, enter_gpu, backend
-        self._commands: queue.SimpleQueue[Write | Reopen | None] = queue.SimpleQueue()
+        self._dp_rank, self._gpu, self._backend = dp_rank, gpu, backend
+        self._commands: queue.SimpleQueue[Write | Reopen | Unmap | None] = queue.SimpleQueue()
         self._doorbell = os.eventfd(0, os.EFD_SEMAPHORE | os.EFD_CLOEXEC)  # counts the commands
         weakref.finalize(self, os.close, self._doorbell).atexit = False
         self._posted: list[_Posted] = []
-        if enter_gpu:
-            # UCX would keep a dead peer's arena mapped, and so leave no room for its successor.
+        self._mappings, self._mapped = ExitStack(), set[bytes]()
+        self._ipc_handle = gpu.export(address) if gpu else b""
+        if gpu:
+            # UCX's cache would keep a dead peer's arena mapped for ever, so we keep our own.
             os.environ.setdefault("UCX_CUDA_IPC_CACHE", "n")
         self._agent = self._open()
         self._thread = threading.Thread(target=self._run, name="transfer", daemon=True)
         self._thread.start()
 
-    def submit(self, command: Write | Reopen | None) -> None:
+    def submit(self, command: Write | Reopen | Unmap | None) -> None:
         """None ends the thread."""
         self._commands.put(command)
         os.eventfd_write(self._doorbell, 1)
@@ -62,8 +76,8 @@ class Transport:
 
     def _run(self) -> None:
         try:
-            if self._enter_gpu:
-                self._enter_gpu()
+            if self._gpu:
+                self._gpu.enter()
             while self._take_command():
                 self._posted = [posted for posted in self._posted if not self._reap(posted)]
             self._shut()
@@ -78,6 +92,8 @@ class Transport:
         match command := self._commands.get():
             case Write():
                 self._post(command)
+            case Unmap():
+                self._unmap()
             case Reopen():
                 self._shut()
                 self._agent = self._open()
@@ -85,17 +101,23 @@ class Transport:
 
     def _open(self) -> Agent:
         name = f"{self._backend}-{uuid.uuid4().hex}"
-        arena = self._address, self._size, bool(self._enter_gpu)
+        arena = self._address, self._size, bool(self._gpu)
         agent = ucx.Agent(*arena) if self._backend is Backend.UCX else nixl.Agent(name, *arena)
-        self._emit(Opened(self._dp_rank, Port(name, agent.metadata(), self._address, self._layout)))
+        port = Port(name, agent.metadata(), self._address, self._layout, self._ipc_handle)
+        self._emit(Opened(self._dp_rank, port))
         return agent
 
     def _shut(self) -> None:
         self._agent.close()
+        self._unmap()
         for posted in self._posted:
             posted.handles, posted.error = {}, "the sender's agent was closed"
             self._reap(posted)
         self._posted = []
+
+    def _unmap(self) -> None:
+        self._mappings.close()
+        self._mapped.clear()
 
     def _post(self, write: Write) -> None:
         posted = _Posted(write)
@@ -108,6 +130,9 @@ class Transport:
                         f"the receiver does not use the {self._backend.name} back end. Set one "
                         "cache_transceiver_config.backend at the top of the config."
                     )
+                if len(pieces) and self._gpu and port.ipc_handle not in self._mapped:
+                    self._mapped.add(port.ipc_handle)
+                    self._gpu.keep_mapped(port.ipc_handle, self._mappings)
                 if len(pieces):
                     posted.handles[self._agent.write(port, pieces)] = int(pieces[:, 2].sum())
             except TransportError as error:

@@ -12,7 +12,7 @@ import torch
 
 from transceiver.agent import Backend
 from transceiver.layout import Layout
-from transceiver.messages import Fingerprint, Reopen, Write
+from transceiver.messages import Fingerprint, Reopen, Unmap, Write
 from transceiver.transport import Transport
 from workers import protocol
 from workers.arena import Arena
@@ -20,6 +20,7 @@ from workers.cache.sizing import Sizes, size_pools
 from workers.devices import Device
 from workers.devices.cpu import Cpu, keep_freed_memory
 from workers.engine import warmup
+from workers.engine.graphs import token_counts
 from workers.engine.loop import RankEvent, Work
 from workers.engine.model_runner import LOGITS_AT_ONCE, ModelRunner
 from workers.kernels import cpu
@@ -27,6 +28,7 @@ from workers.models.catalog import Model
 from workers.models.checkpoint import Checkpoint
 from workers.models.decoder import Decoder
 from workers.models.loader import Loader
+from workers.models.shared_weights import shared_weights
 from workers.parallel.acks import Pong
 from workers.parallel.collectives import Collectives
 from workers.quota import MemoryBudget
@@ -53,7 +55,7 @@ class Rank:
     def submit(self, work: Work) -> None:
         if isinstance(work, protocol.Ping):
             self.emit(Pong(work.number))
-        elif isinstance(work, Write | Reopen):
+        elif isinstance(work, Write | Reopen | Unmap):
             self.transport.submit(work)
         else:
             self.runner.submit(work)
@@ -103,34 +105,50 @@ def _assemble(
     # How large a KV cache fits is known only afterwards.
     memory_bytes = gpu.free_bytes() if gpu else resources.memory_bytes
     least = replace(settings, cache_tokens=settings.tokens_per_block)
-    agree_on_quota(least, checkpoint.parameters * dtype.itemsize // settings.ranks)
+    rank_bytes = checkpoint.parameters * dtype.itemsize // settings.ranks
+    agree_on_quota(least, rank_bytes // (1 if gpu else resources.weight_sharers))
 
     device.prepare_step()
-    loader = Loader(architecture, checkpoint, device.kernels, dtype, parallel, device.torch_device)
-    decoder = Decoder(loader, ranks)
+    decoder, weight_bytes = _load(model, checkpoint, ranks, device, dtype)
     checkpoint.check_all_read(ranks.on_any_rank)
     runner = ModelRunner(decoder, device, ranks, emit)
     undo.callback(runner.close)
     if gpu:
-        memory_bytes = _profile(gpu, runner, layout, settings) + loader.matrix_bytes
-    sizes = size_pools(layout, settings, agree_on_quota(settings, loader.matrix_bytes), longest)
-    arena = Arena(layout, sizes.arena_extents, device.allocate)
-    runner.bind(arena, Arena(layout, sum(sizes.host_extents), device.allocate_host))
-    runner.warm_up([warmup.first_step(layout, settings)])
-    runner.capture(gpu.capture if gpu else cpu.capture, sizes.max_seq_len)
+        memory_bytes = _profile(gpu, runner, layout, settings, longest) + weight_bytes
+    quota = agree_on_quota(settings, weight_bytes // (1 if gpu else resources.weight_sharers))
+    sizes = size_pools(layout, settings, quota, longest)
+    arena, longest = Arena(layout, sizes.arena_extents, device.allocate), sizes.max_seq_len
+    runner.bind(arena, Arena(layout, sum(sizes.host_extents), device.allocate_host), longest)
+    runner.warm_up(warmup.first_steps(layout, settings))
+    runner.capture(gpu.capture if gpu else cpu.capture, longest)
     if gpu:
         # Graph capture freed the profile run's memory. Take it back before a neighbour does.
-        runner.warm_up(warmup.profile_steps(layout, settings, LOGITS_AT_ONCE))
+        runner.warm_up(warmup.profile_steps(layout, settings, longest, LOGITS_AT_ONCE))
         gpu.synchronize()
     else:
         keep_freed_memory()
     weights = hashlib.sha256(f"{checkpoint.digest()} {architecture}".encode()).hexdigest()[:16]
-    block_tokens = settings.tokens_per_block
-    fingerprint = Fingerprint(protocol.VERSION, dtype_name, block_tokens, weights, layout.groups)
-    enter_gpu, dp_rank = gpu.enter if gpu else None, parallel.dp_rank
+    state = settings.tokens_per_block, weights, layout.groups, device.kernels.KEYS_BY_TOKEN
+    fingerprint = Fingerprint(protocol.VERSION, dtype_name, *state)
     backend = _backend(settings, warn=parallel.rank == 0)
-    transport = Transport(arena.address, arena.size, layout, dp_rank, emit, enter_gpu, backend)
+    transport = Transport(arena.address, arena.size, layout, parallel.dp_rank, emit, gpu, backend)
     return Rank(layout, sizes, fingerprint, runner, transport, device, emit)
+
+
+def _load(
+    model: Model, checkpoint: Checkpoint, ranks: Collectives, device: Device, dtype: torch.dtype
+) -> tuple[Decoder, int]:
+    """Also returns the bytes of the weights."""
+    parallel, settings = ranks.parallel, ranks.parallel.settings
+    arguments = model.architecture, checkpoint, device.kernels, dtype, parallel, device.torch_device
+    if settings.device == "cuda":
+        loader = Loader(*arguments, place=lambda make: make())
+        return Decoder(loader, ranks), loader.matrix_bytes
+    shard = parallel.shard, parallel.index, settings.tensor_parallel
+    facts = f"{checkpoint.identity} {model.architecture} {dtype} {shard} {cpu.PACKING}"
+    with shared_weights(hashlib.sha256(facts.encode()).hexdigest()[:32], dtype) as shared:
+        loader = Loader(*arguments, place=shared.place)
+        return Decoder(loader, ranks), loader.matrix_bytes
 
 
 def _backend(settings: WorkerSettings, warn: bool) -> Backend:
@@ -150,7 +168,7 @@ def _open_gpu(ranks: Collectives, resources: RankResources) -> "Gpu":
     from workers.devices.gpu import Gpu
 
     settings = ranks.parallel.settings
-    gpu = Gpu(resources.gpu_share, try_fabric=settings.fabric_memory is not False)
+    gpu = Gpu(resources.gpu_share, settings.fabric_memory is not False, settings.batch_invariant)
     if settings.host_cache_bytes // settings.ranks > resources.memory_bytes:
         raise SetupError(
             f"too little memory to pin the host tier: a process's share is "
@@ -164,11 +182,16 @@ def _open_gpu(ranks: Collectives, resources: RankResources) -> "Gpu":
     return gpu
 
 
-def _profile(gpu: "Gpu", runner: ModelRunner, layout: Layout, settings: WorkerSettings) -> int:
+def _profile(
+    gpu: "Gpu", runner: ModelRunner, layout: Layout, settings: WorkerSettings, longest: int
+) -> int:
     """The profile run. Returns the bytes that are still free after the largest step."""
     scratch = Arena(layout, 1, partial(torch.empty, dtype=torch.uint8, device=gpu.torch_device))
     gpu.synchronize()  # The weights came by this thread's stream.
-    runner.bind(scratch, scratch)
-    runner.warm_up(warmup.profile_steps(layout, settings, LOGITS_AT_ONCE))
+    before = gpu.free_bytes()
+    runner.bind(scratch, scratch, longest)
+    runner.warm_up(warmup.profile_steps(layout, settings, longest, LOGITS_AT_ONCE))
     gpu.synchronize()
-    return gpu.free_bytes()
+    # The graphs for steps with prefill have a pool of their own, about as large as that step.
+    step_bytes = before - gpu.free_bytes()
+    return max(0, gpu.free_bytes() - (step_bytes if token_counts(settings, longest) else 0))

@@ -12,8 +12,9 @@ from msgspec import Struct
 from transceiver.messages import Fingerprint, Grant, Notice
 from workers.settings import WorkerSettings
 
-VERSION = 1
+VERSION = 2
 PING_S = 0.5
+NO_TOKEN = -1  # what is sampled from logits that are not all finite
 
 
 def block_hash(before: bytes, tokens: list[int]) -> bytes:
@@ -53,6 +54,10 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     logprobs: int | None = None  # how many alternatives to report; None reports nothing
     prompt_logprobs: bool = False
     grammar: str | None = None  # in llguidance's format; the output must follow it
+
+    @property
+    def is_penalized(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
 
 
 class Request(Struct, frozen=True):
@@ -127,6 +132,18 @@ class Retry(Struct, frozen=True):
     samples: tuple[int, ...]
 
 
+class StepCost(Struct, frozen=True):
+    """The parts of a step's time, in seconds, as a worker has fitted them."""
+
+    fixed_s: float = 0.0  # chiefly to read the weights
+    token_s: float = 0.0  # for each token that it computes
+    context_s: float = 0.0  # for each cached token that a span reads
+    pair_s: float = 0.0  # for each pair of a prefill token and a token that it attends to
+
+    def step_s(self, tokens: float, context: float = 0, pairs: float = 0) -> float:
+        return self.fixed_s + tokens * self.token_s + context * self.context_s + pairs * self.pair_s
+
+
 class Status(Struct, frozen=True):
     running: int = 0
     waiting: int = 0
@@ -143,6 +160,8 @@ class Status(Struct, frozen=True):
     # As measured lately. Zero until the worker has done such work.
     decode_step_s: float = 0.0
     prefill_token_s: float = 0.0
+    itl_goal_s: float = 0.0
+    step_cost: StepCost = StepCost()
 
 
 class Report(Struct, frozen=True):

@@ -24,15 +24,17 @@ class RankResources:
     threads: int
     memory_bytes: int
     gpu_share: float = 1.0  # of the one GPU that it sees
+    weight_sharers: int = 1  # on a CPU, how many ranks map the same copy of its weights
 
 
 @dataclass(frozen=True)
 class Graphs:
-    """Which decode batches get a CUDA graph."""
+    """Which steps get a CUDA graph."""
 
     batch_sizes: tuple[int, ...] = ()  # none: choose them, up to `max_batch_size`
     max_batch_size: int = 0  # zero: the worker's
     padding: bool = True  # whether a batch may use the graph of a larger one
+    max_num_tokens: int | None = None  # of a step with prefill; None is the worker's
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,8 @@ class WorkerSettings:
     graphs: Graphs | None = field(default_factory=Graphs)
     gpu_memory_fraction: float = 0.9
     fabric_memory: bool | None = None  # None takes it where there is any
+    itl_goal_s: float | None = None  # None derives it from the measured decode step
+    batch_invariant: bool = False
 
     @property
     def ranks(self) -> int:

@@ -5,7 +5,6 @@ max_seq_len: 32768
 context_servers:
   tensor_parallel_size: 2
   pipeline_parallel_size: 2
-  max_num_tokens: 4096
 generation_servers:
   tensor_parallel_size: 4
-  max_batch_size: 256
+  itl_goal_ms: 40

@@ -2,7 +2,6 @@
 model: Qwen/Qwen3-30B-A3B
 context_servers:
   tensor_parallel_size: 2
-  max_num_tokens: 4096
 generation_servers:
   tensor_parallel_size: 2
   enable_attention_dp: true

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 _WARM_UP = Shape(32, 8)
 # A server's threads may spin for a while after its turn, on cores that the next one needs.
-SETTLE_S = 1.0
+SETTLE_S = 2.0
 
 
 @dataclass(frozen=True)

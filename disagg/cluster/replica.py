@@ -13,7 +13,7 @@ from disagg.cluster import machine
 from disagg.cluster.actor import Handshake, RankActor
 from disagg.cluster.placement import Need
 from workers.models.catalog import Model
-from workers.protocol import WorkerInfo
+from workers.protocol import Role, WorkerInfo
 from workers.settings import CheckpointError, RankResources, SetupError, WorkerSettings
 from workers.vocabulary import Vocabulary
 
@@ -37,15 +37,13 @@ class RankOptions:
 class Replica:
     """Whatever happens to it, call `end`."""
 
-    def __init__(
-        self, name: str, settings: WorkerSettings, nodes: Sequence[str], options: RankOptions
-    ) -> None:
-        self.name, self.settings, self.nodes = name, settings, nodes
+    def __init__(self, name: str, role: Role, nodes: Sequence[str], options: RankOptions) -> None:
+        self.name, self.role, self.nodes = name, role, nodes
         self.handshakes: list[Handshake] = []
         self._processes: list[tuple[str, machine.ProcessId]] = []  # each with its Ray node
         self._options, need = options, options.need
         gpus = need.amount if need.resource == "GPU" else 0
-        self._gpu_share = gpus * options.free_gpu_share if gpus < 1 else gpus
+        self.gpu_share = gpus * options.free_gpu_share if gpus < 1 else gpus
         takes = {need.resource: need.amount}
         self._group = ray.util.placement_group([{f"node:{node}": 0.001} | takes for node in nodes])
         actor = ray.remote(num_cpus=takes.get("CPU", 0), num_gpus=gpus)(RankActor)
@@ -65,14 +63,16 @@ class Replica:
         self.handshakes = await self._watched(actor.handshake.remote() for actor in self._actors)
 
     async def load(
-        self, name: str, model: Model, memory: dict[str, int], vocabulary: Awaitable[Vocabulary]
+        self,
+        name: str,
+        model: Model,
+        settings: WorkerSettings,
+        shares: list[RankResources],
+        vocabulary: Awaitable[Vocabulary],
     ) -> WorkerInfo:
-        """`memory` is a rank's share of each node, in bytes."""
         contacts = [handshake.contact for handshake in self.handshakes]
-        threads = self._options.threads
-        shares = [RankResources(threads, memory[node], self._gpu_share) for node in self.nodes]
         infos: list[WorkerInfo] = await self._watched(
-            actor.load.remote(name, model, self.settings, share, contacts)
+            actor.load.remote(name, model, settings, share, contacts)
             for actor, share in zip(self._actors, shares, strict=True)
         )
         for info, node in zip(infos, self.nodes, strict=True):

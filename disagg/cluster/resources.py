@@ -7,7 +7,6 @@ import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from importlib.metadata import version
 
 import ray
@@ -20,8 +19,10 @@ from disagg.cluster.cores import Cores
 from disagg.cluster.placement import Need, Node, gpu_need, place
 from disagg.cluster.replica import RankOptions, Replica
 from disagg.config.merge import Config
+from transceiver.layout import Shard
+from workers.models.catalog import Model
 from workers.protocol import Role
-from workers.settings import SetupError, WorkerSettings
+from workers.settings import RankResources, SetupError, WorkerSettings
 
 log = logging.getLogger(__name__)
 
@@ -40,9 +41,14 @@ class ResourceManager:
         device, free_share = _choose_device(config, gpus)
         if device == "cpu" and any(each.fabric_memory for each in config.workers.values()):
             log.warning("fabric memory needs a GPU, so the KV cache is in ordinary memory")
-        self._settings = {role: replace(s, device=device) for role, s in config.workers.items()}
+        self._config, self._device, self.counts = config, device, config.counts
+        if device == "cuda" and gpus < 2 and config.chooses_counts:
+            log.info(
+                "With one GPU, one worker does prefill and decode. For a pair, use --context 1."
+            )
+            self.counts = {Role.CONTEXT: 0, Role.GENERATION: 1}
         if device == "cuda":
-            workers = [config.workers[role] for role, n in config.counts.items() for _ in range(n)]
+            workers = [config.workers[role] for role, n in self.counts.items() for _ in range(n)]
             need, threads = gpu_need(workers, gpus), 1
         elif is_local:
             # We divide the cores ourselves, so that there may be more ranks than cores.
@@ -57,24 +63,46 @@ class ResourceManager:
 
     async def launch(self, workers: Mapping[str, Role]) -> list[Replica]:
         """Start the processes of all these workers, or refuse them all."""
-        settings = [self._settings[role] for role in workers.values()]
+        settings = [self._config.workers[role] for role in workers.values()]
         if self._options.is_local:
             _check_memory(sum(each.ranks for each in settings))
         placed = await self._place(settings)
-        plans = zip(workers, settings, placed, strict=True)
-        replicas = [Replica(name, each, nodes, self._options) for name, each, nodes in plans]
+        plans = zip(workers.items(), placed, strict=True)
+        replicas = [Replica(*named, nodes, self._options) for named, nodes in plans]
         self._replicas += replicas
         return replicas
 
-    async def allot(self, replicas: Sequence[Replica]) -> dict[str, int]:
-        """Wait for their processes, and give them cores. Returns a rank's memory on each node."""
+    def settings(self, replica: Replica, model: Model) -> WorkerSettings:
+        groups = model.architecture.layout(1, 1, Shard()).groups
+        has_fixed_state = any(group.recurrent or group.window for group in groups)
+        return self._config.worker(replica.role, self._device, has_fixed_state)
+
+    async def allot(self, replicas: Sequence[Replica]) -> list[list[RankResources]]:
+        """Wait for their processes, and give them cores. Returns the share of each one's ranks."""
         await asyncio.gather(*(replica.handshake() for replica in replicas))
         ranks = [pair for r in replicas for pair in zip(r.nodes, r.handshakes, strict=True)]
         counts = Counter(node for node, _ in ranks)
         shares = {node: handshake.free_memory_bytes // counts[node] for node, handshake in ranks}
         self._share_cores()
         # Never exceed the first share: memory that looks free later may be an unfilled KV cache.
-        return {n: min(size, self._memory_bytes.setdefault(n, size)) for n, size in shares.items()}
+        memory = {
+            n: min(size, self._memory_bytes.setdefault(n, size)) for n, size in shares.items()
+        }
+        sharers = Counter(key for replica in self._replicas for key in self._weight_keys(replica))
+        threads = self._options.threads
+        return [
+            [
+                RankResources(threads, memory[key[0]], r.gpu_share, sharers[key])
+                for key in self._weight_keys(r)
+            ]
+            for r in replicas
+        ]
+
+    def _weight_keys(self, replica: Replica) -> list[tuple[str, object]]:
+        """For each rank, its node, and what decides which weights it holds."""
+        s = self._config.workers[replica.role]
+        layout = s.tensor_parallel, s.pipeline_parallel, s.attention_dp
+        return [(node, (rank, layout)) for rank, node in enumerate(replica.nodes)]
 
     async def end(self, replica: Replica) -> None:
         self._replicas.remove(replica)

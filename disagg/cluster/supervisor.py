@@ -60,7 +60,7 @@ class Supervisor:
 
     async def launch(self) -> None:
         """Start the first workers' processes, which take seconds to import torch."""
-        self._first_roles = self._new_names(self._config.counts)
+        self._first_roles = self._new_names(self._resources.counts)
         self._first = await self._resources.launch(self._first_roles)
 
     async def start(self, model: Model, vocabulary: asyncio.Future[Vocabulary]) -> None:
@@ -108,9 +108,13 @@ class Supervisor:
     async def _load(self, roles: dict[str, Role], replicas: list[Replica]) -> list[WorkerHandle]:
         """Have them all join the cluster, or end them all."""
         try:
-            memory_bytes = await self._resources.allot(replicas)
-            arguments = self._config.model, self._model, memory_bytes, self._vocabulary
-            infos = await asyncio.gather(*(replica.load(*arguments) for replica in replicas))
+            name, model, loads = self._config.model, self._model, []
+            for replica, shares in zip(
+                replicas, await self._resources.allot(replicas), strict=True
+            ):
+                settings = self._resources.settings(replica, model)
+                loads.append(replica.load(name, model, settings, shares, self._vocabulary))
+            infos = await asyncio.gather(*loads)
             workers = list(map(WorkerHandle, roles, roles.values(), infos))
             self._check_weights(workers)
             self._cluster.registry.check(workers)

@@ -76,6 +76,7 @@ class CudaGraphs(Section):
     enable_padding: bool = True
     batch_sizes: list[PositiveInt] | None = None
     max_batch_size: NonNegativeInt = 0
+    max_num_tokens: NonNegativeInt | None = None
 
 
 class Router(Section):
@@ -90,8 +91,10 @@ class WorkerKeys(Section):
     tensor_parallel_size: int = Field(default=1, ge=1, le=1024)
     pipeline_parallel_size: int = Field(default=1, ge=1, le=1024)
     enable_attention_dp: bool = False
-    max_batch_size: PositiveInt = 64
-    max_num_tokens: PositiveInt = 256
+    max_batch_size: PositiveInt | None = None
+    max_num_tokens: PositiveInt | None = None
+    itl_goal_ms: float | None = Field(default=None, gt=0)
+    batch_invariant: bool = False
     max_seq_len: int | None = Field(default=None, ge=2)
     disable_overlap_scheduler: bool = False
     free_gpu_memory_fraction: Fraction = 0.9

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from disagg.config.file import check, read
@@ -20,6 +20,7 @@ CHOICES = {
     "transfer": ("async", "sync"),
     "split": ("auto", "always"),
 }
+_DEFAULT_SIZES = {"cpu": (64, 256), "cuda": (256, 8192)}  # max_batch_size and max_num_tokens
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,14 @@ class Config:
     cpus_per_rank: float
     router: RouterSettings
     counts: Mapping[Role, int]
-    workers: Mapping[Role, WorkerSettings]
+    workers: Mapping[Role, WorkerSettings]  # as on a CPU
+    roles: Mapping[Role, Servers] = field(compare=False)  # as the user spelled them
+    chooses_counts: bool  # The user has asked neither for any count, nor for a way to split.
+
+    def worker(self, role: Role, device: str, has_fixed_state: bool = False) -> WorkerSettings:
+        batch_size, num_tokens = _DEFAULT_SIZES[device]
+        # Memory for a recurrent state or a sliding window is set aside for every batch slot.
+        return _worker(self.roles[role], device, 64 if has_fixed_state else batch_size, num_tokens)
 
 
 def load(flags: Flags) -> Config:
@@ -49,7 +57,14 @@ def load(flags: Flags) -> Config:
     generation = _role_keys(file, file.generation_servers, flags.generation, flags)
     if not generation.num_instances:
         raise SetupError("there must be a generation worker. For no split, use --context 0.")
+    if context.num_instances and context.batch_invariant != generation.batch_invariant:
+        raise SetupError("batch_invariant differs by role. Set it at the top of the config.")
     local_tokens = file.conditional_disagg_config.max_local_prefill_length
+    roles = {Role.CONTEXT: context, Role.GENERATION: generation}
+    sections = file.context_servers, file.generation_servers
+    has_counts = {flags.context, flags.generation} != {None} or any(
+        s.model_fields_set for s in sections
+    )
     return Config(
         os.fspath(model),
         flags.host or file.hostname,
@@ -70,8 +85,10 @@ def load(flags: Flags) -> Config:
             file.drain_timeout_ms / 1000,
             file.allow_special_tokens_in_messages,
         ),
-        {Role.CONTEXT: context.num_instances, Role.GENERATION: generation.num_instances},
-        {Role.CONTEXT: _worker(context), Role.GENERATION: _worker(generation)},
+        {role: keys.num_instances for role, keys in roles.items()},
+        {role: _worker(keys, "cpu", *_DEFAULT_SIZES["cpu"]) for role, keys in roles.items()},
+        roles,
+        not (has_counts or flags.split == "always" or local_tokens is not None),
     )
 
 
@@ -110,15 +127,21 @@ def _role_keys(file: File, role: Servers, count: int | None, flags: Flags) -> Se
     return Servers.model_validate(keys)
 
 
-def _worker(keys: Servers) -> WorkerSettings:
+def _worker(keys: Servers, device: str, batch_size: int, num_tokens: int) -> WorkerSettings:
     cache, transceiver = keys.kv_cache_config, keys.cache_transceiver_config
     asked, graphs = keys.cuda_graph_config, None
     if asked:
-        graphs = Graphs(tuple(asked.batch_sizes or ()), asked.max_batch_size, asked.enable_padding)
+        graphs = Graphs(
+            tuple(asked.batch_sizes or ()),
+            asked.max_batch_size,
+            asked.enable_padding,
+            asked.max_num_tokens,
+        )
     return WorkerSettings(
+        device=device,
         dtype=keys.dtype,
-        max_batch_size=keys.max_batch_size,
-        max_num_tokens=keys.max_num_tokens,
+        max_batch_size=keys.max_batch_size or batch_size,
+        max_num_tokens=keys.max_num_tokens or num_tokens,
         max_seq_len=keys.max_seq_len,
         overlap=not keys.disable_overlap_scheduler,
         cache_tokens=cache.max_tokens,
@@ -135,4 +158,6 @@ def _worker(keys: Servers) -> WorkerSettings:
         graphs=graphs,
         gpu_memory_fraction=cache.free_gpu_memory_fraction or keys.free_gpu_memory_fraction,
         fabric_memory=None if cache.use_fabric_memory == "auto" else cache.use_fabric_memory,
+        itl_goal_s=keys.itl_goal_ms / 1000 if keys.itl_goal_ms else None,
+        batch_invariant=keys.batch_invariant,
     )

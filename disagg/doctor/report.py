@@ -13,7 +13,7 @@ from disagg.cluster import machine
 from disagg.doctor.transfer import Failed, Result, Trial, measure
 from transceiver.agent import Backend
 from workers.devices import gpu
-from workers.kernels.cpu import simd
+from workers.kernels.cpu import amx, simd
 
 _PIECES, _PIECE_BYTES, _ROUNDS = 64, 1 << 20, 5
 # Below this, a long prompt's KV transfer takes long enough for a user to notice.
@@ -64,6 +64,7 @@ def _devices() -> tuple[str, str] | None:
     _line("CPU", f"{processor()}; physical cores: {cores}; free memory: {free_gib:.1f} GiB")
     vectors = "AVX-512" if simd.TILE_COLUMNS == 64 else "AVX2, NEON or narrower vectors"
     bfloat16 = "by the CPU's dot product" if simd.HAS_PAIR_DOT else "widened to float32"
+    bfloat16 = "on AMX tiles" if amx.IS_USABLE else bfloat16
     _line("CPU kernels", f"{vectors}; bfloat16 {bfloat16}")
     if reason := gpu.obstacle():
         _line("GPU", f"none: {reason} (torch {torch.__version__})")

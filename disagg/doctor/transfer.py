@@ -123,10 +123,10 @@ class _End:
 
             self._gpu = Gpu(1.0, try_fabric=True)
             memory = self._gpu.allocate(size)
-            address, enter_gpu = memory.data_ptr(), self._gpu.enter
+            address, gpu = memory.data_ptr(), self._gpu
         else:
             memory = np.empty(size, np.uint8)
-            address, enter_gpu = memory.ctypes.data, None
+            address, gpu = memory.ctypes.data, None
         memory[:] = 0
         self._pages = memory.reshape(-1, trial.piece_bytes)
         for page in self._moved if is_sender else ():
@@ -135,7 +135,7 @@ class _End:
             self._gpu.synchronize()
         layout = Layout((Group((0,), (Part("kv", 1, trial.piece_bytes),)),), 1)
         emit = self._events.put
-        self._transport = Transport(address, size, layout, 0, emit, enter_gpu, trial.backend)
+        self._transport = Transport(address, size, layout, 0, emit, gpu, trial.backend)
         self.port: Port = self._events.get().port
 
     def send(self, peer: Port) -> list[float]:

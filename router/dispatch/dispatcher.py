@@ -44,7 +44,7 @@ class Job:
     order: int | None = None  # of its first submission
     outputs: list[list[int]] = field(init=False)
     attempts: dict[int, "_Attempt"] = field(default_factory=dict)  # by unfinished sample
-    outlived: list[WorkerHandle] = field(default_factory=list)  # those that failed as they had it
+    failed_workers: list[WorkerHandle] = field(default_factory=list)  # that died while serving it
 
     def __post_init__(self) -> None:
         self.outputs = [[] for _ in range(self.n)]
@@ -118,8 +118,8 @@ class Dispatcher:
         """Migrate its streams to other workers, as soon as there are any."""
         for attempt in self._attempts.values():
             involved = worker in (attempt.prefiller, attempt.decoder)
-            if involved and not worker.is_responsive and worker not in attempt.job.outlived:
-                attempt.job.outlived.append(worker)
+            if involved and not worker.is_responsive and worker not in attempt.job.failed_workers:
+                attempt.job.failed_workers.append(worker)
             if worker is attempt.decoder:
                 self._unassigned.setdefault(attempt, 0.0)
         return self.reassign()
@@ -163,7 +163,7 @@ class Dispatcher:
             return  # Both workers of a pair report the first token.
         output.append(token.token)
         if len(job.prompt) + len(output) - len(attempt.request.tokens) == _CLEARING_TOKENS:
-            job.outlived.clear()
+            job.failed_workers.clear()
         self._end_prefill(attempt)
         if token.finish:
             self._detach(job, token.sample)
@@ -174,7 +174,7 @@ class Dispatcher:
         groups: dict[int | None, list[int]] = {}
         for sample in sorted(samples):
             groups.setdefault(sample if job.outputs[sample] else None, []).append(sample)
-        if groups and sum(not worker.is_responsive for worker in job.outlived) >= _MAX_DEATHS:
+        if groups and sum(not worker.is_responsive for worker in job.failed_workers) >= _MAX_DEATHS:
             return self._fail(job, f"{_MAX_DEATHS} workers died while they served this request.")
         posts = []
         for group in groups.values():

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 _LONG_STEPS = 12  # A prompt is long if its prefill takes more than this many decode steps.
 _TRANSFER_STEPS = 2  # what a KV transfer is taken to cost
-_SLOWED = 3  # A prefill beside streams takes this many times as long, since decode comes first.
+_MOST_SLOWED = 5  # how many times longer a prefill takes, under an ITL goal that leaves it no time
 _RESERVED = 20  # After a long prefill, its worker takes no streams for this many times as long.
 _STREAM_TOKENS = 256  # A stream's load, in prefill tokens, unless it has fewer left to generate.
 _CROWD = 16  # More streams than this slow a decode step on any device.
@@ -141,10 +141,11 @@ def _weigh(local: Plan, split: Plan, total_tokens: int) -> Plan:
     spare = not (long or prefiller.reserved_s) and _can_decode(prefiller, total_tokens)
     if spare and decoder.streams >= max(_crowd(decoder, prefiller), prefiller.streams + 1):
         return Plan(prefiller, None, split.prefill_tokens)
-    here_s = (decoder.prefill_tokens + local.prefill_tokens) * token_s
-    there_s = (prefiller.prefill_tokens + split.prefill_tokens) * _token_s(prefiller, decoder)
-    here_s *= _SLOWED if long or decoder.streams else 1  # Streams arrive during a long prefill.
-    there_s *= _SLOWED if prefiller.streams and not long else 1
+    # A long local prefill will be paced, since streams arrive meanwhile. A long remote one will
+    # not, since the prefiller first migrates its streams away.
+    paced_here, paced_there = long or decoder.streams > 0, prefiller.streams > 0 and not long
+    here_s = _prefill_s(decoder, prefiller, local.prefill_tokens, paced_here)
+    there_s = _prefill_s(prefiller, decoder, split.prefill_tokens, paced_there)
     # Overrule the estimates here, or a prefiller that once seemed slow is never measured again.
     relieves = long and decoder.streams and not prefiller.prefill_tokens
     if here_s <= there_s + _TRANSFER_STEPS * step_s and not relieves:
@@ -152,6 +153,15 @@ def _weigh(local: Plan, split: Plan, total_tokens: int) -> Plan:
     if long:
         prefiller.reserved_s = max(prefiller.reserved_s, _RESERVED * local.prefill_tokens * token_s)
     return Plan(decoder, prefiller, split.prefill_tokens, clears_prefiller=long)
+
+
+def _prefill_s(worker: WorkerHandle, otherwise: WorkerHandle, tokens: int, is_paced: bool) -> float:
+    """By its cost model, when it would end this prefill after those that it has already."""
+    status, tokens = worker.status, worker.prefill_tokens + tokens
+    tokens_s = tokens * _token_s(worker, otherwise)
+    if is_paced and status.itl_goal_s:  # Of each step, prefill gets what decode leaves of the goal.
+        return tokens_s / max(1 - status.decode_step_s / status.itl_goal_s, 1 / _MOST_SLOWED)
+    return tokens_s + -(-tokens // worker.info.settings.max_num_tokens) * status.step_cost.fixed_s
 
 
 def _can_decode(prefiller: WorkerHandle, total_tokens: int) -> bool:
@@ -165,7 +175,7 @@ def _token_s(worker: WorkerHandle, otherwise: WorkerHandle) -> float:
 
 
 def _crowd(decoder: WorkerHandle, prefiller: WorkerHandle) -> float:
-    """How many streams make a third of a step's time. Fewer gain little from a second worker."""
+    """The batch size at which per-token work is a third of a decode step, and worth dividing."""
     step_s, token_s = decoder.status.decode_step_s, _token_s(decoder, prefiller)
     return min(step_s / token_s / 3, _CROWD) if step_s and token_s else _CROWD
 
@@ -183,7 +193,7 @@ def _pick(
 
 
 def _cache_misses(tokens: list[int], info: WorkerInfo) -> tuple[_Uncached, _Uncached]:
-    """Given a worker's prefix cache: how many tokens it would be sent, and how many prefill."""
+    """Two functions of a worker: the tokens whose KV it must receive, and those it must compute."""
     block_tokens = info.fingerprint.tokens_per_block
     is_recurrent = any(group.recurrent for group in info.fingerprint.state)
     first = block_hash(b"", tokens[:block_tokens])

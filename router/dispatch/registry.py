@@ -68,7 +68,7 @@ class WorkerRegistry:
     def __init__(self, settings: RouterSettings) -> None:
         self.workers: dict[str, WorkerHandle] = {}  # by id
         self.settings = settings
-        self.is_scaling = False  # Roles must not change meanwhile, or it would miss its counts.
+        self.is_scaling = False  # No role changes meanwhile, so each role reaches its count.
 
     def check(self, newcomers: Sequence[WorkerHandle]) -> None:
         """Refuse workers whose KV cache would not be compatible with the others'."""

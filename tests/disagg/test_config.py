@@ -92,6 +92,8 @@ def test_the_environment_can_switch_overlap_off(read, monkeypatch):
         (FILE + "  max_batch_size: 0", "generation_servers.max_batch_size cannot be 0"),
         (FILE + "  max_batch_size: yes", "generation_servers.max_batch_size cannot be True"),
         (FILE + "  num_instances: 0", "must be a generation worker"),
+        (FILE + "  batch_invariant: true", "batch_invariant differs by role"),
+        (FILE + "itl_goal_ms: 0", "itl_goal_ms cannot be 0"),
         (FILE + "port: 1", "line 18: port is set twice"),
         (FILE + "\tdtype: auto", "line 18.*spaces"),
         (FILE.replace("model: ", "model:\xa0"), "no-break spaces"),
@@ -141,3 +143,20 @@ def test_a_choice_that_is_not_built_gets_a_stand_in_and_a_warning(
     config = read(f"{FILE}  {section % theirs}")
     assert f"{theirs} (read as {ours})" in caplog.text
     assert config == read(f"{FILE}  {section % ours}")
+
+
+def test_sizes_follow_the_device_unless_they_are_set(read):
+    def sizes(text, *where):
+        worker = read(f"model: m\n{text}").worker(Role.GENERATION, *where)
+        return worker.max_batch_size, worker.max_num_tokens
+
+    assert (sizes("", "cpu"), sizes("", "cuda")) == ((64, 256), (256, 8192))
+    assert sizes("", "cuda", True) == (64, 8192)
+    assert sizes("max_batch_size: 100\nmax_num_tokens: 500", "cuda", True) == (100, 500)
+
+
+def test_any_wish_about_workers_overrides_the_one_worker_of_a_lone_gpu(read):
+    assert read("model: m").chooses_counts
+    assert not read("model: m\ncontext_servers: {max_num_tokens: 9}").chooses_counts
+    for flags in ({"context": 1}, {"generation": 1}, {"split": "always"}):
+        assert not read("model: m", **flags).chooses_counts

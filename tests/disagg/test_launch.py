@@ -59,8 +59,7 @@ def read_until(process, pattern):
     return next(match for line in process.stdout if (match := re.search(pattern, line)))
 
 
-@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_lets_streams_finish_and_leaves_no_process(sent):
+def test_ctrl_c_lets_streams_finish_and_leaves_no_process():
     with launched("--context", "0") as (process, descendants):
         server = serving(process)
         assert {pid for w in server.workers().values() for pid in w["pids"]} < {
@@ -69,7 +68,7 @@ def test_a_signal_lets_streams_finish_and_leaves_no_process(sent):
         stream = server.stream(prompt(5), max_tokens=500, ignore_eos=True)
         next(stream)
         # A terminal sends Ctrl-C to the whole group.
-        (os.killpg if sent == signal.SIGINT else os.kill)(process.pid, sent)
+        os.killpg(process.pid, signal.SIGINT)
         assert len(list(stream)) == 499
         assert process.wait() == 0
         assert not descendants()
@@ -119,11 +118,30 @@ def test_a_changed_checkpoint_is_refused_and_the_server_exits_with_its_last_work
         assert process.wait() == 1 and not descendants()
 
 
-def test_two_workers_share_a_pretended_gpu_and_one_is_replaced_at_once():
+@contextlib.contextmanager
+def on_a_pretended_gpu(folder, *arguments):
+    (config := folder / "config.yaml").write_text("{max_batch_size: 2, max_num_tokens: 32}")
     path = f"{Path(__file__).parents[1] / 'gpu' / 'pretend'}:{Path(__file__).parents[2]}"
     pretending = {"PYTHONPATH": path, "RAY_OVERRIDE_RESOURCES": '{"GPU": 1}'}
-    flags = "--device", "cuda", "--split", "always"
-    with launched(*flags, **pretending) as (process, _):
+    with launched("--device", "cuda", "-c", config, *arguments, **pretending) as started:
+        yield started
+
+
+def test_a_lone_gpu_gets_one_worker_and_sigterm_lets_its_streams_finish(tmp_path):
+    with on_a_pretended_gpu(tmp_path) as (process, descendants):
+        read_until(process, "With one GPU, one worker")
+        server = serving(process)
+        assert list(server.workers()) == ["generation-0"]
+        stream = server.stream(prompt(5), max_tokens=100, ignore_eos=True)
+        next(stream)
+        process.terminate()
+        assert len(list(stream)) == 99
+        assert process.wait() == 0 and not descendants()
+        assert "Traceback" not in process.stdout.read()
+
+
+def test_two_workers_share_a_pretended_gpu_and_one_is_replaced_at_once(tmp_path):
+    with on_a_pretended_gpu(tmp_path, "--split", "always") as (process, _):
         server = serving(process)
         server.check(prompt(40))
         assert server.total("bytes_received")
@@ -187,6 +205,25 @@ def test_ctrl_c_while_starting_leaves_no_process(stage):
         assert "Traceback" not in process.stdout.read()
         process.wait()
         assert not descendants()
+
+
+def test_a_ctrl_c_that_rays_start_swallows_still_stops_the_server():
+    script = """
+import contextlib, signal
+from disagg.__main__ import main
+from disagg.cluster import ray_session
+
+def swallow(real=ray_session.without_dashboard):
+    real()
+    with contextlib.suppress(KeyboardInterrupt):
+        signal.raise_signal(signal.SIGINT)
+
+ray_session.without_dashboard = swallow
+main()
+"""
+    command = [sys.executable, "-c", script, "serve", tiny("llama"), "--port", "0"]
+    said = subprocess.run(command, capture_output=True, text=True, timeout=60, check=True)
+    assert "Starting Ray" in said.stderr and "Loading" not in said.stderr
 
 
 def test_killing_the_router_orphans_no_worker_not_even_a_frozen_one():

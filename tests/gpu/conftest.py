@@ -4,7 +4,8 @@ from triton.runtime import interpreter
 from tests.gpu.hardware import REAL
 from tests.gpu.simulated import Machine
 from workers.devices import gpu
-from workers.engine.graphs import DecodeGraphs
+from workers.engine import warmup
+from workers.engine.graphs import Graphs
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -47,12 +48,20 @@ def quick(machine):
 
 @pytest.fixture
 def replays(monkeypatch):
-    """The batch size of each graph that has run."""
-    sizes, run = [], DecodeGraphs.run
+    """The padded size of each step of decode alone that a graph has run."""
+    sizes, run = [], Graphs.run
 
-    def counted(graphs, inputs):
-        sizes.append(len(inputs.tokens))
-        return run(graphs, inputs)
+    def counted(graphs, graph, packed):
+        if graph.shape.own_spans == graph.shape.tokens:
+            sizes.append(graph.shape.tokens)
+        return run(graphs, graph, packed)
 
-    monkeypatch.setattr(DecodeGraphs, "run", counted)
+    monkeypatch.setattr(Graphs, "run", counted)
     return sizes
+
+
+@pytest.fixture
+def brief(machine, monkeypatch):
+    """Interpreted kernels with no profile run, which would take most of a test's time."""
+    if machine:
+        monkeypatch.setattr(warmup, "profile_steps", lambda *_: [])

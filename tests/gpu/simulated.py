@@ -7,6 +7,7 @@ import collections
 import ctypes
 import importlib
 import itertools
+import os
 import threading
 import types
 
@@ -32,6 +33,7 @@ class Driver:
         self.imex_channel = True
         self.taken = {}  # (kind, address or handle) -> bytes
         self.created = []  # the properties of each fabric allocation
+        self.opened = []  # the handle of each peer's memory that was mapped
         self._memory = {}  # It outlives its release, so that a late write fails no other test.
         self._thread, self._contexts = threading.local(), itertools.count(1)
 
@@ -60,6 +62,22 @@ class Driver:
 
     def cuMemFree(self, address):
         return self._give("plain", address)
+
+    def cuIpcGetMemHandle(self, address):
+        assert ("plain", int(address)) in self.taken
+        handle, name = cu.CUipcMemHandle(), b"%d %d" % (os.getpid(), address)
+        ctypes.memmove(handle.getPtr(), name, len(name))
+        return _OK, handle
+
+    def cuIpcOpenMemHandle(self, handle, flags):
+        name = ctypes.string_at(handle.getPtr())
+        if int(name.split()[0]) == os.getpid():
+            return cu.CUresult.CUDA_ERROR_INVALID_CONTEXT, None
+        self.opened.append(name)
+        return _OK, cu.CUdeviceptr(self._take("peer", len(self.opened), 0))
+
+    def cuIpcCloseMemHandle(self, address):
+        return self._give("peer", address)
 
     def cuMemHostRegister(self, address, size, flags):
         self._take("pinned", address, size)
@@ -165,7 +183,8 @@ class Machine:
         """The interpreter takes too long for hundreds of steps. The CPU's kernels do the same."""
         for name in cuda.__all__:
             kernel = getattr(cpu, name)
-            self._patch(cuda, name, kernel if name == "pack" else _deferred(kernel))
+            on_host = name in ("pack", "activation_dtype", "KEYS_BY_TOKEN")
+            self._patch(cuda, name, kernel if on_host else _deferred(kernel))
 
     def _torch_cuda(self):
         by_context = collections.defaultdict(list)
@@ -216,6 +235,8 @@ def _deferred(kernel):
         return value.clone() if isinstance(value, torch.Tensor) else value
 
     def call(*arguments):
+        if kernel is cpu.sample:  # It has no result, so it needs no dry run.
+            return streams.launch(lambda: kernel(*arguments))
         with _disable_current_modes():
             stand_ins = list(map(harmless, arguments))
         return streams.launch_returning(kernel, *arguments, dry_run_with=stand_ins)

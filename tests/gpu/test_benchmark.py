@@ -1,5 +1,6 @@
 """What `make bench-gpu` counts and drives, at a size that needs no GPU."""
 
+import dataclasses
 import subprocess
 import sys
 
@@ -8,7 +9,7 @@ import transformers
 
 from benchmarks import gpu as benchmark
 from tests.gpu.hardware import needs_no_gpu
-from tests.rig import Rig
+from workers.models.catalog import identify
 
 
 def test_the_floors_count_llama_8b():
@@ -20,25 +21,32 @@ def test_the_floors_count_llama_8b():
     assert benchmark.prefill_flops(config, 4096) == pytest.approx(61.6e12, rel=0.001)
 
 
-def test_work_on_two_streams_counts_once_as_busy():
-    assert benchmark.busy_share([(18, 20), (10, 14), (11, 12), (13, 15)]) == 0.7
+def test_a_step_is_timed_only_while_all_streams_decode():
+    early, late = [0, 5, 10, 11, 12, 13, 14], [10, 11, 12, 13, 14, 14.1, 14.2]
+    assert benchmark.steady_step_s([early, late], 7) == 1
+    assert benchmark.steady_step_s([[0, 2, 4]], 5) == 1  # two tokens in each arrival
 
 
-def test_its_checkpoint_loads_and_its_steady_steps_are_graphs(tmp_path, quick, replays):
+@pytest.mark.server
+def test_its_checkpoint_loads_and_gives_a_whole_table(tmp_path, quick, replays):
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
-    benchmark.save(transformers.LlamaConfig(vocab_size=256, num_hidden_layers=1, **sizes), tmp_path)
-    with Rig(tmp_path, aggregated=True, device="cuda", max_batch_size=1) as rig:
-        benchmark.prefill_s(rig, 20)
-        assert rig.status("generation").tokens_computed == 20 * benchmark.ROUNDS and not replays
-        benchmark.start_decoding(rig, 10, 6)()
-        assert len(replays) >= 6
+    config = transformers.LlamaConfig(vocab_size=300, num_hidden_layers=1, **sizes)
+    benchmark.save(config, tmp_path)
+    assert identify(tmp_path).dtype == "bfloat16"
+    load = benchmark.Load(prefill_tokens=16, streams=2, prompt_tokens=4, answer_tokens=9, rounds=1)
+    with benchmark.engine(tmp_path, load, batch_invariant=False) as send:
+        times = benchmark.measure(send, load)
+    assert set(replays) == {1, 2}
+    rows = benchmark.table(config, load, (1e9, 1e9), times, times)
+    assert [took_s for _, took_s, _, _ in rows] == 2 * list(dataclasses.astuple(times))
+    assert rows[0][2] == benchmark.step_bytes(config, 8) / 1e9
 
 
 @needs_no_gpu
 def test_the_gpu_checks_need_none_of_the_serving_stack():
     script = """
 import importlib, pkgutil, sys
-sys.modules.update(dict.fromkeys(["ray", "zmq", "pydantic", "fastapi", "uvicorn"]))
+sys.modules.update(dict.fromkeys(["ray", "zmq", "pydantic", "starlette", "uvicorn"]))
 import benchmarks.gpu, tests.gpu
 for module in pkgutil.iter_modules(tests.gpu.__path__, "tests.gpu."):
     importlib.import_module(module.name)

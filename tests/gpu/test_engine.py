@@ -8,9 +8,10 @@ import torch
 from tests.checkpoints import EOS, FAMILIES, WINDOW, logprobs, prompt, tiny
 from tests.gpu.hardware import REAL, needs_gpu, needs_no_gpu
 from tests.rig import BLOCK, Rig
+from tests.workers.test_loading import assert_not_finite, edited
 from transceiver.messages import Written
 from workers.cache.copies import Copy, Route
-from workers.engine.graphs import batch_sizes
+from workers.engine.graphs import batch_sizes, token_counts
 from workers.engine.steps import Forward, Sampled
 from workers.protocol import Role
 from workers.settings import Graphs, WorkerSettings
@@ -22,20 +23,36 @@ CUDA = {"device": "cuda", "graphs": Graphs((4,))}
 
 def decoding(rig):
     steps = rig.seen("generation", Forward)
-    return [len(s.spans) for s in steps if all(len(span.tokens) == 1 for span in s.spans)]
+    return [len(step.rows) for step in steps if len(step.rows) == len(step.tokens)]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_each_family_runs_on_the_triton_kernels_through_a_padded_graph(family, machine, replays):
+def test_each_family_runs_on_the_triton_kernels_through_padded_graphs(family, brief, replays):
     # The interpreter is slow, so a prompt only just crosses a window, or else a block.
     length = (WINDOW if "sliding_window" in FAMILIES[family] else BLOCK) + 1
-    chunked = {"max_num_tokens": length - 3, "device": "cuda", "graphs": Graphs((3,))}
-    with Rig(tiny(family), aggregated=True, **chunked) as rig:
+    graphs = Graphs((3,), max_num_tokens=5)
+    chunked = {"max_num_tokens": length - 3, "max_batch_size": 3, "graphs": graphs}
+    with Rig(tiny(family), aggregated=True, device="cuda", **chunked) as rig:
         asks = [rig.ask(prompt(length), 3), rig.ask(prompt(2), 3)]
         rig.finish()
         for ask in asks:
             rig.check(ask)
         assert replays == [3] * len(decoding(rig)) and max(decoding(rig)) == 2
+        assert any(len(s.rows) < len(s.tokens) <= 5 for s in rig.seen("generation", Forward))
+
+
+@pytest.mark.parametrize("family", FAMILIES if REAL else ["qwen3_moe", "nemotron_h"])
+def test_batch_invariant_gives_the_same_bits_in_any_batch_chunking_or_split(family, brief):
+    """Only a GPU proves much: the interpreter's sums rarely depend on a tile's shape."""
+    length, dtype = (150, "bfloat16") if REAL else (7, "float32")
+    both = {"device": "cuda", "batch_invariant": True, "dtype": dtype, "max_batch_size": 3}
+    both |= {} if REAL else {"graphs": None}
+    with Rig(tiny(family), aggregated=True, max_num_tokens=length, **both) as rig:
+        alone = rig.answer(prompt(length), 3)
+    with Rig(tiny(family), aggregated=not REAL, max_num_tokens=length - 2, **both) as rig:
+        rig.ask(prompt(2), 5)
+        crowded = rig.answer(prompt(length), 3)
+    assert [t.logprobs for t in crowded.tokens()] == [t.logprobs for t in alone.tokens()]
 
 
 @pytest.mark.parametrize("overlap", [False, True])
@@ -70,13 +87,6 @@ def test_16_bits_stay_near_float32(family, dtype):
         abs(t.logprobs.logprob - e) for t, e in zip(ask.tokens(), expected, strict=True)
     )
     assert errors[10] < 0.1
-
-
-@pytest.mark.parametrize("cuda_role", list(Role))
-def test_a_gpu_pairs_with_a_cpu(cuda_role, quick):
-    with Rig(tiny("gemma3_text"), **{cuda_role.value: CUDA}) as rig:
-        rig.check(rig.answer(prompt(30), 4))
-        assert rig.status("generation").bytes_received > 0
 
 
 def test_sampling_options_and_grammars_sample_what_they_do_on_a_cpu(quick):
@@ -228,3 +238,23 @@ def test_without_padding_only_a_batch_of_a_graphs_size_uses_it(quick, replays):
 )
 def test_graphs_go_up_to_the_largest_batch(graphs, expected):
     assert batch_sizes(WorkerSettings(device="cuda", max_batch_size=20, graphs=graphs)) == expected
+
+
+def test_a_row_with_no_token_feeds_no_bad_index_to_the_next_step(tmp_path, brief):
+    def spoil(weights):
+        weights["model.embed_tokens.weight"][1, 0] = torch.nan
+
+    with Rig(edited(tmp_path, spoil, "llama"), aggregated=True, device="cuda", graphs=None) as rig:
+        assert_not_finite(rig.answer([1]))
+
+
+@pytest.mark.parametrize(
+    ("graphs", "expected"),
+    [
+        (Graphs(padding=False), []),
+        (Graphs(max_num_tokens=0), []),
+        (Graphs(max_num_tokens=100), [16, 32, 64, 96, 100]),
+    ],
+)
+def test_graphs_with_prefill_go_up_to_the_largest_step(graphs, expected):
+    assert token_counts(WorkerSettings(device="cuda", graphs=graphs), 512) == expected

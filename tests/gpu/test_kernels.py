@@ -6,10 +6,14 @@ import sys
 
 import pytest
 import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 from tests.gpu.hardware import DEVICE, REAL, needs_no_gpu
+from tests.workers import test_sampler
 from tests.workers.test_kernels import spans
 from workers.kernels import Matrix, Pages, Ssm, cuda, reference
+from workers.kernels.cuda import invariant
 from workers.models.architecture import Activation
 
 # The interpreter has no arithmetic in bfloat16.
@@ -92,7 +96,8 @@ def test_attention_reads_only_what_was_written(dtype, heads, kv_heads, block, di
     pool = torch.full((90, 2, kv_heads, block * dim), torch.nan, dtype=dtype)
     pools = [there(pool), pool]
     ours, theirs = (
-        Pages(p[:, 0].unflatten(2, (dim, block)), p[:, 1].unflatten(2, (block, dim))) for p in pools
+        Pages(p[:, 0].unflatten(2, (block, dim)).mT, p[:, 1].unflatten(2, (block, dim)))
+        for p in pools
     )
     tables, long = torch.randperm(90).view(3, 30), 20 if dim == 256 else 130
     for ranges in (
@@ -113,7 +118,7 @@ def test_attention_reads_only_what_was_written(dtype, heads, kv_heads, block, di
 
 
 def test_a_context_with_several_rounds_for_each_split():
-    pages = Pages(torch.randn(150, 1, 16, 32), torch.randn(150, 1, 32, 16))
+    pages = Pages(torch.randn(150, 1, 32, 16).mT, torch.randn(150, 1, 32, 16))
     where, queries = spans([range(4700, 4701)], torch.randperm(150)[None]), torch.randn(1, 2, 16)
     mixed = cuda.attend(there(queries), there(pages), there(where), 1.0, None)
     close(mixed, reference.attend(queries, pages, where, 1.0, None))
@@ -147,6 +152,29 @@ def test_mamba_starts_from_zero_and_goes_on_from_its_slot(dtype, heads, groups, 
         expected = reference.scan(xbc.cpu().float(), steps.float(), gates.float(), ssm, where)
         close(y, expected, tolerance)
         close(our_ssm.states, ssm.states, tolerance)
+
+
+@pytest.mark.parametrize(("rows", "outputs", "inputs"), [(3, 70, 33), (1100, 130, 64)])
+def test_the_invariant_product(rows, outputs, inputs):
+    weight, x = (torch.randn(outputs, inputs) / 6).to(HALF), torch.randn(rows, inputs).to(HALF)
+    bias = torch.randn(outputs)
+    ours = invariant.linear(there(x), cuda.pack(there(weight), there(bias)))
+    close(ours, reference.linear(x.float(), reference.pack(weight, bias)), 1e-2)
+
+
+@settings(max_examples=100 if REAL else 8, suppress_health_check=list(HealthCheck))
+@given(st.lists(test_sampler.options, min_size=4, max_size=4), st.sampled_from([100, 5000]))
+def test_the_sampler_samples_what_sorting_does(rows, width):
+    test_sampler.check_against_the_reference(rows, width, cuda, DEVICE)
+
+
+@pytest.mark.parametrize(("options", "tokens"), test_sampler.RELEASED)
+def test_a_seed_gives_the_tokens_that_it_always_has(options, tokens):
+    assert test_sampler.sample_as_released(options, cuda, DEVICE) == tokens
+
+
+def test_logits_that_are_not_finite_give_no_token():
+    test_sampler.check_broken_rows(cuda, DEVICE)
 
 
 @needs_no_gpu

@@ -130,7 +130,7 @@ def test_pools_are_freed_only_after_the_work_on_them_has_ended(fabric, quick):
     (rank,) = load(tiny("llama"), settings())
     (stream,), before, seen = quick.streams, dict(quick.driver.taken), []
     # A forward with no sampling after it, so that no report waits for the device.
-    forward, _ = warmup.first_step(rank.layout, settings())
+    forward, _ = next(warmup.first_steps(rank.layout, settings()))
     stream.ready.clear()
     stream.append(lambda: seen.append(dict(quick.driver.taken)))
     rank.submit(forward)

@@ -16,7 +16,7 @@ from tests.gpu.hardware import REAL, needs_gpu
 from tests.gpu.simulated import Machine
 from transceiver.agent import Backend
 from transceiver.layout import Group, Layout, Part
-from transceiver.messages import Reopen, Write
+from transceiver.messages import Reopen, Unmap, Write
 from transceiver.nixl import Agent
 from transceiver.transport import Transport
 from workers.devices.gpu import Gpu
@@ -35,7 +35,7 @@ class End:
         self.pages[:] = torch.arange(pages, device=self.gpu.torch_device)[:, None]
         self.gpu.synchronize()
         arena = self.pages.data_ptr(), self.pages.numel()
-        self.transport = Transport(*arena, LAYOUT, 0, self.events.put, self.gpu.enter)
+        self.transport = Transport(*arena, LAYOUT, 0, self.events.put, self.gpu)
         self.port = self.next().port
 
     def next(self):
@@ -45,6 +45,12 @@ class End:
         self.transport.submit(Write(0, "t", 0, (port,), 0, [source], [target]))
         written = self.next()
         assert (written.error, written.sent_bytes) == ("", PAGE)
+
+    def unmap(self):
+        """As the engine asks when a peer is lost. Returns once it is done."""
+        self.transport.submit(Unmap())
+        self.transport.submit(Write(0, "t", 0, (), 0, [], []))
+        self.next()
 
     def close(self):
         self.transport.close()
@@ -84,6 +90,10 @@ def test_pages_reach_another_process_across_idle_gaps(machine):
             pipe.send(0)
             assert pipe.recv() == [source]
             time.sleep(IDLE_S)
+        if machine:  # The peer's arena was mapped once, and stays so until the peer is lost.
+            assert len(machine.driver.opened) == 1 and ("peer", 1) in machine.driver.taken
+            sender.unmap()
+            assert ("peer", 1) not in machine.driver.taken
 
 
 @needs_gpu
@@ -92,6 +102,7 @@ def test_a_sender_does_not_keep_a_dead_receivers_memory():
         free_bytes, _ = torch.cuda.mem_get_info()
         with receiver(pages=4096) as pipe:
             sender.write(pipe.recv(), 1, 0)
+        sender.unmap()
         assert torch.cuda.mem_get_info()[0] > free_bytes - 2048 * PAGE
 
 

@@ -24,7 +24,8 @@ from workers.protocol import (
 def measured(count=1, **settings):
     dispatcher = cluster(count, max_local_prefill_tokens=None, **settings)
     for worker in dispatcher.registry.workers.values():
-        worker.status = Status(decode_step_s=0.01, prefill_token_s=0.001, free_tokens=1000)
+        costs = {"decode_step_s": 0.01, "prefill_token_s": 0.001, "itl_goal_s": 0.03}
+        worker.status = Status(free_tokens=1000, **costs)
     return dispatcher, dispatcher.registry.workers
 
 

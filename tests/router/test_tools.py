@@ -4,9 +4,9 @@ import asyncio
 import json
 import random
 
+import numpy as np
 import pydantic
 import pytest
-import torch
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
@@ -23,7 +23,6 @@ from router.text.tokenizer import Tokenizer
 from router.text.tool_calls import HERMES, LLAMA3, ToolCallParser
 from tests.checkpoints import EOS, PLAIN_TEMPLATE, VOCABULARY, save_tokenizer
 from workers.engine.grammar import Grammars
-from workers.engine.steps import Draw
 from workers.protocol import Finish, Logprobs, Token
 
 WIDTH = VOCABULARY + 5
@@ -74,9 +73,9 @@ class Model:
         return request, prepared
 
     def allowed(self, prepared, output):
-        logits = torch.zeros(1, WIDTH)
-        self.grammars.mask([Draw(0, "r", prepared.sampling, 0, len(output), output)]).apply(logits)
-        return logits[0].isfinite().nonzero()[:, 0].tolist()
+        self.grammars.start(0, "r", prepared.sampling, output)
+        bits = np.unpackbits(self.grammars.masks([0], [-1]).view("u1"), bitorder="little")
+        return np.flatnonzero(bits[:WIDTH]).tolist()
 
     def say(self, text, **body):
         """The message, or None if the grammar forbids the text."""

@@ -16,9 +16,11 @@ WRONG, STUCK = "a wrong answer", "it never ended"
 PLANTED = {}
 
 
-def symptom(text):
+def symptom(text, seed):
+    """`seed` is only tried first. If a change to the code spoils it, the test finds another."""
+
     def register(fault):
-        PLANTED[fault.__name__] = text, fault
+        PLANTED[fault.__name__] = text, seed, fault
 
     return register
 
@@ -33,30 +35,30 @@ def wrapper(monkeypatch):
     return lambda owner: functools.partial(wrap, owner)
 
 
-@symptom(STUCK)
+@symptom(STUCK, seed=7)
 def an_idle_context_worker_does_not_reap(wrap):
     @wrap(KVSender)
     def written(real, sender, event, now):
         return real(sender, event, now) if sender._scheduler.running else []
 
 
-@symptom(WRONG)
+@symptom(WRONG, seed=65)
 def a_block_is_freed_under_a_queued_step(wrap):
     @wrap(Scheduler)
-    def next_step(real, scheduler, *arguments):
+    def schedule(real, scheduler, *arguments):
         step = real(scheduler, *arguments)
-        for chunk in step.chunks if step else ():
-            chunk.lease.holders -= 1
+        for lease in step.leases if step else ():
+            lease.holders -= 1
         return step
 
     @wrap(Scheduler)
     def settle(real, scheduler, step, *arguments):
-        for chunk in step.chunks:
-            chunk.lease.holders += 1 if chunk.lease.holders > 0 else 2  # It was freed already.
+        for lease in step.leases:
+            lease.holders += 1 if lease.holders > 0 else 2  # It was freed already.
         return real(scheduler, step, *arguments)
 
 
-@symptom(WRONG)
+@symptom(WRONG, seed=187)
 def granted_blocks_are_freed_on_a_timer(wrap):
     @wrap(Receiver)
     def tick(real, receiver, now):
@@ -66,14 +68,14 @@ def granted_blocks_are_freed_on_a_timer(wrap):
         )
 
 
-@symptom(STUCK)
+@symptom(STUCK, seed=48)
 def a_sender_that_is_out_of_reach_for_good_is_kept(wrap):
     @wrap(Receiver)
     def unreached(real, receiver, now):
         return []
 
 
-@symptom(STUCK)
+@symptom(STUCK, seed=3)
 def a_failed_reservation_keeps_a_part(wrap):
     @wrap(BlockStore)
     def acquire(real, store, wanted):
@@ -83,7 +85,7 @@ def a_failed_reservation_keeps_a_part(wrap):
         return pages
 
 
-@symptom("a request starves")
+@symptom("a request starves", seed=1467)
 def split_requests_run_ahead_of_an_earlier_local_one(wrap):
     @wrap(WaitingQueue)
     def next_to_receive(real, queue, running, *arguments):
@@ -93,7 +95,7 @@ def split_requests_run_ahead_of_an_earlier_local_one(wrap):
         return real(blind, [each for each in running if each.position], *arguments)
 
 
-@symptom("a stream waits for a prefill")
+@symptom("a stream waits for a prefill", seed=509)
 def a_stream_is_admitted_only_between_prefills(wrap):
     @wrap(Engine)
     def turn(real, engine, *arguments):
@@ -104,14 +106,14 @@ def a_stream_is_admitted_only_between_prefills(wrap):
         return real(engine, *arguments)
 
 
-@symptom("a page outside the arena")
+@symptom("a page outside the arena", seed=109)
 def ranks_agree_on_a_quota_in_bytes(wrap):
     @wrap(worker)
     def agree(real, budgets):
         return [budget.accept(budget.propose()) for budget in budgets]
 
 
-@symptom(WRONG)
+@symptom(WRONG, seed=44)
 def a_rebalance_moves_a_held_block(wrap):
     @wrap(BlockPool)
     def hold(real, pool, page):

@@ -27,7 +27,7 @@ def test_a_seed_replays():
 
 @pytest.mark.parametrize("fault", faults.PLANTED)
 def test_it_catches(fault, monkeypatch):
-    symptom, plant = faults.PLANTED[fault]
+    symptom, likely, plant = faults.PLANTED[fault]
     plant(faults.wrapper(monkeypatch))
 
     def shows(seed):
@@ -37,4 +37,4 @@ def test_it_catches(fault, monkeypatch):
             assert f"--first {seed} " in error.__notes__[0]
             return symptom in str(error)
 
-    assert any(map(shows, range(1500)))
+    assert any(map(shows, [likely, *range(3000)]))

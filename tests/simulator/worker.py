@@ -1,5 +1,6 @@
 """A worker's processes: the real engine, over a device that runs late and writes that land late."""
 
+import itertools
 from collections import deque
 
 from tests.simulator import model
@@ -77,7 +78,7 @@ class Worker:
         self._steps, self._copies = deque(), deque()
         self._stepping = self._copying = False
         self._launched = self._computed = self._copied = 0
-        self._digests, self._drawn = deque(), {}
+        self._digests, self._drawn, self._rows = deque(), [], {}
         for rank in ranks:
             self._open(rank)
 
@@ -142,7 +143,7 @@ class Worker:
                 self._later(0, self._sample)
             elif step.fence <= self._copied:
                 self._stepping, spec = True, self._spec
-                tokens = sum(len(span.tokens) for span in step.spans)
+                tokens = len(step.tokens)
                 late = 12 if self._rng.random() < 0.05 else 0.5 + self._rng.random()
                 self._later(late * (spec.step_s + tokens * spec.token_s), self._forward)
         if self._copies and not self._copying and self._copies[0][1] <= self._computed:
@@ -150,21 +151,29 @@ class Worker:
             self._later(self._rng.random() * 3 * self._spec.step_s, self._copy)
 
     def _forward(self):
-        digests = []
-        for span in self._steps.popleft().spans:
-            carried = span.carried_from is not None
-            tokens = [self._drawn[span.carried_from]] if carried else span.tokens
-            digests.append(self._models[span.dp_rank].run(span.start, tokens, span.block_tables))
-        self._digests.append(digests)
+        """As on a device, a row is known only by the changes that earlier steps have brought."""
+        step, digests = self._steps.popleft(), []
+        self._rows |= {new.row: new for new in step.new_rows}
+        for group, row, place, page in step.new_blocks:
+            self._rows[row].block_tables[group][place:] = [page]
+        tokens = (token if token >= 0 else self._drawn[-1 - token] for token in step.tokens)
+        for number, start, count in zip(step.rows, step.starts, step.counts, strict=True):
+            row, own = self._rows[number], list(itertools.islice(tokens, count))
+            digests.append(self._models[row.dp_rank].run(start, own, row.block_tables))
+        self._digests.append((step, digests))
         self._computed += 1
         self._stepping = False
         self._drive()
 
     def _sample(self):
-        draws, digests = self._steps.popleft().draws, self._digests.popleft()
-        tokens = [model.draw(digests[d.span], d.sampling, d.sample, d.position) for d in draws]
-        self._drawn = {draw.span: token for draw, token in zip(draws, tokens, strict=True)}
-        self.receive(Sampled(tokens, [model.logprobs(digests[draw.span]) for draw in draws], []))
+        sample, (step, digests) = self._steps.popleft(), self._digests.popleft()
+        self._drawn = []
+        for span, number in zip(sample.spans, sample.samples, strict=True):
+            row = self._rows[step.rows[span]]
+            position = step.starts[span] + step.counts[span] - row.prompt_tokens
+            self._drawn.append(model.draw(digests[span], row.sampling, number, position))
+        logprobs = {n: model.logprobs(digests[span]) for n, span in enumerate(sample.spans)}
+        self.receive(Sampled(self._drawn, logprobs, []))
         self._stepping = False
         self._drive()
 

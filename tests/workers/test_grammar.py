@@ -4,16 +4,16 @@ import re
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import tokenizers
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.checkpoints import EOS, VOCABULARY, prompt, tiny, vocabulary
 from tests.rig import Rig
 from workers.engine.grammar import Grammars
-from workers.engine.steps import Compiled, Draw
+from workers.engine.steps import Compiled
 from workers.protocol import Finish, Role, Sampling
 
 pytestmark = pytest.mark.server
@@ -69,26 +69,26 @@ def test_a_grammar_that_fails_stops_its_request_and_no_other(grammar):
     rig.check(other)
 
 
-def allowed(grammars, output, grammar):
-    sampling = Sampling(99, stop_tokens=frozenset([EOS]), grammar=grammar)
-    logits = torch.zeros(1, VOCABULARY)
-    grammars.mask([Draw(0, "r", sampling, 0, len(output), [7, *output])]).apply(logits)
-    return logits[0].isfinite().nonzero()[:, 0].tolist()
+def allowed(grammars, row, newest):
+    bits = np.unpackbits(grammars.masks([row], [newest]).view("u1"), bitorder="little")
+    return np.flatnonzero(bits[:VOCABULARY]).tolist()
 
 
 @settings(max_examples=30)
-@given(st.lists(st.tuples(st.booleans(), st.integers(0, 3), st.integers(0, 999)), max_size=10))
+@given(st.lists(st.tuples(st.integers(0, 1), st.integers(0, 999)), max_size=10))
 def test_a_mask_depends_only_on_the_grammar_and_the_output(moves):
     both = [CODE["grammar"], 'start: %json {"type": "array"}']
-    spelled = vocabulary(tiny("llama"))
-    kept, outputs = Grammars(spelled, VOCABULARY), [[], []]
-    for which, kept_tokens, pick in moves:
-        if not kept_tokens:
-            del outputs[which][-2:]
-        tokens = allowed(kept, outputs[which], both[which])
-        assert tokens == allowed(Grammars(spelled, VOCABULARY), outputs[which], both[which])
+    both = [Sampling(99, stop_tokens=frozenset([EOS]), grammar=grammar) for grammar in both]
+    grammars, outputs, newest = Grammars(vocabulary(tiny("llama")), VOCABULARY), [[], []], [-1, -1]
+    for row, sampling in enumerate(both):
+        grammars.start(row, "kept", sampling, [])
+    for row, pick in moves:
+        tokens, newest[row] = allowed(grammars, row, newest[row]), -1
+        grammars.start(2, "replayed", both[row], outputs[row])
+        assert tokens == allowed(grammars, 2, -1)
         if (token := tokens[pick % len(tokens)]) != EOS:
-            outputs[which].append(token)
+            outputs[row].append(token)
+            newest[row] = token
 
 
 def test_streams_go_on_while_a_grammar_is_compiled():

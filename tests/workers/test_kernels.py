@@ -6,10 +6,12 @@ import platform
 import subprocess
 import sys
 
+import numba
 import pytest
 import torch
 
 from workers.kernels import Pages, Spans, Ssm, cpu, reference
+from workers.kernels.cpu import amx
 from workers.kernels.cpu.matmul import to_bfloat16
 from workers.models.architecture import Activation
 
@@ -32,15 +34,20 @@ def spans(ranges, tables):
     return Spans(*(torch.as_tensor(values).int() for values in lists))
 
 
+def test_torch_starts_no_threads_beside_the_kernels():
+    """This can fail only as a process's first test, as it is in the run with AVX2."""
+    assert torch.get_num_threads() == 1
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("outputs", "inputs"), [(1, 2), (64, 33), (200, 2300)])
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 2), (64, 33), (200, 2300), (70, 2048)])
 def test_linear_and_embed(dtype, outputs, inputs):
     weight, bias = (torch.randn(outputs, inputs) / inputs**0.5).to(dtype), torch.randn(outputs)
     ours, theirs = cpu.pack(weight, bias), reference.pack(weight, bias)
-    x = torch.randn(200, inputs).to(dtype).float()
+    x = torch.randn(270, inputs).to(dtype).float()
     whole = cpu.linear(x, ours)
     close(whole, reference.linear(x, theirs))
-    for rows in range(1, 14):
+    for rows in [*range(1, 14), 24, 25]:
         assert torch.equal(cpu.linear(x[:rows], ours), whole[:rows])
     tokens = torch.randint(outputs, (9,))
     assert torch.equal(cpu.embed(tokens, ours), reference.embed(tokens, theirs))
@@ -64,10 +71,12 @@ def test_a_tape_computes_from_what_its_inputs_hold_when_it_is_replayed():
         values, order = cpu.activate(cpu.linear(x, matrix), Activation.GATED_SILU).sort()
         return (values[:, 1:] * 2).add_(order[:, :-1])
 
-    replay = cpu.capture(work)
+    result = torch.empty(3, 34)
+    replay = cpu.capture(lambda: result.copy_(work()))
     for _ in range(2):
         x.normal_()
-        assert torch.equal(replay(), work())
+        replay()
+        assert torch.equal(result, work())
 
 
 def test_norms():
@@ -91,6 +100,7 @@ def test_activations(kind):
     [
         (torch.float32, 4, 2, 8, 16),
         (torch.bfloat16, 9, 3, 32, 64),
+        (torch.bfloat16, 2, 1, 8, 16),
         (torch.float16, 26, 1, 5, 80),
     ],
 )
@@ -110,7 +120,23 @@ def test_attention_reads_only_what_was_written(dtype, heads, kv_heads, block, di
         close(*pools, max(2e-5, torch.finfo(dtype).eps))
         mixed = cpu.attend(queries, ours, where, 0.2, window)
         assert mixed.isfinite().all()
-        close(mixed, reference.attend(queries, ours, where, 0.2, window))
+        # AMX rounds the queries and the attention weights to bfloat16.
+        tolerance = 0.03 if amx.IS_USABLE and block == 32 else 2e-5
+        close(mixed, reference.attend(queries, ours, where, 0.2, window), tolerance)
+
+
+@pytest.mark.parametrize("window", [None, 11, 300])
+def test_a_rows_attention_has_the_same_bits_in_any_chunk(window):
+    pages = Pages(torch.randn(20, 3, 64, 32).bfloat16(), torch.randn(20, 3, 32, 64).bfloat16())
+    table, queries = torch.randperm(20)[None], torch.randn(600, 9, 64)
+    whole = cpu.attend(queries, pages, spans([range(600)], table), 0.2, window)
+    expected = reference.attend(queries, pages, spans([range(600)], table), 0.2, window)
+    close(whole, expected, 0.03)
+    for start, stop in itertools.pairwise([0, 1, 6, 31, 32, 33, 290, 291, 599, 600]):
+        where = spans([range(start, stop)], table)
+        assert torch.equal(
+            cpu.attend(queries[start:stop], pages, where, 0.2, window), whole[start:stop]
+        )
 
 
 @pytest.mark.parametrize(("heads", "groups", "size", "dim"), [(8, 4, 8, 8), (4, 1, 128, 80)])
@@ -140,3 +166,15 @@ def test_all_of_this_holds_with_only_avx2():
     command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "not only_avx2"]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
+def test_a_tape_uses_fewer_threads_once_a_core_is_taken_back():
+    x, matrix, cores = torch.ones(1, 64), cpu.pack(torch.eye(64), None), os.sched_getaffinity(0)
+    replay = cpu.capture(lambda: cpu.linear(x, matrix))
+    os.sched_setaffinity(0, [min(cores)])
+    try:
+        replay()
+        assert numba.get_num_threads() == 1
+    finally:
+        os.sched_setaffinity(0, cores)

@@ -181,7 +181,7 @@ def test_a_long_local_prompt_leaves_room_for_every_stream():
         rig.run(lambda: all(stream.outputs[0] for stream in streams))
         long, before = rig.ask(prompt(400)), len(rig.seen("generation", Forward))
         rig.run(lambda: long.outputs[0] or any(len(s.outputs[0]) > 90 for s in streams))
-        widths = [len(step.spans) for step in rig.seen("generation", Forward)[before:]]
+        widths = [len(step.rows) for step in rig.seen("generation", Forward)[before:]]
         assert min(widths) >= 3 and max(widths) == 4
 
 
@@ -191,8 +191,8 @@ def test_a_long_prompt_makes_way_for_a_stream_whose_first_token_is_still_being_s
         rig.ask(prompt(400, 1))
         rig.finish()
         steps = rig.seen("generation", Forward)
-        queued = next(step for step in steps if step.spans[0].start == 260)
-        assert [len(span.tokens) for span in queued.spans] == [1, 16]
+        queued = next(step for step in steps if step.starts[0] == 260)
+        assert queued.counts == [1, 32]
 
 
 def test_steps_are_short_while_a_stream_is_on_its_way():
@@ -203,7 +203,7 @@ def test_steps_are_short_while_a_stream_is_on_its_way():
         rig.dispatcher.registry.workers["context"].draining = True
         local = rig.ask(prompt(300, 1), 1)
         rig.run(lambda: local.outputs[0])
-        assert len(rig.seen("generation", Forward)[0].spans[0].tokens) == 16
+        assert rig.seen("generation", Forward)[0].counts == [32]
         rig.release()
 
 

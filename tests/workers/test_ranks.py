@@ -90,7 +90,7 @@ def test_a_pipeline_has_a_step_in_flight_for_each_stage():
         rig.run(lambda: min(len(ask.outputs[0]) for ask in asks) > 10)
         launched = rig.seen("generation", Forward)
         assert len(launched) - len(rig.seen("generation", Sampled)) == 3
-        assert [len(step.spans) for step in launched[-3:]] == [2, 2, 2]
+        assert [len(step.rows) for step in launched[-3:]] == [2, 2, 2]
 
 
 @pytest.mark.parametrize(

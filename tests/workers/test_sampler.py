@@ -1,16 +1,38 @@
+import types
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from transformers.generation import logits_process
 
-from workers.engine.sampler import choose
-from workers.engine.steps import Draw
-from workers.protocol import Sampling
+from workers.engine.sampler import Sampler
+from workers.engine.steps import Forward, NewRow, Sample
+from workers.kernels import cpu, reference
+from workers.protocol import NO_TOKEN, Sampling
 
 
-def draw(position=0, sample=0, history=(), **sampling):
-    return Draw(0, "r", Sampling(99, **sampling), sample, position, list(history))
+def draw(position=0, sample=0, history=None, **sampling):
+    """`history` ends with `position` generated tokens."""
+    return Sampling(99, **sampling), sample, position, history or range(position + 1)
+
+
+def choose(logits, draws, kernels=cpu, place="cpu"):
+    """Each draw has a row of its own, and its last generated token comes with the step."""
+    device = types.SimpleNamespace(torch_device=place, kernels=kernels)
+    device.upload = lambda array: torch.from_numpy(array).to(place)
+    sampler, rows = Sampler(len(draws), logits.shape[1], device), list(range(len(draws)))
+    samplings, samples, positions, histories = map(list, zip(*draws, strict=True))
+    new_rows = []
+    for row, sampling, position, tokens in zip(rows, samplings, positions, histories, strict=True):
+        known = tokens[:-1] if position else tokens
+        new_rows.append(NewRow(row, "r", sampling, [], len(tokens) - position, len(known), known))
+    sampler.add(new_rows)
+    step = Forward(rows, [len(tokens) - 1 for tokens in histories], [1] * len(rows), [])
+    inputs = sampler.prepare(step, Sample(rows, samples, [h[-1] for h in histories], []))
+    out = torch.empty(len(rows), dtype=torch.int32, device=place)
+    sampler.sample(logits.to(place), inputs[0][:, 0], *map(device.upload, inputs), out)
+    return out.cpu().long()
 
 
 def logits(size, seed=0):
@@ -55,6 +77,10 @@ options = st.fixed_dictionaries(
         "top_p": st.sampled_from([0.0, 1e-9, 0.5, 1.0]),
         "top_k": st.sampled_from([-1, 0, 1, 7, 10**6]),
         "min_p": st.sampled_from([0.0, 0.1, 1.0]),
+        "repetition_penalty": st.sampled_from([1.0, 0.5, 1e300]),
+        "presence_penalty": st.sampled_from([0.0, -2.0]),
+        "frequency_penalty": st.sampled_from([0.0, 1.0]),
+        "logit_bias": st.sampled_from([{}, {3: 4.0, 99: -100.0}]),
     }
 )
 
@@ -67,6 +93,58 @@ def test_a_sample_depends_on_nothing_else_in_its_batch_and_never_picks_a_banned_
     together = choose(batch.clone(), draws).tolist()
     assert together == [choose(batch[i : i + 1], [d]).item() for i, d in enumerate(draws)]
     assert not banned & set(together)
+
+
+def check_against_the_reference(rows, width, kernels, place="cpu"):
+    batch = torch.stack([logits(width, seed) for seed in range(len(rows))])
+    draws = [
+        draw(2, n, values.topk(3).indices[[0, 1, 2, 1]].tolist(), **row)
+        for n, (row, values) in enumerate(zip(rows, batch, strict=True))
+    ]
+    expected = choose(batch.clone(), draws, reference)
+    assert choose(batch, draws, kernels, place).tolist() == expected.tolist()
+
+
+@given(st.lists(options, min_size=1, max_size=6), st.sampled_from([100, 257, 5000]))
+def test_the_kernel_samples_what_sorting_does(rows, width):
+    check_against_the_reference(rows, width, cpu)
+
+
+# What release cabaa23 samples for each of these seeds.
+SEEDS = [0, 1, 2, 42, -7, 2**63, 123456789, 2**64 - 1]
+PENALTIES = {"presence_penalty": 1.5, "frequency_penalty": 0.5, "repetition_penalty": 1.3}
+RELEASED = [
+    ({}, [1206, 2190, 1260, 393, 2826, 3968, 959, 1349]),
+    ({"top_p": 0.8}, [337, 2190, 883, 393, 2826, 3553, 4800, 1967]),
+    ({"top_k": 40, "temperature": 0.7}, [337, 337, 59, 393, 3627, 393, 393, 337]),
+    ({"min_p": 0.05, "top_p": 0.95, "top_k": 500}, [337, 337, 883, 393, 810, 393, 4800, 337]),
+    (PENALTIES | {"top_k": 3}, [4835, 1472, 59, 1472, 59, 1472, 1472, 59]),
+]
+
+
+def sample_as_released(options, *where):
+    row = logits(5000)
+    history = row.topk(2).indices[[0, 1, 1]].tolist()
+    options = {"temperature": 1.0} | options
+    draws = [draw(2, n % 3, history, seed=seed, **options) for n, seed in enumerate(SEEDS)]
+    return choose(row.repeat(len(SEEDS), 1), draws, *where).tolist()
+
+
+@pytest.mark.parametrize(("options", "tokens"), RELEASED)
+def test_a_seed_gives_the_tokens_that_it_always_has(options, tokens):
+    assert sample_as_released(options) == tokens
+
+
+def check_broken_rows(*where):
+    rows = logits(300).repeat(4, 1)
+    rows[0, 299], rows[1, 5], rows[2, 0] = torch.nan, torch.inf, -torch.inf
+    for temperature in (0.0, 1.0):
+        tokens = choose(rows.clone(), [draw(temperature=temperature, top_p=0.5)] * 4, *where)
+        assert (tokens == NO_TOKEN).tolist() == [True, True, True, False]
+
+
+def test_logits_that_are_not_finite_give_no_token():
+    check_broken_rows()
 
 
 def test_rounding_in_the_logits_does_not_change_samples():

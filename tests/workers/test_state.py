@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from tests.checkpoints import WINDOW, prompt, tiny
 from tests.rig import BLOCK, Rig
-from transceiver.messages import Written
+from transceiver.messages import Write, Written
 from workers.cache.copies import Copy, Route
 from workers.engine.model_runner import ModelRunner
 from workers.engine.steps import Forward
@@ -61,7 +61,9 @@ def test_parity_notices_lost_mamba_state_or_blocks(group):
         submit = transport.submit
         # Aim the writes of one group at the scratch page.
         transport.submit = lambda w: submit(
-            replace(w, targets=[0] * len(w.targets)) if w and w.group == group else w
+            replace(w, targets=[0] * len(w.targets))
+            if isinstance(w, Write) and w.group == group
+            else w
         )
         with pytest.raises(AssertionError, match="not close"):
             rig.check(rig.answer(prompt(30)))

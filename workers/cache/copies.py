@@ -44,6 +44,10 @@ class Copies:
         self._batch: list[PageCopy] = []
         self._busy: dict[int, int] = {}  # extent -> the last batch that touches it
 
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._busy)
+
     def add(self, copy: PageCopy, extents: Iterable[int]) -> None:
         self._batch.append(copy)
         self._busy.update(dict.fromkeys(extents, self._number))

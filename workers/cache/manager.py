@@ -30,6 +30,9 @@ class Lease:
     computed: int = 0  # the tokens whose KV or recurrent state is known to be in the pages
     holders: int = 1
     fence: int = 0  # the copy that must end before the pages are used
+    # Up to these lengths, `extend` and `commit` have nothing to do.
+    room: int = 0
+    next_edge: int = 0
     snapshots: list[int] = field(default_factory=list)  # token counts at which to cache the state
 
 
@@ -44,6 +47,8 @@ class KVCacheManager:
         ]
         self.block_tokens = layout.block_tokens
         self._groups, self._max_seq_len = layout.groups, sizes.max_seq_len
+        # Within a block: where one fills up, and where a window leaves one behind.
+        self._edges = {0, *(group.window - 1 for group in layout.groups if group.window)}
         self._reuse = settings.block_reuse
         # The group that best shows how much of a prompt is cached: full attention, if any.
         kinds = [(group.recurrent, bool(group.window)) for group in layout.groups]
@@ -71,11 +76,19 @@ class KVCacheManager:
             stop = min(stop, lease.snapshots[0])
         while stop > start and not self._grow(lease, stop):
             stop = (stop - 1) // self.block_tokens * self.block_tokens
+        sizes = zip(self._groups, lease.block_tables, strict=True)
+        rooms = [len(table) * self.block_tokens for group, table in sizes if not group.recurrent]
+        lease.room = min([*rooms, *lease.snapshots[:1], self._max_seq_len])
         return max(start, stop)
 
     def commit(self, lease: Lease, tokens: int) -> None:
         """The first `tokens` are computed: cache their blocks, and free those behind a window."""
         before, lease.computed = lease.computed, tokens
+        if tokens < lease.next_edge:
+            return
+        lease.next_edge = (
+            tokens + min([(edge - tokens - 1) % self.block_tokens for edge in self._edges]) + 1
+        )
         full = range(before // self.block_tokens, tokens // self.block_tokens)
         pools = lease.store.pools
         for group, pool, table in zip(self._groups, pools, lease.block_tables, strict=True):

@@ -4,8 +4,10 @@ Pools do not come from torch's allocator. It cannot give a fabric handle, it rou
 to a power of two, and under `expandable_segments` its memory cannot be opened by a peer.
 """
 
+import ctypes
 from collections.abc import Callable
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 from cuda.bindings import driver as cu
@@ -76,6 +78,24 @@ def pin(address: int, size: int, undo: ExitStack) -> None:
     """Only pinned host memory is copied to and from while the host goes on."""
     _call(cu.cuMemHostRegister, address, size, 0)
     undo.callback(_call, cu.cuMemHostUnregister, address)
+
+
+def export(address: int) -> bytes:
+    handle = _call(cu.cuIpcGetMemHandle, address)
+    return _machine() + ctypes.string_at(handle.getPtr(), cu.CU_IPC_HANDLE_SIZE)
+
+
+def keep_mapped(exported: bytes, undo: ExitStack) -> None:
+    """The driver counts a handle's openings, so while we hold one, UCX's own cost no mapping."""
+    if exported.startswith(_machine()):
+        handle, flag = cu.CUipcMemHandle(), cu.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
+        ctypes.memmove(handle.getPtr(), exported.removeprefix(_machine()), cu.CU_IPC_HANDLE_SIZE)
+        address = _call(cu.cuIpcOpenMemHandle, handle, flag)
+        undo.callback(cu.cuIpcCloseMemHandle, address)  # Its owner may be dead by then.
+
+
+def _machine() -> bytes:
+    return Path("/proc/sys/kernel/random/boot_id").read_bytes()
 
 
 def _has(attribute: str) -> int:

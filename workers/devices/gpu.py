@@ -1,5 +1,6 @@
 """An NVIDIA GPU as a device. Nothing here waits for it, except to `synchronize`."""
 
+import contextlib
 import gc
 import importlib
 import os
@@ -50,13 +51,15 @@ def fabric_obstacle() -> str | None:
 class Gpu:
     runs_behind = True
 
-    def __init__(self, share: float, try_fabric: bool) -> None:
+    def __init__(self, share: float, try_fabric: bool, batch_invariant: bool = False) -> None:
         if reason := obstacle():
             raise SetupError(f"the device is cuda, but {reason}. Use --device cpu.")
         self.torch_device = TORCH_DEVICE
         usual = Path(os.environ.get("TRITON_HOME") or os.path.expanduser("~"), ".triton", "cache")
         os.environ.setdefault("TRITON_CACHE_DIR", str(compile_cache.choose(usual)))
-        self.kernels: Kernels = importlib.import_module("workers.kernels.cuda")
+        self.kernels: Kernels = importlib.import_module(
+            "workers.kernels.cuda" + ".invariant" * batch_invariant
+        )
         self._context = driver.primary_context()
         self.enter()
         self.fabric_obstacle = driver.fabric_obstacle() if try_fabric else "it is turned off"
@@ -119,7 +122,7 @@ class Gpu:
         event.record()
         return event
 
-    def capture(self, work: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         """Returns a function that launches `work` again as one graph, over the same tensors."""
         work()  # Kernels and libraries set themselves up at their first call.
         graph, stream = cuda.CUDAGraph(), cuda.current_stream()
@@ -127,15 +130,21 @@ class Gpu:
         try:
             # So, by default, would a call to CUDA on any other thread.
             with cuda.graph(graph, self._graph_pool, stream, capture_error_mode="thread_local"):
-                result = work()
+                work()
         finally:
             gc.enable()
+        return graph.replay
 
-        def replay() -> Tensor:
-            graph.replay()
-            return result.clone()  # The graphs share their memory.
+    def export(self, address: int) -> bytes:
+        """What lets another process of this machine map an allocation, if anything does."""
+        with contextlib.suppress(driver.DriverError):  # Some virtual GPUs have no CUDA IPC.
+            return driver.export(address) if self.fabric_obstacle else b""
+        return b""
 
-        return replay
+    def keep_mapped(self, handle: bytes, undo: ExitStack) -> None:
+        # If this fails, UCX finds another way to the peer, or says why it cannot.
+        with contextlib.suppress(driver.DriverError):
+            driver.keep_mapped(handle, undo)
 
     def synchronize(self) -> None:
         cuda.synchronize(TORCH_DEVICE)

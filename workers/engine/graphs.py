@@ -1,85 +1,105 @@
-"""Decode steps as CUDA graphs (on a CPU, tapes), one for each of a few batch sizes.
+"""Steps as CUDA graphs, or as tapes on a CPU: one for each of a few counts of tokens.
 
-A graph holds the addresses of its inputs and of the arena. Which pages it touches is only data in
-its block tables, so it stays valid when extents change pools.
+A graph holds the addresses of its input buffers and of the arena. Spans and their pages are only
+data in those buffers, so it serves any mix of sequences, and stays valid when pools rebalance.
 """
 
 import bisect
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 
 from torch import Tensor
 
-from workers.engine.input_buffers import InputBuffers, Inputs
-from workers.engine.steps import Span
+from workers.engine.batch import PersistentBatch, Shape
+from workers.engine.steps import Forward
 from workers.models.decoder import Decoder
 from workers.settings import WorkerSettings
 
-Capture = Callable[[Callable[[], Tensor]], Callable[[], Tensor]]
+Capture = Callable[[Callable[[], None]], Callable[[], None]]
 
 
 def batch_sizes(settings: WorkerSettings) -> list[int]:
+    """Of the graphs for steps that only decode."""
     if (wanted := settings.graphs) is None:
         return []
-    batch_slots = settings.batch_slots
+    slots = settings.batch_slots
     if settings.device == "cpu":
         # A tape cannot hold gloo's calls, and a larger step gains too little for its buffers.
-        return list(range(1, min(batch_slots, 8) + 1)) if settings.ranks == 1 else []
+        return list(range(1, min(slots, 8) + 1)) if settings.ranks == 1 else []
     if wanted.batch_sizes:
-        return sorted({min(size, batch_slots) for size in wanted.batch_sizes})
-    most = min(wanted.max_batch_size or batch_slots, batch_slots)
+        return sorted({min(size, slots) for size in wanted.batch_sizes})
+    most = min(wanted.max_batch_size or slots, slots)
     usual = (1, 2, 4, *range(8, 128, 8), *range(128, most, 32))
     return [*(size for size in usual if size < most), most]
 
 
+def token_counts(settings: WorkerSettings, longest: int) -> list[int]:
+    """Of the graphs for steps with prefill. Past 256 tokens, padding adds at most an eighth."""
+    wanted = settings.graphs
+    if wanted is None or not wanted.padding or settings.device == "cpu":
+        return []
+    most = min(settings.max_num_tokens, settings.batch_slots * longest)
+    most = most if wanted.max_num_tokens is None else min(most, wanted.max_num_tokens)
+    counts = [16]
+    while counts[-1] < most:
+        counts.append(
+            counts[-1] + (16 if counts[-1] < 32 else 1 << max(5, counts[-1].bit_length() - 4))
+        )
+    return [*counts[:-1], most] if most > 1 else []
+
+
 @dataclass(frozen=True, slots=True)
-class _Graph:
-    inputs: Inputs
-    replay: Callable[[], Tensor]
+class Graph:
+    shape: Shape
+    buffers: Tensor
+    replay: Callable[[], None]
 
 
-class DecodeGraphs:
+class Graphs:
     def __init__(self, settings: WorkerSettings) -> None:
         self._settings = settings
         self._padding = bool(settings.graphs and settings.graphs.padding)
-        self._graphs: dict[int, _Graph] = {}
-        self._sizes: list[int] = []
+        self._decode: list[Graph] = []
+        self._mixed: list[Graph] = []
+        self._hidden: Tensor | None = None  # Every graph leaves its result here.
 
     def capture(
-        self, model: Decoder, buffers: InputBuffers, capture: Capture, longest: int
+        self, model: Decoder, batch: PersistentBatch, capture: Capture, longest: int
     ) -> None:
         """Every rank calls this at once. `longest` is the most tokens that a sequence can have."""
-        layout, sizes = buffers.arena.layout, batch_sizes(self._settings)
-        widths = [1 if g.recurrent else -(-longest // layout.block_tokens) for g in layout.groups]
-        for size in reversed(sizes):  # The smaller ones fit in the memory of the largest.
-            inputs = buffers.prepare([], None, padded_to=size)
-            spans = zip(inputs.spans, widths, strict=True)
-            wide = [
-                replace(each, block_tables=each.block_tables.new_zeros(size, n))
-                for each, n in spans
-            ]
-            self._graphs[size] = _capture(model, replace(inputs, spans=wide), capture)
-        self._sizes = sizes
+        slots, counts = self._settings.batch_slots, token_counts(self._settings, longest)
+        shapes = [Shape(size, size, size) for size in batch_sizes(self._settings)]
+        shapes += [Shape(count, count, min(count - 1, slots)) for count in counts]
+        # The smaller ones fit in the memory of the largest.
+        for shape in sorted(shapes, key=lambda shape: -shape.tokens):
+            graphs = self._decode if shape.own_spans == shape.tokens else self._mixed
+            graphs.insert(0, self._capture(shape, model, batch, capture))
 
-    def size_for(self, spans: Sequence[Span]) -> int:
-        """The size of the graph that can run this step, or zero. All ranks get one answer."""
-        index = bisect.bisect_left(self._sizes, len(spans))
-        if index == len(self._sizes) or any(len(span.tokens) > 1 for span in spans):
-            return 0
-        return self._sizes[index] if self._padding or self._sizes[index] == len(spans) else 0
+    def find(self, step: Forward) -> Graph | None:
+        """The smallest graph that can run this step. All ranks get one answer."""
+        tokens, spans = len(step.tokens), len(step.rows)
+        graphs = self._decode if tokens == spans else self._mixed
+        index = bisect.bisect_left(graphs, tokens, key=lambda graph: graph.shape.tokens)
+        if index < len(graphs) and (self._padding or graphs[index].shape.tokens == tokens):
+            return graphs[index]
+        return None
 
-    def run(self, inputs: Inputs) -> Tensor:
-        """`inputs` must be padded to `size_for`."""
-        graph = self._graphs[len(inputs.tokens)]
-        graph.inputs.tokens.copy_(inputs.tokens)
-        graph.inputs.spans[0].positions.copy_(inputs.spans[0].positions)  # The groups share them.
-        for static, spans in zip(graph.inputs.spans, inputs.spans, strict=True):
-            # Stale columns from earlier steps lie past every sequence's end, so none is read.
-            static.block_tables[:, : spans.block_tables.shape[1]].copy_(spans.block_tables)
-        if graph.inputs.rows is not None and inputs.rows is not None:
-            graph.inputs.rows.copy_(inputs.rows)
-        return graph.replay()
+    def run(self, graph: Graph, packed: Tensor) -> Tensor:
+        """The result lasts until the next graph runs."""
+        assert self._hidden is not None
+        graph.buffers.copy_(packed[: len(graph.buffers)])
+        graph.replay()
+        return self._hidden
 
+    def _capture(
+        self, shape: Shape, model: Decoder, batch: PersistentBatch, capture: Capture
+    ) -> Graph:
+        buffers, _ = batch.upload(Forward([], [], [], []), shape)
 
-def _capture(model: Decoder, inputs: Inputs, capture: Capture) -> _Graph:
-    return _Graph(inputs, capture(lambda: model(inputs.tokens, inputs.batch())))
+        def work() -> None:
+            hidden = model(*batch.inputs(buffers, shape))
+            if self._hidden is None:
+                self._hidden = hidden.new_empty(hidden.shape)
+            self._hidden[: shape.tokens] = hidden
+
+        return Graph(shape, buffers, capture(work))

@@ -16,7 +16,7 @@ from workers.protocol import Peer, Post, Prefill, Retry, Token, TransferStatus, 
 
 log = logging.getLogger(__name__)
 
-_Commands = list[Post | Reopen | Token | Retry]
+_Commands = list[Post | Reopen | Retry | list[Token]]
 
 
 @dataclass(slots=True)
@@ -48,7 +48,7 @@ class KVReceiver:
             pass
         posts = []
         for name, transfer in self._transfers.items():
-            # A peer's write ignores our fences, so the pages' old contents must be offloaded first.
+            # A remote write waits for no local copy, so grant pages only once they are offloaded.
             if transfer.ungranted is not None and not self._cache.is_copying(transfer.lease):
                 sequence, endpoint = transfer.sequence, endpoints[transfer.lease.store.dp_rank]
                 grant = Grant(name, self._info.fingerprint, endpoint, tuple(transfer.ungranted))
@@ -99,7 +99,7 @@ class KVReceiver:
             else:
                 transfer = self._transfers.pop(outcome.transfer)
                 if not transfer.sequence.is_finished:
-                    commands += transfer.tokens
+                    commands.append(transfer.tokens)
                     if outcome.verdict is Verdict.ARRIVED:
                         self._scheduler.resume(transfer.sequence, transfer.tokens)
                     else:  # The sender stopped early. If all samples ended, this retry is ignored.

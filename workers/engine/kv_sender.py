@@ -84,7 +84,7 @@ class KVSender:
 
     def _post(self, notice: Notice, now: float) -> Post:
         transfer, tokens = self._transfers[notice.transfer], []
-        if notice.progress is not Progress.QUEUED:
+        if notice.progress is not Progress.HEARTBEAT:
             self._scheduler.end(transfer.sequence)
         if notice.progress.is_last:
             del self._transfers[notice.transfer]

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from transceiver.layout import Layout
-from transceiver.messages import Notice, Opened, Reopen, Write, Written
+from transceiver.messages import Notice, Opened, Reopen, Unmap, Write, Written
 from transceiver.receiver import Receiver
 from transceiver.sender import Sender
 from workers import protocol
@@ -28,8 +28,8 @@ from workers.settings import TransferMode
 
 RankEvent = Sampled | Copied | Compiled | Written | Opened | Pong
 Event = protocol.ToWorker | RankEvent
-Work = Forward | Sample | Copy | Compile | Write | Reopen | Ping
-_Command = Work | Post | Token | Retry
+Work = Forward | Sample | Copy | Compile | Write | Reopen | Unmap | Ping
+_Command = Work | Post | Retry | list[Token]
 
 # A large model can take minutes over a step on a CPU. After this long, it has hung.
 _LONGEST_STEP_S = 600
@@ -70,15 +70,16 @@ class Engine:
         steps = self._launch_steps(commands, now)
         commands += self._kv_receiver.grant(self._acks.endpoints, now)
         commands += self.cache.copies.flush()
-        tokens = [each for each in commands if isinstance(each, Token)]
-        others = [each for each in commands if not isinstance(each, Token)]
+        tokens = [token for each in commands if isinstance(each, list) for token in each]
+        others = [each for each in commands if not isinstance(each, list)]
         retries = [each for each in others if isinstance(each, Retry)]
-        prefilling = [name for step in steps for name in step.first_chunks()]
+        prefilling = [name for step in steps for name in step.prefilling]
         work = [each for each in others if not isinstance(each, Post | Retry)]
         posts = [each for each in others if isinstance(each, Post)]
         return Turn(work, posts, self._report(tokens, retries, prefilling, now))
 
     def status(self) -> Status:
+        costs = self.scheduler.costs
         blocks_total, blocks_in_use = self.cache.count(recurrent=False)
         return Status(
             running=len(self.scheduler.running),
@@ -93,8 +94,10 @@ class Engine:
             bytes_received=self.receiver.received_bytes,
             tokens_computed=self.scheduler.tokens_computed,
             preemptions=self.scheduler.preemptions,
-            decode_step_s=self.scheduler.pacer.decode_step_s,
-            prefill_token_s=self.scheduler.pacer.prefill_token_s,
+            decode_step_s=costs.decode_step_s,
+            prefill_token_s=costs.prefill_token_s,
+            itl_goal_s=costs.itl_goal_s,
+            step_cost=costs.cost,
         )
 
     def _handle(self, event: Event, now: float) -> Iterator[_Command]:
@@ -130,6 +133,7 @@ class Engine:
                 yield from self._kv_sender.lose(peer, now)
                 has_exited = isinstance(event, protocol.PeerGone)
                 yield from self._kv_receiver.lose(peer, has_exited)
+                yield Unmap()
 
     def _launch_steps(self, commands: list[_Command], now: float) -> list[Step]:
         """Fill the pipeline of steps in flight. Their work is appended to `commands`."""
@@ -140,8 +144,7 @@ class Engine:
         # Overlap scheduling gains little on a CPU, and delays a stream that a KV transfer brings.
         depth = 1 if self._on_cpu and self._runs_ahead and arriving else self._depth
         while len(self._in_flight) < depth:
-            previous = self._in_flight[-1] if self._in_flight and self._runs_ahead else None
-            step = self.scheduler.next_step(previous, arriving, now)
+            step = self.scheduler.schedule(arriving, now)
             commands += self.cache.copies.flush()
             if step is None:
                 break
@@ -150,23 +153,22 @@ class Engine:
             steps.append(step)
             commands.append(step.forward)
             self._in_flight.append(step)
-            # Penalties and grammars need the last token, so a step that runs ahead samples later.
-            if all(span.carried_from is None for span in step.forward.spans):
-                commands.append(self.scheduler.sample(step))
+            # A negative token stands for one that is not sampled yet. Penalties and grammars need
+            # it, so such a step is sampled later.
+            if min(step.forward.tokens) >= 0:
+                commands.append(self.scheduler.sample(step, self._runs_ahead))
         return steps
 
     def _finish_step(self, result: Sampled, now: float) -> Iterator[_Command]:
         step = self._in_flight.popleft()
-        self.scheduler.pacer.observe(step.prompt_tokens, now - self._step_began_s)
+        self.scheduler.costs.observe(step.forward, now - self._step_began_s)
         self._step_began_s = now
-        for sequence, tokens in self.scheduler.settle(step, result, now):
-            yield from tokens
-            if sequence.outbound is not None:
-                yield from self._kv_sender.progress(sequence, tokens, now)
-            elif tokens:
-                self.scheduler.advance(sequence, tokens)
+        reported, outbound = self.scheduler.settle(step, result, now)
+        yield reported
+        for sequence, tokens in outbound.items():
+            yield from self._kv_sender.progress(sequence, tokens, now)
         if self._in_flight and self._in_flight[0].sample is None:
-            yield self.scheduler.sample(self._in_flight[0])
+            yield self.scheduler.sample(self._in_flight[0], self._runs_ahead)
 
     def _compile(self, request: Request) -> Iterator[Compile]:
         """A request stays out of the batch until its grammar is ready, so that no step waits."""
@@ -187,7 +189,7 @@ class Engine:
         for command in self._sender.tick(now):
             if isinstance(command, Notice):
                 yield from self._kv_sender.pass_on([command], now)
-            else:  # Both directions share the agent, and the receiver tracks its replacement.
+            else:  # A stuck write needs a new UCX agent. Receives use it too, so they restart it.
                 yield from self._kv_receiver.settle(self.receiver.reopen())
 
     def _report(

@@ -6,36 +6,31 @@ Neither thread waits for a device that runs behind. Two more wait for the stream
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from workers import kernels
 from workers.arena import Arena
 from workers.cache.copies import Copied, Copy, Route
 from workers.devices import Device, StreamEvent
-from workers.engine import sampler
+from workers.engine.batch import PersistentBatch, pack, unpack
 from workers.engine.grammar import Grammars
-from workers.engine.graphs import Capture, DecodeGraphs
-from workers.engine.input_buffers import Drawn, InputBuffers, first_rows
-from workers.engine.steps import Compile, Compiled, Draw, Forward, PromptTargets, Sample, Sampled
+from workers.engine.graphs import Capture, Graphs
+from workers.engine.sampler import ReadLogprobs, Sampler, pack_logprobs
+from workers.engine.steps import Compile, Compiled, Forward, PromptTargets, Sample, Sampled
 from workers.engine.warmup import DummyStep
 from workers.models.decoder import Decoder
 from workers.parallel.collectives import Collectives
 from workers.vocabulary import Vocabulary
 
 # Logits for a whole prompt, or for every sample of a batch, would take gigabytes.
-LOGITS_AT_ONCE = 128
+LOGITS_AT_ONCE = 256
+_MOST_SAMPLES = 256  # that one sequence forks into
 
 _Launch = Future[StreamEvent | None]
-
-
-@dataclass(frozen=True, slots=True)
-class _Computed:
-    hidden: Tensor
-    starts: list[int]
 
 
 class ModelRunner:
@@ -49,9 +44,14 @@ class ModelRunner:
         emit: Callable[[Sampled | Copied | Compiled | BaseException], None],
     ) -> None:
         self._model, self._device, self._emit = model, device, emit
-        self._ranks = ranks
-        self._grammars: Grammars | None = None  # only on the rank that samples
-        self._graphs = DecodeGraphs(ranks.parallel.settings)
+        self._ranks, parallel, slots = ranks, ranks.parallel, ranks.parallel.settings.batch_slots
+        # Every rank of the last stage has a share of the logits, and the first one samples.
+        samples = parallel.is_last_stage and not parallel.index
+        self._sampler = Sampler(slots, model.vocabulary, device) if samples else None
+        self._sampled = torch.empty(
+            slots * _MOST_SAMPLES, dtype=torch.int32, device=device.torch_device
+        )
+        self._graphs = Graphs(parallel.settings)
         self._steps = ThreadPoolExecutor(1, "step", device.start_stream)
         self._copies = ThreadPoolExecutor(1, "copy", device.start_stream)
         self._compiles = ThreadPoolExecutor(1, "grammar")
@@ -60,13 +60,13 @@ class ModelRunner:
         self._last_forward: _Launch | None = None
         self._pending_copies: dict[int, _Launch] = {}
         self._last_copied = 0
-        self._computed: deque[_Computed] = deque()
-        self._drawn: Drawn | None = None
+        self._computed: deque[tuple[Forward, Tensor]] = deque()  # each with its hidden states
 
-    def bind(self, arena: Arena, host: Arena) -> None:
+    def bind(self, arena: Arena, host: Arena, longest: int) -> None:
         """Call this before any work, and never while there is some."""
         self._steps.submit(self._model.bind, arena).result()
-        self._buffers = InputBuffers(arena, self._ranks.parallel, self._device)
+        arguments = arena, self._ranks.parallel, self._device, longest, self._sampled
+        self._batch = self._steps.submit(PersistentBatch, *arguments).result()
         self._routes = {
             Route.WITHIN: (arena, arena),
             Route.TO_HOST: (arena, host),
@@ -75,8 +75,8 @@ class ModelRunner:
 
     def set_vocabulary(self, vocabulary: Vocabulary) -> None:
         """Call this before any request has a grammar."""
-        if self._ranks.parallel.is_last_stage and not self._ranks.parallel.index:
-            self._grammars = Grammars(vocabulary, self._model.vocabulary)
+        if self._sampler:
+            self._sampler.grammars = Grammars(vocabulary, self._model.vocabulary)
 
     def warm_up(self, steps: Iterable[DummyStep]) -> None:
         """Run steps and report nothing. Every rank calls this, and `capture`, at once."""
@@ -86,7 +86,7 @@ class ModelRunner:
 
     def capture(self, capture: Capture, longest: int) -> None:
         work = torch.inference_mode()(self._graphs.capture)
-        self._steps.submit(work, self._model, self._buffers, capture, longest).result()
+        self._steps.submit(work, self._model, self._batch, capture, longest).result()
 
     def submit(self, command: Forward | Sample | Copy | Compile) -> None:
         work: Future[Any]
@@ -126,10 +126,14 @@ class ModelRunner:
     def _forward(self, step: Forward, copy: _Launch | None) -> StreamEvent | None:
         _follow(copy)
         self._device.prepare_step()
-        size = self._graphs.size_for(step.spans)
-        inputs = self._buffers.prepare(step.spans, self._drawn, padded_to=size)
-        hidden = self._graphs.run(inputs) if size else self._model(inputs.tokens, inputs.batch())
-        self._computed.append(_Computed(hidden, first_rows(step.spans)))
+        if self._sampler and step.new_rows:
+            self._sampler.add(step.new_rows)
+        graph = self._graphs.find(step)
+        packed, shape = self._batch.upload(step, graph.shape if graph else None)
+        if graph:
+            self._computed.append((step, self._graphs.run(graph, packed)))
+        else:
+            self._computed.append((step, self._model(*self._batch.inputs(packed, shape))))
         return self._device.record_event()
 
     def _sample_and_report(self, sample: Sample) -> None:
@@ -139,47 +143,59 @@ class ModelRunner:
 
     @torch.inference_mode()
     def _sample(self, sample: Sample) -> Callable[[], Sampled] | None:
-        """Every rank of the last stage has a share of the logits, and the first one samples."""
-        step, draws, parallel = self._computed.popleft(), sample.draws, self._ranks.parallel
-        if not parallel.is_last_stage:
+        (step, hidden), count = self._computed.popleft(), len(sample.spans)
+        if not self._ranks.parallel.is_last_stage:
             return None
-        tokens = torch.empty(len(draws), dtype=torch.int64, device=self._device.torch_device)
-        logprobs = [self._draw(step, draws[part], tokens[part]) for part in _parts(len(draws))]
-        if draws:
+        ends, tokens = np.cumsum(step.counts), self._sampled[:count]
+        logprobs = self._draw(step, sample, hidden, ends[sample.spans] - 1) if count else {}
+        if count:
             self._ranks.broadcast(tokens)
-        self._drawn = Drawn(tokens, {draw.span: row for row, draw in enumerate(draws)})
-        prompts = [self._prompt_logprobs(step, prompt) for prompt in sample.prompt_targets]
-        if parallel.index:
+        prompts = [
+            self._prompt_logprobs(hidden[ends[each.span] - step.counts[each.span] :], each)
+            for each in sample.prompt_targets
+        ]
+        if not self._sampler:
             return None
-        drawn = self._device.download(tokens)
+        on_host = self._device.download(tokens)
         return lambda: Sampled(
-            drawn.tolist(),
-            [each for part in logprobs if part for each in part()],
+            on_host.tolist(),
+            {start + n: each for start, read in logprobs.items() for n, each in read().items()},
             [_joined([part() for part in prompt]) for prompt in prompts],
         )
 
-    def _draw(self, step: _Computed, draws: list[Draw], out: Tensor) -> sampler.ReadLogprobs | None:
-        rows = self._device.upload(np.array([step.starts[draw.span + 1] - 1 for draw in draws]))
-        if (logits := self._model.logits(step.hidden.index_select(0, rows))) is None:
-            return None
-        mask = self._grammars.mask(draws) if self._grammars else None
-        tokens, logprobs = sampler.sample(logits, draws, mask, self._device)
-        out.copy_(tokens)
-        return logprobs
+    def _draw(
+        self, step: Forward, sample: Sample, hidden: Tensor, last: np.ndarray
+    ) -> dict[int, ReadLogprobs]:
+        """`last` has the row of `hidden` that each token follows. All inputs go in one upload."""
+        draws, masks = self._sampler.prepare(step, sample) if self._sampler else (last[:0],) * 2
+        parts, reads = [last, draws.ravel(), masks.ravel()], {}
+        sizes = [max(1, len(part)) for part in parts]
+        indices, *inputs = unpack(self._device.upload(pack(parts, sizes, [0, 0, 0])), sizes)
+        for part in _parts(len(last)):
+            logits = self._model.logits(hidden.index_select(0, indices[part]))
+            if self._sampler and logits is not None:
+                some, bits = (
+                    inputs[0].view(draws.shape)[part],
+                    inputs[1][: masks.size].view(masks.shape),
+                )
+                out, rows = self._sampled[: len(last)][part], draws[part, kernels.ROW]
+                reads[part.start] = self._sampler.sample(logits, rows, some, bits, out)
+        return reads
 
-    def _prompt_logprobs(self, step: _Computed, prompt: PromptTargets) -> list[sampler.ReadPacked]:
+    def _prompt_logprobs(
+        self, hidden: Tensor, prompt: PromptTargets
+    ) -> list[Callable[[], bytes | None]]:
         reads = []
         for part in _parts(len(prompt.targets)):
             targets = self._device.upload(np.array(prompt.targets[part]))
-            hidden = step.hidden.narrow(0, step.starts[prompt.span] + part.start, len(targets))
-            if (logits := self._model.logits(hidden)) is not None:
+            if (logits := self._model.logits(hidden[part][: len(targets)])) is not None:
                 logprobs, top = logits.log_softmax(1), prompt.alternatives
-                reads.append(sampler.pack_logprobs(logprobs, targets, top, self._device))
+                reads.append(pack_logprobs(logprobs, targets, top, self._device))
         return reads
 
     def _compile(self, command: Compile) -> None:
-        if self._grammars:
-            self._grammars.compile(command.grammar)
+        if self._sampler and self._sampler.grammars:
+            self._sampler.grammars.compile(command.grammar)
         self._emit(Compiled(command.number))
 
     def _copy(self, batch: Copy, forward: _Launch | None) -> StreamEvent | None:

@@ -1,85 +1,146 @@
-"""The sampler: picks tokens from logits, and gathers their logprobs.
+"""Samples tokens from the hidden states of a step, with each row's settings kept on the device.
 
-Each token's weight is divided by exponential noise, and the largest wins. The noise is a hash of
-(seed, sample, position, token), so any worker samples the same token in any batch. Unlike a walk
-along the cumulative distribution, the race changes its winner only in a near tie, so rounding
-rarely matters.
+The noise is a hash of (seed, sample, position, token), so any worker samples the same token in any
+batch. `Kernels.sample` runs a race under that noise. Unlike a walk along the cumulative
+distribution, a race changes its winner only in a near tie, so rounding rarely changes a token.
 """
 
-import hashlib
-import math
-import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from hashlib import blake2b
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
 from torch import Tensor
 
+from workers import kernels
 from workers.devices import Device
-from workers.devices.cpu import Cpu
-from workers.engine.grammar import Mask
-from workers.engine.steps import NO_TOKEN, Draw
-from workers.protocol import Logprobs
+from workers.engine.batch import pack, unpack
+from workers.engine.grammar import Grammars
+from workers.engine.steps import Forward, NewRow, Sample
+from workers.protocol import Logprobs, Sampling
 
 # Below this, dividing by the temperature overflows, and sampling is greedy anyway.
 _COLDEST = 1e-5
-_LARGEST = 1e30
-_HOST = Cpu()
+_MOST_BIASES = 2304  # logit_bias, and the stop tokens that min_tokens bans
+_BANNED = -3e38  # An infinite logit would count as an overflow.
+_NO_LOGPROBS = -1
 
-# Call these only once the device has computed the logprobs.
-ReadLogprobs = Callable[[], Sequence[Logprobs | None]]
-ReadPacked = Callable[[], bytes | None]
-
-
-def sample(
-    logits: Tensor, draws: Sequence[Draw], mask: Mask | None, device: Device
-) -> tuple[Tensor, ReadLogprobs]:
-    """Pick a token from each row, with logprobs where asked for. `logits` is overwritten."""
-    broken = ~logits.sum(1).isfinite()
-    rows = [row for row, each in enumerate(draws) if each.sampling.logprobs is not None]
-    if not rows:
-        tokens = choose(logits, draws, mask, device)
-        return tokens.masked_fill_(broken, NO_TOKEN), lambda: [None] * len(draws)
-    asking = _integers(rows, device)
-    logprobs = logits[asking].log_softmax(1)
-    tokens = choose(logits, draws, mask, device)
-    counts = [draws[row].sampling.logprobs or 0 for row in rows]
-    read = _gather(logprobs, tokens[asking], counts, device)
-    tokens.masked_fill_(broken, NO_TOKEN)
-    return tokens, lambda: list(map(dict(zip(rows, read(), strict=True)).get, range(len(draws))))
+# Logprobs are read only once the device has computed them.
+ReadLogprobs = Callable[[], dict[int, Logprobs]]
 
 
-def choose(
-    logits: Tensor, draws: Sequence[Draw], mask: Mask | None = None, device: Device = _HOST
-) -> Tensor:
-    """Pick a token from each row. `logits` is overwritten."""
-    for row, draw in zip(logits, draws, strict=True):
-        _adjust(row, draw, device)
-    if mask is not None:
-        Mask(device.upload(mask.rows.numpy()), device.upload(mask.bits.numpy())).apply(logits)
-    tokens = _argmax(logits, device)
-    if warm := [row for row, draw in enumerate(draws) if draw.sampling.temperature >= _COLDEST]:
-        rows = _integers(warm, device)
-        lowered = logits[rows] - logits.gather(1, tokens[:, None])[rows]
-        tokens[rows] = _race(lowered, [draws[row] for row in warm], device)
-    return tokens
-
-
-def _gather(logprobs: Tensor, tokens: Tensor, counts: list[int], device: Device) -> ReadLogprobs:
-    """The logprob of one token of each row, and as many top logprobs as the row's count."""
-    chosen, ids, values = _download_top(logprobs, tokens, max(counts), device)
-    return lambda: [
-        Logprobs(logprob, list(zip(top_ids[:count], top[:count], strict=True)))
-        for logprob, top_ids, top, count in zip(
-            chosen.tolist(), ids.tolist(), values.tolist(), counts, strict=True
+class Sampler:
+    def __init__(self, rows: int, vocabulary: int, device: Device) -> None:
+        self.grammars: Grammars | None = None
+        self._device, self._vocabulary = device, vocabulary
+        widths = kernels.FIRST_BIAS + 2 * _MOST_BIASES, vocabulary
+        tables = (
+            torch.empty(rows, n, dtype=torch.int32, device=device.torch_device) for n in widths
         )
-    ]
+        self._samplers = kernels.Samplers(*tables)
+        self._sampling = [Sampling(0)] * rows
+        self._seeds = [b""] * rows  # empty for a greedy row
+        self._prompt_tokens, self._known_tokens, self._banned_until = np.zeros((3, rows), np.int32)
+        self._alternatives = np.full(rows, _NO_LOGPROBS)
+        self._is_penalized, self._has_grammar = np.zeros((2, rows), bool)
+
+    def add(self, new_rows: list[NewRow]) -> None:
+        counts = {}
+        for new in new_rows:
+            row, sampling = new.row, new.sampling
+            self._sampling[row], self._banned_until[row] = sampling, sampling.min_tokens
+            self._seeds[row] = b"%d " % sampling.seed if sampling.temperature >= _COLDEST else b""
+            self._prompt_tokens[row], self._known_tokens[row] = new.prompt_tokens, new.known_tokens
+            self._alternatives[row] = (
+                _NO_LOGPROBS if sampling.logprobs is None else sampling.logprobs
+            )
+            self._is_penalized[row], self._has_grammar[row] = (
+                sampling.is_penalized,
+                bool(sampling.grammar),
+            )
+            if sampling.grammar and self.grammars:
+                self.grammars.start(row, new.request, sampling, new.history[new.prompt_tokens :])
+            if sampling.is_penalized:
+                self._samplers.counts[row].zero_()
+                counts[row] = _counts(new)
+        self._write(self._samplers.counts, counts)
+        self._write(self._samplers.settings, {new.row: self._settings(new.row) for new in new_rows})
+
+    def prepare(self, step: Forward, sample: Sample) -> tuple[np.ndarray, np.ndarray]:
+        """The `draws` and `masks` of `Kernels.sample`, on the host."""
+        rows, starts, counts = np.array((step.rows, step.starts, step.counts))[:, sample.spans]
+        lengths = starts + counts
+        positions = lengths - self._prompt_tokens[rows]
+        # A row came with some tokens. Each later step brings the one that its last step sampled.
+        newest = np.where(lengths > self._known_tokens[rows], sample.last_tokens, -1)
+        if freed := rows[
+            (self._banned_until[rows] > 0) & (positions >= self._banned_until[rows])
+        ].tolist():
+            self._banned_until[freed] = 0
+            self._write(self._samplers.settings, {row: self._settings(row) for row in freed})
+        seeds = map(self._seeds.__getitem__, rows.tolist())
+        keys = [
+            blake2b(b"%b%d %d" % each, digest_size=8).digest() if each[0] else bytes(8)
+            for each in zip(seeds, sample.samples, positions.tolist(), strict=True)
+        ]
+        draws = np.full((len(rows), kernels.MASK + 1), -1, np.int32)
+        draws[:, kernels.ROW] = rows
+        draws[:, kernels.KEY_LOW : kernels.KEY_HIGH + 1] = np.frombuffer(b"".join(keys), "<2i4")
+        draws[:, kernels.UNCOUNTED] = np.where(self._is_penalized[rows], newest, -1)
+        masks = np.zeros((0, -(-self._vocabulary // 32)), np.int32)
+        if self.grammars and len(masked := np.flatnonzero(self._has_grammar[rows])):
+            draws[masked, kernels.MASK] = np.arange(len(masked))
+            masks = self.grammars.masks(rows[masked].tolist(), newest[masked].tolist())
+        return draws, masks
+
+    def sample(
+        self, logits: Tensor, rows: np.ndarray, draws: Tensor, masks: Tensor, out: Tensor
+    ) -> ReadLogprobs:
+        """`logits` is overwritten."""
+        device, asking = self._device, np.flatnonzero(self._alternatives[rows] != _NO_LOGPROBS)
+        if not len(asking):
+            device.kernels.sample(logits, draws, masks, self._samplers, out)
+            return dict
+        indices, alternatives = device.upload(asking), self._alternatives[rows[asking]].tolist()
+        logprobs = logits[indices].log_softmax(1)
+        device.kernels.sample(logits, draws, masks, self._samplers, out)
+        parts = _download(logprobs, out[indices].clamp(min=0).long(), max(alternatives), device)
+        return lambda: {
+            index: Logprobs(chosen, list(zip(ids[:count], top[:count], strict=True)))
+            for index, count, chosen, ids, top in zip(
+                asking.tolist(), alternatives, *(part.tolist() for part in parts), strict=True
+            )
+        }
+
+    def _settings(self, row: int) -> tuple[np.ndarray, np.ndarray]:
+        """The columns of a row of `Samplers.settings`, and their values."""
+        s, biases = self._sampling[row], self._sampling[row].logit_bias
+        if self._banned_until[row]:
+            biases = biases | dict.fromkeys(s.stop_tokens, _BANNED)
+        temperature, repetition = s.temperature * bool(self._seeds[row]), s.repetition_penalty
+        floats = [temperature, s.top_p, s.min_p, min(repetition, kernels.LARGEST_LOGIT)]
+        floats += [s.presence_penalty, s.frequency_penalty, 0, 0]
+        values = np.array(floats + [0, 0] * len(biases), np.float32)
+        values[kernels.FIRST_BIAS + 1 :: 2] = list(biases.values())
+        whole = values.view(np.int32)
+        whole[kernels.TOP_K] = s.top_k if 0 < s.top_k < self._vocabulary else 0
+        whole[kernels.BIASES], whole[kernels.FIRST_BIAS :: 2] = len(biases), list(biases)
+        assert len(biases) <= _MOST_BIASES
+        return np.arange(len(whole)), whole
+
+    def _write(self, table: Tensor, rows: dict[int, tuple[np.ndarray, np.ndarray]]) -> None:
+        if rows:
+            places = np.concatenate([row * table.shape[1] + at for row, (at, _) in rows.items()])
+            values, sizes = np.concatenate([each for _, each in rows.values()]), [len(places)] * 2
+            there, news = unpack(self._device.upload(pack([places, values], sizes, [0, 0])), sizes)
+            table.view(-1)[there] = news
 
 
-def pack_logprobs(logprobs: Tensor, tokens: Tensor, top: int, device: Device) -> ReadPacked:
-    """As `protocol.unpack_logprobs` reads them, or None if any is NaN."""
-    chosen, ids, values = _download_top(logprobs, tokens, top, device)
+def pack_logprobs(
+    logprobs: Tensor, tokens: Tensor, alternatives: int, device: Device
+) -> Callable[[], bytes | None]:
+    """Prompt logprobs as `protocol.unpack_logprobs` reads them, or None if any is NaN."""
+    chosen, ids, values = _download(logprobs, tokens, alternatives, device)
 
     def read() -> bytes | None:
         columns = [chosen.numpy()[:, None], ids.numpy().astype("i4").view("f4"), values.numpy()]
@@ -88,101 +149,14 @@ def pack_logprobs(logprobs: Tensor, tokens: Tensor, top: int, device: Device) ->
     return read
 
 
-def _download_top(logprobs: Tensor, tokens: Tensor, top: int, device: Device) -> list[Tensor]:
+def _download(logprobs: Tensor, tokens: Tensor, top: int, device: Device) -> list[Tensor]:
     values, ids = logprobs.topk(min(top, logprobs.shape[1]))
     return list(map(device.download, (logprobs.gather(1, tokens[:, None])[:, 0], ids, values)))
 
 
-def _argmax(values: Tensor, device: Device) -> Tensor:
-    """On a CPU, NumPy's is vectorized and torch's is not."""
-    return values.argmax(1) if device.runs_behind else torch.from_numpy(values.numpy().argmax(1))
-
-
-def _adjust(logits: Tensor, draw: Draw, device: Device) -> None:
-    sampling = draw.sampling
-    if sampling.logit_bias:
-        biases = _floats(list(sampling.logit_bias.values()), device)
-        logits[_integers(list(sampling.logit_bias), device)] += biases
-    if sampling.repetition_penalty != 1:
-        seen, penalty = _integers(draw.history, device), min(sampling.repetition_penalty, _LARGEST)
-        values = logits[seen]
-        values = torch.where(values > 0, values / penalty, values * penalty)
-        logits[seen] = values.clamp(-_LARGEST, _LARGEST)
-    if draw.position and (sampling.presence_penalty or sampling.frequency_penalty):
-        generated, counts = np.unique(draw.history[-draw.position :], return_counts=True)
-        penalties = sampling.presence_penalty + sampling.frequency_penalty * counts
-        logits[_integers(generated, device)] -= _floats(penalties, device)
-    if draw.position < sampling.min_tokens:
-        logits.index_fill_(0, _integers(list(sampling.stop_tokens), device), -math.inf)
-
-
-def _race(logits: Tensor, draws: Sequence[Draw], device: Device) -> Tensor:
-    """Each row's largest logit is zero. Filters apply in the order top_k, top_p, min_p."""
-    options, vocabulary = [draw.sampling for draw in draws], logits.shape[1]
-    settings = _floats([(each.temperature, each.top_p, each.min_p) for each in options], device)
-    temperatures, top_p, min_p = settings.split(1, dim=1)
-    top_k = [each.top_k if 0 < each.top_k < vocabulary else vocabulary for each in options]
-    weights = logits.div_(temperatures).exp_()
-    speeds = weights / _noise(draws, vocabulary, device)
-    if any(each.min_p for each in options):
-        speeds *= weights >= min_p
-    if min(top_k) == vocabulary and all(each.top_p >= 1 for each in options):
-        return _argmax(speeds, device)
-    if device.runs_behind:
-        return _win_by_sorting(speeds, weights, _integers(top_k, device)[:, None], top_p)
-    return _win_by_striking(speeds, weights, top_k, top_p[:, 0])
-
-
-def _win_by_sorting(speeds: Tensor, weights: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
-    """Find the least weight that each row's filters leave, without reading any result."""
-    ordered = weights.sort(dim=1, descending=True).values
-    least = ordered.gather(1, top_k - 1)
-    sums = (ordered * (ordered >= least)).cumsum(1)
-    last = (sums < top_p * sums[:, -1:]).sum(1, keepdim=True).clamp_(max=weights.shape[1] - 1)
-    least = torch.maximum(least, ordered.gather(1, last) * (top_p < 1))
-    return (speeds * (weights >= least)).max(dim=1).indices
-
-
-def _win_by_striking(speeds: Tensor, weights: Tensor, top_k: list[int], top_p: Tensor) -> Tensor:
-    """Sorting the vocabulary is slow on a CPU. Instead, a winner outside the nucleus is struck
-    out, with all that are no likelier, and the race is read again. That takes a few rounds."""
-    for speed, weight, count in zip(speeds, weights, top_k, strict=True):
-        if count < len(weight):
-            kept = weight >= weight.topk(count).values[-1]
-            weight *= kept
-            speed *= kept
-    winners = _argmax(speeds, _HOST)
-    rows = (top_p < 1).nonzero()[:, 0]
-    while len(rows):
-        candidates = weights[rows]
-        likelier = candidates > candidates.gather(1, winners[rows, None])
-        above = (candidates * likelier).sum(1)
-        outside = (above > 0) & (above >= top_p[rows] * candidates.sum(1))
-        rows = rows[outside]
-        winners[rows] = _argmax(speeds[rows] * likelier[outside], _HOST)
-    return winners
-
-
-def _noise(draws: Sequence[Draw], vocabulary: int, device: Device) -> Tensor:
-    digests = (
-        hashlib.blake2b(f"{d.sampling.seed} {d.sample} {d.position}".encode(), digest_size=8)
-        for d in draws
-    )
-    keys = device.upload(np.array([struct.unpack("<2i", d.digest()) for d in digests], np.int32))
-    bits = torch.arange(vocabulary, dtype=torch.int32, device=device.torch_device) + keys[:, :1]
-    for multiplier in (0x2C1B3C6D, 0x297A2D39, 0x45D9F3B):
-        bits ^= (bits >> 15) & 0x1FFFF
-        bits *= multiplier
-        bits ^= keys[:, 1:]
-    # Small noise decides whether an unlikely token wins, so keep the precision near zero.
-    uniform = ((bits >> 1) & 0x7FFFFFFF).float().add_(0.5).mul_(2.0**-31).clamp_(max=1 - 2.0**-24)
-    return uniform.neg_().log1p_().neg_()
-
-
-# Indexing a GPU's tensor with a list would wait for the GPU.
-def _integers(values: ArrayLike, device: Device) -> Tensor:
-    return device.upload(np.array(values, np.int64))
-
-
-def _floats(values: ArrayLike, device: Device) -> Tensor:
-    return device.upload(np.array(values, np.float32))
+def _counts(new: NewRow) -> tuple[np.ndarray, np.ndarray]:
+    """The tokens that a row has seen, and their entries in `Samplers.counts`."""
+    tokens, which = np.unique(np.array(new.history, np.int64), return_inverse=True)
+    counts = 2 * np.bincount(which[new.prompt_tokens :], minlength=len(tokens))
+    counts[which[: new.prompt_tokens]] |= 1
+    return tokens, counts

@@ -5,39 +5,32 @@ import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from workers.cache.manager import KVCacheManager, Lease
 from workers.cache.prefix import Prefix
-from workers.engine.pacer import PrefillPacer
+from workers.engine.cost import CostModel
 from workers.engine.sequence import Sequence, SequenceStatus
-from workers.engine.steps import Forward, PromptTargets, Sample, Sampled, Span
+from workers.engine.steps import Forward, PromptTargets, Sample, Sampled
 from workers.engine.waiting import WaitingQueue
-from workers.protocol import Peer, Request, Token
+from workers.protocol import NO_TOKEN, Peer, Request, Token
 from workers.settings import WorkerSettings
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True, slots=True)
-class Chunk:
-    """A sequence's share of a step. The step holds the lease until it settles."""
-
-    sequence: Sequence
-    lease: Lease
-    start: int
-    stop: int
+_FINISHED = SequenceStatus.FINISHED
 
 
 @dataclass(slots=True)
 class Step:
-    chunks: list[Chunk]
-    forward: Forward
-    prompt_tokens: int  # its prefill tokens: all but one of each chunk
-    sample: Sample | None = None
+    """The loops over a step's sequences are the engine's hot path, so they call few functions."""
 
-    def first_chunks(self) -> list[str]:
-        """The requests whose prefill begins in this step."""
-        begun = (c.sequence for c in self.chunks if c.start == c.sequence.cached_tokens)
-        return [sequence.request.id for sequence in begun if not sequence.position]
+    sequences: list[Sequence]  # for each span
+    leases: list[Lease]  # The step holds them until it settles.
+    forward: Forward
+    prefilling: list[str]  # the requests whose prefill begins in it
+    sample: Sample | None = None
 
 
 class Scheduler:
@@ -45,7 +38,7 @@ class Scheduler:
 
     def __init__(self, cache: KVCacheManager, settings: WorkerSettings) -> None:
         self.waiting = WaitingQueue()
-        self.pacer = PrefillPacer(settings.max_num_tokens)
+        self.costs = CostModel(settings.itl_goal_s)
         self.running: list[Sequence] = []  # those with a batch slot, oldest first
         self.compiling: dict[int, str] = {}  # the requests whose grammars are not ready, by job
         self.starved = False  # whether a running sequence could not get blocks for its next step
@@ -55,6 +48,7 @@ class Scheduler:
         self._max_num_tokens = settings.max_num_tokens
         self.batch_slots = settings.batch_slots
         self._stages = settings.pipeline_parallel
+        self._free_rows = list(reversed(range(self.batch_slots)))
         self._requests: dict[str, list[Sequence]] = {}
 
     def submit(self, request: Request, prefiller: Peer | None, outbound: str | None) -> Sequence:
@@ -71,6 +65,10 @@ class Scheduler:
         """Change its status, and with it the queue that it is in."""
         if sequence.status is SequenceStatus.RUNNING:
             self.running.remove(sequence)
+            # The runner applies changes in order, so steps in flight still see the old row.
+            if sequence.row is not None:
+                self._free_rows.append(sequence.row)
+            sequence.row = None
         elif sequence.status is not SequenceStatus.RECEIVING:
             self.waiting.remove(sequence)
         sequence.become(status)
@@ -98,70 +96,94 @@ class Scheduler:
         if sequence.lease is not None:
             self._cache.release(sequence.lease)
 
-    def next_step(self, previous: Step | None, arriving: bool, now: float) -> Step | None:
-        """Schedule a batch. `previous` is the step in flight whose sampled tokens can feed it.
-
-        `arriving` says that a KV transfer is bringing a stream, which a long step would delay.
-        """
-        pending = {c.sequence: i for i, c in enumerate(previous.chunks)} if previous else {}
+    def schedule(self, arriving: bool, now: float) -> Step | None:
+        """`arriving` says that a request will decode once its KV cache comes: keep steps short."""
         self._admit(arriving, now)
-        shares = self._share_tokens(pending, arriving)
-        chunks, spans = [], []
-        self.starved = False
-        for sequence in self.running:  # Preemption removes only sequences later in this list.
-            if sequence not in shares:
-                continue
+        step, self.starved = Step([], [], Forward([], [], [], [], [], []), []), False
+        forward, hold = step.forward, self._cache.hold
+        for sequence, count in self._share_tokens(arriving).items():
             lease, start = sequence.lease, sequence.scheduled
-            assert lease is not None
-            stop = self._make_room(sequence, lease, start + shares[sequence])
-            if stop == start:
+            if lease is None:
+                continue  # An older sequence has just preempted it.
+            is_ready = start + count <= lease.room and sequence.row is not None
+            if not (is_ready or (count := self._prepare(sequence, lease, count, step))):
                 self.starved = True
                 break
-            self._cache.hold(lease)
-            sequence.scheduled = stop
-            chunks.append(Chunk(sequence, lease, start, stop))
-            tokens, tables = sequence.tokens[start:stop], [t.copy() for t in lease.block_tables]
-            carried_from = None if tokens else pending[sequence]
-            spans.append(Span(start, tokens or [0], tables, lease.store.dp_rank, carried_from))
-        if not chunks:
-            return None
-        fences = [chunk.lease.fence for chunk in chunks if self._cache.is_copying(chunk.lease)]
-        prompt_tokens = sum(chunk.stop - chunk.start - 1 for chunk in chunks)
-        return Step(chunks, Forward(spans, max(fences, default=0)), prompt_tokens)
+            hold(lease)
+            sequence.scheduled = start + count
+            step.sequences.append(sequence)
+            step.leases.append(lease)
+            forward.rows.append(sequence.row or 0)
+            forward.starts.append(start)
+            forward.counts.append(count)
+            if sequence.pending is None:
+                forward.tokens.extend(sequence.tokens[start : start + count])
+            else:
+                forward.tokens.append(-1 - sequence.pending)
+        if self._cache.copies.is_busy:
+            fences = [lease.fence for lease in step.leases if self._cache.is_copying(lease)]
+            step.forward = replace(forward, fence=max(fences, default=0))
+        return step if step.sequences else None
 
-    def sample(self, step: Step) -> Sample:
+    def sample(self, step: Step, may_run_ahead: bool) -> Sample:
         """What to sample from a step. All the tokens that fed it must be known by now."""
-        step.sample = Sample([], [])
-        for span, chunk in enumerate(step.chunks):
-            sequence = chunk.sequence
-            if sequence.is_finished:
+        step.sample = sample = Sample([], [], [], [])
+        for span, (sequence, start, count) in enumerate(_spans(step)):
+            tokens, request = sequence.tokens, sequence.request
+            if sequence.status is _FINISHED:
                 continue
-            if sequence.needs_prompt_logprobs:
-                targets = sequence.tokens[chunk.start + 1 : chunk.stop + 1]
-                alternatives = sequence.request.sampling.logprobs or 0
-                step.sample.prompt_targets.append(PromptTargets(span, targets, alternatives))
-            if chunk.stop == len(sequence.tokens):
-                step.sample.draws.extend(sequence.draw(span, s) for s in sequence.samples)
-        return step.sample
+            if request.sampling.prompt_logprobs and sequence.position == 0:
+                targets, top = tokens[start + 1 : start + count + 1], request.sampling.logprobs or 0
+                sample.prompt_targets.append(PromptTargets(span, targets, top))
+            if start + count == len(tokens):
+                stays = sequence.outbound is None and len(sequence.samples) == 1
+                if may_run_ahead and stays and len(tokens) + 1 < sequence.max_length:
+                    sequence.pending = len(sample.spans)
+                for number in sequence.samples:
+                    sample.spans.append(span)
+                    sample.samples.append(number)
+                    sample.last_tokens.append(tokens[-1])
+        return sample
 
     def settle(
         self, step: Step, result: Sampled, now: float
-    ) -> Iterator[tuple[Sequence, list[Token]]]:
-        """Yield each sequence that the step advanced, with the tokens sampled for it."""
+    ) -> tuple[list[Token], dict[Sequence, list[Token]]]:
+        """Returns the tokens to report, and each outbound sequence of the step with its own."""
         assert step.sample is not None
-        draws, prompts = step.sample.draws, step.sample.prompt_targets
-        for prompt, packed in zip(prompts, result.prompt_logprobs, strict=True):
-            step.chunks[prompt.span].sequence.prompt_logprobs.append(packed)
-        sampled: list[list[Token]] = [[] for _ in step.chunks]
-        for draw, token, logprobs in zip(draws, result.tokens, result.logprobs, strict=True):
-            sequence = step.chunks[draw.span].sequence
-            sampled[draw.span].append(sequence.describe(draw.sample, token, logprobs, now))
-        for chunk, tokens in zip(step.chunks, sampled, strict=True):
-            self.tokens_computed += chunk.stop - chunk.start
-            if not chunk.sequence.is_finished:
-                self._cache.commit(chunk.lease, chunk.stop)
-                yield chunk.sequence, tokens
-            self._cache.release(chunk.lease)
+        sample, commit, release = step.sample, self._cache.commit, self._cache.release
+        self.tokens_computed += len(step.forward.tokens)
+        for prompt, packed in zip(sample.prompt_targets, result.prompt_logprobs, strict=True):
+            step.sequences[prompt.span].prompt_logprobs.append(packed)
+        outbound: dict[Sequence, list[Token]] = {}
+        for (sequence, start, count), lease in zip(_spans(step), step.leases, strict=True):
+            if sequence.status is not _FINISHED:
+                commit(lease, start + count)
+                if sequence.outbound is not None:
+                    outbound[sequence] = []
+            release(lease)
+        reported, to_advance = [], dict[Sequence, list[Token]]()
+        logprobs_of = result.logprobs.get
+        for index, (span, number, token) in enumerate(
+            zip(sample.spans, sample.samples, result.tokens, strict=True)
+        ):
+            sequence = step.sequences[span]
+            if sequence.status is _FINISHED:
+                continue
+            sequence.pending, request, length = None, sequence.request, len(sequence.tokens)
+            ends = token in request.sampling.stop_tokens or length + 1 >= sequence.max_length
+            position = length - request.prompt_tokens
+            if position and not ends and token != NO_TOKEN and sequence.outbound is None:
+                reported.append(
+                    Token(request.id, number, position, token, None, logprobs_of(index))
+                )
+                sequence.tokens.append(token)
+            else:
+                reported.append(sequence.describe(number, token, logprobs_of(index), now))
+                group = to_advance if sequence.outbound is None else outbound
+                group.setdefault(sequence, []).append(reported[-1])
+        for sequence, tokens in to_advance.items():
+            self.advance(sequence, tokens)
+        return reported, outbound
 
     def advance(self, sequence: Sequence, tokens: list[Token]) -> None:
         """Append each sample's token. Samples after the first go on as sequences of their own."""
@@ -199,19 +221,32 @@ class Scheduler:
             return sequence.unscheduled <= 0 and sequence.outbound is None
         return sequence.unscheduled <= self._cache.block_tokens
 
-    def _prefill_budget(self, arriving: bool) -> int:
-        decoding = sum(map(self._is_decoding, self.running))
-        if not (decoding or arriving):
+    def _prefill_budget(self, prefills: list[Sequence], arriving: bool) -> int:
+        """How many prefill tokens a step may take, and still meet the streams' ITL goal."""
+        streams = len(self.running) - len(prefills)
+        if not (streams or arriving):
             return self._max_num_tokens
-        waiting = sum(s.prefiller is None and s.lease is None for s in self.waiting)
-        return self.pacer.chunk_tokens(len(self.running) - decoding + waiting)
+        positions = [sequence.scheduled for sequence in prefills]
+        context = sum([sequence.scheduled for sequence in self.running]) - sum(positions)
+        return self.costs.prefill_tokens(max(1, streams), context, max(positions, default=0))
+
+    def _prefills(self) -> list[Sequence]:
+        return [
+            sequence
+            for sequence in self.running
+            if sequence.scheduled < sequence.request.prompt_tokens
+            or len(sequence.tokens) - sequence.scheduled > 1
+            or sequence.outbound is not None
+            if not self._is_decoding(sequence)
+        ]
 
     def _admit(self, arriving: bool, now: float) -> None:
         """Give out batch slots in order. A stream may take a prefill's slot, which pauses it."""
-        if not self.waiting:
+        is_full = len(self.running) == self.batch_slots
+        if not self.waiting or (is_full and not next(iter(self.waiting)).position):
             return
-        budget = self._prefill_budget(arriving)
-        prefills = [s for s in self.running if not self._is_decoding(s)]
+        prefills = self._prefills()
+        budget = self._prefill_budget(prefills, arriving)
         for sequence in self.waiting.for_batch(set(self.compiling.values())):
             paused = None
             if len(self.running) == self.batch_slots:
@@ -246,20 +281,15 @@ class Scheduler:
             sequence.prompt_logprobs, sequence.admitted_s = [], now
         return sequence.lease is not None
 
-    def _share_tokens(self, pending: dict[Sequence, int], arriving: bool) -> dict[Sequence, int]:
+    def _share_tokens(self, arriving: bool) -> dict[Sequence, int]:
         """Divide the token budget: one token each, then more for streams, then for prefills."""
         shares: dict[Sequence, int] = {}
-        longer = []
-        # A pipeline's stages are all busy only if its streams are spread over as many steps.
+        longer, is_copying = [], self._cache.copies.is_busy
+        # Decodes are divided into a micro-batch for each pipeline stage, so that no stage idles.
         streams = -(-min(len(self.running) + len(self.waiting), self.batch_slots) // self._stages)
         for sequence in self.running:
-            assert sequence.lease is not None
-            wanted = sequence.unscheduled
-            if wanted == 0 and sequence in pending and sequence.may_run_ahead:
-                wanted = 1
-            # While its cached prefix is still being copied in, it would stall the whole step.
-            unstarted = sequence.scheduled == sequence.cached_tokens
-            if wanted <= 0 or (unstarted and self._cache.is_copying(sequence.lease)):
+            wanted = len(sequence.tokens) - sequence.scheduled + (sequence.pending is not None)
+            if wanted <= 0 or (is_copying and self._awaits_its_prefix(sequence)):
                 continue
             if wanted > 1:
                 longer.append(sequence)
@@ -267,7 +297,7 @@ class Scheduler:
                 continue
             shares[sequence] = 1
         spare = self._max_num_tokens - len(shares)
-        budget = self._prefill_budget(arriving) if longer else 0
+        budget = self._prefill_budget(self._prefills(), arriving) if longer else 0
         for sequence in sorted(longer, key=lambda s: (not self._is_decoding(s), s.priority)):
             share = min(sequence.unscheduled, 1 + spare)
             if not self._is_decoding(sequence):
@@ -276,6 +306,29 @@ class Scheduler:
             shares[sequence] = share
             spare -= share - 1
         return shares
+
+    def _awaits_its_prefix(self, sequence: Sequence) -> bool:
+        """While its cached prefix is still being copied in, it would stall the whole step."""
+        assert sequence.lease is not None
+        return sequence.scheduled == sequence.cached_tokens and self._cache.is_copying(
+            sequence.lease
+        )
+
+    def _prepare(self, sequence: Sequence, lease: Lease, count: int, step: Step) -> int:
+        """Give it a row, and blocks for so many tokens. Returns how many it has room for."""
+        start, lengths = sequence.scheduled, list(map(len, lease.block_tables))
+        if not (count := self._make_room(sequence, lease, start + count) - start):
+            return 0
+        if sequence.row is None:
+            sequence.row = self._free_rows.pop()
+            step.forward.new_rows.append(sequence.new_row())
+            if not sequence.position:
+                step.prefilling.append(sequence.request.id)
+            return count
+        for group, (table, length) in enumerate(zip(lease.block_tables, lengths, strict=True)):
+            for place in range(length, len(table)):
+                step.forward.new_blocks.append((group, sequence.row, place, table[place]))
+        return count
 
     def _make_room(self, sequence: Sequence, lease: Lease, stop: int) -> int:
         start = sequence.scheduled
@@ -293,3 +346,7 @@ class Scheduler:
             self.move(victim, SequenceStatus.WAITING)
             self.preemptions += 1
         return reached
+
+
+def _spans(step: Step) -> Iterator[tuple[Sequence, int, int]]:
+    return zip(step.sequences, step.forward.starts, step.forward.counts, strict=True)

@@ -5,8 +5,8 @@ from enum import Enum, auto
 
 from workers.cache.manager import Lease
 from workers.cache.prefix import Prefix
-from workers.engine.steps import NO_TOKEN, Draw
-from workers.protocol import Finish, Logprobs, Peer, Request, Token
+from workers.engine.steps import NewRow
+from workers.protocol import NO_TOKEN, Finish, Logprobs, Peer, Request, Token
 
 
 class SequenceStatus(Enum):
@@ -44,6 +44,15 @@ class Sequence:
     cached_tokens: int = 0
     admitted_s: float = 0.0
     prompt_logprobs: list[bytes | None] = field(default_factory=list)  # each chunk's, packed
+    tokens: list[int] = field(init=False)  # the prompt and the output so far
+    max_length: int = field(init=False)
+    row: int | None = None  # in the persistent batch
+    # Under overlap scheduling: its next token's index in the output of the step in flight.
+    pending: int | None = None
+
+    def __post_init__(self) -> None:
+        self.tokens = self.prefix.tokens
+        self.max_length = self.request.prompt_tokens + self.request.sampling.max_tokens
 
     def become(self, status: SequenceStatus) -> None:
         assert status in _TRANSITIONS[self.status], f"{self.status} cannot become {status}"
@@ -54,12 +63,8 @@ class Sequence:
         return self.status is SequenceStatus.FINISHED
 
     @property
-    def tokens(self) -> list[int]:
-        return self.prefix.tokens
-
-    @property
     def position(self) -> int:
-        """Where the next token stands in the output."""
+        """How many tokens it has generated, which is where the next stands in the output."""
         return len(self.tokens) - self.request.prompt_tokens
 
     @property
@@ -75,18 +80,15 @@ class Sequence:
     def needs_prompt_logprobs(self) -> bool:
         return self.request.sampling.prompt_logprobs and self.position == 0
 
-    @property
-    def may_run_ahead(self) -> bool:
-        """Whether its next step may be queued before the token that feeds it is known."""
-        forks = self.position == 0 and len(self.request.samples) > 1
-        stays = self.outbound is None and not forks
-        return stays and self.position + 1 < self.request.sampling.max_tokens
-
-    def draw(self, span: int, sample: int) -> Draw:
-        s = self.request.sampling
-        penalized = s.presence_penalty or s.frequency_penalty or s.repetition_penalty != 1
-        history = self.tokens.copy() if penalized or s.grammar else []
-        return Draw(span, self.request.id, s, sample, self.position, history)
+    def new_row(self) -> NewRow:
+        request, lease = self.request, self.lease
+        assert self.row is not None and lease is not None
+        tables, sampling = [table.copy() for table in lease.block_tables], request.sampling
+        history = self.tokens.copy() if sampling.is_penalized or sampling.grammar else []
+        lengths = request.prompt_tokens, len(self.tokens)
+        return NewRow(
+            self.row, request.id, sampling, tables, *lengths, history, lease.store.dp_rank
+        )
 
     def describe(self, sample: int, token: int, logprobs: Logprobs | None, now: float) -> Token:
         """The report of a token that was sampled to come next."""

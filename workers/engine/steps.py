@@ -4,36 +4,34 @@ from msgspec import Struct
 
 from workers.protocol import Logprobs, Sampling
 
-NO_TOKEN = -1
 
+class NewRow(Struct, frozen=True, array_like=True):
+    """A sequence joins the persistent batch. Later steps name only its row."""
 
-class Span(Struct, frozen=True, array_like=True):
-    """Consecutive tokens of one sequence."""
-
-    start: int
-    tokens: list[int]
-    block_tables: list[list[int]]
+    row: int
+    request: str
+    sampling: Sampling
+    block_tables: list[list[int]]  # for each group
+    prompt_tokens: int
+    known_tokens: int  # the prompt and the output so far
+    history: list[int] = []  # those tokens, if a penalty or a grammar needs them
     dp_rank: int = 0
-    # If the step before has yet to sample this span's one token: the sequence's span in that step.
-    carried_from: int | None = None
 
 
 class Forward(Struct, frozen=True, tag=True):
-    """Run the model, after the steps before and after the copy numbered `fence`."""
+    """Run the model, after the steps before and after the copy numbered `fence`.
 
-    spans: list[Span]
-    fence: int
+    It has a span of consecutive tokens for each of `rows`. A token of -1 - i stands for the i-th
+    that the last `Sample` gives, which the host has yet to see.
+    """
 
-
-class Draw(Struct, frozen=True, array_like=True):
-    """Sample the token that follows a span."""
-
-    span: int
-    request: str
-    sampling: Sampling
-    sample: int
-    position: int
-    history: list[int]  # the prompt and the output, if a penalty or a grammar needs them
+    rows: list[int]
+    starts: list[int]  # each span's first position
+    counts: list[int]
+    tokens: list[int]
+    new_rows: list[NewRow] = []
+    new_blocks: list[tuple[int, int, int, int]] = []  # group, row, place in its block table, page
+    fence: int = 0
 
 
 class PromptTargets(Struct, frozen=True, array_like=True):
@@ -47,13 +45,16 @@ class PromptTargets(Struct, frozen=True, array_like=True):
 class Sample(Struct, frozen=True, tag=True):
     """Finish the oldest forward that has not been sampled. Answered by one `Sampled`."""
 
-    draws: list[Draw]
+    # For each token to sample: the span that it follows, its sample, and the token before it.
+    spans: list[int]
+    samples: list[int]
+    last_tokens: list[int]
     prompt_targets: list[PromptTargets]
 
 
 class Sampled(Struct, frozen=True, tag=True):
     tokens: list[int]  # for each draw; NO_TOKEN if its logits were not all finite
-    logprobs: list[Logprobs | None]  # for each draw
+    logprobs: dict[int, Logprobs]  # by index in `tokens`, for those that ask
     prompt_logprobs: list[bytes | None]  # for each `PromptTargets`, packed; None if any is NaN
 
 

@@ -13,8 +13,8 @@ _MIN_LOOKAHEAD = 4
 class WaitingQueue:
     """The sequences that wait for memory or for a batch slot, in order of priority.
 
-    A sequence passes one that is ahead only to take what that one cannot use yet. No one is given
-    memory after a sequence that was refused it.
+    A sequence may skip ahead only for a batch slot or KV blocks that the earlier one cannot use
+    yet. Once a sequence has been refused blocks, no later one gets any.
     """
 
     def __init__(self) -> None:

@@ -1,34 +1,40 @@
-"""Dummy steps for the warm-up and the profile run. They use only scratch pages."""
+"""Dummy steps in scratch memory, for the warm-up and the profile run."""
 
 from collections.abc import Iterator
 
 from transceiver.layout import SCRATCH, Layout
-from workers.engine.steps import Draw, Forward, PromptTargets, Sample, Span
+from workers.engine.steps import Forward, NewRow, PromptTargets, Sample
 from workers.protocol import Sampling
 from workers.settings import WorkerSettings
 
 DummyStep = tuple[Forward, Sample]
 
 _COSTLIEST = Sampling(1, temperature=1.0, top_p=0.5, top_k=2, min_p=0.1, logprobs=1)
+_USUAL_CONTEXT = 1024
 
 
-def first_step(layout: Layout, settings: WorkerSettings) -> DummyStep:
+def first_steps(layout: Layout, settings: WorkerSettings) -> Iterator[DummyStep]:
     """A token on each DP rank, so that no request waits for a kernel to compile."""
-    spans = [_span(layout, 1, dp_rank) for dp_rank in range(settings.dp_size)]
-    return Forward(spans, 0), Sample([], [])
-
-
-def profile_steps(layout: Layout, settings: WorkerSettings, draws: int) -> Iterator[DummyStep]:
-    """No step needs more working memory than these, if it samples at most `draws` at once."""
-    tokens = settings.max_num_tokens
-    sample = Sample(
-        [Draw(0, "", _COSTLIEST, number, 0, []) for number in range(draws)],
-        [PromptTargets(0, [0] * min(tokens, draws), 1)],
-    )
     for dp_rank in range(settings.dp_size):
-        yield Forward([_span(layout, tokens, dp_rank)], 0), sample
+        yield _forward(layout, 0, [1], dp_rank), Sample([0], [0], [0], [])
 
 
-def _span(layout: Layout, tokens: int, dp_rank: int) -> Span:
-    block_tables = [[SCRATCH] * -(-tokens // layout.block_tokens) for _ in layout.groups]
-    return Span(0, [0] * tokens, block_tables, dp_rank)
+def profile_steps(
+    layout: Layout, settings: WorkerSettings, longest: int, logits: int
+) -> Iterator[DummyStep]:
+    """The largest steps, with `logits` rows sampled at once. Kernels are tuned on them."""
+    whole, rest = divmod(settings.max_num_tokens, longest)
+    counts = ([longest] * whole + [rest] * bool(rest))[: settings.batch_slots]
+    targets = [PromptTargets(0, [0] * min(counts[0], logits), 1)]
+    sample = Sample([0] * logits, list(range(logits)), [0] * logits, targets)
+    batch, context = min(settings.batch_slots, 64), min(longest, _USUAL_CONTEXT) - 1
+    for dp_rank in range(settings.dp_size):
+        yield _forward(layout, context, [1] * batch, dp_rank), Sample([], [], [], [])
+        yield _forward(layout, 0, counts, dp_rank), sample
+
+
+def _forward(layout: Layout, start: int, counts: list[int], dp_rank: int) -> Forward:
+    rows, length = list(range(len(counts))), start + counts[0]
+    tables = [[SCRATCH] * -(-length // layout.block_tokens)] * len(layout.groups)
+    new_rows = [NewRow(row, "", _COSTLIEST, tables, length, length, [], dp_rank) for row in rows]
+    return Forward(rows, [start] * len(rows), counts, [0] * sum(counts), new_rows)

@@ -6,9 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from workers.kernels import Matrix, Pages, Spans, Ssm
+from workers import kernels
+from workers.kernels import Matrix, Pages, Samplers, Spans, Ssm
 from workers.models.architecture import Activation
 
+KEYS_BY_TOKEN = False
 _SCANNED_AT_ONCE = 64
 
 
@@ -117,6 +119,41 @@ def scan(xbc: Tensor, steps: Tensor, gates: Tensor, ssm: Ssm, spans: Spans) -> T
     return out.flatten(1) * F.silu(gates)
 
 
+def sample(logits: Tensor, draws: Tensor, masks: Tensor, samplers: Samplers, out: Tensor) -> None:
+    for number, (values, draw) in enumerate(zip(logits, draws.tolist(), strict=True)):
+        row, low, high, uncounted, mask = draw[: kernels.MASK + 1]
+        settings, counts = samplers.settings[row], samplers.counts[row]
+        temperature, top_p, min_p, repetition, presence, frequency = settings[:6].view(
+            torch.float32
+        )
+        is_finite, tokens = values.isfinite().all(), torch.arange(len(values), dtype=torch.int32)
+        pairs = settings[kernels.FIRST_BIAS :][: 2 * settings[kernels.BIASES]]
+        values[pairs[::2]] += pairs.view(torch.float32)[1::2]
+        counts += 2 * (tokens == uncounted)
+        if repetition != 1 or presence or frequency:
+            scaled = torch.where(values > 0, values / repetition, values * repetition)
+            values = scaled.clamp(-kernels.LARGEST_LOGIT, kernels.LARGEST_LOGIT).where(
+                counts > 0, values
+            )
+            values -= (counts > 1) * (presence + frequency * (counts // 2))
+        if mask >= 0:
+            values[masks[mask, tokens // 32] >> tokens % 32 & 1 == 0] = -torch.inf
+        if temperature:
+            weights = ((values - values.max()) / temperature).exp()
+            ordered = weights.sort(descending=True).values
+            ordered *= ordered >= ordered[settings[kernels.TOP_K] - 1]
+            nucleus = ordered[: 1 + int((ordered.cumsum(0) < top_p * ordered.sum()).sum())]
+            least = max(min_p, (nucleus if top_p < 1 else ordered[ordered > 0])[-1])
+            bits = tokens + low
+            for multiplier in kernels.NOISE_MULTIPLIERS:
+                bits = (bits ^ (bits >> 15) & 0x1FFFF) * multiplier ^ high
+            uniform = (
+                (((bits >> 1) & 0x7FFFFFFF).float() + 0.5).mul(2.0**-31).clamp(max=1 - 2.0**-24)
+            )
+            values = weights * (weights >= least) / -(-uniform).log1p()
+        out[number] = values.argmax() if is_finite else kernels.NO_TOKEN
+
+
 def _resume(states: Tensor, table: Tensor, spans: Spans, rows: slice) -> Tensor:
     state = states[int(table[0])]
     return state if spans.positions[rows.start] else torch.zeros_like(state)
@@ -124,4 +161,5 @@ def _resume(states: Tensor, table: Tensor, spans: Spans, rows: slice) -> Tensor:
 
 def _each(spans: Spans) -> Iterator[tuple[slice, Tensor]]:
     for span, table in enumerate(spans.block_tables):
-        yield slice(int(spans.starts[span]), int(spans.starts[span + 1])), table
+        if spans.starts[span] < spans.starts[span + 1]:
+            yield slice(int(spans.starts[span]), int(spans.starts[span + 1])), table

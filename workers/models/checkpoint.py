@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -38,8 +39,18 @@ class Checkpoint:
     def parameters(self) -> int:
         return sum(map(math.prod, self._shapes.values()))
 
+    @property
+    def identity(self) -> str:
+        """It changes whenever a file of weights is replaced or written."""
+        stats = map(os.stat, sorted({path for path, _ in self._files.values()}))
+        return str([(s.st_dev, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats])
+
     def read(self, name: str, *shape: int) -> Tensor:
         """The result is mapped from its file, and costs memory only for as long as it is kept."""
+        return self.claim(name, *shape)()
+
+    def claim(self, name: str, *shape: int) -> Callable[[], Tensor]:
+        """Check a weight, and count it as read. Returns the function that reads it."""
         if name not in self:
             raise CheckpointError(f"the checkpoint in {self._folder} lacks the weight {name}.")
         if self._shapes[name] != shape:
@@ -48,7 +59,7 @@ class Checkpoint:
                 f"but config.json calls for {list(shape)}."
             )
         self._read.add(name)
-        return self._map(name)
+        return lambda: self._map(name)
 
     def check_all_read(self, on_any_rank: Callable[[list[bool]], list[bool]]) -> None:
         names = sorted(self._files)

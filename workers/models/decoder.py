@@ -63,6 +63,8 @@ class Decoder:
         return self._ranks.gather(ours, self._model.vocabulary)
 
     def _embed(self, tokens: Tensor, table: Linear) -> Tensor:
+        if len(self._tokens) == self.vocabulary and self._model.embedding_scale == 1:
+            return table.rows(tokens)
         ours = tokens.clamp(self._tokens.start, self._tokens.stop - 1)
         rows = table.rows(ours - self._tokens.start)
         return rows.mul_((ours == tokens)[:, None] * self._model.embedding_scale)

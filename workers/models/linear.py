@@ -1,6 +1,5 @@
 """The one linear layer. Models ask for a product, and never see how a weight is stored."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -19,17 +18,6 @@ class Linear:
     def rows(self, indices: Tensor) -> Tensor:
         """Look rows of the weight up, as an embedding does."""
         return self.kernels.embed(indices, self.matrix)
-
-    @staticmethod
-    def stack(experts: Iterable["Linear"], count: int) -> "Linear":
-        """Join experts of one shape as they are read, so that no second copy of all is held."""
-        stacked = None
-        for index, expert in enumerate(experts):
-            data, outputs = expert.matrix.data, expert.matrix.outputs
-            stacked = stacked or Matrix(data.new_empty(count, *data.shape), outputs, None)
-            stacked.data[index] = data
-        assert stacked
-        return Linear(expert.kernels, stacked)
 
 
 def mix_experts(x: Tensor, weights: Tensor, chosen: Tensor, up: Linear, down: Linear) -> Tensor:

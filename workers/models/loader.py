@@ -1,16 +1,18 @@
 """Turns one rank's share of a checkpoint's weights into what the kernels take."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from workers.kernels import Kernels
+from workers.kernels import Kernels, Matrix
 from workers.models.architecture import Architecture
 from workers.models.checkpoint import Checkpoint
 from workers.models.linear import Linear
 from workers.parallel.state import ParallelState
+
+_Read = Callable[[], Tensor]
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class Loader:
     dtype: torch.dtype
     parallel: ParallelState
     device: torch.device
+    place: Callable[[_Read], Tensor]  # It makes a packed matrix, or finds it made.
     matrix_bytes: int = 0
 
     def vector(self, name: str, *shape: int) -> Tensor:
@@ -45,20 +48,54 @@ class Loader:
 
     def column_parallel(self, parts: Sequence[Rows], bias: bool = False) -> Linear:
         """Stack rows of projections of the hidden state into a single product."""
-        read, hidden = self.checkpoint.read, self.architecture.hidden
-        weights = [read(f"{p.name}.weight", p.total, hidden)[p.taken] for p in parts]
         biases = [self.vector(f"{p.name}.bias", p.total)[p.taken] for p in parts if bias]
-        weight = torch.cat(weights) if weights[1:] else weights[0]
-        return self._pack(weight, torch.cat(biases) if bias else None)
+        return self._linear(
+            [self._rows(parts)], _outputs(parts), torch.cat(biases) if bias else None
+        )
 
     def row_parallel(self, name: str, inputs: int, taken: slice, bias: bool = False) -> Linear:
         """Take columns of a projection. The results are all-reduced, so one rank has the bias."""
         hidden = self.architecture.hidden
-        weight = self.checkpoint.read(f"{name}.weight", hidden, inputs)[:, taken]
-        has_bias = bias and taken.start == 0
-        return self._pack(weight, self.vector(f"{name}.bias", hidden) if has_bias else None)
+        added = self.vector(f"{name}.bias", hidden) if bias and taken.start == 0 else None
+        return self._linear([self._columns(name, inputs, taken)], hidden, added)
 
-    def _pack(self, weight: Tensor, bias: Tensor | None) -> Linear:
-        matrix = self.kernels.pack(weight.to(self.dtype).contiguous().to(self.device), bias)
-        self.matrix_bytes += matrix.data.nbytes
-        return Linear(self.kernels, matrix)
+    def experts(self, ups: list[list[Rows]], downs: list[str], width: int) -> tuple[Linear, Linear]:
+        """The two products of whole experts, each stacked along a leading axis."""
+        reads = [self._columns(name, width, slice(None)) for name in downs]
+        up = self._linear(list(map(self._rows, ups)), _outputs(ups[0]), None, stacked=True)
+        return up, self._linear(reads, self.architecture.hidden, None, stacked=True)
+
+    def _rows(self, parts: Sequence[Rows]) -> _Read:
+        hidden = self.architecture.hidden
+        reads = [
+            (self.checkpoint.claim(f"{p.name}.weight", p.total, hidden), p.taken) for p in parts
+        ]
+        return lambda: torch.cat([read()[taken] for read, taken in reads])
+
+    def _columns(self, name: str, inputs: int, taken: slice) -> _Read:
+        read = self.checkpoint.claim(f"{name}.weight", self.architecture.hidden, inputs)
+        return lambda: read()[:, taken]
+
+    def _linear(
+        self, reads: list[_Read], outputs: int, bias: Tensor | None, stacked: bool = False
+    ) -> Linear:
+        def pack(read: _Read) -> Tensor:
+            return self.kernels.pack(read().to(self.dtype).contiguous().to(self.device), None).data
+
+        def make() -> Tensor:
+            first = pack(reads[0])
+            if not stacked:
+                return first
+            data = first.new_empty(len(reads), *first.shape)  # filled as the experts are read
+            for index, read in enumerate(reads):
+                data[index] = pack(read) if index else first
+            return data
+
+        data = self.place(make)
+        self.matrix_bytes += data.nbytes
+        bias = None if bias is None else bias.to(self.kernels.activation_dtype(self.dtype))
+        return Linear(self.kernels, Matrix(data, outputs, bias))
+
+
+def _outputs(parts: Sequence[Rows]) -> int:
+    return sum(len(range(part.total)[part.taken]) for part in parts)

@@ -1,5 +1,7 @@
 """The ranks' exchanges of tensors. With one rank, none of them does anything."""
 
+import functools
+
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -14,6 +16,9 @@ class Collectives:
         """Returns once every rank has joined. The store is only where they find each other."""
         self.parallel = parallel
         self._width = width = parallel.settings.tensor_parallel
+        # An all-reduce adds three or more terms in an order that depends on the tensor's size.
+        settings = parallel.settings
+        self._keeps_order = width > 2 and (settings.batch_invariant or settings.device == "cpu")
         self._store = store  # torch's C++ side does not keep a Python store alive.
         self._all = self._pipeline = self._join("all", parallel.rank, parallel.settings.ranks, host)
         self._stage = self._join(f"stage {parallel.stage}", parallel.index, width, host)
@@ -32,6 +37,10 @@ class Collectives:
             self._pipeline = join("all", parallel.rank, parallel.settings.ranks)
 
     def all_reduce(self, part: Tensor) -> Tensor:
+        if self._stage and self._keeps_order:
+            terms = [torch.empty_like(part) for _ in range(self._width)]
+            self._stage.allgather([terms], [part]).wait()
+            return functools.reduce(Tensor.add_, terms)
         if self._stage:
             self._stage.allreduce([part]).wait()
         return part

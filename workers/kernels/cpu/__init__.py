@@ -4,16 +4,24 @@ Activations are contiguous float32; weights and blocks are in the model's dtype.
 does not depend on the rows beside it, so batching and chunking change no bit of an answer.
 """
 
+from workers.kernels.cpu import amx, jit, simd
 from workers.kernels.cpu.attention import attend, rotate_and_store
 from workers.kernels.cpu.elementwise import activate, add_norm, norm_heads
 from workers.kernels.cpu.experts import mix_experts
 from workers.kernels.cpu.jit import use_threads
 from workers.kernels.cpu.mamba import convolve, scan
-from workers.kernels.cpu.matmul import embed, linear, pack
+from workers.kernels.cpu.matmul import activation_dtype, embed, linear, pack
+from workers.kernels.cpu.sampler import sample
 from workers.kernels.cpu.tape import capture
 
+# All that decides what `pack` gives.
+PACKING = jit.SOURCES, simd.TILE_COLUMNS, simd.HAS_PAIR_DOT, amx.IS_USABLE
+KEYS_BY_TOKEN = False  # Attention multiplies a query by all of a block's tokens at once.
+
 __all__ = [
+    "KEYS_BY_TOKEN",
     "activate",
+    "activation_dtype",
     "add_norm",
     "attend",
     "capture",
@@ -24,6 +32,7 @@ __all__ = [
     "norm_heads",
     "pack",
     "rotate_and_store",
+    "sample",
     "scan",
     "use_threads",
 ]

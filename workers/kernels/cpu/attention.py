@@ -8,7 +8,8 @@ from numba import prange
 from torch import Tensor
 
 from workers.kernels import Pages, Spans
-from workers.kernels.cpu import simd
+from workers.kernels.cpu import amx, simd
+from workers.kernels.cpu.amx.attention import attention as _on_amx
 from workers.kernels.cpu.jit import Array, Kernel, fit_threads, inline, kernel
 from workers.kernels.cpu.simd import exp, maximum, multiply, store
 from workers.kernels.cpu.tape import launch
@@ -32,9 +33,11 @@ def attend(queries: Tensor, pages: Pages, spans: Spans, scale: float, window: in
     rows, heads, _ = queries.shape
     out = torch.empty(rows, heads * dim)
     format_ = simd.FORMATS[pages.keys.dtype]
-    attention = _attention(format_, kv_heads, heads // kv_heads, block_tokens, dim)
+    shape = kv_heads, heads // kv_heads, block_tokens, dim
+    fits_tiles = format_ == simd.BFLOAT16 and not (block_tokens % amx.SIDE or dim % amx.SIDE)
+    attention = _on_amx(*shape) if amx.IS_USABLE and fits_tiles else _attention(format_, *shape)
     arguments = (queries.numpy(), out.numpy(), scale, window or _NO_WINDOW, *_locate(pages, spans))
-    launch(lambda: attention(fit_threads(), *arguments))
+    launch(attention, fit_threads(), *arguments)
     return out
 
 
@@ -53,7 +56,7 @@ def _locate(pages: Pages, spans: Spans) -> tuple[int, int, int, Array, Array, Ar
 def _rotation(format_: int, kv_heads: int, block_tokens: int, dim: int) -> Kernel:
     half, head_bytes = dim // 2, block_tokens * dim * simd.ELEMENT_BYTES[format_]
 
-    @kernel(format_, kv_heads, block_tokens, dim)
+    @kernel(format_, kv_heads, block_tokens, dim, parallel=True)
     def rotate(
         qkv: Array,
         angles: Array,
@@ -66,27 +69,31 @@ def _rotation(format_: int, kv_heads: int, block_tokens: int, dim: int) -> Kerne
         tables: Array,
     ) -> None:
         heads = queries.shape[1]
-        for span in range(len(tables)):
-            for row in range(starts[span], starts[span + 1]):
-                cos, sin = angles[row], angles[row, half:]
-                for head in range(heads):
-                    x = qkv[row, head * dim :]
-                    for i in range(half):
-                        queries[row, head, i] = x[i] * cos[i] - x[half + i] * sin[i]
-                        queries[row, head, half + i] = x[half + i] * cos[i] + x[i] * sin[i]
-                token = positions[row] % block_tokens
-                for head in range(kv_heads):
-                    at = tables[span, positions[row] // block_tokens] * page_bytes
-                    at += head * head_bytes
-                    x = qkv[row, (heads + head) * dim :]
-                    for i in range(half):
-                        low = x[i] * cos[i] - x[half + i] * sin[i]
-                        high = x[half + i] * cos[i] + x[i] * sin[i]
-                        store(format_, keys + at, i * block_tokens + token, low)
-                        store(format_, keys + at, (half + i) * block_tokens + token, high)
-                    x = qkv[row, (heads + kv_heads + head) * dim :]
-                    for i in range(dim):
-                        store(format_, values + at, token * dim + i, x[i])
+        for row in prange(starts[-1]):
+            cos, sin = angles[row], angles[row, half:]
+            for head in range(heads):
+                x = qkv[row, head * dim :]
+                for i in range(half):
+                    queries[row, head, i] = x[i] * cos[i] - x[half + i] * sin[i]
+                    queries[row, head, half + i] = x[half + i] * cos[i] + x[i] * sin[i]
+            span = 0
+            while starts[span + 1] <= row:
+                span += 1
+            token, page = (
+                positions[row] % block_tokens,
+                tables[span, positions[row] // block_tokens],
+            )
+            for head in range(kv_heads):
+                at = page * page_bytes + head * head_bytes
+                x = qkv[row, (heads + head) * dim :]
+                for i in range(half):
+                    low = x[i] * cos[i] - x[half + i] * sin[i]
+                    high = x[half + i] * cos[i] + x[i] * sin[i]
+                    store(format_, keys + at, i * block_tokens + token, low)
+                    store(format_, keys + at, (half + i) * block_tokens + token, high)
+                x = qkv[row, (heads + kv_heads + head) * dim :]
+                for i in range(dim):
+                    store(format_, values + at, token * dim + i, x[i])
 
     return rotate
 
@@ -150,21 +157,26 @@ def _attention(format_: int, kv_heads: int, group: int, block_tokens: int, dim: 
             rows = (np.int64(work.ctypes.data), 4 * dim)
             for block in range(first, last + 1):
                 at = keys + table[block] * page_bytes + head * head_bytes
-                ahead = (table[min(block + 1, last)] - table[block]) * page_bytes
+                part_of, following = (keys, block + 1) if block < last else (values, first)
+                ahead = part_of + table[following] * page_bytes + head * head_bytes, head_bytes
                 column = np.int64(scores.ctypes.data) + 4 * (block * block_tokens - origin)
                 part = (column, scores.strides[0])
-                multiply(format_, block_tokens, rows, at, part, (count, dim), False, ahead)
+                multiply(
+                    format_, block_tokens, rows, at, part, (count, dim), False, ahead, 4, False
+                )
             for query in range(count):
                 stop = position + query // group + 1 - origin
                 totals[query] = _weigh(scores[query, :width], max(0, stop - window), stop, scale)
             for block in range(first, last + 1):
                 at = values + table[block] * page_bytes + head * head_bytes
-                ahead = (table[min(block + 1, last)] - table[block]) * page_bytes
+                ahead = at + (table[min(block + 1, last)] - table[block]) * page_bytes, head_bytes
                 column = np.int64(scores.ctypes.data) + 4 * (block * block_tokens - origin)
                 part = (column, scores.strides[0])
                 # The block's unwritten end may hold NaNs, which a zero weight would not hide.
                 filled = min(block_tokens, position + tokens - block * block_tokens)
-                multiply(format_, dim, part, at, rows, (count, filled), block > first, ahead)
+                multiply(
+                    format_, dim, part, at, rows, (count, filled), block > first, ahead, 4, False
+                )
             for query in range(count):
                 target = out[row + query // group, (head * group + query % group) * dim :]
                 for i in range(dim):

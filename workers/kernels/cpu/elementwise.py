@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from numba import prange
 from torch import Tensor
 
 from workers.kernels import GATES
@@ -45,9 +46,9 @@ def _norm(x: Array, weight: Array, eps: float, out: Array) -> None:
         out[i] = x[i] * scale * weight[i]
 
 
-@kernel()
+@kernel(parallel=True)
 def _add_norm(x: Array, residual: Array, weight: Array, eps: float, out: Array) -> None:
-    for row in range(len(x)):
+    for row in prange(len(x)):
         for i in range(len(weight)):
             residual[row, i] += x[row, i]
         _norm(residual[row], weight, eps, out[row])
@@ -61,11 +62,11 @@ def _norm_heads(qkv: Array, weight: Array, eps: float) -> None:
             _norm(values, weight[head], eps, values)
 
 
-@kernel()
+@kernel(parallel=True)
 def _gate(x: Array, linear: float, cubic: float, out: Array) -> None:
     rows, width = out.shape
     a, b = np.float32(linear), np.float32(cubic)
-    for row in range(rows):
+    for row in prange(rows):
         gate, up = x[row], x[row, width:]
         for i in range(width):
             out[row, i] = gate[i] * sigmoid(gate[i] * (a + b * gate[i] * gate[i])) * up[i]

@@ -20,9 +20,10 @@ Kernel = Callable[..., Any]
 
 # Numba notices an edit only in a kernel's own file, and ours inline code from their neighbours.
 _HERE = Path(__file__).parent
-_SOURCES = hashlib.sha256(b"".join(p.read_bytes() for p in sorted(_HERE.glob("*.py"))))
+_FILES = [_HERE.parent / "__init__.py", *sorted(_HERE.rglob("*.py"))]
+SOURCES = hashlib.sha256(b"".join(p.read_bytes() for p in _FILES)).hexdigest()[:16]
 _FOLDERS = numba.config.CACHE_DIR, _HERE / "__pycache__", os.path.expanduser("~/.cache/disagg")
-numba.config.CACHE_DIR = str(compile_cache.choose(*_FOLDERS) / _SOURCES.hexdigest()[:16])
+numba.config.CACHE_DIR = str(compile_cache.choose(*_FOLDERS) / SOURCES)
 
 # Sums may be reordered, so that they vectorize. Infinities and NaNs keep their meaning.
 _OPTIONS = {"fastmath": {"reassoc", "contract", "nsz", "arcp"}, "error_model": "numpy"}
@@ -63,16 +64,23 @@ _threads = _Threads()
 
 def use_threads(most: int) -> None:
     """Let the kernels that this thread calls use so many cores."""
-    # torch has a thread pool of its own, whose idle threads would spin on the same cores.
-    torch.set_num_threads(1)
     _threads.most = min(most, numba.config.NUMBA_NUM_THREADS)
     fit_threads()
+    # Numba's start resets this. Were torch to start a second pool, OpenMP would count more threads
+    # than cores, and put ours to sleep after every kernel.
+    torch.set_num_threads(1)
 
 
 def fit_threads() -> int:
-    """Each layer calls this: a core that was lent to us may be taken back in mid-step."""
+    """A core that was lent to us may be taken back in mid-step. Returns the most that we use."""
     count = min(_threads.most, len(os.sched_getaffinity(0)))
     if count != _threads.now:
         _threads.now = count
         numba.set_num_threads(count)
-    return count
+    return _threads.most
+
+
+@inline
+def even_part(total: int, most: int) -> int:
+    """The size of the fewest parts, of at most `most`, that are about equal."""
+    return -(-total // -(-total // most)) if total else 1

@@ -30,7 +30,7 @@ def scan(xbc: Tensor, steps: Tensor, gates: Tensor, ssm: Ssm, spans: Spans) -> T
     decays = (steps * ssm.rates).exp_()
     out = torch.empty_like(gates)
     arrays = (t.numpy() for t in (xbc, steps.float(), decays.float(), gates, ssm.skips, out))
-    launch(fit_threads)
+    fit_threads()
     launch(_scanner(size, dim), *arrays, *_locate(ssm.states, spans))
     return out
 
@@ -48,6 +48,8 @@ def _convolve(
     before = np.empty((taps - 1, channels), np.float32)
     for span in range(len(slots)):
         start, stop = starts[span], starts[span + 1]
+        if start == stop:
+            continue
         state = carray(pointer(slots[span]), (channels, taps - 1))
         for tap in range(taps - 1):
             for i in range(channels):
@@ -91,6 +93,8 @@ def _scanner(size: int, dim: int) -> Kernel:
             b_at = heads * dim + np.int64(head) // (heads // groups) * size
             inputs, y = registers(dim), registers(dim)
             for span in range(len(slots)):
+                if starts[span] == starts[span + 1]:
+                    continue
                 state = carray(pointer(slots[span] + 4 * size * first), (size, dim))
                 for n in range(0 if positions[starts[span]] else size):
                     for i in range(dim):

@@ -15,68 +15,91 @@ from numba import types
 from numba.core import cgutils, codegen
 from numba.extending import intrinsic
 
-_FEATURES = (numba.config.CPU_FEATURES or codegen.get_host_cpu_features()).split(",")
-HAS_PAIR_DOT = "+avx512bf16" in _FEATURES
+FEATURES = (numba.config.CPU_FEATURES or codegen.get_host_cpu_features()).split(",")
+HAS_PAIR_DOT = "+avx512bf16" in FEATURES
 
 # A tile's sums fill three quarters of the vector registers.
 TILE_ROWS = 6
-TILE_COLUMNS = 64 if "+avx512f" in _FEATURES else 16
+TILE_COLUMNS = 64 if "+avx512f" in FEATURES else 16
 
 # In PAIRS, an element is two bfloat16 that are neighbours along the summed axis.
 FLOAT32, BFLOAT16, FLOAT16, PAIRS = range(4)
 FORMATS = {torch.float32: FLOAT32, torch.bfloat16: BFLOAT16, torch.float16: FLOAT16}
 ELEMENT_BYTES = (4, 2, 2, 4)
 
+# The CPU's own prefetcher tracks each 4 KiB separately, so 8 at once come far faster than one.
+SPREAD_BYTES = 1 << 15
+
 _LINE_BYTES = 64
 _I16, _I32, _I64, _F32 = ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 _ELEMENTS = (_F32, _I16, ir.HalfType(), _I32)
 
 
-class _BFloat(ir.Type):  # type: ignore[misc]
+class BFloat(ir.Type):  # type: ignore[misc]
     """LLVM's bfloat type, which llvmlite does not name."""
 
     def _to_string(self) -> str:
         return "bfloat"
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _BFloat)
+        return isinstance(other, BFloat)
 
     def __hash__(self) -> int:
-        return hash(_BFloat)
+        return hash(BFloat)
 
 
 @intrinsic(prefer_literal=True)
 def multiply(
-    _: Any, format_: Any, width: Any, a: Any, b: Any, c: Any, shape: Any, add: Any, ahead: Any
+    _: Any,
+    format_: Any,
+    width: Any,
+    a: Any,
+    b: Any,
+    c: Any,
+    shape: Any,
+    add: Any,
+    fetch: Any,
+    lines: Any,
+    spread: Any,
 ) -> Any:
     """Compute `C = A @ B`, or `C += A @ B` if `add`, with each sum taken in order.
 
-    `shape` is (rows, depth). A [rows, depth] and C [rows, width] are float32, each given as
-    (address, bytes per row); with PAIRS, A is in pairs too. B is the address of a contiguous
-    [depth, width] in `format_`. The memory `ahead` bytes past B is fetched meanwhile.
+    `shape` is (rows, depth), neither zero. A [rows, depth] and C [rows, width] are float32, each
+    given as (address, bytes per row); with PAIRS, A is in pairs too. B is the address of a
+    contiguous [depth, width] in `format_`. The memory at `fetch`, an (address, bytes), is read into
+    the cache meanwhile, at an even pace: a constant number of `lines` for each step of a tile.
+    With `spread`, each aligned SPREAD_BYTES are fetched a line from each of their pages in turn.
     """
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        emitter = _Product(builder, format_.literal_value, width.literal_value, *values[2:])
-        emitter.all_tiles()
+        constants = (each.literal_value for each in (format_, width, lines, spread))
+        _Product(builder, *constants, *values[2:-2]).all_tiles()
 
     pair = types.UniTuple(types.int64, 2)
-    return types.void(
-        format_, width, pair, types.int64, pair, pair, types.boolean, types.int64
-    ), generate
+    operands = pair, types.int64, pair, pair, types.boolean, pair
+    return types.void(format_, width, *operands, lines, spread), generate
 
 
 class _Product:
     """Emits the loops of `multiply`."""
 
-    def __init__(self, builder: Any, format_: int, width: int, *operands: Any) -> None:
-        a, self.b, c, shape, self.add, self.ahead = operands
-        self.ir, self.format, self.width = builder, format_, width
+    def __init__(
+        self, builder: Any, format_: int, width: int, lines: int, spread: bool, *operands: Any
+    ) -> None:
+        a, self.b, c, shape, self.add, fetch = operands
+        self.ir, self.format, self.width, self.spread = builder, format_, width, spread
         self.a, self.a_stride = cgutils.unpack_tuple(builder, a)
         self.c, self.c_stride = cgutils.unpack_tuple(builder, c)
         self.rows, self.depth = cgutils.unpack_tuple(builder, shape)
         self.columns = math.gcd(width, TILE_COLUMNS)
         self.floats = ir.VectorType(_F32, self.columns)
+        self.prefetches = min(lines, -(-self.columns * ELEMENT_BYTES[format_] // _LINE_BYTES))
+        address, size = cgutils.unpack_tuple(builder, fetch)
+        tiles = builder.sdiv(builder.add(self.rows, _I64(TILE_ROWS - 1)), _I64(TILE_ROWS))
+        steps = builder.mul(self.depth, _I64(self.prefetches * width // self.columns))
+        count = builder.mul(tiles, steps)
+        self.pace = builder.sdiv(builder.add(size, builder.sub(count, _I64(1))), count)
+        self.fetched = cgutils.alloca_once_value(builder, address)
 
     def all_tiles(self) -> None:
         b = self.ir
@@ -102,9 +125,11 @@ class _Product:
         with cgutils.for_range(b, self.depth) as loop:
             index = b.add(b.mul(loop.index, _I64(self.width)), column)
             address = b.add(self.b, b.mul(index, _I64(size)))
-            for line in range(0, self.columns * size, _LINE_BYTES):
-                self._prefetch(b.add(b.add(address, self.ahead), _I64(line)))
-            weights = self._load(address)
+            for _ in range(self.prefetches):
+                at = b.load(self.fetched)
+                self._prefetch(self._across_pages(at) if self.spread else at)
+                b.store(b.add(b.load(self.fetched), self.pace), self.fetched)
+            weights = _load(b, self.format, self.columns, address)
             for total, start in zip(sums, inputs, strict=True):
                 x = self._splat(b.add(start, b.mul(loop.index, _I64(4))), weights.type)
                 b.store(self._multiply_add(x, weights, b.load(total)), total)
@@ -119,16 +144,15 @@ class _Product:
         return self.ir.call(cgutils.get_or_insert_function(self.ir.module, kind, name), arguments)
 
     def _prefetch(self, address: Any) -> None:
-        read, keep, data = _I32(0), _I32(3), _I32(1)
+        read, keep, data = _I32(0), _I32(2), _I32(1)
         self._call("llvm.prefetch.p0", ir.VoidType(), self._at(address, _I32), read, keep, data)
 
-    def _load(self, address: Any) -> Any:
-        b, words = self.ir, ir.VectorType(_I32, self.columns)
-        stored = ir.VectorType(_ELEMENTS[self.format], self.columns)
-        raw = b.load(self._at(address, stored), align=2)
-        if self.format == BFLOAT16:
-            return b.bitcast(b.shl(b.zext(raw, words), words([16] * self.columns)), self.floats)
-        return b.fpext(raw, self.floats) if self.format == FLOAT16 else raw
+    def _across_pages(self, address: Any) -> Any:
+        """Of a line's number, the low three bits choose the page, and the rest the line in it."""
+        b = self.ir
+        page = b.shl(b.and_(address, _I64(7 << 6)), _I64(6))
+        line = b.and_(b.lshr(address, _I64(3)), _I64(63 << 6))
+        return b.or_(b.and_(address, _I64(-SPREAD_BYTES)), b.or_(page, line))
 
     def _splat(self, address: Any, kind: Any) -> Any:
         b = self.ir
@@ -139,7 +163,7 @@ class _Product:
         if self.format != PAIRS:
             return self._call(f"llvm.fmuladd.v{self.columns}f32", self.floats, x, weights, total)
         # This instruction exists at one width only, so split the tile's row by hand.
-        b, halves = self.ir, ir.VectorType(_BFloat(), 32)
+        b, halves = self.ir, ir.VectorType(BFloat(), 32)
         parts = []
         for start in range(0, self.columns, 16):
             part, *pairs = (self._lanes(v, v, start, 16) for v in (total, x, weights))
@@ -153,6 +177,28 @@ class _Product:
     def _lanes(self, low: Any, high: Any, start: int, count: int) -> Any:
         lanes = ir.VectorType(_I32, count)(list(range(start, start + count)))
         return self.ir.shuffle_vector(low, high, lanes)
+
+
+def _load(b: Any, format_: int, count: int, address: Any) -> Any:
+    """A vector of float32, or of pairs."""
+    words, floats = ir.VectorType(_I32, count), ir.VectorType(_F32, count)
+    raw = b.load(
+        b.inttoptr(address, ir.VectorType(_ELEMENTS[format_], count).as_pointer()), align=2
+    )
+    if format_ == BFLOAT16:
+        return b.bitcast(b.shl(b.zext(raw, words), words([16] * count)), floats)
+    return b.fpext(raw, floats) if format_ == FLOAT16 else raw
+
+
+@intrinsic(prefer_literal=True)
+def widen(_: Any, format_: Any, source: Any, target: Any) -> Any:
+    """Copy TILE_COLUMNS elements in `format_` from one address to another, as float32."""
+
+    def generate(context: Any, b: Any, signature: Any, values: Any) -> None:
+        line = _load(b, format_.literal_value, TILE_COLUMNS, values[1])
+        b.store(line, b.inttoptr(values[2], line.type.as_pointer()), align=4)
+
+    return types.void(format_, types.int64, types.int64), generate
 
 
 @intrinsic(prefer_literal=True)
@@ -189,28 +235,27 @@ def maximum(_: Any, x: Any, y: Any) -> Any:
 def exp(_: Any, x: Any) -> Any:
     """e**x to about one part in 10**7, with x clamped to [-87, 87]. libm's would not vectorize."""
 
-    def generate(context: Any, b: Any, signature: Any, values: Any) -> Any:
-        def multiply_add(*operands: Any) -> Any:
-            kind = ir.FunctionType(_F32, [_F32] * 3)
-            function = cgutils.get_or_insert_function(b.module, kind, "llvm.fmuladd.f32")
-            return b.call(function, operands)
+    return types.float32(types.float32), lambda context, b, signature, x: emit_exp(b, x[0])
 
-        (value,) = values
-        value = b.select(b.fcmp_ordered("<", value, _F32(-87)), _F32(-87), value)
-        value = b.select(b.fcmp_ordered(">", value, _F32(87)), _F32(87), value)
-        # x = n ln 2 + r. Adding 1.5 * 2**23 rounds n and leaves it in the low bits.
-        magic = _F32(1.5 * 2**23)
-        shifted = multiply_add(value, _F32(1 / math.log(2)), magic)
-        n = b.fsub(shifted, magic)
-        coarse = 355 / 512
-        r = multiply_add(n, _F32(coarse - math.log(2)), multiply_add(n, _F32(-coarse), value))
-        series = _F32(1 / math.factorial(6))
-        for power in range(5, -1, -1):
-            series = multiply_add(series, r, _F32(1 / math.factorial(power)))
-        exponent = b.shl(b.add(b.bitcast(shifted, _I32), _I32(127)), _I32(23))
-        return b.fmul(series, b.bitcast(exponent, _F32))
 
-    return types.float32(types.float32), generate
+def emit_exp(b: Any, value: Any) -> Any:
+    """`exp` of a float32, or of a vector of them."""
+    real = value.type
+    whole = _I32 if real == _F32 else ir.VectorType(_I32, real.count)
+    name = "llvm.fmuladd." + ("f32" if real == _F32 else f"v{real.count}f32")
+    fused = cgutils.get_or_insert_function(b.module, ir.FunctionType(real, [real] * 3), name)
+    value = b.select(b.fcmp_ordered("<", value, real(-87)), real(-87), value)
+    value = b.select(b.fcmp_ordered(">", value, real(87)), real(87), value)
+    # x = n ln 2 + r. Adding 1.5 * 2**23 rounds n and leaves it in the low bits.
+    magic, coarse = real(1.5 * 2**23), 355 / 512
+    shifted = b.call(fused, [value, real(1 / math.log(2)), magic])
+    n = b.fsub(shifted, magic)
+    r = b.call(fused, [n, real(coarse - math.log(2)), b.call(fused, [n, real(-coarse), value])])
+    series = real(1 / math.factorial(6))
+    for power in range(5, -1, -1):
+        series = b.call(fused, [series, r, real(1 / math.factorial(power))])
+    exponent = b.shl(b.add(b.bitcast(shifted, whole), whole(127)), whole(23))
+    return b.fmul(series, b.bitcast(exponent, real))
 
 
 @intrinsic
@@ -223,12 +268,21 @@ def pointer(_: Any, address: Any) -> Any:
     return types.CPointer(types.float32)(types.int64), generate
 
 
+@intrinsic
+def address(_: Any, pointer: Any) -> Any:
+    def generate(context: Any, b: Any, signature: Any, values: Any) -> Any:
+        return b.ptrtoint(values[0], _I64)
+
+    return types.int64(pointer), generate
+
+
 @intrinsic(prefer_literal=True)
 def registers(_: Any, count: Any) -> Any:
-    """Room for a constant number of float32 that nothing aliases, so they can stay in registers."""
+    """Room on the stack for a constant number of float32. A few can stay in registers."""
 
     def generate(context: Any, b: Any, signature: Any, values: Any) -> Any:
-        room = cgutils.alloca_once(b, ir.ArrayType(_F32, count.literal_value))
+        with b.goto_entry_block():
+            room = b.alloca(ir.ArrayType(_F32, count.literal_value))
         room.align = _LINE_BYTES
         return b.bitcast(room, _F32.as_pointer())
 

@@ -1,23 +1,27 @@
-"""What a CUDA graph is to a GPU: a step's calls, recorded once and replayed with their buffers.
+"""What a CUDA graph is to a GPU: a step's calls, recorded once and replayed with their buffers."""
 
-Weights push Python out of the CPU's caches, so preparing the calls costs a fifth of a small step.
-"""
-
+import itertools
 import threading
+import weakref
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
+from numba.extending import is_jitted
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from workers.kernels.cpu import native
+from workers.kernels.cpu.jit import Array
+
 _Call = Callable[[], object]
-_ALLOCATIONS = (torch.ops.aten.empty, torch.ops.aten.empty_like)
+_ALLOCATIONS = (torch.ops.aten.empty, torch.ops.aten.empty_like, torch.ops.aten.new_empty)
 
 
 class _Thread(threading.local):
-    calls: list[_Call] | None = None
+    calls: list[_Call | Array] | None = None
 
 
 _thread = _Thread()
@@ -27,23 +31,28 @@ def launch(function: Callable[..., object], *arguments: object) -> None:
     """All that reads or writes a tensor's values must be a torch operation, or go through here."""
     if _thread.calls is None:
         function(*arguments)
+    elif is_jitted(function):
+        _thread.calls.append(native.encode(function, arguments))
     else:
         _thread.calls.append(partial(function, *arguments))
 
 
-def capture(work: Callable[[], Tensor]) -> Callable[[], Tensor]:
+def capture(work: Callable[[], None]) -> Callable[[], None]:
     """No kernel runs until the first replay."""
     with _Recorder() as recorder:
         _thread.calls = recorder.calls
         try:
-            result = work()
+            work()
         finally:
             _thread.calls = None
+    calls: list[Any] = []
+    for is_python, run in itertools.groupby(recorder.calls, callable):
+        some: list[Any] = list(run)
+        calls += some if is_python else [native.join(some)]
 
-    def replay() -> Tensor:
-        for call in recorder.calls:
+    def replay(_buffers: object = recorder.unused) -> None:
+        for call in calls:
             call()
-        return result
 
     return replay
 
@@ -51,8 +60,9 @@ def capture(work: Callable[[], Tensor]) -> Callable[[], Tensor]:
 class _Recorder(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
-        self.calls: list[_Call] = []
-        self._buffers: list[Tensor] = []  # Kernels may know them only by address.
+        self.calls: list[_Call | Array] = []
+        # By size. Kernels know buffers only by address, so the tape must keep these.
+        self.unused = defaultdict[int, list[Tensor]](list)
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -62,12 +72,20 @@ class _Recorder(TorchDispatchMode):
         call = partial(func, *args, **kwargs or {})
         result = call()
         if func.overloadpacket in _ALLOCATIONS:
-            self._buffers.append(result)
-        elif func._schema.is_mutable:
+            return self._reuse(result) if result.numel() else result
+        if func._schema.is_mutable:
             self.calls.append(call)
         elif not _is_view(_tensors(result)[0], args[0]):
             self.calls.append(partial(_redo, call, _tensors(result)))
         return result
+
+    def _reuse(self, new: Tensor) -> Tensor:
+        """Each layer takes the buffers of the one before, which are still in the CPU's caches."""
+        unused = self.unused[new.nbytes]
+        memory = unused.pop() if unused else new.view(-1).view(torch.uint8)
+        lent: Array = memory.numpy()
+        weakref.finalize(lent, unused.append, memory)
+        return torch.frombuffer(lent, dtype=new.dtype).view(new.shape)
 
 
 def _tensors(result: Any) -> list[Tensor]:

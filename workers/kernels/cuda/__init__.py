@@ -8,10 +8,15 @@ varies from step to step is kept out of a kernel's specialization, so no request
 from workers.kernels.cuda.attention import attend
 from workers.kernels.cuda.elementwise import activate, add_norm, norm_heads, rotate_and_store
 from workers.kernels.cuda.mamba import convolve, scan
-from workers.kernels.cuda.matmul import embed, linear, mix_experts, pack
+from workers.kernels.cuda.matmul import activation_dtype, embed, linear, mix_experts, pack
+from workers.kernels.cuda.sampler import sample
+
+KEYS_BY_TOKEN = True  # The tensor cores want both operands contiguous along the summed axis.
 
 __all__ = [
+    "KEYS_BY_TOKEN",
     "activate",
+    "activation_dtype",
     "add_norm",
     "attend",
     "convolve",
@@ -21,5 +26,6 @@ __all__ = [
     "norm_heads",
     "pack",
     "rotate_and_store",
+    "sample",
     "scan",
 ]

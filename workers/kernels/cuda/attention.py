@@ -1,8 +1,8 @@
 """Paged attention with a running softmax, reading the blocks where they lie.
 
 A program takes one KV head and a tile of queries: all the heads that share it, for a few tokens of
-one span. A decoding batch has too few tiles to fill a GPU, so each context is split among several
-programs, and their results are merged.
+one span. Spans of one token make too few tiles to fill a GPU, so they have a launch of their own,
+which splits each context among several programs.
 """
 
 import math
@@ -13,46 +13,68 @@ import triton.language as tl
 from torch import Tensor
 
 from workers.kernels import Pages, Spans
-from workers.kernels.cuda.tiles import find_tile, most_tiles, padded
+from workers.kernels.cuda.tiles import find_tile, most_tiles, padded, tuned
 
 _PROGRAMS_WANTED = 512  # a few for each multiprocessor
 _MOST_SPLITS = 32
 _ENDLESS = 2**30
 
 
-def attend(queries: Tensor, pages: Pages, spans: Spans, scale: float, window: int | None) -> Tensor:
+def attend(
+    queries: Tensor,
+    pages: Pages,
+    spans: Spans,
+    scale: float,
+    window: int | None,
+    invariant: bool = False,
+) -> Tensor:
+    """If `invariant`, every token goes through one kernel, in tiles of keys at fixed positions."""
     rows, heads, dim = queries.shape
     _, kv_heads, block_tokens, _ = pages.values.shape
-    group, side, count = heads // kv_heads, padded(dim), len(spans.block_tables)
-    # Tiles shrink as heads widen, to fit in shared memory.
-    head_bytes = side * queries.itemsize
-    keys_at_once = min(64, max(16, 16384 // head_bytes))
-    decoding = rows == count
-    tallest = 32 if queries.dtype == torch.float32 else min(128, 32768 // head_bytes)
-    height = padded(group if decoding else max(2 * group, tallest))
-    tokens = 1 if decoding else height // group
-    rounds = triton.cdiv(
-        min(window or _ENDLESS, spans.block_tables.shape[1] * block_tokens), keys_at_once
+    group, side, (count, width) = heads // kv_heads, padded(dim), spans.block_tables.shape
+    out, head_bytes = queries.new_empty(rows, heads * dim), side * queries.itemsize
+    # A mixed step's count of spans is only a bound, so it cannot tell that they fill the GPU.
+    wanted = max(triton.cdiv(_PROGRAMS_WANTED, count * kv_heads), 1 if spans.is_decoding else 4)
+    splits = min(
+        _MOST_SPLITS, wanted, triton.cdiv(min(window or _ENDLESS, width * block_tokens), 64)
     )
-    wanted = triton.cdiv(_PROGRAMS_WANTED, rows * kv_heads)
-    splits = min(_MOST_SPLITS, wanted, rounds) if decoding else 1
-    out = queries.new_empty(rows, heads * dim)
-    parts = queries.new_empty(rows, heads, splits, dim, dtype=torch.float32) if decoding else out
-    log_sums = queries.new_empty(rows, heads, splits, dtype=torch.float32) if decoding else out
-    _attend[most_tiles(rows, count, tokens), kv_heads, splits](
-        *(queries, pages.keys, pages.values, parts, log_sums),
+    parts = queries.new_empty(count, heads, splits, dim, dtype=torch.float32)
+    log_sums = queries.new_empty(count, heads, splits, dtype=torch.float32)
+    arguments = (
+        *(queries, pages.keys, pages.values, out, parts, log_sums),
         *(spans.starts, spans.positions, spans.block_tables, count, spans.block_tables.stride(0)),
         *(scale * math.log2(math.e), window or _ENDLESS, pages.keys.stride(0)),
-        *(heads, group, block_tokens, dim, side, tokens, height, keys_at_once),
-        num_warps=8 if height >= 128 else 4,
-        num_stages=2,
+        *(heads, group, block_tokens, dim, side),
     )
-    if decoding:
-        together = max(1, 128 // side)
-        _merge[(triton.cdiv(rows * heads, together),)](
-            parts, log_sums, out, rows * heads, splits, dim, side, together, _MOST_SPLITS
+    if not invariant:
+        kernel = tuned(_attend, "HEIGHT KEYS", _decode_tiles(group, head_bytes))
+        kernel[count, kv_heads, splits](*arguments, SPLIT=True, SHORTEST=1)
+        if splits > 1:
+            _merge[count, heads](
+                parts, log_sums, out, spans.starts, splits, dim, side, _MOST_SPLITS
+            )
+    if invariant or not spans.is_decoding:
+        choices = _prefill_tiles(group, head_bytes, queries.dtype == torch.float32)
+        kernel = tuned(_attend, "HEIGHT KEYS", choices[:1] if invariant else choices)
+        kernel[lambda tile: (most_tiles(rows, count, tile["HEIGHT"] // group), kv_heads)](
+            *arguments, SPLIT=False, SHORTEST=1 if invariant else 2
         )
     return out
+
+
+def _decode_tiles(group: int, head_bytes: int) -> tuple[tuple[int, ...], ...]:
+    """Tiles shrink as heads widen, to fit in shared memory."""
+    height, keys = padded(group), min(64, max(16, 16384 // head_bytes))
+    return (height, keys, 4, 2), (height, max(16, keys // 2), 4, 4), (height, keys, 4, 3)
+
+
+def _prefill_tiles(group: int, head_bytes: int, is_float32: bool) -> tuple[tuple[int, ...], ...]:
+    """The first fits any GPU. The larger ones are for Hopper's shared memory and wide products."""
+    keys = min(64, max(16, 16384 // head_bytes))
+    if is_float32:  # It uses no tensor cores, and so many more registers.
+        return ((padded(max(group, 32)), keys, 4, 2),)
+    short, tall = padded(max(group, 64)), padded(max(group, min(128, 32768 // head_bytes)))
+    return (short, keys, 4, 2), (tall, keys, tall // 16, 3), (tall, 2 * keys, tall // 16, 2)
 
 
 @triton.jit(do_not_specialize=["spans", "table_width", "window"])
@@ -61,6 +83,7 @@ def _attend(
     keys: tl.tensor,
     values: tl.tensor,
     out: tl.tensor,
+    parts: tl.tensor,
     log_sums: tl.tensor,
     starts: tl.tensor,
     positions: tl.tensor,
@@ -75,75 +98,85 @@ def _attend(
     BLOCK: tl.constexpr,
     DIM: tl.constexpr,
     SIDE: tl.constexpr,
-    TOKENS: tl.constexpr,
+    SPLIT: tl.constexpr,
+    SHORTEST: tl.constexpr,
     HEIGHT: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    # Late tiles see the most keys, so they start first.
-    tile = tl.num_programs(0) - 1 - tl.program_id(0)
-    span, first, end = find_tile(starts, spans, tile, TOKENS)
-    if first >= end:
+    """With SPLIT it takes the spans of one token, and otherwise those of at least SHORTEST."""
+    if SPLIT:
+        span = tl.program_id(0)
+        first, end = tl.load(starts + span), tl.load(starts + span + 1)
+        is_ours = end - first == 1
+    else:
+        # Late tiles see the most keys, so they start first.
+        tile = tl.num_programs(0) - 1 - tl.program_id(0)
+        span, first, end = find_tile(starts, spans, tile, HEIGHT // GROUP)
+        is_ours = (first < end) & (end - tl.load(starts + span) >= SHORTEST)
+    if not is_ours:
         return
     kv_head, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
-    line, d = tl.arange(0, HEIGHT), tl.arange(0, SIDE)
-    token, tokens = line // GROUP, tl.minimum(TOKENS, end - first)
-    query = (first + token).to(tl.int64) * HEADS + kv_head * GROUP + line % GROUP
-    real = (token < tokens)[:, None] & (d < DIM)[None, :]
-    q = tl.load(queries + query[:, None] * DIM + d[None, :], real, 0.0)
+    line, d = tl.arange(0, HEIGHT), tl.arange(0, SIDE)[None, :]
+    token, tokens = line // GROUP, tl.minimum(HEIGHT // GROUP, end - first)
+    head = kv_head * GROUP + line % GROUP
+    query_at = ((first + token).to(tl.int64) * HEADS + head)[:, None] * DIM + d
+    real = (token < tokens)[:, None] & (d < DIM)
+    q = tl.load(queries + query_at, real, 0.0)
 
     position = tl.load(positions + first)
     oldest, newest = tl.maximum(0, position + 1 - window), position + tokens - 1
     rounds = (newest // KEYS - oldest // KEYS + splits) // splits
     begin = oldest // KEYS + split * rounds
-    table = tables + span * table_width
-    keys += kv_head * DIM * BLOCK
-    values += kv_head * DIM * BLOCK
+    table = tables + span.to(tl.int64) * table_width
     best = tl.full([HEIGHT], -1e30, tl.float32)
     total = tl.zeros([HEIGHT], tl.float32)
     mixed = tl.zeros([HEIGHT, SIDE], tl.float32)
     for turn in range(begin, tl.minimum(begin + rounds, newest // KEYS + 1)):
         seen = turn * KEYS + tl.arange(0, KEYS)
         page = tl.load(table + tl.minimum(seen // BLOCK, newest // BLOCK)).to(tl.int64) * PAGE
-        # A mask along the tokens would break up the loads. Unwritten keys only spoil their own
-        # scores, which are replaced, but an unwritten value times zero could still be NaN.
-        k_at = (page + seen % BLOCK)[None, :] + d[:, None] * BLOCK
-        k = tl.load(keys + k_at, (d < DIM)[:, None], 0.0)
-        written = ((seen >= oldest) & (seen <= newest))[:, None] & (d < DIM)[None, :]
-        v = tl.load(values + (page + seen % BLOCK * DIM)[:, None] + d[None, :], written, 0.0)
-        distance = (position + token)[:, None] - seen[None, :]
-        scores = tl.dot(q, k, input_precision="ieee") * scale
-        scores = tl.where((distance >= 0) & (distance < window), scores, float("-inf"))
-        raised = tl.maximum(best, tl.max(scores, 1))
-        weights, kept = tl.exp2(scores - raised[:, None]), tl.exp2(best - raised)
+        at = (page + (kv_head * BLOCK + seen % BLOCK) * DIM)[:, None] + d
+        # An unwritten value may be NaN, which a weight of zero would not hide.
+        written = ((seen >= oldest) & (seen <= newest))[:, None] & (d < DIM)
+        k, v = tl.load(keys + at, written, 0.0), tl.load(values + at, written, 0.0)
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+        # Only the tiles at the diagonal and at the window's far edge need a mask.
+        if (turn * KEYS + KEYS - 1 > position) | (newest - turn * KEYS >= window):
+            distance = (position + token)[:, None] - seen[None, :]
+            scores = tl.where((distance >= 0) & (distance < window), scores, float("-inf"))
+        raised = tl.maximum(best, tl.max(scores, 1) * scale)
+        weights, kept = tl.exp2(scores * scale - raised[:, None]), tl.exp2(best - raised)
         total = total * kept + tl.sum(weights, 1)
         mixed = tl.dot(weights.to(v.dtype), v, mixed * kept[:, None], input_precision="ieee")
         best = raised
 
-    total = tl.maximum(total, 1e-30)  # A split may have had no keys.
-    part = query * splits + split
-    tl.store(out + part[:, None] * DIM + d[None, :], mixed / total[:, None], real)
-    if TOKENS == 1:
+    total = tl.where(total == 0, 1e-30, total)  # A split may have had no keys.
+    mixed /= total[:, None]
+    if SPLIT:
+        part = (span.to(tl.int64) * HEADS + head) * splits + split
+        tl.store(parts + part[:, None] * DIM + d, mixed, real & (splits > 1))
         tl.store(log_sums + part, best + tl.log2(total), token < tokens)
+    tl.store(out + query_at, mixed, real & (splits == 1))
 
 
-@triton.jit(do_not_specialize=["queries", "splits"])
+@triton.jit(do_not_specialize=["splits"])
 def _merge(
     parts: tl.tensor,
     log_sums: tl.tensor,
     out: tl.tensor,
-    queries: tl.tensor,
+    starts: tl.tensor,
     splits: tl.tensor,
     DIM: tl.constexpr,
     SIDE: tl.constexpr,
-    TOGETHER: tl.constexpr,
     SPLITS: tl.constexpr,
 ) -> None:
-    query = tl.program_id(0) * TOGETHER + tl.arange(0, TOGETHER)[:, None]
-    split, d = tl.arange(0, SPLITS)[None, :], tl.arange(0, SIDE)
-    part, real = query * splits + split, (query < queries) & (split < splits)
-    logs = tl.load(log_sums + part, real, -1e30)
-    weights = tl.exp2(logs - tl.max(logs, 1)[:, None])
-    inside = real[:, :, None] & (d < DIM)[None, None, :]
-    each = tl.load(parts + part[:, :, None] * DIM + d[None, None, :], inside, 0.0)
-    mixed = tl.sum(each * weights[:, :, None], 1) / tl.sum(weights, 1)[:, None]
-    tl.store(out + query * DIM + d[None, :], mixed, (query < queries) & (d < DIM)[None, :])
+    span, head, heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
+    row = tl.load(starts + span).to(tl.int64)
+    if tl.load(starts + span + 1) - row != 1:
+        return
+    split, d = tl.arange(0, SPLITS), tl.arange(0, SIDE)
+    part = (span.to(tl.int64) * heads + head) * splits + split
+    logs = tl.load(log_sums + part, split < splits, float("-inf"))
+    weights, inside = tl.exp2(logs - tl.max(logs)), (split < splits)[:, None] & (d < DIM)[None, :]
+    each = tl.load(parts + part[:, None] * DIM + d[None, :], inside, 0.0)
+    mixed = tl.sum(each * weights[:, None], 0) / tl.sum(weights)
+    tl.store(out + (row * heads + head) * DIM + d, mixed, d < DIM)

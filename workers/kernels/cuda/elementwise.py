@@ -40,16 +40,10 @@ def rotate_and_store(qkv: Tensor, angles: Tensor, pages: Pages, spans: Spans) ->
     _, kv_heads, block_tokens, dim = pages.values.shape
     every = qkv.shape[1] // dim
     queries = qkv.new_empty(len(qkv), every - 2 * kv_heads, dim)
-    side, together = _tile(every, dim)
+    (side, together), tables = _tile(every, dim), spans.block_tables
     _rotate_and_store[len(qkv), triton.cdiv(every, together)](
         *(qkv, angles, queries, pages.keys, pages.values),
-        *(
-            spans.starts,
-            spans.positions,
-            spans.block_tables,
-            len(spans.block_tables),
-            spans.block_tables.stride(0),
-        ),
+        *(spans.starts, spans.positions, tables, len(tables), tables.stride(0)),
         *(pages.keys.stride(0), every - 2 * kv_heads, kv_heads, block_tokens, dim, together, side),
     )
     return queries
@@ -124,8 +118,8 @@ def _activate(
         up = tl.load(x + at + row * WIDTH + WIDTH, real, 0.0).to(tl.float32)
         y = gate * tl.sigmoid(gate * (LINEAR + CUBIC * gate * gate)) * up
     else:
-        y = tl.maximum(tl.load(x + at, real, 0.0).to(tl.float32), 0.0)
-        y *= y
+        y = tl.load(x + at, real, 0.0).to(tl.float32)
+        y = tl.where(y < 0, 0.0, y * y)  # A maximum would hide a NaN.
     tl.store(out + at, y, real)
 
 
@@ -149,6 +143,8 @@ def _rotate_and_store(
     TOGETHER: tl.constexpr,
     SIDE: tl.constexpr,
 ) -> None:
+    if tl.program_id(0) >= tl.load(starts + spans):
+        return
     position = tl.load(positions + tl.program_id(0))
     table = tables + find_run(starts, spans, tl.program_id(0)) * table_width
     page, token = tl.load(table + position // BLOCK).to(tl.int64) * PAGE, position % BLOCK
@@ -164,5 +160,5 @@ def _rotate_and_store(
     turned = x * tl.load(cosines) + partner * tl.where(d < DIM // 2, -sine, sine)
     key, value = head - HEADS, head - HEADS - KV_HEADS
     tl.store(queries + (row * HEADS + head) * DIM + d, turned, real & (key < 0))
-    tl.store(keys + page + (key * DIM + d) * BLOCK + token, turned, real & (key >= 0) & (value < 0))
+    tl.store(keys + page + (key * BLOCK + token) * DIM + d, turned, real & (key >= 0) & (value < 0))
     tl.store(values + page + (value * BLOCK + token) * DIM + d, x, real & (value >= 0))

@@ -1,7 +1,8 @@
 """Mamba-2's convolution and scan, in place in the slots.
 
-A program keeps part of one head's state in registers for a whole span. Decoding takes one step of
-the recurrence. A prompt goes by chunks, within which it unrolls into a masked attention.
+A program of the scan keeps part of one head's state in registers for a whole span, and all spans
+run at once. A span of one token takes one step of the recurrence. A longer one goes by chunks,
+within which the recurrence unrolls into a masked attention.
 """
 
 import torch
@@ -10,58 +11,61 @@ import triton.language as tl
 from torch import Tensor
 
 from workers.kernels import Spans, Ssm
-from workers.kernels.cuda.tiles import padded
+from workers.kernels.cuda.tiles import find_tile, most_tiles, padded
 
 _CHANNELS_AT_ONCE = 128
+_CONVOLVED_AT_ONCE = 8
 _DIMS_AT_ONCE = 32
+_ENDLESS = 2**30
 
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor, states: Tensor, spans: Spans) -> Tensor:
     (taps, channels), count = weight.shape, len(spans.block_tables)
-    out = torch.empty_like(x)
-    _convolve[count, triton.cdiv(channels, _CHANNELS_AT_ONCE)](
-        *(x, weight, bias, states, out, *_locate(states, spans), channels, taps),
-        *(triton.next_power_of_2(taps - 1), _chunk(x, spans), _CHANNELS_AT_ONCE),
+    out, kept = torch.empty_like(x), triton.next_power_of_2(taps - 1)
+    chunk = max(_CONVOLVED_AT_ONCE, kept)
+    _convolve[most_tiles(len(x), count, chunk), triton.cdiv(channels, _CHANNELS_AT_ONCE)](
+        *(x, weight, bias, states, out, count, *_locate(states, spans)),
+        *(channels, taps, kept, chunk, _CHANNELS_AT_ONCE),
     )
     return out
 
 
-def scan(xbc: Tensor, steps: Tensor, gates: Tensor, ssm: Ssm, spans: Spans) -> Tensor:
+def scan(
+    xbc: Tensor, steps: Tensor, gates: Tensor, ssm: Ssm, spans: Spans, invariant: bool = False
+) -> Tensor:
+    """If `invariant`, every span goes token by token, so that no chunk's edge changes a sum."""
     _, heads, size, dim = ssm.states.shape
     groups, part = (xbc.shape[1] - heads * dim) // (2 * size), min(_DIMS_AT_ONCE, padded(dim))
-    out = torch.empty_like(gates)
-    _scan[len(spans.block_tables), heads, triton.cdiv(dim, part)](
-        *(xbc, steps, gates, ssm.rates, ssm.skips, ssm.step_bias, ssm.states, out),
-        *(*map(float, ssm.step_limits), *_locate(ssm.states, spans)),
-        *(heads, groups, size, dim, padded(size), part, _chunk(xbc, spans)),
-        "ieee" if xbc.dtype == torch.float32 else "tf32",
-        num_stages=1,
-    )
+    out, is_float32 = torch.empty_like(gates), xbc.dtype == torch.float32
+    # Each launch has a chunk's length, and the least and most tokens of the spans that it takes.
+    launches = [(1, 1, _ENDLESS if invariant else 1)]
+    if not (invariant or spans.is_decoding):
+        # Products in true float32 use no tensor cores, and so many more registers.
+        launches.append((16 if is_float32 else 32, 2, _ENDLESS))
+    for launch in launches:
+        _scan[len(spans.block_tables), heads, triton.cdiv(dim, part)](
+            *(xbc, steps, gates, ssm.rates, ssm.skips, ssm.step_bias, ssm.states, out),
+            *(*map(float, ssm.step_limits), *_locate(ssm.states, spans)),
+            *(heads, groups, size, dim, padded(size), part, *launch),
+            "ieee" if is_float32 else "tf32",
+            num_stages=1,
+        )
     return out
-
-
-def _chunk(x: Tensor, spans: Spans) -> int:
-    """Products in true float32 use no tensor cores, and so many more registers."""
-    return 1 if len(x) == len(spans.block_tables) else 16 if x.dtype == torch.float32 else 32
 
 
 def _locate(states: Tensor, spans: Spans) -> tuple[Tensor, Tensor, Tensor, int, int]:
-    return (
-        spans.starts,
-        spans.positions,
-        spans.block_tables,
-        spans.block_tables.stride(0),
-        states.stride(0),
-    )
+    tables = spans.block_tables
+    return spans.starts, spans.positions, tables, tables.stride(0), states.stride(0)
 
 
-@triton.jit(do_not_specialize=["table_width"])
+@triton.jit(do_not_specialize=["spans", "table_width"])
 def _convolve(
     x: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
     states: tl.tensor,
     out: tl.tensor,
+    spans: tl.tensor,
     starts: tl.tensor,
     positions: tl.tensor,
     tables: tl.tensor,
@@ -73,27 +77,27 @@ def _convolve(
     CHUNK: tl.constexpr,
     PART: tl.constexpr,
 ) -> None:
-    span = tl.program_id(0)
+    span, first, end = find_tile(starts, spans, tl.program_id(0), CHUNK)
+    if first >= end:
+        return
     start = tl.load(starts + span)
-    length, resumed = tl.load(starts + span + 1) - start, tl.load(positions + start) > 0
+    length, resumed = end - start, tl.load(positions + start) > 0
     channel = tl.program_id(1) * PART + tl.arange(0, PART)[None, :]
     real = channel < CHANNELS
     state = states + tl.load(tables + span * table_width).to(tl.int64) * PAGE + channel * (TAPS - 1)
     column = start.to(tl.int64) * CHANNELS + channel
-    for done in range(0, length, CHUNK):
-        token = done + tl.arange(0, CHUNK)[:, None]
-        inside = real & (token < length)
-        total = tl.zeros([CHUNK, PART], tl.float32) + tl.load(bias + channel, real, 0.0)
-        for tap in tl.static_range(TAPS):
-            at = token + (tap + 1 - TAPS)
-            inputs = _inputs(x + column, state + (TAPS - 1), at, inside, resumed, CHANNELS)
-            total += inputs * tl.load(weight + tap * CHANNELS + channel, real, 0.0)
-        tl.store(out + column + token * CHANNELS, total * tl.sigmoid(total), inside)
+    token = first - start + tl.arange(0, CHUNK)[:, None]
+    inside = real & (token < length)
+    total = tl.zeros([CHUNK, PART], tl.float32) + tl.load(bias + channel, real, 0.0)
+    for tap in tl.static_range(TAPS):
+        at = token + (tap + 1 - TAPS)
+        inputs = _inputs(x + column, state + (TAPS - 1), at, inside, resumed, CHANNELS)
+        total += inputs * tl.load(weight + tap * CHANNELS + channel, real, 0.0)
+    tl.store(out + column + token * CHANNELS, total * tl.sigmoid(total), inside)
+    # Only a span's first tile reads the old state, so that tile writes the new.
     place = tl.arange(0, KEPT)[:, None]
-    kept = real & (place < TAPS - 1)
-    last = _inputs(
-        x + column, state + (TAPS - 1), length + place + (1 - TAPS), kept, resumed, CHANNELS
-    )
+    kept, at = real & (place < TAPS - 1) & (first == start), length + place + (1 - TAPS)
+    last = _inputs(x + column, state + (TAPS - 1), at, kept, resumed, CHANNELS)
     tl.debug_barrier()  # Other threads may still be reading the old state.
     tl.store(state + place, last, kept)
 
@@ -136,10 +140,14 @@ def _scan(
     SIDE: tl.constexpr,
     PART: tl.constexpr,
     CHUNK: tl.constexpr,
+    SHORTEST: tl.constexpr,
+    LONGEST: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
     span, head = tl.program_id(0), tl.program_id(1)
     start, end = tl.load(starts + span), tl.load(starts + span + 1)
+    if (end - start < SHORTEST) | (end - start > LONGEST):
+        return
     t, n = tl.arange(0, CHUNK), tl.arange(0, SIDE)
     d = tl.program_id(2) * PART + tl.arange(0, PART)[None, :]
     slot = states + tl.load(tables + span * table_width).to(tl.int64) * PAGE

@@ -1,4 +1,7 @@
-"""Cuts runs of rows into tiles, when only the device knows how long the runs are."""
+"""Tunes the sizes of tiles, and cuts into tiles runs of rows that only the device knows."""
+
+import functools
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -9,9 +12,25 @@ def padded(size: int) -> int:
     return max(16, triton.next_power_of_2(size))
 
 
+@functools.cache
+def tuned(kernel: Any, names: str, choices: tuple[tuple[int, ...], ...]) -> Any:
+    """The kernel, with the fastest choice of values for `names`, then warps, then stages.
+
+    The first launch with new constants times them all, and Triton keeps the result on disk. A
+    second launch must be harmless, and no choice may change a sum's order under `batch_invariant`.
+    """
+    configs = [
+        triton.Config(dict(zip(names.split(), sizes, strict=True)), warps, stages)
+        for *sizes, warps, stages in choices[: 1 if triton.knobs.runtime.interpret else None]
+    ]
+    constants = (each.name for each in getattr(kernel, "params", ()) if each.is_constexpr)
+    key = [name for name in constants if name not in names.split()]
+    return triton.autotune(configs, key, cache_results=True)(kernel)
+
+
 def most_tiles(rows: int, runs: int, tile_rows: int) -> int:
     """How many tiles `find_tile` numbers. A run has at most one that is empty."""
-    return rows if tile_rows == 1 else rows // tile_rows + runs
+    return rows // tile_rows + runs
 
 
 @triton.jit
@@ -22,15 +41,10 @@ def find_run(starts: tl.tensor, runs: tl.tensor, row: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def find_tile(starts: tl.tensor, runs: tl.tensor, tile: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
-    """A tile's run, its first row, and the end of its run. Tiles of one row need runs of one."""
-    if ROWS == 1:
-        run = tile
-        first = tile
-    else:
-        run = _bisect(starts, runs, tile, ROWS, 1)
-        start = tl.load(starts + run)
-        first = start + (tile - start // ROWS - run) * ROWS
-    return run, first, tl.load(starts + run + 1)
+    """A tile's run, its first row, and the end of its run."""
+    run = _bisect(starts, runs, tile, ROWS, 1)
+    start = tl.load(starts + run)
+    return run, start + (tile - start // ROWS - run) * ROWS, tl.load(starts + run + 1)
 
 
 @triton.jit

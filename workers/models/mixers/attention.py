@@ -60,6 +60,8 @@ class AttentionLayer(StatefulLayer):
         heads, dim, tokens = self._kv_heads, self._spec.head_dim, arena.layout.block_tokens
         keys = arena.view(self._group, layer, 0, self._dtype, (heads, dim, tokens))
         values = arena.view(self._group, layer, 1, self._dtype, (heads, tokens, dim))
+        if self._kernels.KEYS_BY_TOKEN:
+            keys = arena.view(self._group, layer, 0, self._dtype, (heads, tokens, dim)).mT
         self._pages = Pages(keys, values)
 
     def mix(self, x: Tensor, batch: Batch) -> Tensor:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from workers.models.architecture import Mixer
 from workers.models.layer import Batch, Layer
-from workers.models.linear import Linear, mix_experts
+from workers.models.linear import mix_experts
 from workers.models.loader import Loader, Rows
 
 
@@ -34,17 +34,18 @@ class ExpertsLayer(Layer):
         if ours:
             names, whole = [f"{spec.prefix}.experts.{number}" for number in ours], slice(0, None)
             parts = "gate_proj", "up_proj"
-            rows = ([Rows(f"{name}.{part}", spec.width, whole) for part in parts] for name in names)
-            ups = map(loader.column_parallel, rows)
-            downs = (loader.row_parallel(f"{name}.down_proj", spec.width, whole) for name in names)
-            self._up, self._down = Linear.stack(ups, len(ours)), Linear.stack(downs, len(ours))
+            ups = [[Rows(f"{name}.{part}", spec.width, whole) for part in parts] for name in names]
+            downs = [f"{name}.down_proj" for name in names]
+            self._up, self._down = loader.experts(ups, downs, spec.width)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         if not self._ours:
             return torch.zeros_like(x)
-        scores = self._gate(x).softmax(1, dtype=torch.float32)
-        weights, chosen = scores.topk(self._spec.chosen)
-        if self._spec.normalized:
-            weights /= weights.sum(1, keepdim=True)
+        logits = self._gate(x).float()
+        if self._spec.normalized:  # On a GPU, the order of a plain sum would depend on the batch.
+            top, chosen = logits.topk(self._spec.chosen)
+            weights = top.softmax(1)
+        else:
+            weights, chosen = logits.softmax(1).topk(self._spec.chosen)
         chosen -= self._ours.start
         return mix_experts(x, weights, chosen, self._up, self._down)

@@ -1,0 +1,68 @@
+"""The cost model finds a step's parts, and paces prefill to the ITL goal."""
+
+import random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from workers.engine.cost import DEFAULT_GOAL, CostModel
+from workers.engine.steps import Forward
+from workers.protocol import StepCost
+
+GPU = StepCost(5e-3, 25e-6, 44e-9, 1e-9)
+CPU = StepCost(10e-3, 400e-6, 1e-6, 2e-7)
+STREAMS, CONTEXT = 8, 500
+
+
+def took_s(cost, chunk=0, position=0):
+    return cost.step_s(
+        STREAMS + chunk, STREAMS * CONTEXT + position, chunk * (position + chunk / 2)
+    )
+
+
+def step(chunk=0, position=0):
+    starts, counts = [CONTEXT] * STREAMS + [position] * bool(chunk), [1] * STREAMS
+    counts += [chunk] * bool(chunk)
+    return Forward(list(range(len(starts))), starts, counts, [0] * sum(counts))
+
+
+def prefill(model, cost, tokens, noise=0.0):
+    """The chunks in which a prompt is prefilled beside the streams, and each step's time."""
+    chance, position, chunks = random.Random(0), 0, []
+    for _ in range(8):
+        model.observe(step(), took_s(cost))
+    while position < tokens:
+        chunk = model.prefill_tokens(STREAMS, STREAMS * CONTEXT, position)
+        chunks.append((chunk, took_s(cost, chunk, position)))
+        model.observe(step(chunk, position), chunks[-1][1] * chance.uniform(1 - noise, 1 + noise))
+        position += chunk
+    return chunks
+
+
+@given(st.sampled_from([GPU, CPU]), st.sampled_from([None, 0.04, 0.1]), st.floats(0, 0.1))
+def test_steps_with_prefill_come_near_the_goal(cost, goal_s, noise):
+    model = CostModel(goal_s)
+    prefill(model, cost, 8192, noise)
+    goal_s = goal_s or DEFAULT_GOAL * took_s(cost)
+    for _, step_s in prefill(model, cost, 2048, noise):
+        assert step_s == pytest.approx(goal_s, rel=0.3)
+
+
+def test_a_goal_that_decoding_alone_misses_does_not_starve_a_prompt():
+    assert len(prefill(CostModel(1e-3), GPU, 4096)) < 120
+
+
+def test_a_chunk_pays_for_attending_to_itself_and_to_its_prefix():
+    model, cost = CostModel(1.0), StepCost(10e-3, 10e-6, 0, 2e-7)
+    assert max(step_s for _, step_s in prefill(model, cost, 20_000)) < 1.1
+    assert prefill(model, cost, 1)[0][1] < 1.1
+
+
+@pytest.mark.parametrize("odd_s", [0.0, 1e-6, 30.0])
+def test_a_step_that_was_timed_wrongly_changes_chunks_little(odd_s):
+    model = CostModel(None)
+    prefill(model, GPU, 8192)
+    usual = model.prefill_tokens(STREAMS, STREAMS * CONTEXT, 0)
+    model.observe(step(usual), odd_s)
+    assert usual / 2 < model.prefill_tokens(STREAMS, STREAMS * CONTEXT, 0) < 2 * usual

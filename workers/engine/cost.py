@@ -1,0 +1,110 @@
+"""The cost model of a step, fitted as the worker runs, and the prefill that an ITL goal allows."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from workers.engine.steps import Forward
+from workers.protocol import StepCost
+
+# With no goal set, a step with prefill may take this many times as long as its decoding alone.
+DEFAULT_GOAL = 2.0
+# However tight the goal, prefill gets this share of a decode step's time, or no prompt would end.
+_LEAST_SHARE = 0.25
+_FIRST_CHUNK_TOKENS = 32
+_MEMORY_STEPS = 8  # of each size
+_FIT_EVERY = 32  # decode steps
+
+
+@dataclass(slots=True)
+class _Mean:
+    """Of recent steps of about one size: their tokens, context, pairs and time."""
+
+    values: list[float]
+    steps: int = 0
+    last_step: int = 0
+
+
+class CostModel:
+    """Times are averaged by step size, so that many decode steps displace no prefill's time."""
+
+    def __init__(self, itl_goal_s: float | None) -> None:
+        self.cost = StepCost()
+        self.decode_step_s = self.prefill_token_s = 0.0  # zero until such work has been timed
+        self._itl_goal_s = itl_goal_s
+        self._means: dict[tuple[bool, int], _Mean] = {}
+        self._steps = self._largest_prefill = 0
+        self._decode_load: tuple[float, float] | None = None
+
+    @property
+    def itl_goal_s(self) -> float:
+        return self._goal_s(self.decode_step_s)
+
+    def observe(self, step: Forward, took_s: float) -> None:
+        # An engine that was late hears of two steps at once, and the second seems to take no time.
+        if took_s <= 0:
+            return
+        decodes_s = [mean.values[-1] for key, mean in self._means.items() if not key[0]]
+        took_s = max(took_s, min(decodes_s, default=0) / 2)
+        tokens, is_mixed = len(step.tokens), len(step.tokens) > len(step.rows)
+        spans = zip(step.starts, step.counts, strict=True) if is_mixed else ()
+        pairs = sum(count * (start + count / 2) for start, count in spans if count > 1)
+        values = [tokens, sum(step.starts), pairs, took_s]
+        mean = self._means.setdefault((is_mixed, tokens.bit_length()), _Mean(values))
+        # One step that was held up, as when the process was paused, moves the mean little.
+        values[-1] = min(took_s, 3 * max(mean.values[-1], self.cost.step_s(*values[:-1])))
+        self._steps += 1
+        mean.steps, mean.last_step = mean.steps + 1, self._steps
+        weight = 1 / min(mean.steps, _MEMORY_STEPS)
+        mean.values = [
+            old + (new - old) * weight for old, new in zip(mean.values, values, strict=True)
+        ]
+        if is_mixed:
+            self._largest_prefill = max(self._largest_prefill, tokens)
+        else:
+            self._decode_load = tokens, values[1]
+        if is_mixed or mean.steps <= 2 or not self._steps % _FIT_EVERY:
+            self._fit()
+
+    def prefill_tokens(self, streams: int, context: int, position: int) -> int:
+        """How many tokens from `position` may join a step of streams that have so much context."""
+        cost = self.cost
+        if not (self.decode_step_s and self.prefill_token_s):
+            return _FIRST_CHUNK_TOKENS
+        decode_s = cost.step_s(streams, context)
+        spare_s = max(self._goal_s(decode_s) - decode_s, _LEAST_SHARE * decode_s)
+        # The chunk also attends to itself, so its time is quadratic in its tokens.
+        linear_s = max(cost.token_s + cost.pair_s * position, 1e-9)
+        tokens = 2 * spare_s / (linear_s + math.sqrt(linear_s**2 + 2 * cost.pair_s * spare_s))
+        # The fit says little of steps that are far larger than any that it has seen.
+        return max(2, min(int(tokens), 4 * max(self._largest_prefill, _FIRST_CHUNK_TOKENS)))
+
+    def _goal_s(self, decode_s: float) -> float:
+        return self._itl_goal_s or DEFAULT_GOAL * decode_s
+
+    def _fit(self) -> None:
+        """Least squares of the relative error, with no negative part. Recent sizes weigh most."""
+        means = self._means.values()
+        *columns, times_s = np.array([[1, *mean.values] for mean in means]).T
+        ages = np.array([self._steps - mean.last_step for mean in means])
+        weights = np.maximum(0.05, 0.5 ** (ages / 64)) / np.maximum(times_s, 1e-9)
+        # Fit at most one part for each size of step. From one prefill alone, fit the tokens' part.
+        order = [0, 1, 3, 2] if self._decode_load or len(means) > 1 else [1]
+        kept = [part for part in order if columns[part].any()][: len(means)]
+        while True:
+            scaled = np.array([columns[part] * weights for part in kept]).T
+            norms = np.linalg.norm(scaled, axis=0)
+            fit = np.linalg.lstsq(scaled / norms, times_s * weights, rcond=1e-3)[0] / norms
+            if fit.min() >= 0:
+                break
+            # If the fixed part is negative, attention's parts may have taken its time.
+            negative = max(np.flatnonzero(fit < 0))
+            del kept[negative if negative or len(kept) <= 2 else -1]
+        parts = dict(zip(kept, fit.tolist(), strict=True))
+        self.cost = cost = StepCost(*(parts.get(part, 0.0) for part in range(4)))
+        if self._decode_load:
+            self.decode_step_s = cost.step_s(*self._decode_load)
+        if prefills := [mean.values for (is_mixed, _), mean in self._means.items() if is_mixed]:
+            tokens, _, pairs, _ = max(prefills)
+            self.prefill_token_s = max(cost.token_s + cost.pair_s * pairs / tokens, 1e-9)

@@ -1,0 +1,146 @@
+"""Attention on AMX. Keys and values keep the cache's layout, and are made into panels as read."""
+
+from functools import cache
+
+import numpy as np
+from numba import prange
+
+from workers.kernels.cpu.amx import SIDE, tiles
+from workers.kernels.cpu.amx.tiles import LINE, STEP_BYTES, interleave, lines_of, multiply, prefetch
+from workers.kernels.cpu.jit import Array, Kernel, inline, kernel
+
+_RUN = 8  # A unit is SIDE tokens, and so many units are made into panels at a time.
+
+
+@cache
+def attention(kv_heads: int, group: int, block_tokens: int, dim: int) -> Kernel:
+    """It takes the vector kernel's arguments. `block_tokens` and `dim` are multiples of SIDE."""
+    head_bytes, slices, unit_bytes = 2 * block_tokens * dim, dim // SIDE, dim * LINE
+
+    @kernel(kv_heads, group, block_tokens, dim, parallel=True)
+    def attend(
+        threads: int,
+        queries: Array,
+        out: Array,
+        scale: float,
+        window: int,
+        keys: int,
+        values: int,
+        page_bytes: int,
+        starts: Array,
+        positions: Array,
+        tables: Array,
+    ) -> None:
+        latest = 0
+        for position in positions:
+            latest = max(latest, position)
+        units = min(latest, window + len(positions)) // SIDE + 2 + _RUN
+        stride = (2 * units + 1) * LINE  # An odd number keeps rows from evicting each other.
+        sizes = SIDE * stride, (units + slices) * STEP_BYTES, 2 * units * unit_bytes
+        scratch = np.empty((threads, LINE + sizes[0] + sizes[1] + sizes[2]), np.uint8)
+        all_sums, zeros = np.empty((threads, SIDE, dim + 16), np.float32), np.zeros(LINE, np.uint8)
+
+        def one_task(thread: int, span: int, head: int, begin: int, done: int) -> int:
+            """Attend from up to SIDE of a span's (token, query head) pairs, from `begin` on.
+
+            This thread has the panels of the units before `done`. Returns its next value.
+            """
+            row, table, sums = starts[span], tables[span], all_sums[thread]
+            start, total = positions[row], (starts[span + 1] - row) * group
+            count, length = min(SIDE, total - begin), start + total // group
+            height = count if count <= 16 else (count + 1) // 2
+            origin, final = max(0, start + 1 - window) // SIDE, (length - 1) // SIDE
+            first = max(0, start + begin // group + 1 - window) // SIDE
+            end = (start + (begin + count - 1) // group) // SIDE + 1
+            scores = (_address(scratch[thread]) + LINE - 1) // LINE * LINE
+            rows, panels, steps = scores + sizes[0], scores + sizes[0] + sizes[1], end - first
+            # A span's only task keeps reusing one place, which stays in the first-level cache.
+            spread, below = unit_bytes * (total > SIDE), height * LINE * (count > 16)
+            runs = range(first - (first - origin) % _RUN, end, _RUN)
+            k = keys + head * head_bytes, page_bytes, block_tokens, 2
+            v = values + head * head_bytes, page_bytes, block_tokens, 2 * dim
+            tiles.configure(height)
+            for n in range(count):
+                query = queries[row + (begin + n) // group, head * group + (begin + n) % group]
+                tiles.put_row(_address(query), lines_of(rows, n, height, slices), slices)
+            for run in runs:
+                place = panels + (run - origin) * spread - run * unit_bytes
+                for unit in range(max(run, done), min(run + _RUN, final + 1)):
+                    ahead, target = _find(k, table, min(unit + 1, final)), place + unit * unit_bytes
+                    _pair_keys(_find(k, table, unit), ahead, target, block_tokens, dim)
+                for unit in range(max(run, first), min(run + _RUN, end)):
+                    a, c = (rows, slices * below), (scores + 2 * LINE * (unit - first), stride)
+                    fetch = _find(v, table, unit), unit_bytes // 16, 0, SIDE * (unit >= done)
+                    multiply(a, height, _panel(place + unit * unit_bytes), c, slices, False, fetch)
+            for n in range(count):
+                stop = start + (begin + n) // group + 1 - first * SIDE
+                lines, seen = lines_of(rows, n, height, steps), (max(0, stop - window), stop)
+                sums[n, dim] = tiles.put_softmax(scores + n * stride, lines, steps, seen, scale)
+            for run in runs:
+                place = panels + units * unit_bytes + (run - origin) * spread - run * STEP_BYTES
+                for unit in range(max(run, done), min(run + _RUN, final + 1)):
+                    target, filled = place + unit * STEP_BYTES, length - unit * SIDE
+                    _pair_values(_find(v, table, unit), target, filled, _address(zeros), dim)
+                low, high = max(run, first), min(run + _RUN, end)
+                a = rows + (low - first) * height * LINE, steps * below
+                for part in range(slices):
+                    b = _panel(place + (part * _RUN + low) * STEP_BYTES)
+                    c = _address(sums) + 2 * LINE * part, sums.strides[0]
+                    multiply(a, height, b, c, high - low, low > first, (0, 0, 0, 0))
+            tiles.release()
+            for n in range(count):
+                token, column = row + (begin + n) // group, head * group + (begin + n) % group
+                result, factor = out[token, column * dim :], np.float32(1) / sums[n, dim]
+                for i in range(dim):
+                    result[i] = sums[n, i] * factor
+            return int(end + (origin - end) % _RUN)
+
+        # Later tokens see more keys, so threads take tasks in turn rather than in runs.
+        for thread in prange(threads):
+            task = 0
+            for span in range(len(tables)):
+                for head in range(kv_heads):
+                    done = 0
+                    for begin in range(0, (starts[span + 1] - starts[span]) * group, SIDE):
+                        if task % threads == thread:
+                            done = one_task(thread, span, head, begin, done)
+                        task += 1
+
+    return attend
+
+
+@inline
+def _address(array: Array) -> np.int64:
+    return np.int64(array.ctypes.data)
+
+
+@inline
+def _panel(address: int) -> tuple[int, int, int]:
+    return address, 2 * LINE, STEP_BYTES
+
+
+@inline
+def _find(part: tuple[int, int, int, int], table: Array, unit: int) -> int:
+    """Where a unit of one head's keys or values begins."""
+    start, page_bytes, block_tokens, token_bytes = part
+    block, token = divmod(unit * SIDE, block_tokens)
+    return int(start + table[block] * page_bytes + token * token_bytes)
+
+
+@inline
+def _pair_keys(source: int, ahead: int, target: int, block_tokens: int, dim: int) -> None:
+    stride = 2 * block_tokens
+    for i in range(0, dim, 2):
+        prefetch(ahead + i * stride), prefetch(ahead + (i + 1) * stride)
+        interleave(source + i * stride, source + (i + 1) * stride, target + i * LINE)
+
+
+@inline
+def _pair_values(source: int, target: int, filled: int, zeros: int, dim: int) -> None:
+    """A block's unwritten end may hold NaNs, which a zero weight would not hide."""
+    for token in range(0, SIDE, 2):
+        for part in range(dim // SIDE):
+            line = 2 * dim * token + part * LINE
+            even = source + line if token < filled else zeros
+            odd = source + line + 2 * dim if token + 1 < filled else zeros
+            interleave(even, odd, target + part * _RUN * STEP_BYTES + token * LINE)

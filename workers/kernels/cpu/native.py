@@ -1,0 +1,88 @@
+"""Calls a list of compiled kernels from compiled code, with no Python between them.
+
+Weights push Python out of the CPU's caches, so each call from it costs about as much as a small
+kernel, and meanwhile the other threads fall asleep. This file relies on how Numba passes arguments,
+so Numba's version is pinned.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from workers.kernels.cpu.jit import Array, fit_threads, kernel
+
+# On x86-64 and Arm, integers and floats travel apart, and a function ignores any that are spare.
+_WORDS, _FLOATS = 94, 4
+_affinity = types.ExternalFunction("sched_getaffinity", types.int32(*[types.intp] * 3))
+
+
+def encode(function: Any, arguments: Sequence[Any]) -> Array:
+    """One call as the function's address, its integers and its floats. It keeps no array alive."""
+    signature = tuple(map(function.typeof_pyval, arguments))
+    if signature not in function.overloads:
+        function.compile(signature)
+    compiled, call = function.overloads[signature], np.zeros(1 + _WORDS + _FLOATS, np.int64)
+    words = [compiled.library.get_pointer_to_function(compiled.fndesc.mangled_name)]
+    floats: list[float] = []
+    for value in arguments:
+        if isinstance(value, np.ndarray):  # Zeros say that nothing counts references to it.
+            words += [0, 0, value.size, value.itemsize, value.ctypes.data]
+            words += [*value.shape, *value.strides]
+        else:
+            (floats if isinstance(value, float) else words).append(value)
+    call[: 1 + _WORDS][: len(words)] = words
+    call[1 + _WORDS :].view(np.float64)[: len(floats)] = floats
+    return call
+
+
+def join(calls: Sequence[Array]) -> Callable[[], None]:
+    every = np.array(calls)
+
+    def run() -> None:
+        cores = np.zeros(16, np.int64)
+        done = _run(every, cores)
+        while done < len(every):
+            fit_threads()
+            done += _run(every[done:], cores)
+
+    return run
+
+
+@kernel()
+def _run(calls: Array, cores: Array) -> int:
+    """Returns how many it made. It stops if the affinity is not `cores`, and updates that.
+
+    Two threads on one core would each spin through a time slice at every kernel's end.
+    """
+    now = np.zeros_like(cores)
+    for row in range(len(calls)):
+        _affinity(0, now.nbytes, now.ctypes.data)
+        for word in range(len(now)):
+            if now[word] != cores[word]:
+                for each in range(len(now)):
+                    cores[each] = now[each]
+                return row
+        if _call(calls[row].ctypes.data):
+            raise RuntimeError("a kernel failed")
+    return len(calls)
+
+
+@intrinsic
+def _call(_: Any, address: Any) -> Any:
+    def generate(context: Any, b: Any, signature: Any, values: Any) -> Any:
+        word = ir.IntType(64)
+        start = b.inttoptr(values[0], word.as_pointer())
+        target, *words = (b.load(b.gep(start, [word(n)])) for n in range(1 + _WORDS + _FLOATS))
+        with b.goto_entry_block():  # Every kernel first takes places for a result and an exception.
+            places = [b.alloca(word), b.alloca(word)]
+        floats = [b.bitcast(each, ir.DoubleType()) for each in words[_WORDS:]]
+        arguments = [*places, *words[:_WORDS], *floats]
+        kind = ir.FunctionType(ir.IntType(32), [each.type for each in arguments])
+        status = b.call(b.inttoptr(target, kind.as_pointer()), arguments)
+        return b.icmp_signed(">", status, status.type(0))
+
+    return types.boolean(address), generate

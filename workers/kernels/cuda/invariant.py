@@ -1,0 +1,12 @@
+"""The CUDA kernels under `batch_invariant`: no row's bits depend on its batch or its chunk."""
+
+from functools import partial
+
+from workers.kernels import cuda
+from workers.kernels.cuda import *  # noqa: F403
+from workers.kernels.cuda.matmul import invariant_linear
+
+linear = invariant_linear
+attend = partial(cuda.attend, invariant=True)
+mix_experts = partial(cuda.mix_experts, invariant=True)
+scan = partial(cuda.scan, invariant=True)

@@ -1,0 +1,109 @@
+"""One copy of the packed weights on a machine, mapped by every CPU worker that needs them.
+
+The first worker writes them into an anonymous file, and the others find it among that worker's open
+files. So it lives for exactly as long as some worker does, and nothing is left to clean up.
+"""
+
+import contextlib
+import errno
+import fcntl
+import glob
+import mmap
+import os
+import socket
+import struct
+import time
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+_SEGMENT_BYTES = 256 << 20  # Each mapping takes a descriptor, so many tensors share one.
+_HEADER = struct.Struct("<8q")  # a tensor's number of axes, and its shape
+_COMPLETE = fcntl.F_SEAL_WRITE | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK
+
+
+class SharedWeights:
+    """Every worker must `place` the same tensors in the same order."""
+
+    def __init__(self, descriptor: int, is_complete: bool, dtype: torch.dtype) -> None:
+        self.is_complete = is_complete  # whether another worker has written them already
+        self._descriptor, self._dtype = descriptor, dtype
+        self._segment = torch.empty(0, dtype=torch.uint8)
+        self._segment_start = self._used = 0
+
+    def place(self, make: Callable[[], Tensor]) -> Tensor:
+        made = None if self.is_complete else make()
+        header = self._take(_HEADER.size)
+        if made is not None:
+            self._write(header, _HEADER.pack(made.dim(), *made.shape, *[0] * (7 - made.dim())))
+        axes, *sizes = _HEADER.unpack(os.pread(self._descriptor, _HEADER.size, header))
+        size = torch.Size(sizes[:axes]).numel() * self._dtype.itemsize
+        start = self._take(size)
+        if made is not None:
+            self._write(start, made.view(-1).view(torch.uint8).numpy().data)
+        start -= self._segment_start
+        return self._segment[start : start + size].view(self._dtype).view(sizes[:axes])
+
+    def _take(self, size: int) -> int:
+        """The offset of so many bytes, aligned to a cache line and within one segment."""
+        if self._used + size > len(self._segment):
+            self._segment_start, self._used = self._segment_start + len(self._segment), 0
+            length = max(_SEGMENT_BYTES, size + -size % mmap.ALLOCATIONGRANULARITY)
+            if not self.is_complete:
+                os.ftruncate(self._descriptor, self._segment_start + length)
+            memory = mmap.mmap(
+                self._descriptor, length, mmap.MAP_PRIVATE, offset=self._segment_start
+            )
+            self._segment = torch.frombuffer(memory, dtype=torch.uint8)
+        start, self._used = self._used, self._used + size + -size % 64
+        return self._segment_start + start
+
+    def _write(self, offset: int, data: bytes | memoryview) -> None:
+        done = 0
+        while done < len(data):
+            done += os.pwrite(self._descriptor, data[done:], offset + done)
+
+
+@contextlib.contextmanager
+def shared_weights(key: str, dtype: torch.dtype) -> Iterator[SharedWeights]:
+    """`key` must cover all that decides the tensors' bytes. Others wait while the first writes."""
+    name = f"disagg-weights-{key}"
+    with _lock(name) as lock:
+        found = _find(name)
+        descriptor = (
+            os.memfd_create(name, os.MFD_ALLOW_SEALING | os.MFD_CLOEXEC) if found is None else found
+        )
+        if found is not None:
+            lock.close()
+        try:
+            yield SharedWeights(descriptor, found is not None, dtype)
+            if found is None:
+                fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, _COMPLETE)
+        finally:
+            os.close(descriptor)
+
+
+def _lock(name: str) -> socket.socket:
+    """An abstract socket's name is free again as soon as its holder ends, however it does."""
+    lock = socket.socket(socket.AF_UNIX)
+    while True:
+        try:
+            lock.bind(f"\0{name}")
+            return lock
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise
+            time.sleep(0.02)
+
+
+def _find(name: str) -> int | None:
+    for path in glob.iglob("/proc/[0-9]*/fd/*"):
+        with contextlib.suppress(OSError):  # Processes end, and most are not ours to read.
+            if os.readlink(path) == f"/memfd:{name} (deleted)":
+                descriptor = os.open(path, os.O_RDONLY)
+                is_ours = os.fstat(descriptor).st_uid == os.geteuid()
+                if is_ours and fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) & _COMPLETE == _COMPLETE:
+                    return descriptor
+                os.close(descriptor)
+    return None
