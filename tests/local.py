@@ -32,7 +32,7 @@ _forks.set_forkserver_preload([preloaded.__name__])
 
 
 def _start_worker(stack, model, settings, vocabulary, router):
-    """Returns the pipe on which rank 0 will describe the worker."""
+    """Returns the pipes on which its ranks will say that they have loaded."""
     pipes = []
     for _ in range(settings.ranks):
         ours, theirs = _forks.Pipe()
@@ -45,7 +45,7 @@ def _start_worker(stack, model, settings, vocabulary, router):
     contacts = [pipe.recv() for pipe in pipes]
     for pipe in pipes:
         pipe.send((model, settings, contacts, vocabulary, router))
-    return pipes[0]
+    return pipes
 
 
 @contextlib.contextmanager
@@ -63,8 +63,10 @@ def local(name, **options):
             for role, count in config.counts.items()
             for number in range(count)
         }
-        for (worker, role), pipe in pipes.items():
-            cluster.join(WorkerHandle(worker, role, pipe.recv()))
+        for (worker, role), ranks in pipes.items():
+            # A later pipeline stage may still be compiling when rank 0 is ready.
+            info, *_ = [pipe.recv() for pipe in ranks]
+            cluster.join(WorkerHandle(worker, role, info))
         defaults, traces = launch._defaults(folder), stack.enter_context(launch._traces(config))
         preprocessor = Preprocessor(tokenizer, defaults, model.architecture.vocabulary)
         tracker = RequestTracker(cluster, config.model, traces)

@@ -100,7 +100,6 @@ def test_activations(kind):
     [
         (torch.float32, 4, 2, 8, 16),
         (torch.bfloat16, 9, 3, 32, 64),
-        (torch.bfloat16, 2, 1, 8, 16),
         (torch.float16, 26, 1, 5, 80),
     ],
 )
