@@ -17,6 +17,7 @@ from workers.kernels.cpu.jit import Array, fit_threads, kernel
 
 # On x86-64 and Arm, integers and floats travel apart, and a function ignores any that are spare.
 _WORDS, _FLOATS = 94, 4
+_CORE_WORDS = 16  # of a `cpu_set_t`
 _affinity = types.ExternalFunction("sched_getaffinity", types.int32(*[types.intp] * 3))
 
 
@@ -41,9 +42,10 @@ def encode(function: Any, arguments: Sequence[Any]) -> Array:
 
 def join(calls: Sequence[Array]) -> Callable[[], None]:
     every = np.array(calls)
+    _run(every[:0], np.zeros(_CORE_WORDS, np.int64))  # No request should wait for this to compile.
 
     def run() -> None:
-        cores = np.zeros(16, np.int64)
+        cores = np.zeros(_CORE_WORDS, np.int64)
         done = _run(every, cores)
         while done < len(every):
             fit_threads()
