@@ -26,6 +26,7 @@ from triton.runtime.jit import KernelInterface
 from tests.rig import load
 from workers import assemble
 from workers.devices.cpu import Cpu
+from workers.engine.cost import work_in
 from workers.engine.graphs import Graphs
 from workers.engine.loop import Engine, Event
 from workers.engine.model_runner import ModelRunner
@@ -130,11 +131,7 @@ class Worker:
         """Settle the oldest step in flight, which lets the engine launch another."""
         result, step = self._events.get(timeout=60), self.steps[self._settled]
         assert isinstance(result, Sampled), result
-        pairs = 0.0
-        if len(step.tokens) > len(step.rows):
-            spans = zip(step.starts, step.counts, strict=True)
-            pairs = sum(count * (start + count / 2) for start, count in spans if count > 1)
-        self._now_s += H100.step_s(len(step.tokens), sum(step.starts), pairs)
+        self._now_s += H100.step_s(*work_in(step))
         self._settled += 1
         self._turn(result)
         return step

@@ -98,7 +98,8 @@ def _assemble(
     layout = architecture.layout(dtype.itemsize, settings.tokens_per_block, parallel.shard)
 
     def agree_on_quota(asked: WorkerSettings, weight_bytes: int) -> int:
-        budget = MemoryBudget(layout, asked, longest, memory_bytes, weight_bytes)
+        own_bytes = weight_bytes // (1 if gpu else resources.weight_sharers)
+        budget = MemoryBudget(layout, asked, longest, memory_bytes, own_bytes)
         return budget.accept(ranks.all_reduce_min(budget.propose()))
 
     # A rank needs at least an even share of the weights and one block: refuse before loading that.
@@ -106,7 +107,7 @@ def _assemble(
     memory_bytes = gpu.free_bytes() if gpu else resources.memory_bytes
     least = replace(settings, cache_tokens=settings.tokens_per_block)
     rank_bytes = checkpoint.parameters * dtype.itemsize // settings.ranks
-    agree_on_quota(least, rank_bytes // (1 if gpu else resources.weight_sharers))
+    agree_on_quota(least, rank_bytes)
 
     device.prepare_step()
     decoder, weight_bytes = _load(model, checkpoint, ranks, device, dtype)
@@ -115,7 +116,7 @@ def _assemble(
     undo.callback(runner.close)
     if gpu:
         memory_bytes = _profile(gpu, runner, layout, settings, longest) + weight_bytes
-    quota = agree_on_quota(settings, weight_bytes // (1 if gpu else resources.weight_sharers))
+    quota = agree_on_quota(settings, weight_bytes)
     sizes = size_pools(layout, settings, quota, longest)
     arena, longest = Arena(layout, sizes.arena_extents, device.allocate), sizes.max_seq_len
     runner.bind(arena, Arena(layout, sum(sizes.host_extents), device.allocate_host), longest)

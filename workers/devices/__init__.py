@@ -24,7 +24,6 @@ class Device(Protocol):
 
     torch_device: torch.device
     kernels: Kernels
-    runs_behind: bool  # Work goes on after its launch, so reading a result would stall the host.
 
     def allocate(self, size: int) -> Tensor:
         """Bytes for pools, which last until `close`."""

@@ -27,7 +27,6 @@ def keep_freed_memory() -> None:
 class Cpu:
     torch_device = torch.device("cpu")
     kernels: Kernels = cpu
-    runs_behind = False
 
     def __init__(self, threads: int = 1) -> None:
         self.threads = threads

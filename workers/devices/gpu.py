@@ -49,8 +49,6 @@ def fabric_obstacle() -> str | None:
 
 
 class Gpu:
-    runs_behind = True
-
     def __init__(self, share: float, try_fabric: bool, batch_invariant: bool = False) -> None:
         if reason := obstacle():
             raise SetupError(f"the device is cuda, but {reason}. Use --device cpu.")

@@ -17,6 +17,14 @@ _MEMORY_STEPS = 8  # of each size
 _FIT_EVERY = 32  # decode steps
 
 
+def work_in(step: Forward) -> tuple[int, int, float]:
+    """Its tokens, context and pairs, as `StepCost.step_s` takes them."""
+    is_mixed = len(step.tokens) > len(step.rows)
+    spans = zip(step.starts, step.counts, strict=True) if is_mixed else ()
+    pairs = sum(count * (start + count / 2) for start, count in spans if count > 1)
+    return len(step.tokens), sum(step.starts), pairs
+
+
 @dataclass(slots=True)
 class _Mean:
     """Of recent steps of about one size: their tokens, context, pairs and time."""
@@ -47,13 +55,11 @@ class CostModel:
             return
         decodes_s = [mean.values[-1] for key, mean in self._means.items() if not key[0]]
         took_s = max(took_s, min(decodes_s, default=0) / 2)
-        tokens, is_mixed = len(step.tokens), len(step.tokens) > len(step.rows)
-        spans = zip(step.starts, step.counts, strict=True) if is_mixed else ()
-        pairs = sum(count * (start + count / 2) for start, count in spans if count > 1)
-        values = [tokens, sum(step.starts), pairs, took_s]
+        tokens, context, pairs = work_in(step)
+        is_mixed, values = tokens > len(step.rows), [tokens, context, pairs, took_s]
         mean = self._means.setdefault((is_mixed, tokens.bit_length()), _Mean(values))
         # One step that was held up, as when the process was paused, moves the mean little.
-        values[-1] = min(took_s, 3 * max(mean.values[-1], self.cost.step_s(*values[:-1])))
+        values[-1] = min(took_s, 3 * max(mean.values[-1], self.cost.step_s(tokens, context, pairs)))
         self._steps += 1
         mean.steps, mean.last_step = mean.steps + 1, self._steps
         weight = 1 / min(mean.steps, _MEMORY_STEPS)
@@ -63,7 +69,7 @@ class CostModel:
         if is_mixed:
             self._largest_prefill = max(self._largest_prefill, tokens)
         else:
-            self._decode_load = tokens, values[1]
+            self._decode_load = tokens, context
         if is_mixed or mean.steps <= 2 or not self._steps % _FIT_EVERY:
             self._fit()
 

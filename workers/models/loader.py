@@ -70,7 +70,12 @@ class Loader:
         reads = [
             (self.checkpoint.claim(f"{p.name}.weight", p.total, hidden), p.taken) for p in parts
         ]
-        return lambda: torch.cat([read()[taken] for read, taken in reads])
+
+        def read_all() -> Tensor:
+            weights = [read()[taken] for read, taken in reads]
+            return torch.cat(weights) if weights[1:] else weights[0]  # `cat` would copy a lone one.
+
+        return read_all
 
     def _columns(self, name: str, inputs: int, taken: slice) -> _Read:
         read = self.checkpoint.claim(f"{name}.weight", self.architecture.hidden, inputs)

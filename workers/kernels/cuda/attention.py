@@ -62,15 +62,19 @@ def attend(
     return out
 
 
-def _decode_tiles(group: int, head_bytes: int) -> tuple[tuple[int, ...], ...]:
+def _keys_at_once(head_bytes: int) -> int:
     """Tiles shrink as heads widen, to fit in shared memory."""
-    height, keys = padded(group), min(64, max(16, 16384 // head_bytes))
+    return min(64, max(16, 16384 // head_bytes))
+
+
+def _decode_tiles(group: int, head_bytes: int) -> tuple[tuple[int, ...], ...]:
+    height, keys = padded(group), _keys_at_once(head_bytes)
     return (height, keys, 4, 2), (height, max(16, keys // 2), 4, 4), (height, keys, 4, 3)
 
 
 def _prefill_tiles(group: int, head_bytes: int, is_float32: bool) -> tuple[tuple[int, ...], ...]:
     """The first fits any GPU. The larger ones are for Hopper's shared memory and wide products."""
-    keys = min(64, max(16, 16384 // head_bytes))
+    keys = _keys_at_once(head_bytes)
     if is_float32:  # It uses no tensor cores, and so many more registers.
         return ((padded(max(group, 32)), keys, 4, 2),)
     short, tall = padded(max(group, 64)), padded(max(group, min(128, 32768 // head_bytes)))
