@@ -1,5 +1,7 @@
 """The messages among the routers and the supervisor. None is on a request's path."""
 
+from enum import StrEnum
+
 import msgspec
 from msgspec import Struct
 
@@ -19,6 +21,38 @@ class RouterInfo(Struct, frozen=True):
     address: str = ""
 
 
+class EventKind(StrEnum):
+    """Each reads as the rest of a sentence that begins with the event's `who`."""
+
+    BEGAN_LOADING = "began loading"
+    FAILED_TO_LOAD = "failed to load"
+    BECAME_READY = "became ready"
+    WAS_REPLACED = "was replaced"
+    WENT_SILENT = "went silent"
+    DIED = "died"
+    BEGAN_DRAINING = "began draining"
+    LEFT = "left"
+    CHANGED_ROLE = "changed role"
+    # These three are said of a scaling or an upgrade.
+    BEGAN = "began"
+    ENDED = "ended"
+    WAS_REFUSED = "was refused"
+
+
+class ClusterEvent(Struct, frozen=True):
+    time: float  # Unix time, in seconds
+    who: str  # a worker's or a router's id, "scaling" or "upgrade"
+    what: EventKind
+    why: str  # It may be empty, and holds no tenant's data.
+
+
+class LoadingWorker(Struct, frozen=True):
+    """It takes no requests yet. A replacement has the id of a worker that is still listed."""
+
+    id: str
+    role: Role
+
+
 class Membership(Struct, frozen=True, tag=True):
     """From the supervisor, whenever any of it changes."""
 
@@ -26,6 +60,8 @@ class Membership(Struct, frozen=True, tag=True):
     routers: list[RouterInfo]
     is_scaling: bool
     retiring: str | None
+    loading: list[LoadingWorker]
+    events: list[ClusterEvent]  # oldest first
 
 
 class Heartbeat(Struct, frozen=True, tag=True):

@@ -16,7 +16,7 @@ import zmq.asyncio
 from msgspec.structs import replace
 
 from router import control
-from router.control import SUMMARY_S, Membership, RouterInfo, Summary
+from router.control import SUMMARY_S, ClusterEvent, LoadingWorker, Membership, RouterInfo, Summary
 from router.dispatch.cluster import Cluster
 from router.errors import ApiError
 from router.observability.tracker import RequestTracker
@@ -35,6 +35,8 @@ class Peers:
     def __init__(self, cluster: Cluster, tracker: RequestTracker) -> None:
         self.me = RouterInfo("router-0", "ready", os.getpid())
         self.routers = [self.me]
+        self.loading: list[LoadingWorker] = []
+        self.events: list[ClusterEvent] = []  # oldest first
         self.responses = ResponseStore()
         self.open_choices, self.open_elsewhere = Counter[str](), Counter[str]()  # by tenant
         self.has_joined = asyncio.Event()
@@ -142,12 +144,12 @@ class Peers:
         }
         for address in gone - {""}:
             self._sockets.forget(address)
-        self._membership, self.routers, registry = (
-            membership,
-            membership.routers,
-            self._cluster.registry,
-        )
-        registry.is_scaling, registry.retiring = membership.is_scaling, membership.retiring
+        self._membership = membership
+        self.routers = membership.routers
+        self.loading = membership.loading
+        self.events = membership.events
+        self._cluster.registry.is_scaling = membership.is_scaling
+        self._cluster.registry.retiring = membership.retiring
         self._cluster.follow(membership.workers, is_alone=not self.routers[1:])
         self._add_up()
         self.has_joined.set()

@@ -78,14 +78,16 @@ class Replica:
         )
         return infos[0]
 
-    async def run(self) -> None:
-        """Returns when any rank has stopped."""
+    async def run(self) -> str:
+        """Returns why, when any rank has stopped. An error's own text could quote a request."""
         try:
             await asyncio.gather(*(actor.run.remote() for actor in self._actors))
         except ray.exceptions.RayActorError:
             log.error("%s died", self.name)
         except ray.exceptions.RayError as error:
             log.error("%s failed: %s", self.name, error)
+            return "it raised an error, which is in the server's log"
+        return "its process exited"
 
     async def end(self) -> None:
         """Returns once each rank has exited, or Ray has given up its node.

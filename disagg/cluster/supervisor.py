@@ -12,7 +12,7 @@ from disagg.cluster.resources import ResourceManager
 from disagg.config.merge import Config
 from disagg.routing.host import Description, describe
 from disagg.routing.pool import RouterPool
-from router.control import Change
+from router.control import Change, EventKind
 from router.dispatch.cluster import Cluster
 from router.dispatch.registry import PairingError, WorkerHandle
 from workers.protocol import PING_S, Role
@@ -74,16 +74,26 @@ class Supervisor:
 
     async def change(self, asked: Change) -> str | None:
         """Scale or upgrade. Returns once that is complete, or else says why it was refused."""
+        who = "upgrade" if asked.model else "scaling"
+        counts = ", ".join(f"{count} {role}" for role, count in asked.counts.items())
+        goal = f"to {asked.model or counts or 'the same counts'}"
         async with self._changing:
             self._cluster.registry.is_scaling = True
-            self._routers.publish()
+            self._announce(who, EventKind.BEGAN, goal)
             try:
                 await (self._upgrade(asked.model) if asked.model else self._scale(asked.counts))
             except Exception as error:  # Whatever Ray raises, the server must go on.
-                return str(error) or type(error).__name__
+                self._announce(who, EventKind.WAS_REFUSED, _reason(error))
+                return _reason(error)
             finally:
                 self._cluster.registry.is_scaling = False
+            self._announce(who, EventKind.ENDED, goal)
         return None
+
+    def _announce(self, who: str, what: EventKind, why: str = "") -> None:
+        """Record an event, and tell the routers of it and of all else that has changed."""
+        self._routers.history.record(who, what, why)
+        self._routers.publish()
 
     async def _scale(self, counts: Mapping[Role, int]) -> None:
         """New workers come before old ones go."""
@@ -104,7 +114,7 @@ class Supervisor:
 
     def _drain(self, worker: WorkerHandle) -> None:
         self._cluster.drain(worker)
-        self._routers.publish()
+        self._announce(worker.id, EventKind.BEGAN_DRAINING)
 
     async def _upgrade(self, model: str) -> None:
         old = self._served
@@ -180,6 +190,9 @@ class Supervisor:
         self, roles: dict[str, Role], replicas: list[Replica], served: Description
     ) -> list[WorkerHandle]:
         """Have them all join the cluster, or end them all."""
+        self._routers.loading |= roles
+        for name in roles:
+            self._announce(name, EventKind.BEGAN_LOADING)
         try:
             loads = []
             for replica, shares in zip(
@@ -192,6 +205,9 @@ class Supervisor:
             self._cluster.registry.check(workers)
             _check_weights(workers, served)
         except Exception as error:
+            for name in roles:
+                del self._routers.loading[name]
+                self._announce(name, EventKind.FAILED_TO_LOAD, _reason(error))
             await asyncio.gather(*map(self._resources.end, replicas))
             if isinstance(error, PairingError):
                 raise SetupError(str(error)) from None
@@ -199,6 +215,9 @@ class Supervisor:
         for worker in workers:
             log.info("Loaded %s, for up to %d tokens a request", worker.id, worker.peer.max_seq_len)
             self._cluster.join(worker)
+            del self._routers.loading[worker.id]
+            what = EventKind.WAS_REPLACED if worker.id in self._entries else EventKind.BECAME_READY
+            self._routers.history.record(worker.id, what)
         self._routers.publish()
         return workers
 
@@ -213,7 +232,7 @@ class Supervisor:
             if entry.retired:
                 del self._entries[name], self._cluster.registry.workers[name]
                 log.info("Removed %s", name)
-                self._routers.publish()
+                self._announce(name, EventKind.LEFT, "it was drained")
                 return
             replica = await self._replace(entry)
 
@@ -221,11 +240,22 @@ class Supervisor:
         running = asyncio.create_task(replica.run())
         while not (running.done() or worker.dead):
             await asyncio.wait([running], timeout=PING_S)
+        if cause := running.result() if running.done() else self._why_given_up(worker):
+            self._routers.history.record(worker.id, EventKind.DIED, cause)
         running.cancel()
         self._cluster.give_up(worker)
         self._routers.publish()
         await self._resources.end(replica)
         self._cluster.confirm_exit(worker)
+
+    def _why_given_up(self, worker: WorkerHandle) -> str | None:
+        """None if it had only finished draining."""
+        limit_s = self._cluster.registry.settings.replace_after_s
+        if worker.quiet_s >= limit_s and worker.silent:
+            return f"it was silent for {limit_s:g} s"
+        if worker.missed_s >= limit_s:
+            return f"another worker could not reach it for {limit_s:g} s"
+        return None if worker.draining else "it stopped answering pings"
 
     async def _replace(self, entry: _Entry) -> Replica | None:
         name = entry.worker.id
@@ -249,6 +279,10 @@ class Supervisor:
         if entry.retired:
             self._drain(entry.worker)
         return replica
+
+
+def _reason(error: Exception) -> str:
+    return str(error) or type(error).__name__
 
 
 def _check_weights(workers: list[WorkerHandle], served: Description) -> None:

@@ -16,14 +16,23 @@ from msgspec.structs import replace
 
 from disagg.cluster.machine import ProcessId
 from disagg.config.merge import Config
+from disagg.routing.history import History
 from disagg.routing.host import RouterHost
 from router import control
-from router.control import SUMMARY_S, Change, Membership, RouterInfo, Summary
+from router.control import (
+    SUMMARY_S,
+    Change,
+    EventKind,
+    LoadingWorker,
+    Membership,
+    RouterInfo,
+    Summary,
+)
 from router.dispatch.cluster import Cluster
 from router.observability.timing import Timing
 from router.observability.tracker import KEPT_REQUESTS
 from router.response_store import ResponseStore
-from workers.protocol import PING_S, RouterGone, encode
+from workers.protocol import PING_S, Role, RouterGone, encode
 from workers.settings import SetupError
 from workers.sockets import Sockets
 
@@ -40,6 +49,7 @@ class _Router:
     info: RouterInfo
     summary: Summary | None = None  # its latest
     quiet_s: float = 0.0
+    is_successor: bool = False
 
 
 class RouterPool:
@@ -47,6 +57,8 @@ class RouterPool:
 
     def __init__(self, config: Config, cluster: Cluster, local: RouterHost, address: str) -> None:
         self.config = config
+        self.history = History()
+        self.loading: dict[str, Role] = {}  # the workers that have yet to join, by id
         self._cluster, self._local, self._address = cluster, local, address
         self._sockets, self._routers = Sockets(address), list[_Router]()
         self._remote: dict[str, Any] = {}  # a `RouterHost` actor, by node
@@ -90,9 +102,15 @@ class RouterPool:
 
     def publish(self) -> bool:
         """Tell the routers if anything has changed, and return whether it has."""
-        registry, routers = self._cluster.registry, [each.info for each in self._routers]
+        members = self._cluster.health.members()
+        self.history.compare(members)
         now = Membership(
-            self._cluster.health.members(), routers, registry.is_scaling, registry.retiring
+            workers=members,
+            routers=[each.info for each in self._routers],
+            is_scaling=self._cluster.registry.is_scaling,
+            retiring=self._cluster.registry.retiring,
+            loading=[LoadingWorker(id_, role) for id_, role in self.loading.items()],
+            events=list(self.history.events),
         )
         if has_changed := now != self._published:
             self._published = now
@@ -150,33 +168,42 @@ class RouterPool:
                 self._send(summary.router.address, message)
         router.summary, router.quiet_s = summary, 0.0
         if router.info != summary.router:
+            if summary.router.state == "ready":
+                what = EventKind.WAS_REPLACED if router.is_successor else EventKind.BECAME_READY
+                self.history.record(router.info.id, what)
             router.info = summary.router
             self.publish()
 
     async def _keep_alive(self, router: _Router) -> None:
-        id_, has_served, farewells = router.info.id, False, list[asyncio.Task[None]]()
+        id_ = router.info.id
+        farewells: list[asyncio.Task[None]] = []
         while not self._stops:
             try:
                 where = id_, router.node or self._address, self._sockets.address
                 process = await self._call(router.node, "fork", self.config, where)
                 router.info, router.quiet_s = RouterInfo(id_, "starting", process[0]), 0.0
                 if await self._watch(router, process, until_draining=True):
+                    self.history.record(id_, EventKind.BEGAN_DRAINING)
                     # Its successor starts at once, or a lone router's port would wait for it.
                     self._routers.append(leaving := copy.copy(router))
                     router.info, router.summary = RouterInfo(id_, "starting", 0), None
                     farewells.append(asyncio.create_task(self._see_off(leaving, process)))
-                    has_served = True
+                    router.is_successor = True
                     continue
                 await self._call(router.node, "end", process)
-                reason = "it exited"
+                limit_s = self.config.router.replace_after_s
+                is_frozen = router.quiet_s >= limit_s
+                reason = f"it was silent for {limit_s:g} s" if is_frozen else "it exited"
             except Exception as error:  # Whatever Ray or the forker raises, we must try again.
                 self._remote.pop(router.node or "", None)
                 reason = str(getattr(error, "cause", error)) or type(error).__name__
             served = router.info.state in ("ready", "draining")
+            if not self._stops:
+                self.history.record(id_, EventKind.DIED, reason)
             self._bury(router)
-            if not (served or has_served or self._stops):
+            if not (served or router.is_successor or self._stops):
                 raise SetupError(f"{id_} could not start: {reason}")
-            has_served = True
+            router.is_successor = True
             if not self._stops:
                 log.warning("Replacing %s: %s", id_, reason)
                 await asyncio.sleep(0 if served else 1)
@@ -187,6 +214,7 @@ class RouterPool:
             await self._watch(router, process, until_draining=False)
             await self._call(router.node, "end", process)
         self._routers.remove(router)
+        self.history.record(router.info.id, EventKind.LEFT, "it was drained")
         self._bury(router)
 
     async def _watch(self, router: _Router, process: ProcessId, until_draining: bool) -> bool:

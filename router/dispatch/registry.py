@@ -77,8 +77,11 @@ class WorkerHandle:
 
     @property
     def state(self) -> State:
-        if not self.is_responsive:
-            return State.DEAD if self.dead else State.SILENT
+        if self.dead:
+            # A drained worker's exit was asked for, so it is no failure.
+            return State.DRAINING if self.draining and not self.is_lost else State.DEAD
+        if self.silent:
+            return State.SILENT
         return State.DRAINING if self.draining else State.READY
 
 
