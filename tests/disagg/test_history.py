@@ -12,19 +12,19 @@ from workers.protocol import Report, Role
 
 def monitor(supervises=True):
     registry = WorkerRegistry(RouterSettings(suspect_after_s=1))
-    return HealthMonitor(Dispatcher(registry), supervises=supervises), registry.workers
+    return HealthMonitor(Dispatcher(registry), supervises=supervises), registry
 
 
 def test_a_drained_worker_is_draining_on_every_router_until_it_is_gone():
     supervisor, _ = monitor()
-    router, listed = monitor(supervises=False)
+    router, registry = monitor(supervises=False)
     leaving = worker(Role.CONTEXT, 0)
     supervisor.join(leaving)
     supervisor.drain(leaving)
     while not leaving.dead:
         supervisor.tick()
         router.follow(supervisor.members())
-        assert listed["context-0"].state is State.DRAINING
+        assert registry.workers["context-0"].state is State.DRAINING
 
 
 def test_silence_its_end_and_a_change_of_role_are_each_recorded_once():
