@@ -53,7 +53,8 @@ class Live:
         client = socket.create_connection((address.host, address.port), timeout=250)
         if body is not None:
             data = body if isinstance(body, bytes) else json.dumps(body).encode()
-            head = f"POST {route} HTTP/1.1\r\nHost: x\r\nContent-Length: {length or len(data)}"
+            head = f"POST {route} HTTP/1.1\r\nHost: localhost\r\n"
+            head += f"Content-Length: {length or len(data)}"
             client.sendall(f"{head}\r\n\r\n".encode() + data)
         return client
 

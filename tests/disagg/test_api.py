@@ -327,9 +327,8 @@ def test_clients_that_leave_free_everything(server):
         for i in range(300):
             request = {"prompt": prompt(150, i), "max_tokens": 250, "ignore_eos": True}
             body = json.dumps(request | {"stream": bool((i + round_) % 2)})
-            head = (
-                f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n"
-            )
+            head = f"POST /v1/completions HTTP/1.1\r\nHost: {host}\r\n"
+            head += f"Content-Length: {len(body)}\r\n\r\n"
             sockets.append(socket.create_connection((host, port)))
             sockets[-1].sendall((head + body).encode())
         until(lambda: server.total("waiting") > 200)
