@@ -19,4 +19,5 @@ RUN pip install --no-cache-dir -c constraints.txt . 'ray[default]'
 
 ENV RAY_USAGE_STATS_ENABLED=0 RAY_worker_niceness=0 HF_HUB_DISABLE_TELEMETRY=1
 EXPOSE 8000
+# Give the container DISAGG_API_KEY and, to scale or upgrade it, DISAGG_ADMIN_KEY.
 CMD ["disagg", "serve", "HuggingFaceTB/SmolLM2-135M-Instruct", "--host", "0.0.0.0"]

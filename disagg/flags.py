@@ -44,3 +44,4 @@ class Flags:
     admin_key: str | None = None
     log_level: str | None = None
     log_format: str | None = None
+    allowed_hosts: str | Sequence[str] | None = None

@@ -1,5 +1,6 @@
 """What can be chosen about the router."""
 
+import ipaddress
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -16,7 +17,19 @@ class Tenant:
     name: str = "default"
     api_key: str | None = field(default=None, repr=False)
     weight: float = 1.0
-    private_cache: bool = False
+    private_cache: bool = True
+
+
+ADMIN = Tenant("admin")
+# Whoever shows no key to a server that wants one. No configured tenant can have this name.
+ANONYMOUS = Tenant("")
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
 
 
 @dataclass(frozen=True)
@@ -35,6 +48,8 @@ class RouterSettings:
     tenants: tuple[Tenant, ...] = (Tenant(),)  # One that has no key lets everyone in.
     admin_key: str | None = field(default=None, repr=False)
     metrics_without_key: bool = False
+    host: str = "127.0.0.1"  # that HTTP listens on
+    allowed_hosts: tuple[str, ...] = ()  # its other names, in lower case, as NAME or NAME:PORT
     # How long the mix of requests must have changed before a worker's role does.
     change_role_after_s: float = 60.0
 

@@ -74,8 +74,10 @@ def run() -> None:
             from disagg.doctor import report
 
             sys.exit(0 if report.run() else 1)
-        admin_key = os.environ.get(ADMIN_KEY_VARIABLE) if command in ("scale", "upgrade") else None
-        options["api_key"] = options["api_key"] or admin_key or os.environ.get(API_KEY_VARIABLE)
+        if command in ("scale", "upgrade"):
+            given = options["admin_key"] or options["api_key"]
+            options["api_key"] = given or os.environ.get(ADMIN_KEY_VARIABLE)
+        options["api_key"] = options["api_key"] or os.environ.get(API_KEY_VARIABLE)
         if command == "bench":
             from disagg.bench.command import run
 
@@ -119,6 +121,8 @@ def _parser() -> argparse.ArgumentParser:
     upgrade.add_argument("model", metavar="MODEL", help="a hub name, or a folder of the server's")
     for command in (status, chat, scale, upgrade):
         command.add_argument("--url", default="http://127.0.0.1:8000", help="(%(default)s)")
+    for command in (scale, upgrade):
+        command.add_argument("--admin-key", metavar="K", help=f"or set {ADMIN_KEY_VARIABLE}")
     bench = subparsers.add_parser("bench", help="measure and compare OpenAI-compatible servers")
     bench_options.declare(bench)
     plan_options.declare(subparsers.add_parser("plan", help="find how many workers you need"))
@@ -134,6 +138,9 @@ def _declare_serving(serve: argparse.ArgumentParser) -> None:
     serve.add_argument("--context", type=int, metavar="N", help="context workers (1); 0 for none")
     serve.add_argument("--generation", type=int, metavar="N", help="generation workers (1)")
     serve.add_argument("--host", metavar="H", help="the address to listen on (127.0.0.1)")
+    serve.add_argument(
+        "--allowed-hosts", nargs="+", metavar="HOST", help="a keyless server's names at a proxy"
+    )
     serve.add_argument("--port", type=int, metavar="P", help="(8000); 0 takes any free one")
     for name, choices in CHOICES.items():
         serve.add_argument(f"--{name.replace('_', '-')}", choices=choices, help=_HELP[name])

@@ -1,5 +1,6 @@
 """The keys of the config file. They follow TensorRT-LLM's disaggregated server."""
 
+import re
 from collections.abc import Callable
 from typing import Annotated, ClassVar, Literal
 
@@ -179,7 +180,16 @@ class TenantKeys(Section):
     api_key: str | None = None
     api_key_env: str | None = None
     weight: float = Field(default=1, ge=0.001, le=1000)
-    private_cache: bool = False
+    private_cache: bool = True
+
+
+def _host(text: str) -> str:
+    if not re.fullmatch(r"([\w.-]+|\[[0-9a-f:]+\])(:\d+)?", text.lower(), re.ASCII):
+        raise ValueError("it should be NAME or NAME:PORT, with no scheme, path or wildcard")
+    return text.lower()
+
+
+Host = Annotated[str, pydantic.AfterValidator(_host)]
 
 
 class File(WorkerKeys):
@@ -191,6 +201,7 @@ class File(WorkerKeys):
     default_chat_template_kwargs: dict[str, object] | None = None
     reasoning_parser: str | None = None
     hostname: str = "127.0.0.1"
+    allowed_hosts: Annotated[list[Host], BeforeValidator(listed)] = []
     port: int = Field(8000, ge=0, le=65535)
     routers: int | None = Field(default=None, ge=1, le=64)
     router_nodes: list[str] = []

@@ -95,43 +95,51 @@ def load(flags: Flags) -> Config:
     roles = {Role.CONTEXT: context, Role.GENERATION: generation}
     sections = file.context_servers, file.generation_servers
     has_counts = any(section.model_fields_set for section in sections)
+    tenants, admin_key = _keys(file, flags)
+    text = TextSettings(
+        tokenizer=file.tokenizer,
+        chat_template=file.chat_template,
+        template_kwargs=file.default_chat_template_kwargs or {},
+        trust_messages=file.allow_special_tokens_in_messages,
+        splits_reasoning=bool(file.reasoning_parser),
+    )
+    router = RouterSettings(
+        context_pairing=Pairing(context.router.type),
+        generation_pairing=Pairing(generation.router.type),
+        max_local_prefill_tokens={"always": 0, "auto": None, None: local_tokens}[flags.split],
+        suspect_after_s=file.recovery_config.suspect_after_ms / 1000,
+        replace_after_s=file.recovery_config.replace_after_ms / 1000,
+        wait_for_worker_s=file.recovery_config.wait_for_worker_ms / 1000,
+        max_open_choices=file.max_open_choices,
+        otlp_traces_endpoint=file.otlp_config.otlp_traces_endpoint,
+        drain_timeout_s=file.drain_timeout_ms / 1000,
+        tenants=tenants,
+        admin_key=admin_key,
+        metrics_without_key=file.metrics_without_key,
+        host=file.hostname,
+        allowed_hosts=tuple(file.allowed_hosts),
+    )
     return Config(
-        model,
-        file.revision,
-        tuple(file.served_model_name or [model]),
-        TextSettings(
-            file.tokenizer,
-            file.chat_template,
-            file.default_chat_template_kwargs or {},
-            file.allow_special_tokens_in_messages,
-            bool(file.reasoning_parser),
-        ),
-        file.hostname,
-        file.port,
-        file.routers,
-        tuple(file.router_nodes),
-        file.log_level,
-        file.log_format,
-        flags.ray_address,
-        flags.device or "auto",
-        file.cpus_per_rank,
-        RouterSettings(
-            Pairing(context.router.type),
-            Pairing(generation.router.type),
-            {"always": 0, "auto": None, None: local_tokens}[flags.split],
-            file.recovery_config.suspect_after_ms / 1000,
-            file.recovery_config.replace_after_ms / 1000,
-            file.recovery_config.wait_for_worker_ms / 1000,
-            file.max_open_choices,
-            file.otlp_config.otlp_traces_endpoint,
-            file.drain_timeout_ms / 1000,
-            *_keys(file, flags),
-            file.metrics_without_key,
-        ),
-        {role: keys.num_instances for role, keys in roles.items()},
-        {role: _worker(keys, "cpu", *_DEFAULT_SIZES["cpu"]) for role, keys in roles.items()},
-        roles,
-        not (has_counts or flags.split == "always" or local_tokens is not None),
+        model=model,
+        revision=file.revision,
+        names=tuple(file.served_model_name or [model]),
+        text=text,
+        host=file.hostname,
+        port=file.port,
+        routers=file.routers,
+        router_nodes=tuple(file.router_nodes),
+        log_level=file.log_level,
+        log_format=file.log_format,
+        ray_address=flags.ray_address,
+        device=flags.device or "auto",
+        cpus_per_rank=file.cpus_per_rank,
+        router=router,
+        counts={role: keys.num_instances for role, keys in roles.items()},
+        workers={
+            role: _worker(keys, "cpu", *_DEFAULT_SIZES["cpu"]) for role, keys in roles.items()
+        },
+        roles=roles,
+        chooses_counts=not (has_counts or flags.split == "always" or local_tokens is not None),
     )
 
 

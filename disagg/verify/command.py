@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import os
+import secrets
 import signal
 import statistics
 import sys
@@ -53,7 +54,10 @@ def run(flags: Flags) -> bool:
     keys["recovery_config"] = (keys.get("recovery_config") or {}) | {
         "wait_for_worker_ms": _PATIENCE_MS
     }
-    flags = dataclasses.replace(flags, config=keys, host="127.0.0.1", port=0, split="always")
+    admin_key = secrets.token_hex()  # One of the checks scales the server.
+    flags = dataclasses.replace(
+        flags, config=keys, host="127.0.0.1", port=0, split="always", admin_key=admin_key
+    )
     model, settings = (
         identify(download.find(config.model, config.revision)),
         config.workers[Role.GENERATION],
@@ -61,7 +65,7 @@ def run(flags: Flags) -> bool:
     _say("Starting a server")
     with (
         embedded.serve(**vars(flags)) as server,
-        client.connect(server.url, config.api_key) as http,
+        client.connect(server.url, admin_key) as http,
     ):
         prompt = _prompt(http, model)
         plain, split = _split(http, prompt)

@@ -1,20 +1,18 @@
-"""Admission control: the API keys, the limit on open choices, and ending open requests early."""
+"""Admission control: who gets in, the limit on open choices, and ending open requests early."""
 
 import asyncio
-import hmac
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
-from starlette.datastructures import Headers
+from starlette.applications import Starlette
 from starlette.responses import Response
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
+from router.api.access import AccessRules
 from router.errors import ApiError, ClientLeft
 from router.peers import Peers
-from router.settings import RouterSettings, Tenant
+from router.settings import ANONYMOUS, RouterSettings
 
-_OPEN_ROUTES = ("/health", "/health/live")
-_ADMIN_ROUTES = ("/scale", "/model")
 _Result = TypeVar("_Result")
 _Refusal = Callable[[Scope, ApiError], Response]
 
@@ -23,8 +21,11 @@ class Ticket:
     """An open request's count against the limit, and how it learns that it must end early."""
 
     def __init__(self, admission: "AdmissionControl", send: Send) -> None:
-        self.admission, self.send, self.choices = admission, send, 0
-        self.tenant, self.is_admin = Tenant(), False
+        self.admission = admission
+        self.send = send
+        self.choices = 0
+        self.tenant = ANONYMOUS
+        self.is_admin = False
         self.interrupted: asyncio.Future[ApiError] = asyncio.get_running_loop().create_future()
         self.headers: dict[str, str] = {}  # for its response, even if that is an error
         self._watcher: asyncio.Task[None] | None = None
@@ -68,10 +69,14 @@ class Ticket:
 class AdmissionControl:
     """ASGI middleware. It refuses before any of the body is read."""
 
-    def __init__(self, app: ASGIApp, settings: RouterSettings, peers: Peers, refusal: _Refusal):
-        self.peers, self.tickets, self.is_stopping = peers, set[Ticket](), False
-        self._app, self._settings, self._refusal = app, settings, refusal
-        self._open_routes = {*_OPEN_ROUTES, *["/metrics"] * settings.metrics_without_key}
+    def __init__(self, app: Starlette, settings: RouterSettings, peers: Peers, refusal: _Refusal):
+        self.peers = peers
+        self.tickets = set[Ticket]()
+        self.is_stopping = False
+        self._app = app
+        self._settings = settings
+        self._refusal = refusal
+        self._access = AccessRules(settings, app.routes)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         ticket = scope["ticket"] = Ticket(self, send)
@@ -106,25 +111,11 @@ class AdmissionControl:
         if self.is_stopping and (scope["method"] != "GET" or scope["path"] == "/health"):
             ticket.headers["Connection"] = "close"
             return ApiError("The server is stopping.", status=503)
-        if scope["path"] in self._open_routes:
-            return None
-        if not self._identify(Headers(scope=scope), ticket):
-            message = "This server needs its API key, as `Authorization: Bearer KEY`."
-            return ApiError(message, status=401, code="invalid_api_key")
-        if scope["path"] in _ADMIN_ROUTES and not ticket.is_admin:
-            return ApiError("This needs the server's admin key.", status=403)
+        if caller := self._access.identify(scope):
+            ticket.tenant = caller.tenant
+            ticket.is_admin = caller.is_admin
+        try:
+            self._access.check(scope, caller)
+        except ApiError as error:
+            return error
         return self.error_if_full(ticket) if scope["method"] == "POST" else None
-
-    def _identify(self, headers: Headers, ticket: Ticket) -> bool:
-        """With no admin key, a lone tenant is the admin."""
-        scheme, _, given = headers.get("authorization", "").partition(" ")
-        given = given if scheme.lower() == "bearer" else headers.get("x-api-key", "")
-        tenants, admin_key = self._settings.tenants, self._settings.admin_key
-
-        def is_given(key: str) -> bool:
-            return hmac.compare_digest(given.encode("latin-1").strip(), key.encode())
-
-        found = [each for each in tenants if each.api_key is None or is_given(each.api_key)]
-        ticket.is_admin = is_given(admin_key) if admin_key else bool(found) and not tenants[1:]
-        ticket.tenant = found[0] if found else Tenant("admin")
-        return bool(found) or ticket.is_admin

@@ -20,6 +20,7 @@ from tests.live import roomy
 def test_a_planted_fault_fails_its_own_check_and_no_other():
     command = [sys.executable, "-m", "disagg", "verify", roomy("qwen3_next")]
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).with_name("planted"))}
+    environment["DISAGG_API_KEY"] = "a-key-that-may-not-scale"
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     rows = [re.split(r"\s\s+", line) for line in result.stdout.splitlines()[-4:]]
     assert {row[0]: row[-1] for row in rows} == {

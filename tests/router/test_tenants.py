@@ -15,7 +15,9 @@ pytestmark = pytest.mark.server
 
 TENANTS = [
     {"name": "chat", "api_key": "c"},
-    {"name": "batch", "api_key": "b", "private_cache": True},
+    {"name": "batch", "api_key": "b"},
+    {"name": "sharer", "api_key": "s", "private_cache": False},
+    {"name": "other-sharer", "api_key": "o", "private_cache": False},
 ]
 ENDLESS = {"prompt": prompt(5), "max_tokens": 4000, "ignore_eos": True}
 
@@ -23,15 +25,25 @@ ENDLESS = {"prompt": prompt(5), "max_tokens": 4000, "ignore_eos": True}
 @pytest.fixture(scope="module")
 def clients():
     config = {"tenants": TENANTS, "max_open_choices": 8, "max_batch_size": 4}
-    with local(roomy("llama"), config=config | {"metrics_without_key": True}) as server:
+    config |= {"metrics_without_key": True, "admin_key": "a"}
+    with local(roomy("llama"), config=config) as server:
         yield server, Live(server.url, server.model, None, "b")
 
 
-def test_only_requests_with_the_same_salt_share_blocks(clients):
-    def cached(client, **body):
-        usage = client.complete(prompt(70), max_tokens=1, **body)["usage"]
-        return usage["prompt_tokens_details"]["cached_tokens"]
+def cached(client, seed=0, **body):
+    usage = client.complete(prompt(70, seed), max_tokens=1, **body)["usage"]
+    return usage["prompt_tokens_details"]["cached_tokens"]
 
+
+def test_tenants_share_cached_blocks_only_if_both_opt_in(clients):
+    server, _ = clients
+    chat, batch, admin, sharer, other = (Live(server.url, server.model, None, k) for k in "cbaso")
+    assert [cached(client, seed=1) for client in (chat, batch, admin, sharer)] == [0] * 4
+    assert [cached(client, seed=1) for client in (other, chat, batch, admin)] == [64] * 4
+    assert [cached(client, seed=2) for client in (sharer, admin, chat)] == [0] * 3
+
+
+def test_only_requests_with_the_same_salt_share_blocks(clients):
     chat, batch = clients
     asks = [(chat, {}), (batch, {}), (chat, {"cache_salt": "x"}), (batch, {"cache_salt": "x"})]
     assert [cached(client, **body) for client, body in asks * 2] == [0] * 4 + [64] * 4
