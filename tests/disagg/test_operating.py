@@ -19,6 +19,7 @@ from tests.live import live, roomy, samples, until
 pytestmark = pytest.mark.server
 
 KEY, MOST_CHOICES = "s3cret", 32
+ADMIN = "sesame"
 SAMPLED = {"temperature": 1, "seed": 5, "ignore_eos": True}
 
 
@@ -26,14 +27,18 @@ SAMPLED = {"temperature": 1, "seed": 5, "ignore_eos": True}
 def server():
     config = {"max_open_choices": MOST_CHOICES, "kv_cache_config": {"max_tokens": 65_536}}
     config["router"] = {"type": "round_robin"}  # so that a new worker, with no cache, gets work
-    with live(roomy("llama"), config=config, split="always", api_key=KEY) as server:
+    with live(
+        roomy("llama"), config=config, split="always", api_key=KEY, admin_key=ADMIN
+    ) as server:
         yield server
         server.drains()
 
 
 def scale(server, *flags):
     command = [sys.executable, "-m", "disagg", "scale", "--url", server.url, *flags]
-    subprocess.run(command, env=os.environ | {"DISAGG_API_KEY": KEY}, check=True)
+    subprocess.run(
+        command, env=os.environ | {"DISAGG_API_KEY": KEY, "DISAGG_ADMIN_KEY": ADMIN}, check=True
+    )
     assert server.is_whole()
     return sorted(server.workers())
 
@@ -73,7 +78,9 @@ def test_both_roles_scale_up_and_down_under_load(server):
 
 @pytest.mark.skipif(psutil.virtual_memory().total > 256 << 30, reason="they might fit")
 def test_more_workers_than_the_memory_holds_are_refused_before_any_starts(server):
-    refused = server.http.put("/scale", json={"generation": 1024})
+    refused = server.http.put(
+        "/scale", json={"generation": 1024}, headers={"Authorization": f"Bearer {ADMIN}"}
+    )
     assert refused.status_code == 409 and "too little memory" in refused.text
     assert len(server.workers()) == 2
 
