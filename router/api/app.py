@@ -21,6 +21,7 @@ from router.api.openai.schema import Counts, Upgrade
 from router.api.service import Service, client_request_id, json_response
 from router.errors import ApiError, ClientLeft
 from router.observability.dashboard import Dashboard
+from router.observability.ids import listable
 from workers.protocol import Role
 
 log = logging.getLogger(__name__)
@@ -62,8 +63,13 @@ class _OperatingRoutes:
     def refusal(self, scope: Scope, error: ApiError) -> Response:
         self._metrics.errors.labels(error.status).inc()
         if scope["method"] != "GET" and "X-Request-Id" not in scope["ticket"].headers:
-            facts = {"path": scope["path"][:200], "tenant": scope["ticket"].tenant.name}
-            facts |= {"status": error.status, "client_request_id": client_request_id(scope)}
+            client_id = client_request_id(scope)
+            facts = {
+                "path": listable(scope["path"][:200]),
+                "tenant": scope["ticket"].tenant.name,
+                "status": error.status,
+                "client_request_id": client_id and listable(client_id),
+            }
             log.info("request refused", extra={"facts": facts})
         shape = anthropic_error_body if scope["path"].startswith("/v1/messages") else error_body
         response = json_response(shape(error), error.status)

@@ -1,9 +1,11 @@
 """Follows each prompt through the workers, until every sample of it has ended."""
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
+from router.dispatch.path import Leg, RequestPath, Stage
 from router.dispatch.policy import Plan, Policy, Want
 from router.dispatch.registry import State, WorkerHandle, WorkerRegistry
 from router.errors import ApiError
@@ -32,17 +34,6 @@ _NOT_FINITE = (
 
 
 @dataclass
-class RequestPath:
-    """The workers that a prompt has been on, and how long its prefill and KV transfer took."""
-
-    prefiller: str | None = None  # if another worker than the decoder did the prefill
-    decoders: list[str] = field(default_factory=list)
-    prefill_s: float = 0.0
-    transfer_s: float = 0.0  # only the part after the prefill
-    recoveries: int = 0
-
-
-@dataclass
 class Terms:
     """What all the prompts of one request share."""
 
@@ -63,7 +54,6 @@ class Job:
     label: str = "request"  # what logs call it
     terms: Terms = field(default_factory=Terms)
     path: RequestPath = field(default_factory=RequestPath)
-    on_prefill: Callable[[], None] = lambda: None  # called as a worker begins the prefill
     order: int | None = None  # of its first submission
     place: int = 0  # among its tenant's jobs, which it keeps through any pause
     outputs: list[list[int]] = field(init=False)
@@ -84,6 +74,7 @@ class _Attempt:
     decoder: WorkerHandle | None = None  # None while there is no worker to ask
     prefiller: WorkerHandle | None = None  # until the prefill ends; it may be the decoder
     prefill_tokens: int = 0
+    leg: Leg | None = None  # of the job's path, once it has a decoder
 
     @property
     def has_decoder(self) -> bool:
@@ -96,12 +87,17 @@ class Dispatcher:
     def __init__(self, registry: WorkerRegistry, name: str = "router") -> None:
         """No other router, living or dead, may have had this name."""
         self.registry, self.name = registry, name
-        self.recoveries = 0  # attempts that were made again, after a failed transfer or worker
+        # The attempts that were made again, after a failed transfer or worker.
+        self.recoveries_by_tenant = Counter[str]()
         self._policy, self._last_order = Policy(registry), 0
         self._attempts: dict[str, _Attempt] = {}
         # The attempts that need another decoder, with how long each has had none that responds.
         self._unassigned: dict[_Attempt, float] = {}
         self._numbers, self._arrivals = itertools.count(), itertools.count()
+
+    @property
+    def recoveries(self) -> int:
+        return self.recoveries_by_tenant.total()
 
     def submit(self, job: Job, samples: Iterable[int]) -> list[Post]:
         """Generate these samples, each from its last token."""
@@ -115,6 +111,8 @@ class Dispatcher:
         for sample in samples:
             if sample in job.attempts:
                 by_attempt.setdefault(self._detach(job, sample), []).append(sample)
+        if by_attempt and not job.attempts:
+            job.path.note_withdrawal()
         return [
             Post(attempt.decoder.peer, Cancel(attempt.request.id, tuple(dropped)))
             for attempt, dropped in by_attempt.items()
@@ -124,17 +122,19 @@ class Dispatcher:
     def receive(self, report: Report) -> list[Post]:
         posts = []
         for name in report.prefilling:
-            if attempt := self._attempts.get(name):
-                attempt.job.on_prefill()
+            if (attempt := self._attempts.get(name)) and attempt.leg:
+                attempt.job.path.note_prefill(attempt.leg)
         for token in report.tokens:
             if (attempt := self._attempts.get(token.request)) and token.sample in attempt.samples:
                 if token.finish is Finish.NOT_FINITE:
                     posts += self._fail(attempt.job, _NOT_FINITE, status=500)
                 else:
-                    self._accept(attempt, token)
+                    self._accept(attempt, token, report)
         for retry in report.retries:
             attempt = self._attempts.get(retry.request)
             if attempt and (samples := attempt.samples & {*retry.samples}):
+                if attempt.leg:
+                    attempt.job.path.note_failure(attempt.leg)
                 self._count_recovery(attempt.job)
                 # Whatever broke the KV transfer may break the next, so the retry is not split.
                 posts += self._start_each(attempt.job, samples, split=False)
@@ -146,6 +146,8 @@ class Dispatcher:
             involved = worker in (attempt.prefiller, attempt.decoder)
             if involved and not worker.is_responsive and worker not in attempt.job.failed_workers:
                 attempt.job.failed_workers.append(worker)
+            if attempt.leg and attempt.leg.needs(worker) and not worker.is_responsive:
+                attempt.job.path.note_failure(attempt.leg)
             if worker is attempt.decoder:
                 self._unassigned.setdefault(attempt, 0.0)
         return self.reassign()
@@ -183,13 +185,12 @@ class Dispatcher:
                     posts += self._fail(attempt.job, message)
         return posts
 
-    def _accept(self, attempt: _Attempt, token: Token) -> None:
+    def _accept(self, attempt: _Attempt, token: Token, report: Report) -> None:
         job, output = attempt.job, attempt.job.outputs[token.sample]
-        if token.position == 0:
-            job.path.prefill_s = token.prefill_s
-            if token.transfer_s and (decoder := attempt.decoder):
-                job.path.transfer_s = token.transfer_s
-                decoder.transfer_s += (token.transfer_s - decoder.transfer_s) / 2
+        if token.position == 0 and token.transfer_s and (decoder := attempt.decoder):
+            decoder.transfer_s += (token.transfer_s - decoder.transfer_s) / 2
+        if (leg := attempt.leg) and (leg.stage is not Stage.DECODE or leg.has_failed):
+            job.path.note_token(leg, token, _has_kv_cache(leg, token, report))
         if token.position != len(output):
             return  # Both workers of a pair report the first token.
         output.append(token.token)
@@ -240,6 +241,7 @@ class Dispatcher:
         job.attempts.update(dict.fromkeys(samples, attempt))
         if plan is None:
             self._unassigned[attempt] = 0.0
+            job.path.note_no_worker()
             return []
         decoder, prefiller = plan.decoder, plan.prefiller
         attempt.decoder, attempt.prefiller = decoder, prefiller or decoder
@@ -248,14 +250,11 @@ class Dispatcher:
         attempt.prefiller.prefill_tokens += plan.prefill_tokens
         decoder.streams += len(samples)
         decoder.grants += prefiller is not None
-        if job.path.decoders[-1:] != [decoder.id]:
-            job.path.decoders.append(decoder.id)
-        if len(tokens) == len(job.prompt):
-            job.path.prefiller = prefiller.id if prefiller else None
+        attempt.leg = job.path.begin(attempt.prefiller, decoder)
         return [Post(decoder.peer, Submit(request, prefiller.peer if prefiller else None))]
 
     def _count_recovery(self, job: Job) -> None:
-        self.recoveries += 1
+        self.recoveries_by_tenant[job.terms.tenant.name] += 1
         job.path.recoveries += 1
 
     def _fail(self, job: Job, message: str, status: int = 503) -> list[Post]:
@@ -279,6 +278,14 @@ class Dispatcher:
             attempt.prefiller.prefill_tokens -= attempt.prefill_tokens
             attempt.decoder.grants -= attempt.prefiller is not attempt.decoder
             attempt.prefiller = None
+
+
+def _has_kv_cache(leg: Leg, token: Token, report: Report) -> bool:
+    """A decoder also passes on the first token of a KV transfer that was called off or broke."""
+    is_from_decoder = report.incarnation == leg.decoder.peer.incarnation
+    is_called_off = token.finish is not None and token.transfer_s > 0
+    is_broken = any(retry.request == token.request for retry in report.retries)
+    return is_from_decoder and not (is_called_off or is_broken)
 
 
 def _total_tokens(job: Job) -> int:

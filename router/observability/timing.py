@@ -1,12 +1,16 @@
-"""Splits a prompt's time into queue, prefill, transfer and decode. It reads no clock."""
+"""Times one prompt: its stages, its tokens and its path. It reads no clock."""
 
-import math
 from dataclasses import dataclass
 from enum import StrEnum
 
 from msgspec import Struct
 
 from router.dispatch.dispatcher import Job
+from router.dispatch.path import Leg, Milestone, Stage
+from router.observability import attempts
+from router.observability.attempts import AttemptRecord
+from router.observability.ids import listable
+from router.observability.timeline import Stretch, Timeline
 
 
 class Outcome(StrEnum):
@@ -29,7 +33,7 @@ class Arrival:
 
 
 class Timing(Struct, frozen=True):
-    """One prompt of one request. The four stages follow each other, with nothing between them."""
+    """One prompt of one request. Its five stages add up to its whole time."""
 
     id: str
     index: int
@@ -39,6 +43,8 @@ class Timing(Struct, frozen=True):
     prefill_s: float
     transfer_s: float
     decode_s: float
+    recovery_s: float
+    timeline: tuple[Stretch, ...]  # the stages in their order, in which one may come again
     intake_s: float  # the start of `queue_s`: reading, checking and tokenizing
     first_token_s: float | None  # TTFT
     mean_gap_s: float | None  # inter-token latency (ITL), as is the next
@@ -48,6 +54,8 @@ class Timing(Struct, frozen=True):
     completion_tokens: int
     prefilled_by: str | None
     decoded_by: tuple[str, ...]
+    path: str
+    attempts: tuple[AttemptRecord, ...]
     recoveries: int
     tenant: str
     client_request_id: str | None
@@ -59,6 +67,7 @@ class Timing(Struct, frozen=True):
             "prefill": self.prefill_s,
             "transfer": self.transfer_s,
             "decode": self.decode_s,
+            "recovery": self.recovery_s,
         }
 
 
@@ -72,18 +81,31 @@ class Stopwatch:
         self._cached_tokens = 0
         self._job, self._index = job, index
         self._preprocess_s = now - arrival.monotonic_s
-        self._prefill_began_s: float | None = None
-        self._decoding_by_s = math.inf  # when a second token came, so the transfer had ended
+        self._timeline = Timeline(arrival.monotonic_s, now)
+        # The first token is timed when it is written, so the milestones from then on wait for that.
+        self._postponed: list[tuple[Milestone, Leg]] = []
+        self._transferred_at: dict[Leg, float] = {}
         self._latest_s: dict[int, float] = {}  # by sample
         self._itls = 0
         self._itl_sum_s = self._longest_itl_s = 0.0
 
-    def mark_prefill(self, now: float) -> None:
-        self._prefill_began_s = self._prefill_began_s or now
+    def note(self, milestone: Milestone, leg: Leg, now: float) -> None:
+        has_token = milestone in (Milestone.DECODING, Milestone.TRANSFERRING)
+        if self.ttft_s is None and (has_token or self._postponed):
+            self._postponed.append((milestone, leg))
+        elif milestone is Milestone.FAILED:
+            self._timeline.fail(self._last_token_s(now))
+        else:
+            self._timeline.note(milestone, leg, now)
+        if milestone is Milestone.TRANSFERRED:
+            self._transferred_at[leg] = self.arrival.unix_s + now - self.arrival.monotonic_s
 
     def mark_first(self, cached_tokens: int, now: float) -> float:
         """The first token has come. Returns the TTFT."""
-        self.ttft_s, self._cached_tokens = now - self.arrival.monotonic_s, cached_tokens
+        self.ttft_s = now - self.arrival.monotonic_s
+        self._cached_tokens = cached_tokens
+        for milestone, leg in self._postponed:
+            self.note(milestone, leg, now)
         return self.ttft_s
 
     def mark(self, sample: int, now: float) -> float | None:
@@ -94,34 +116,30 @@ class Stopwatch:
             return None
         itl_s = now - before
         if not self._itls:
-            self._decoding_by_s = now
+            self._timeline.note_second_token(now)
         self._itls += 1
         self._itl_sum_s += itl_s
         self._longest_itl_s = max(self._longest_itl_s, itl_s)
         return itl_s
 
     def read(self, outcome: Outcome, now: float) -> Timing:
-        job, path = self._job, self._job.path
-        end_s = now if self.unfinished else max(self._latest_s.values())
-        total_s = end_s - self.arrival.monotonic_s
-        waited_s = total_s if self.ttft_s is None else self.ttft_s
-        # Workers time these two by their own clocks, so each is capped at what we saw.
-        prefill_s = min(path.prefill_s, waited_s - self._preprocess_s)
-        if self.ttft_s is None and self._prefill_began_s:
-            prefill_s = now - self._prefill_began_s
-        decoding_s = min(total_s, self._decoding_by_s - self.arrival.monotonic_s)
-        transfer_s = min(path.transfer_s, decoding_s - waited_s)
-        if path.prefiller and self.unfinished and not (path.transfer_s or self._itls):
-            transfer_s = total_s - waited_s  # The decoder has yet to get the KV cache.
+        job, legs = self._job, self._job.path.legs
+        timeline = self._timeline.stretches(now if self.unfinished else self._last_written_s)
+        stages_s = dict.fromkeys(Stage, 0.0)
+        for stretch in timeline:
+            stages_s[stretch.stage] += stretch.took_s
+        client_request_id = self.arrival.client_request_id
         return Timing(
             id=job.label,
             index=self._index,
             outcome=outcome,
             arrived_at=self.arrival.unix_s,
-            queue_s=waited_s - prefill_s,
-            prefill_s=prefill_s,
-            transfer_s=transfer_s,
-            decode_s=total_s - waited_s - transfer_s,
+            queue_s=stages_s[Stage.QUEUE],
+            prefill_s=stages_s[Stage.PREFILL],
+            transfer_s=stages_s[Stage.TRANSFER],
+            decode_s=stages_s[Stage.DECODE],
+            recovery_s=stages_s[Stage.RECOVERY],
+            timeline=timeline,
             intake_s=self._preprocess_s,
             first_token_s=self.ttft_s,
             mean_gap_s=self._itl_sum_s / self._itls if self._itls else None,
@@ -129,9 +147,21 @@ class Stopwatch:
             prompt_tokens=self.prompt_tokens,
             cached_tokens=self._cached_tokens,
             completion_tokens=self.completion_tokens,
-            prefilled_by=path.prefiller or next(iter(path.decoders), None),
-            decoded_by=tuple(path.decoders),
-            recoveries=path.recoveries,
+            prefilled_by=attempts.prefilled_by(legs),
+            decoded_by=attempts.decoded_by(legs),
+            path=attempts.describe(legs, outcome is Outcome.OPEN),
+            attempts=tuple(attempts.record(leg, self._transferred_at.get(leg)) for leg in legs),
+            recoveries=job.path.recoveries,
             tenant=job.terms.tenant.name,
-            client_request_id=self.arrival.client_request_id,
+            client_request_id=client_request_id and listable(client_request_id),
         )
+
+    @property
+    def _last_written_s(self) -> float:
+        return max(self._latest_s.values())
+
+    def _last_token_s(self, now: float) -> float:
+        """While tokens wait for a slow client, it is not known when the last of them came."""
+        written = len(self._latest_s) + self._itls
+        is_up_to_date = written > 0 and written >= sum(map(len, self._job.outputs))
+        return self._last_written_s if is_up_to_date else now

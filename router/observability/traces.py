@@ -46,6 +46,7 @@ class Traces:
                 "disagg.cached_tokens": timing.cached_tokens,
                 "disagg.prefilled_by": timing.prefilled_by or "",
                 "disagg.decoded_by": timing.decoded_by,
+                "disagg.path": timing.path,
                 "disagg.recoveries": timing.recoveries,
             },
             start_time=at_ns,
@@ -53,11 +54,10 @@ class Traces:
         if timing.outcome is Outcome.FAILED:
             request.set_status(trace.StatusCode.ERROR)
         inside = trace.set_span_in_context(request)
-        for stage, seconds in timing.stages.items():
-            if seconds:
-                span = self._tracer.start_span(stage, inside, start_time=at_ns)
-                at_ns += round(seconds * 1e9)
-                span.end(at_ns)
+        for stretch in timing.timeline:
+            span = self._tracer.start_span(stretch.stage.value, inside, start_time=at_ns)
+            at_ns += round(stretch.took_s * 1e9)
+            span.end(at_ns)
         request.end(at_ns)
 
     def close(self) -> None:

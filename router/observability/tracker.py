@@ -12,6 +12,7 @@ from msgspec import Struct
 from router.dispatch.cluster import Cluster
 from router.dispatch.dispatcher import Job
 from router.errors import ApiError, ClientLeft
+from router.observability.ids import listable
 from router.observability.metrics import Metrics
 from router.observability.timing import Arrival, Outcome, Stopwatch, Timing
 from workers.protocol import Token
@@ -44,8 +45,10 @@ class RequestTracker:
         self.open_elsewhere: list[Timing] = []
 
     def start(self, job: Job, index: int, arrival: Arrival) -> Stopwatch:
+        """Call this before the job is submitted, since the workers log its label too."""
+        job.label = listable(job.label)
         stopwatch = Stopwatch(job, index, arrival, time.monotonic())
-        job.on_prefill = lambda: stopwatch.mark_prefill(time.monotonic())
+        job.path.on_milestone = lambda *reached: stopwatch.note(*reached, time.monotonic())
         self._open[stopwatch] = None
         self.metrics.open_requests += 1
         return stopwatch
@@ -96,9 +99,10 @@ class RequestTracker:
         if timing.outcome is Outcome.FAILED and timing.index == 0:
             # The text of an error that is not ours might quote the prompt.
             reason = error if isinstance(error, ApiError) else type(error).__name__
-            log.warning("request %s failed: %s", timing.id, reason)
-        elif timing.recoveries and timing.outcome is Outcome.FINISHED:
-            log.warning("request %s was recovered on %s", timing.id, timing.decoded_by[-1])
+            log.warning("request %s failed: %s", timing.id, reason, extra=_losses(timing))
+        elif timing.recoveries and timing.outcome is not Outcome.FAILED:
+            what = "was recovered" if timing.outcome is Outcome.FINISHED else "met a failure"
+            log.warning("request %s %s", timing.id, what, extra=_losses(timing))
         if self._traces:
             self._traces.send(timing, stopwatch.arrival)
         return timing
@@ -127,6 +131,11 @@ class RequestTracker:
         every = sorted(self.still_open() + self.open_elsewhere, key=lambda each: each.arrived_at)
         still_open = [timing for timing in every if tenant in (None, timing.tenant)]
         return Recent(ended, still_open[:_SHOWN_OPEN], time.time())
+
+
+def _losses(timing: Timing) -> dict[str, object]:
+    facts = {"index": timing.index, "path": timing.path, "recovery_s": round(timing.recovery_s, 3)}
+    return {"facts": facts}
 
 
 def _outcome(error: BaseException | None) -> Outcome:

@@ -294,7 +294,7 @@ def test_a_stream_that_returns_to_a_worker_shows_its_whole_path(server, page):
         server.network.kill("generation-0")
     assert len(list(stream)) == 7
     visit(page, server)
-    path = "context-0 → generation-0 → context-0 (recovered)"
+    path = "context-0 for generation-0 (died), then context-0"
     expect(row(page, answer).locator(".path")).to_have_text(path)
     expect(page.locator("#link")).to_have_text("degraded")
     expect(page.locator("#warning")).to_have_text("generation-0 is dead.")

@@ -66,7 +66,7 @@ def test_a_context_workers_late_report_does_not_erase_the_transfers_time():
     dispatcher, job = cluster(), Job([1] * 5, Sampling(9), 1, [].append)
     name = dispatcher.submit(job, [0])[-1].message.request.id
     report(dispatcher, Token(name, 0, 0, 7, transfer_s=0.5), Token(name, 0, 0, 7))
-    assert job.path.transfer_s == 0.5
+    assert job.path.legs[0].transfer_s == 0.5
 
 
 def test_a_request_that_outlives_three_workers_fails():

@@ -25,22 +25,6 @@ def tracker():
         yield RequestTracker(cluster, "model", None)
 
 
-@pytest.mark.parametrize(
-    ("prefill_s", "transfer_s", "stages"), [(3, 1, [2, 3, 1, 6]), (50, 50, [1, 4, 2, 5])]
-)
-def test_stages_fill_the_time_up_to_the_last_token(prefill_s, transfer_s, stages):
-    asked = job(n=2)
-    asked.path.prefill_s, asked.path.transfer_s = prefill_s, transfer_s
-    stopwatch = Stopwatch(asked, 0, ARRIVAL, now=101)
-    stopwatch.mark_first(0, 105)
-    itls = [stopwatch.mark(*token) for token in [(0, 105), (1, 106), (0, 107), (1, 112)]]
-    stopwatch.unfinished = 0
-    timing = stopwatch.read(Outcome.FINISHED, now=200)
-    assert itls == [None, None, 2, 6]
-    assert (timing.mean_gap_s, timing.longest_gap_s) == (4, 6)
-    assert list(timing.stages.values()) == stages
-
-
 def test_only_the_latest_requests_are_kept_oldest_first(tracker):
     for number in range(KEPT_REQUESTS + 3):
         tracker.stop(tracker.start(job(str(number)), 0, ARRIVAL), None)
@@ -56,6 +40,19 @@ def test_a_failure_is_logged_once_by_its_id_and_quotes_nothing(tracker, caplog):
     lines = ["request cmpl-1 failed: No worker.", "request cmpl-2 failed: KeyError"]
     assert caplog.messages == lines
     assert b'disagg_requests_total{outcome="failed"} 2.0' in tracker.metrics.render()
+
+
+def test_no_listing_has_an_id_that_opens_a_response(tracker, caplog):
+    own, earlier = "resp_" + "0123456789abcdef" * 2, "resp_" + "fedcba9876543210" * 2
+    asked = job(own)
+    arrival = Arrival(100.0, 1_700_000_000.0, client_request_id=f"after {earlier}")
+    with caplog.at_level("INFO"):
+        tracker.stop_all([tracker.start(asked, 0, arrival)], ApiError("No worker."))
+    (timing,) = tracker.recent(0).requests
+    assert (timing.id, timing.client_request_id) == (own[:17], f"after {earlier[:17]}")
+    assert asked.label == own[:17]  # It names the request to the workers, and so in their logs.
+    logged = str([vars(record) for record in caplog.records])
+    assert own[:17] in logged and own[:18] not in logged and earlier[:18] not in logged
 
 
 def test_requests_wait_in_the_router_while_there_is_no_worker(tracker):

@@ -2,8 +2,7 @@
 
 const ROWS = 12;
 
-const pathOf = (request) => [...(wasSplit(request) ? [request.prefilled_by] : []), ...request.decoded_by].join(" → ") || "no worker";
-const stageOf = (request) => STAGES.findLast((stage) => request[`${stage}_s`] > 0) ?? "queue";
+const stageOf = (request) => request.timeline.at(-1)?.stage ?? "queue";
 
 function showRequests(run, mine) {
   const wanted = $("search").value.trim().toLowerCase();
@@ -31,9 +30,9 @@ function requestRow(request, longest, isMine) {
     "summary",
     "",
     html("span", isMine ? "id mine" : "id", id.replace(/^[a-z]+[-_]/, "").slice(0, 8) + (index ? `/${index}` : "")),
-    html("span", recoveries ? "path bad" : "path dim", pathOf(request) + (recoveries ? " (recovered)" : "")),
+    html("span", recoveries ? "path bad" : "path dim", request.path),
     html("span", "tokens", `${count(request.prompt_tokens)} / ${count(request.completion_tokens)}`),
-    bar(STAGES.map((stage) => [stage, request[`${stage}_s`] / longest])),
+    bar(request.timeline.map(({ stage, took_s }) => [stage, took_s / longest])),
     html("span", outcome === "failed" ? "status bad" : "status", status),
   );
   const facts = {
@@ -52,5 +51,5 @@ function requestRow(request, longest, isMine) {
 }
 
 function stageTimes(request) {
-  return STAGES.map((stage) => `${stage} ${time(request[`${stage}_s`])}`.replaceAll(" ", "\u00a0")).join(", ");
+  return request.timeline.map(({ stage, took_s }) => `${stage} ${time(took_s)}`.replaceAll(" ", "\u00a0")).join(", ");
 }

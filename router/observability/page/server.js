@@ -5,9 +5,8 @@ const RATE_S = 5;
 const KEPT_REQUESTS = 4096;
 // Any router may answer, and each hears of the others' requests a little late.
 const OVERLAP_S = 2;
-const STAGES = ["queue", "prefill", "transfer", "decode"];
 
-const took = (request) => sum(STAGES.map((stage) => request[`${stage}_s`]));
+const took = (request) => sum(request.timeline.map((stretch) => stretch.took_s));
 const endOf = (request) => request.arrived_at + took(request);
 const nameOf = (request) => `${request.id}/${request.index}`;
 const wasSplit = (request) => request.prefilled_by != null && request.prefilled_by !== request.decoded_by[0];

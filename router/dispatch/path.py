@@ -1,0 +1,140 @@
+"""A prompt's path: which workers it was sent to, how far it got on each, and what failed.
+
+The dispatcher writes the path, and no decision depends on it. It reads no clock. Whoever times the
+prompt hears of each milestone as it is reached.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import Enum, StrEnum, auto
+
+from router.dispatch.registry import WorkerHandle
+from workers.protocol import Token
+
+
+class Stage(StrEnum):
+    QUEUE = "queue"
+    PREFILL = "prefill"
+    TRANSFER = "transfer"
+    DECODE = "decode"
+    RECOVERY = "recovery"  # the time that a failure has cost
+
+
+class Milestone(Enum):
+    SUBMITTED = auto()
+    PREFILLING = auto()
+    WITHDRAWN = auto()  # No worker has the prompt any more, as when it gives up its batch slot.
+    # A leg has given its first token, or its first since a failure. That is one of these two.
+    DECODING = auto()
+    TRANSFERRING = auto()  # The decoder has yet to get the KV cache.
+    TRANSFERRED = auto()
+    FAILED = auto()
+
+
+@dataclass(eq=False)
+class Leg:
+    """A prompt's stay on one worker or one pair. Samples that travel together share a leg."""
+
+    prefiller: WorkerHandle  # the decoder itself, unless the leg is split
+    decoder: WorkerHandle
+    stage: Stage = Stage.QUEUE  # the furthest that it has reached
+    has_failed: bool = False
+    lost_workers: list[WorkerHandle] = field(default_factory=list)  # that died or fell silent
+    # The workers measure these two by their own clocks.
+    prefill_s: float = 0.0
+    transfer_s: float = 0.0  # only the part after the prefill
+
+    @property
+    def is_split(self) -> bool:
+        return self.prefiller is not self.decoder
+
+    @property
+    def has_tokens(self) -> bool:
+        return self.stage in (Stage.TRANSFER, Stage.DECODE)
+
+    @property
+    def awaits_transfer(self) -> bool:
+        return self.is_split and self.stage is not Stage.DECODE
+
+    def needs(self, worker: WorkerHandle) -> bool:
+        return worker is self.decoder or (worker is self.prefiller and self.awaits_transfer)
+
+
+class RequestPath:
+    def __init__(self) -> None:
+        self.legs: list[Leg] = []
+        self.recoveries = 0
+        self.on_milestone: Callable[[Milestone, Leg], None] = lambda milestone, leg: None
+        self._is_recovering = False
+
+    @property
+    def decoders(self) -> set[str]:
+        return {leg.decoder.id for leg in self.legs}
+
+    def begin(self, prefiller: WorkerHandle, decoder: WorkerHandle) -> Leg:
+        leg = self._leg_to_join(prefiller, decoder)
+        if leg is None:
+            leg = Leg(prefiller, decoder)
+            self.legs.append(leg)
+        self.on_milestone(Milestone.SUBMITTED, leg)
+        return leg
+
+    def note_prefill(self, leg: Leg) -> None:
+        if leg.has_failed:
+            return  # A worker's last reports may come after the news of its death.
+        if leg.stage is Stage.QUEUE:
+            leg.stage = Stage.PREFILL
+        self.on_milestone(Milestone.PREFILLING, leg)
+
+    def note_withdrawal(self) -> None:
+        if self.legs:
+            self.on_milestone(Milestone.WITHDRAWN, self.legs[-1])
+
+    def note_token(self, leg: Leg, token: Token, has_kv_cache: bool) -> None:
+        """`has_kv_cache` says that the token is from a decoder that can go on from it."""
+        if leg.has_failed or not leg.has_tokens:
+            self._note_answer(leg, token)
+        if has_kv_cache and leg.stage is Stage.TRANSFER:
+            leg.stage = Stage.DECODE
+            leg.transfer_s = token.transfer_s
+            self.on_milestone(Milestone.TRANSFERRED, leg)
+        if not leg.decoder.is_responsive:  # The token was on its way when the decoder was lost.
+            self.note_failure(leg)
+
+    def note_failure(self, leg: Leg, lost_incarnation: str | None = None) -> None:
+        """A decoder may know of a lost worker before the router does, and then names it."""
+        leg.has_failed = True
+        for worker in (leg.prefiller, leg.decoder):
+            is_lost = not worker.is_responsive or worker.peer.incarnation == lost_incarnation
+            if is_lost and leg.needs(worker) and worker not in leg.lost_workers:
+                leg.lost_workers.append(worker)
+        self._begin_recovery(leg)
+
+    def note_no_worker(self) -> None:
+        """A new prompt that finds no worker is in the queue. One that had a worker has lost it."""
+        if self.legs:
+            self._begin_recovery(self.legs[-1])
+
+    def _begin_recovery(self, leg: Leg) -> None:
+        self._is_recovering = True
+        self.on_milestone(Milestone.FAILED, leg)
+
+    def _note_answer(self, leg: Leg, token: Token) -> None:
+        """A leg that had failed goes on if its silent worker wakes before another takes over."""
+        leg.has_failed = False
+        leg.lost_workers.clear()
+        if not leg.has_tokens:
+            leg.stage = Stage.TRANSFER if leg.is_split else Stage.DECODE
+            leg.prefill_s = token.prefill_s
+        self._is_recovering = False
+        milestone = Milestone.TRANSFERRING if leg.awaits_transfer else Milestone.DECODING
+        self.on_milestone(milestone, leg)
+
+    def _leg_to_join(self, prefiller: WorkerHandle, decoder: WorkerHandle) -> Leg | None:
+        """Without joining, a path would grow with each sample and each pause."""
+        for leg in reversed(self.legs):
+            has_same_workers = leg.prefiller is prefiller and leg.decoder is decoder
+            is_current = leg is self.legs[-1] and not self._is_recovering
+            if has_same_workers and not leg.has_failed and (is_current or leg.stage is Stage.QUEUE):
+                return leg
+        return None

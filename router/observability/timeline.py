@@ -1,0 +1,91 @@
+"""Divides a prompt's time into stages, from the milestones of its path. It reads no clock.
+
+Without a failure the stages are queue, prefill, transfer and decode, in that order. A failure turns
+the work that it wasted into recovery, which lasts until the prompt is back where it was: until
+another prefill begins or, once the answer has begun, until its next token.
+"""
+
+from dataclasses import dataclass
+
+from msgspec import Struct
+
+from router.dispatch.path import Leg, Milestone, Stage
+
+
+class Stretch(Struct, frozen=True):
+    stage: Stage
+    took_s: float
+
+
+@dataclass(slots=True)
+class _Start:
+    stage: Stage
+    at_s: float
+
+
+class Timeline:
+    def __init__(self, arrived_s: float, tokenized_s: float) -> None:
+        self._starts = [_Start(Stage.QUEUE, arrived_s)]
+        self._submitted_s = tokenized_s
+        self._has_tokens = False
+
+    def note(self, milestone: Milestone, leg: Leg, now: float) -> None:
+        """Any milestone but a failure, which is for `fail`."""
+        current = self._starts[-1]
+        match milestone:
+            case Milestone.SUBMITTED:
+                self._submitted_s = now
+            case Milestone.PREFILLING if not self._has_tokens:
+                self._enter(Stage.PREFILL, now)
+            case Milestone.WITHDRAWN if current.stage is Stage.PREFILL:
+                self._enter(Stage.QUEUE, now)
+            case Milestone.DECODING:
+                self._end_prefill(leg.prefill_s, now)
+                self._enter(Stage.DECODE, now)
+            # A stream that migrates, or one sample among others that decode, stays in decode.
+            case Milestone.TRANSFERRING if current.stage is not Stage.DECODE:
+                self._end_prefill(leg.prefill_s, now)
+                self._enter(Stage.TRANSFER, now)
+            case Milestone.TRANSFERRED if current.stage is Stage.TRANSFER:
+                self._enter(Stage.DECODE, current.at_s + leg.transfer_s)
+
+    def fail(self, last_token_s: float) -> None:
+        """A failure is noticed late, so the recovery begins with the last progress that is kept."""
+        current = self._starts[-1]
+        match current.stage:
+            case Stage.QUEUE:
+                self._enter(Stage.RECOVERY, self._submitted_s)
+            case Stage.PREFILL | Stage.TRANSFER:
+                self._starts.pop()
+                self._enter(Stage.RECOVERY, current.at_s)
+            case Stage.DECODE:
+                self._enter(Stage.RECOVERY, last_token_s)
+
+    def note_second_token(self, now: float) -> None:
+        """The KV transfer has ended by now, whatever the worker's own clock made of it."""
+        if self._starts[-1].stage is Stage.DECODE:
+            self._starts[-1].at_s = min(self._starts[-1].at_s, now)
+
+    def stretches(self, end_s: float) -> tuple[Stretch, ...]:
+        times_s = [min(start.at_s, end_s) for start in self._starts] + [end_s]
+        return tuple(
+            Stretch(start.stage, until_s - from_s)
+            for start, from_s, until_s in zip(self._starts, times_s, times_s[1:], strict=False)
+            if until_s > from_s
+        )
+
+    def _end_prefill(self, prefill_s: float, now: float) -> None:
+        """The worker's own measure is better than when a busy router heard that it had begun."""
+        if self._has_tokens:
+            return
+        self._has_tokens = True
+        if self._starts[-1].stage is Stage.PREFILL:
+            self._starts.pop()
+        self._enter(Stage.PREFILL, max(now - prefill_s, self._submitted_s))
+
+    def _enter(self, stage: Stage, at_s: float) -> None:
+        """A stage that would be left with no time is taken out."""
+        if at_s <= self._starts[-1].at_s and self._starts[1:]:
+            at_s = self._starts.pop().at_s
+        if stage is not self._starts[-1].stage:
+            self._starts.append(_Start(stage, at_s))

@@ -1,0 +1,266 @@
+"""What a request's record says of its path and its time, by a real dispatcher and a set clock."""
+
+import pytest
+
+from router.dispatch.dispatcher import Dispatcher, Job
+from router.dispatch.health import HealthMonitor
+from router.dispatch.registry import WorkerRegistry
+from router.observability.timing import Arrival, Outcome, Stopwatch
+from router.observability.traces import Traces
+from router.settings import RouterSettings
+from tests.collector import http_collector
+from tests.router.test_dispatcher import worker
+from workers.protocol import Finish, Report, Retry, Role, Sampling, Token
+
+ARRIVAL = Arrival(0.0, 1000.0)
+
+
+class Story:
+    """One request, which arrives at second 0 and is submitted at 1. The test plays the workers."""
+
+    def __init__(self, generation=1, n=1):
+        self.dispatcher = Dispatcher(WorkerRegistry(RouterSettings(max_local_prefill_tokens=0)))
+        self.health = HealthMonitor(self.dispatcher)
+        self.workers = self.dispatcher.registry.workers
+        self.health.join(worker(Role.CONTEXT, 0))
+        for number in range(generation):
+            self.health.join(worker(Role.GENERATION, number))
+        self.now = 1
+        self.unwritten = []
+        self.job = Job([1] * 5, Sampling(9), n, self.unwritten.append)
+        self.stopwatch = Stopwatch(self.job, 0, ARRIVAL, self.now)
+        self.job.path.on_milestone = lambda *reached: self.stopwatch.note(*reached, self.now)
+        self.dispatcher.submit(self.job, range(n))
+
+    def at(self, now):
+        self.now = now
+        return self
+
+    def name(self, sample=0):
+        return self.job.attempts[sample].request.id
+
+    def prefill_begins(self, on):
+        self.health.receive(Report(on, None, [], [], prefilling=[self.name()]))
+
+    def token(self, on, position, sample=0, written=True, retries=(), **fields):
+        token = Token(self.name(sample), sample, position, 7, **fields)
+        self.health.receive(Report(on, None, [token], list(retries)))
+        if written:
+            self.write()
+
+    def write(self):
+        while self.unwritten:
+            token = self.unwritten.pop(0)
+            if self.stopwatch.ttft_s is None:
+                self.stopwatch.mark_first(0, self.now)
+            self.stopwatch.mark(token.sample, self.now)
+            self.stopwatch.unfinished -= token.finish is not None
+
+    def gives_back(self, on, **fields):
+        self.health.receive(Report(on, None, [], [Retry(self.name(), (0,), **fields)]))
+
+    def kill(self, *names):
+        for name in names:
+            self.health.confirm_exit(self.workers[name])
+
+    def begins_to_decode(self):
+        """On the first pair, with its second token at second 7."""
+        self.at(2).prefill_begins("context-0")
+        self.at(5).token("context-0", 0, prefill_s=3)
+        self.at(6).token("generation-0", 0, prefill_s=3, transfer_s=1)
+        self.at(7).token("generation-0", 1)
+
+    def read(self, outcome=Outcome.FINISHED):
+        return self.stopwatch.read(outcome, self.now)
+
+
+def timeline(timing):
+    return ", ".join(f"{each.stage} {each.took_s:g}" for each in timing.timeline)
+
+
+def workers(timing):
+    return timing.prefilled_by, timing.decoded_by
+
+
+@pytest.mark.parametrize(
+    ("prefill_s", "transfer_s", "stages"), [(3, 1, [2, 3, 1, 6, 0]), (50, 50, [1, 4, 2, 5, 0])]
+)
+def test_stages_fill_the_time_up_to_the_last_token(prefill_s, transfer_s, stages):
+    story = Story(n=2)
+    story.at(5).token("context-0", 0, prefill_s=prefill_s)
+    story.at(6).token("generation-0", 0, sample=1, prefill_s=prefill_s, transfer_s=transfer_s)
+    story.at(7).token("generation-0", 1, finish=Finish.STOP)
+    story.at(12).token("generation-0", 1, sample=1, finish=Finish.STOP)
+    timing = story.at(100).read()
+    assert (timing.mean_gap_s, timing.longest_gap_s) == (4, 6)
+    assert list(timing.stages.values()) == stages
+    assert timing.path == "context-0 → generation-0"
+
+
+@pytest.mark.parametrize(("generation", "survivor"), [(1, "generation-0"), (2, "generation-1")])
+def test_a_context_worker_dies_during_the_prefill(generation, survivor):
+    story = Story(generation)
+    story.at(2).prefill_begins("context-0")
+    story.at(10).kill("context-0")
+    assert timeline(story.read(Outcome.OPEN)) == "queue 2, recovery 8"
+    story.gives_back("generation-0")
+    story.at(11).prefill_begins(survivor)
+    story.at(14).token(survivor, 0, prefill_s=3)
+    story.at(15).token(survivor, 1, finish=Finish.STOP)
+    timing = story.read()
+    assert timing.path == f"context-0 (died), then {survivor}"
+    assert workers(timing) == (survivor, (survivor,))
+    assert timeline(timing) == "queue 2, recovery 9, prefill 3, decode 1"
+    assert [each.failed_workers for each in timing.attempts] == [("context-0",), ()]
+    assert [each.transferred_at for each in timing.attempts] == [None, None]
+
+
+def test_the_only_generation_worker_dies_during_the_prefill():
+    story = Story()
+    story.at(2).prefill_begins("context-0")
+    story.at(10).kill("generation-0")
+    story.at(14).token("context-0", 0, prefill_s=3)
+    story.at(15).token("context-0", 1, finish=Finish.STOP)
+    timing = story.read()
+    assert timing.path == "context-0 for generation-0 (died), then context-0"
+    assert workers(timing) == ("context-0", ("context-0",))
+    assert timeline(timing) == "queue 2, recovery 9, prefill 3, decode 1"
+
+
+def test_one_of_two_generation_workers_dies_during_the_prefill():
+    story = Story(generation=2)
+    story.at(2).prefill_begins("context-0")
+    story.at(10).kill("generation-0")
+    story.at(14).token("context-0", 0, prefill_s=3)
+    story.at(16).token("generation-1", 0, prefill_s=3, transfer_s=2)
+    story.at(17).token("generation-1", 1, finish=Finish.STOP)
+    timing = story.read()
+    assert timing.path == "context-0 for generation-0 (died), then context-0 → generation-1"
+    assert workers(timing) == ("context-0", ("generation-1",))
+    assert timeline(timing) == "queue 2, recovery 9, prefill 3, transfer 2, decode 1"
+    assert [each.transferred_at for each in timing.attempts] == [None, 1016]
+
+
+def test_a_death_that_is_noticed_after_the_first_token_keeps_the_real_transfer():
+    story = Story(generation=2)
+    story.at(5).token("context-0", 0, prefill_s=3)
+    story.at(10).kill("generation-0")
+    story.at(11).token("context-0", 1)
+    story.at(13).token("generation-1", 1, transfer_s=2)
+    story.at(14).token("generation-1", 2, finish=Finish.STOP)
+    timing = story.read()
+    assert timing.path == "context-0 for generation-0 (died), then context-0 → generation-1"
+    assert workers(timing) == ("context-0", ("generation-1",))
+    assert timeline(timing) == "queue 2, prefill 3, recovery 6, transfer 2, decode 1"
+
+
+def test_a_wait_on_a_worker_that_died_before_it_began_is_not_the_queue():
+    story = Story()
+    story.at(6).kill("context-0")
+    story.gives_back("generation-0")
+    story.at(9).token("generation-0", 0, prefill_s=3, finish=Finish.STOP)
+    assert story.read().path == "sent to context-0 (died), then generation-0"
+    assert timeline(story.read()) == "queue 1, recovery 5, prefill 3"
+
+
+def test_a_failed_transfer_ends_in_a_local_prefill():
+    story = Story()
+    story.at(5).token("context-0", 0, prefill_s=3, written=False)
+    # The decoder passes on the first token of a transfer that broke, and gives the request back.
+    broken = [Retry(story.name(), (0,))]
+    story.token("generation-0", 0, prefill_s=3, transfer_s=1, retries=broken)
+    story.at(9).token("generation-0", 1)
+    story.at(10).token("generation-0", 2, finish=Finish.STOP)
+    timing = story.read()
+    assert timing.path == "context-0 for generation-0 (transfer failed), then generation-0"
+    assert workers(timing) == ("context-0", ("generation-0",))
+    assert timeline(timing) == "queue 2, prefill 3, recovery 4, decode 1"
+
+
+def test_a_wait_with_every_worker_dead_is_not_decode():
+    story = Story()
+    story.begins_to_decode()
+    story.at(8).kill("generation-0", "context-0")
+    timing = story.at(30).read(Outcome.OPEN)
+    assert timeline(timing) == "queue 2, prefill 3, transfer 1, decode 1, recovery 23"
+    story.health.join(worker(Role.GENERATION, 0))
+    story.at(31).token("generation-0", 2)
+    story.at(33).token("generation-0", 3, finish=Finish.STOP)
+    assert timeline(story.read()).endswith("decode 1, recovery 24, decode 2")
+    path = "context-0 → generation-0 (died), then sent to context-0 (died), then generation-0"
+    assert story.read().path == path
+
+
+def test_a_dead_workers_last_token_does_not_end_the_recovery():
+    story = Story()
+    story.begins_to_decode()
+    story.at(8).kill("context-0", "generation-0")
+    story.token("generation-0", 2)
+    timing = story.at(30).read(Outcome.OPEN)
+    assert timing.path == "context-0 → generation-0 (died)"
+    assert timeline(timing).endswith("decode 1, recovery 23")
+
+
+def test_a_silent_worker_that_wakes_goes_on_with_the_same_path():
+    story = Story()
+    story.begins_to_decode()
+    while story.workers["generation-0"].is_responsive:
+        story.at(12).health.tick()
+    assert story.read(Outcome.OPEN).path == "context-0 → generation-0 (silent)"
+    story.at(20).token("generation-0", 2)
+    story.at(21).token("generation-0", 3, finish=Finish.STOP)
+    assert story.read().path == "context-0 → generation-0"
+    assert timeline(story.read()).endswith("decode 1, recovery 13, decode 1")
+
+
+def test_a_request_that_is_cancelled_early_names_only_a_worker_that_began():
+    story = Story()
+    timing = story.at(2).read(Outcome.CANCELLED)
+    assert (timing.path, *workers(timing)) == ("sent to context-0", None, ())
+    story.prefill_begins("context-0")
+    timing = story.at(5).read(Outcome.CANCELLED)
+    assert (timing.path, *workers(timing)) == ("context-0", "context-0", ())
+    assert timeline(timing) == "queue 2, prefill 3"
+    story.kill("context-0")
+    story.gives_back("generation-0")
+    assert story.read(Outcome.CANCELLED).prefilled_by is None
+    story.at(6).prefill_begins("generation-0")
+    timing = story.at(8).read(Outcome.CANCELLED)
+    assert timing.prefilled_by == "generation-0"
+    assert timeline(timing) == "queue 2, recovery 4, prefill 2"
+
+
+def test_a_prompt_that_gives_up_its_batch_slot_is_in_the_queue_again():
+    story = Story()
+    story.at(2).prefill_begins("context-0")
+    story.at(3).dispatcher.cancel(story.job, [0])
+    story.at(9).dispatcher.submit(story.job, [0])
+    story.at(12).token("context-0", 0, prefill_s=2, finish=Finish.STOP)
+    assert timeline(story.read()) == "queue 2, prefill 1, queue 7, prefill 2"
+    assert (story.read().path, story.read().recoveries) == ("context-0", 0)
+
+
+def test_samples_that_recover_together_share_an_attempt():
+    story = Story(generation=3, n=8)
+    for sample in range(8):
+        story.at(5).token("generation-0", 0, sample, prefill_s=3, transfer_s=1)
+    story.kill("generation-0")
+    decoders = [each.decoder for each in story.read(Outcome.OPEN).attempts]
+    assert decoders == ["generation-0", "generation-1", "generation-2"]
+
+
+def test_a_trace_has_the_stages_in_their_order_and_the_path():
+    story = Story()
+    story.begins_to_decode()
+    story.at(8).kill("generation-0")
+    story.at(9).token("context-0", 2)
+    story.at(10).token("context-0", 3, finish=Finish.STOP)
+    with http_collector() as collector:
+        traces = Traces(f"http://{collector.address}", "model")
+        traces.send(story.read(), ARRIVAL)
+        traces.close()
+    *stages, request = collector.spans
+    starts = [(span.name, span.start_time_unix_nano / 1e9 - 1000) for span in stages]
+    assert starts[3:] == [("decode", 6), ("recovery", 7), ("decode", 9)]
+    attributes = {each.key: each.value.string_value for each in request.attributes}
+    assert attributes["disagg.path"] == "context-0 → generation-0 (died), then context-0"
