@@ -21,8 +21,10 @@ log = logging.getLogger(__name__)
 _LONG_STEPS = 12  # A prompt is long if its prefill takes more than this many decode steps.
 _TRANSFER_STEPS = 2  # what a KV transfer is taken to cost
 _KEPT_TRANSFER = 0.995  # of its measured time at each tick, so that a slow one is tried again
+_LATEST_TRANSFER = 2  # ITL goals. One that stalled for longer is forgotten just as soon.
 _MOST_SLOWED = 5  # how many times longer a prefill takes, under an ITL goal that leaves it no time
 _RESERVED = 20  # After a long prefill, its worker takes no streams for this many times as long.
+_MOST_RESERVED_S = 60  # so that one huge prompt, even if it is cancelled, idles no worker for long
 _RESERVED_FOR_TENANT_S = 60
 _STREAM_TOKENS = 256  # A stream's load, in prefill tokens, unless it has fewer left to generate.
 _CROWD = 16  # More streams than this slow a decode step on any device.
@@ -82,8 +84,12 @@ class Policy:
         context = self._registry.ready(Role.CONTEXT)
         generation = self._registry.ready(Role.GENERATION)
         for worker in context:
-            worker.reserved_s = max(0, worker.reserved_s - PING_S)
+            queued_s = worker.prefill_tokens * worker.status.prefill_token_s
+            if queued_s < _MOST_RESERVED_S:  # A reservation must outlast its own prefill.
+                worker.reserved_s = max(0, worker.reserved_s - PING_S)
         for worker in generation:
+            if goal_s := worker.info.settings.itl_goal_s:
+                worker.transfer_s = min(worker.transfer_s, _LATEST_TRANSFER * goal_s)
             worker.transfer_s *= _KEPT_TRANSFER
         if self._registry.is_scaling or not changes_roles:
             self._wanted = None
@@ -175,7 +181,8 @@ def _weigh(local: Plan, split: Plan, total_tokens: int) -> Plan:
     if here_s <= there_s + _TRANSFER_STEPS * step_s and not relieves:
         return local
     if long:
-        prefiller.reserved_s = max(prefiller.reserved_s, _RESERVED * local.prefill_tokens * token_s)
+        reserved_s = min(_RESERVED * local.prefill_tokens * token_s, _MOST_RESERVED_S)
+        prefiller.reserved_s = max(prefiller.reserved_s, reserved_s)
     return Plan(decoder, prefiller, split.prefill_tokens, clears_prefiller=clears)
 
 

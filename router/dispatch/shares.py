@@ -2,7 +2,7 @@
 
 Workers serve what they are sent in one order, so a job waits here until it has a slot. One that
 must give its slot up is cancelled and later submitted again, which changes no token. With one
-tenant and no priorities nothing waits here.
+tenant, jobs wait here only around the time that some open request has a priority.
 """
 
 import bisect
@@ -20,6 +20,9 @@ from workers.protocol import Post, Role
 # Workers go by the time of arrival, which all routers can tell. A job of a tenant that already has
 # its whole share counts as this much later, so that a light tenant's prompt passes it.
 _FULL_SHARE_S = 60.0
+# How long a lone tenant's backlog stays here after the last request with a priority has ended.
+# Otherwise each of a series of urgent requests would call the whole backlog back from the workers.
+_BACKLOG_KEPT_S = 5.0
 
 
 class Usage(Struct, frozen=True, array_like=True):
@@ -30,6 +33,7 @@ class Usage(Struct, frozen=True, array_like=True):
     wanted: float  # the first priority that has yet to run
     waits: bool = False  # whether any job has no slot
     router: str = ""  # It breaks ties.
+    has_priorities: bool = False  # whether any open job has one
 
 
 @dataclass(eq=False)
@@ -49,6 +53,12 @@ class _Account:
     holding: list[_Claim] = field(default_factory=list)
     slots: int = 0
 
+    @property
+    def has_priorities(self) -> bool:
+        """Each list is sorted by priority, so any that is not 0 shows at one of its ends."""
+        ends = self.waiting[:1] + self.waiting[-1:] + self.holding[:1] + self.holding[-1:]
+        return any(claim.job.terms.priority for claim in ends)
+
 
 class Shares:
     """It does no I/O: each method returns the messages to send to workers."""
@@ -56,7 +66,9 @@ class Shares:
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher, self._registry = dispatcher, dispatcher.registry
         self._weights = {tenant.name: tenant.weight for tenant in self._registry.settings.tenants}
-        self._is_on = len(self._weights) > 1
+        self._has_several_tenants = len(self._weights) > 1
+        self._priority_seen_us = -math.inf
+        self._has_backlog = False  # whether the last division left any job waiting
         self._held = 0  # the slots that this router had after its last division
         self._accounts: dict[str, _Account] = {}
         self._claims: dict[Job, _Claim] = {}
@@ -69,11 +81,17 @@ class Shares:
         usage = {}
         for name, account in self._accounts.items():
             holding = account.holding
-            unserved = account.waiting[:1] + [c for c in holding if not any(c.job.outputs)]
+            unserved = account.waiting[:1] + [c for c in holding if _is_prompt(c.job)]
             wanted = min((claim.rank[0] for claim in unserved), default=math.inf)
             if holding or unserved:
-                worst, waits = holding[-1].rank[0] if holding else -math.inf, bool(account.waiting)
-                usage[name] = Usage(account.slots, worst, wanted, waits, self._dispatcher.name)
+                usage[name] = Usage(
+                    slots=account.slots,
+                    worst=holding[-1].rank[0] if holding else -math.inf,
+                    wanted=wanted,
+                    waits=bool(account.waiting),
+                    router=self._dispatcher.name,
+                    has_priorities=account.has_priorities,
+                )
         return usage
 
     def hear(self, others: Sequence[Mapping[str, Usage]], now: float) -> list[Post]:
@@ -81,7 +99,6 @@ class Shares:
         if others == self._others:
             return []
         self._others = others
-        self._is_on |= any(u.wanted not in (0, math.inf) for o in others for u in o.values())
         self._elsewhere = sum(
             (Counter({n: u.slots for n, u in o.items()}) for o in others), Counter()
         )
@@ -95,7 +112,6 @@ class Shares:
         """`now` is the Unix time."""
         self._now_us = max(self._now_us, int(1e6 * now))
         account, claim, samples = self._account(job), self._claims.get(job), set(samples)
-        self._is_on |= job.terms.priority != 0
         if claim and claim.slots:
             return self._dispatcher.submit(job, samples)
         if claim is None and samples:
@@ -135,6 +151,7 @@ class Shares:
         if (room := self._room()) == math.inf:
             for account in accounts.values():
                 posts += [p for _ in account.waiting.copy() for p in self._start(account, room)]
+            self._has_backlog = False
             return posts
         active = {n: a for n, a in accounts.items() if a.waiting or a.slots or self._elsewhere[n]}
         total = sum(self._weights.get(name, 1) for name in set(active).union(*self._others))
@@ -201,6 +218,7 @@ class Shares:
             while queue and holding and queue[0].rank[0] < holding[-1].rank[0]:
                 posts += self._pause(account) + self._start(account, shares[name])
         self._held = held()
+        self._has_backlog = self.waiting > 0
         return posts
 
     def _leads(self) -> tuple[set[str], bool]:
@@ -229,20 +247,49 @@ class Shares:
 
         Nor is any held while a version retires, since the upgrade waits for its answers.
         """
-        is_on = self._is_on and not self._registry.retiring
+        is_needed = self._has_several_tenants or self._follows_priorities()
+        is_on = is_needed and not self._registry.retiring
         workers = is_on and (self._registry.ready(Role.GENERATION) or self._registry.ready())
         return sum(w.info.settings.batch_slots for w in workers) if workers else math.inf
+
+    def _follows_priorities(self) -> bool:
+        is_here = any(account.has_priorities for account in self._accounts.values())
+        is_elsewhere = any(use.has_priorities for other in self._others for use in other.values())
+        if is_here or is_elsewhere:
+            self._priority_seen_us = self._now_us
+            return True
+        is_recent = self._now_us - self._priority_seen_us < 1e6 * _BACKLOG_KEPT_S
+        return self._has_backlog and is_recent
+
+    def _has_rivals(self, tenant: str) -> bool:
+        """Whether another tenant has work, on any router."""
+        busy = {name for name, each in self._accounts.items() if each.waiting or each.holding}
+        return bool(busy.union(*self._others) - {tenant})
+
+    def _order(self, account: _Account, claim: _Claim, share: float) -> int:
+        """Where a job will stand in the workers' queues, as a time in microseconds."""
+        tenant = claim.job.terms.tenant.name
+        self._now_us += 1
+        order = self._now_us
+        place = bisect.bisect(account.holding, claim.rank, key=_rank)
+        if self._has_several_tenants:
+            held = account.slots + self._elsewhere[tenant]
+            order += int(1e6 * _FULL_SHARE_S * min(1, held / share))
+            # The tenant may have held more when its last prompt came. That one still goes first.
+            if place and _is_prompt(previous := account.holding[place - 1].job):
+                order = max(order, (previous.order or 0) + 1)
+        outranked = [each.job for each in account.holding[place:]]
+        if outranked and self._has_rivals(tenant):
+            # To stand before an old stream would be to stand before other tenants' prompts too.
+            outranked = [job for job in outranked if _is_prompt(job)]
+        return min([order, *((job.order or 0) - 1 for job in outranked)])
 
     def _start(self, account: _Account, share: float) -> list[Post]:
         claim = account.waiting.pop(0)
         job, samples = claim.job, claim.samples
         claim.slots, claim.samples = _slots(claim, share), set()
         if job.order is None:
-            behind = account.holding[bisect.bisect(account.holding, claim.rank, key=_rank) :]
-            held = account.slots + self._elsewhere[job.terms.tenant.name]
-            order = self._now_us = self._now_us + 1
-            order += int(1e6 * _FULL_SHARE_S * min(1, held / share))
-            job.order = min([order, *((each.job.order or 0) - 1 for each in behind)])
+            job.order = self._order(account, claim, share)
             account.served += len(job.prompt) / account.weight
         bisect.insort(account.holding, claim, key=_rank)
         account.slots += claim.slots
@@ -275,6 +322,10 @@ class Shares:
 
 def _rank(claim: _Claim) -> tuple[int, int]:
     return claim.rank
+
+
+def _is_prompt(job: Job) -> bool:
+    return not any(job.outputs)
 
 
 def _slots(claim: _Claim, share: float) -> int:

@@ -78,6 +78,33 @@ def test_no_request_is_split_while_its_handover_would_miss_a_goal_that_was_set()
     assert workers["generation-0"].transfer_s < 0.01
 
 
+def wait(dispatcher, seconds):
+    for _ in range(int(seconds / PING_S)):
+        dispatcher.tick(changes_roles=False)
+
+
+def test_one_stalled_transfer_does_not_stop_splitting_for_long():
+    dispatcher, workers = measured()
+    configure(workers["generation-0"], itl_goal_s=0.05)
+    post, _ = submit(dispatcher, 500)
+    report(dispatcher, Token(post.message.request.id, 0, 0, 7, transfer_s=50))
+    wait(dispatcher, 150)
+    assert begin(dispatcher, 500) == ("context-0", "generation-0")
+
+
+def test_a_huge_prompt_reserves_its_prefiller_until_a_minute_after_it_has_gone():
+    dispatcher, workers = measured()
+    for worker in workers.values():
+        worker.status = replace(worker.status, prefill_token_s=0.5)
+    job = Job([1] * 500, Sampling(9), 1, id)
+    dispatcher.submit(job, [0])
+    wait(dispatcher, 100)
+    assert workers["context-0"].reserved_s
+    dispatcher.cancel(job, [0])
+    wait(dispatcher, 60)
+    assert not workers["context-0"].reserved_s
+
+
 def test_a_light_tenants_prompt_gets_a_context_worker_without_streams():
     dispatcher, workers = measured()
     for number in range(8):

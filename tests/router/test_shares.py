@@ -24,6 +24,7 @@ class Server:
         registry = WorkerRegistry(RouterSettings(tenants=tenants))
         registry.workers["w"] = worker(Role.GENERATION, 0)
         self.dispatcher = Dispatcher(registry, f"router-{next(NUMBERS)}")
+        self.now = 0
         self.shares, self.running, self.tokens = Shares(self.dispatcher), {}, Counter()
 
     def ask(self, tenant, tokens=20, priority=0, n=1):
@@ -31,7 +32,7 @@ class Server:
             self.tokens[tenant.name] += 1
 
         job = Job([1], Sampling(tokens), n, deliver, terms=Terms(tenant, priority))
-        self.take(self.shares.submit(job, range(n), 0))
+        self.take(self.shares.submit(job, range(n), self.now))
         return job
 
     def take(self, posts):
@@ -49,7 +50,7 @@ class Server:
             self.running[name] = request, at + 1
             if finish:
                 del self.running[name]
-        self.take(self.shares.tick(0))
+        self.take(self.shares.tick(self.now))
 
 
 def test_tokens_follow_the_weights_and_an_idle_share_goes_to_the_others():
@@ -91,6 +92,56 @@ def test_one_tenant_is_held_back_only_once_priorities_are_used():
     assert len(server.running) == 100
     urgent = server.ask(BATCH, priority=-1)
     assert len(server.running) == SLOTS and urgent.attempts and urgent.order < jobs[0].order
+
+
+@pytest.mark.parametrize("priority", [-1, 1])
+@pytest.mark.parametrize("through", [0, 1], ids=["this router", "another router"])
+def test_a_priority_that_has_ended_holds_no_later_request_back(priority, through):
+    server, _ = routers = Server(BATCH), Server(BATCH)
+    routers[through].ask(BATCH, 3, priority)
+    exchange(routers)
+    together(routers, 3)
+    exchange(routers)
+    orders = [server.ask(BATCH).order for _ in range(100)]
+    assert len(server.running) == 100
+    assert orders == list(range(orders[0], orders[0] + 100))
+
+
+def test_a_backlog_waits_for_the_next_urgent_request_only_briefly():
+    server = Server(BATCH)
+    for _ in range(100):
+        server.ask(BATCH)
+    server.ask(BATCH, 1, priority=-1)
+    server.step()
+    assert len(server.running) == SLOTS
+    server.now += 10
+    server.step()
+    assert len(server.running) == 100
+
+
+def test_a_lone_tenants_requests_beside_a_priority_are_not_passed_by_later_ones():
+    server = Server(BATCH)
+    server.ask(BATCH, 1, priority=-1)
+    *_, earlier = [server.ask(BATCH, 1) for _ in range(40)]
+    server.step()
+    assert server.ask(BATCH).order > earlier.order
+
+
+def test_a_prompt_does_not_pass_its_own_tenants_as_that_tenants_load_falls():
+    server = Server(CHAT, BATCH)
+    *leaving, earlier = [server.ask(BATCH) for _ in range(40)]
+    for job in leaving:
+        server.take(server.shares.cancel(job, [0]))
+    assert server.ask(BATCH).order > earlier.order
+
+
+def test_an_old_stream_of_low_priority_puts_its_tenant_before_no_other():
+    server = Server(CHAT, BATCH)
+    server.ask(BATCH, priority=1)
+    server.step()
+    server.now += 300
+    chat = server.ask(CHAT)
+    assert server.ask(BATCH).order > chat.order
 
 
 def test_a_job_with_more_samples_than_slots_runs_and_others_count_slots_held_elsewhere():
