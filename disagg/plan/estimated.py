@@ -1,10 +1,16 @@
-"""A step's time on a named GPU, estimated from the model's config and the GPU's stated speeds."""
+"""A step's time on a named GPU, estimated from the model's config and the GPU's stated speeds.
+
+A step is a sum of kernels: dense products, experts, attention, norms and all-reduces. Each reaches
+some share of the stated speeds. Those shares are fitted to other engines' times on an H100, and
+docs/planning.md gives the sources and the error.
+"""
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from disagg.plan.options import GPUS
-from transceiver.layout import Layout
+from transceiver.layout import Layout, Shard
 from workers.models.architecture import Size
 from workers.models.catalog import Model
 from workers.parallel.state import ParallelState, check_layout
@@ -14,44 +20,106 @@ from workers.quota import MemoryBudget
 from workers.settings import SetupError, WorkerSettings
 
 GPUS_IN_A_MACHINE = 8
-# The shares of the stated speeds that good kernels reach.
-_OF_BANDWIDTH, _OF_FLOPS, _OF_FLOPS_IN_ATTENTION, _FP8_GAIN = 0.8, 0.6, 0.4, 1.5
-_SUBLAYER_S, _ALL_REDUCE_S = 8e-6, 10e-6  # beside the time for their bytes
-_HOST_S, _HOST_ROW_S = 5e-4, 1e-5  # The host prepares a step while the GPU runs the last.
+
+# The shares of the stated speeds that good kernels reach
+_OF_BANDWIDTH = 0.85
+_OF_FLOPS = 0.75
+_OF_FLOPS_IN_ATTENTION = 0.58
+_OF_FLOPS_IN_EXPERTS = 0.5
+_OF_LINK = 0.7
+# A dense product's speed in FP8, over that in 16 bits. Experts were not seen to gain.
+_FP8_GAIN = 1.65
+_FP8_GAIN_WITH_BLOCK_SCALES = 1.25
+# A dense product reads while it multiplies. With 1 the two times would add up, and with infinity
+# only the longer would count.
+_OVERLAP = 2.5
+# The standard deviation of the tokens that experts get, over their mean
+_EXPERT_SKEW = 2.0
+
+# What kernels take however little work they have
+_SUBLAYER_S = 14e-6
+_ROUTING_S = 22e-6  # more, in a sublayer of experts
+_ALL_REDUCE_S = 5e-6  # for each doubling of the ranks
+# A server's step over its kernels' sum, for sampling, padding and the gaps between kernels
+SERVING_FACTOR = 1.1
+# The host prepares a step while the GPU runs the last.
+_HOST_S = 5e-4
+_HOST_ROW_S = 1e-5
+
+_ACTIVATION_BYTES = 2
 _STEP_BYTES = 3 << 30  # of activations, graphs and CUDA's own
+
+
+class _Attention(NamedTuple):
+    """The layers that have one window."""
+
+    window: float
+    read_s: float  # for a token of context
+    pair_s: float
+
+
+@dataclass(frozen=True)
+class _Experts:
+    """Each rank holds some experts whole, and a step waits for the rank that has most to do."""
+
+    held: float  # by a rank, in each sublayer
+    chosen_share: float  # of all experts, by one token
+    excess: float  # of the busiest rank over the mean, in standard deviations
+    read_s: float  # for all that a rank holds
+    token_s: float  # if tokens were spread evenly
+
+    def step_s(self, tokens: float) -> float:
+        used = 1 - (1 - self.chosen_share) ** tokens
+        most_used = min(1, used + self.excess * math.sqrt(used * (1 - used) / self.held))
+        most_load = 1 + self.excess * _EXPERT_SKEW / math.sqrt(self.held)
+        return most_used * self.read_s + most_load * tokens * self.token_s
 
 
 @dataclass(frozen=True)
 class _Costs:
-    """Each part is in seconds. A product reads its weights while it multiplies."""
-
     transfer_bytes_per_s: float
     fixed_s: float
-    dense_s: float  # to read those weights, and so is the next
-    routed_s: float
-    chosen_share: float
-    token_s: float
-    reduce_s: float  # for each token
-    row_s: float  # for its logits
+    weights_s: float  # to read the dense ones
+    product_s: float  # to multiply a token by them
+    logits_s: float  # for a row
+    traffic_s: float  # for a token's activations to pass through norms and all-reduces
     state_s: float  # to read and write a row's recurrent state
-    attention: tuple[tuple[float, float, float], ...]  # by window: a token read, and a pair
+    attention: tuple[_Attention, ...]
+    experts: _Experts | None
     is_shared = False
 
     def step_s(self, rows: float, tokens: float, context: float, pairs: float, busy: int) -> float:
-        reading_s = self.dense_s + self.routed_s * (1 - (1 - self.chosen_share) ** tokens)
-        step_s = math.hypot(reading_s, tokens * self.token_s + rows * self.row_s)
-        step_s += self.fixed_s + tokens * self.reduce_s + rows * self.state_s
+        multiplying_s = tokens * self.product_s + rows * self.logits_s
+        step_s: float = (self.weights_s**_OVERLAP + multiplying_s**_OVERLAP) ** (1 / _OVERLAP)
+        step_s += self.fixed_s + tokens * self.traffic_s + rows * self.state_s
+        if self.experts:
+            step_s += self.experts.step_s(tokens)
         for window, read_s, pair_s in self.attention:
             step_s += min(context, rows * window) * max(read_s, pair_s)
             step_s += min(pairs, tokens * window) * pair_s
-        return max(step_s, _HOST_S + rows * _HOST_ROW_S)
+        return max(SERVING_FACTOR * step_s, _HOST_S + rows * _HOST_ROW_S)
+
+
+class _Weights(NamedTuple):
+    """Those of the whole model."""
+
+    dense_bytes: float  # with the output's table
+    routed_bytes: float
+    gain: float  # of a dense product's speed, from their format
 
 
 class Estimated:
     device = "cuda"
 
     def __init__(self, model: Model, name: str, gpus: int) -> None:
-        self.units, self._model, self._gpu = gpus, model, GPUS[name]
+        self.units = gpus
+        self._model = model
+        self._gpu = GPUS[name]
+        shape = model.architecture
+        self._sizes = [sublayer.mixer.size(shape.hidden) for sublayer in shape.sublayers]
+        self._total = Size(*map(sum, zip(*self._sizes, strict=True)))
+        self._table = shape.vocabulary * shape.hidden
+        self._byte_s = 1 / (_OF_BANDWIDTH * 1e9 * self._gpu.memory_gb_per_s)
         self.description = (
             f"{gpus} {name.upper()}. Costs are an estimate, from config.json and the GPU's stated "
             "speeds: nothing was measured."
@@ -71,52 +139,108 @@ class Estimated:
 
     def fit(self, settings: WorkerSettings, layout: Layout, longest: int) -> tuple[int, _Costs]:
         """The KV cache's quota in tokens, and the costs. Raises `SetupError` if it does not fit."""
-        model, gpu, tensor = self._model.architecture, self._gpu, settings.tensor_parallel
-        sizes = [sublayer.mixer.size(model.hidden) for sublayer in model.sublayers]
-        size, table = Size(*map(sum, zip(*sizes, strict=True))), model.vocabulary * model.hidden
-        dense_width, routed_width, is_fp8 = self._widths(settings)
-        dense_bytes, routed_bytes = size.dense * dense_width + 2 * table, size.routed * routed_width
-        weight_bytes = (dense_bytes + routed_bytes + 2 * table * (not model.tied)) / settings.ranks
-        shard = ParallelState(0, settings, len(model.sublayers)).shard
-        own = Layout(layout.groups, layout.block_tokens, shard)
-        memory_bytes = int(gpu.memory_gib * 2**30) - _STEP_BYTES
-        budget = MemoryBudget(own, settings, longest, memory_bytes, int(weight_bytes))
+        weights = self._weights(settings)
+        embedding_bytes = 0 if self._model.architecture.tied else 2 * self._table
+        weight_bytes = weights.dense_bytes + weights.routed_bytes + embedding_bytes
+        budget = MemoryBudget(
+            layout=Layout(layout.groups, layout.block_tokens, self._shard(settings)),
+            settings=settings,
+            longest=longest,
+            memory_bytes=int(self._gpu.memory_gib * 2**30) - _STEP_BYTES,
+            weight_bytes=int(weight_bytes / settings.ranks),
+        )
+        return budget.accept(budget.propose()), self.costs(settings, layout)
 
-        byte_s = 1 / (_OF_BANDWIDTH * 1e9 * gpu.memory_gb_per_s)
-        flop_s = 1 / (1e12 * gpu.tflops * tensor)
-        product_s = 2 * flop_s / _OF_FLOPS
-        state_s, attention = 0.0, []
-        for group in layout.groups:
-            held = sum(len(shard.heads(part.heads)) * part.head_bytes for part in group.parts)
-            read_s = len(group.layers) * held * byte_s / settings.dp_size
-            state_s += 2 * read_s * group.recurrent
-            pair_s = (
-                sum(sizes[n].pair_flops for n in group.layers) * flop_s / _OF_FLOPS_IN_ATTENTION
-            )
-            if not group.recurrent:
-                attention.append((group.window or math.inf, read_s / layout.block_tokens, pair_s))
-        reduced_bytes = len(sizes) * 2 * model.hidden * 2 * (tensor - 1) / tensor
+    def costs(self, settings: WorkerSettings, layout: Layout) -> _Costs:
+        gpu = self._gpu
+        tensor = settings.tensor_parallel
+        weights = self._weights(settings)
+        weight_s = 2 * self._flop_s(settings) / _OF_FLOPS
         link = gpu.link_gb_per_s if self.units <= GPUS_IN_A_MACHINE else gpu.network_gb_per_s
-        return budget.accept(budget.propose()), _Costs(
-            _OF_BANDWIDTH * 1e9 * link * settings.ranks,
-            len(sizes) * (_SUBLAYER_S + _ALL_REDUCE_S * (tensor > 1)),
-            dense_bytes * byte_s / tensor,
-            routed_bytes * byte_s / tensor,
-            size.chosen / max(1, size.routed),
-            (size.dense + size.chosen) * product_s / (_FP8_GAIN if is_fp8 and gpu.has_fp8 else 1),
-            reduced_bytes / (_OF_BANDWIDTH * 1e9 * gpu.link_gb_per_s),
-            table * product_s,
-            state_s,
-            tuple(attention),
+        fixed_s = len(self._sizes) * (_SUBLAYER_S + _ALL_REDUCE_S * math.log2(tensor))
+        state_s, attention = self._cache_costs(settings, layout)
+        return _Costs(
+            transfer_bytes_per_s=_OF_LINK * 1e9 * link * settings.ranks,
+            fixed_s=fixed_s + self._expert_sublayers * _ROUTING_S,
+            weights_s=weights.dense_bytes * self._byte_s / tensor,
+            product_s=self._total.dense * weight_s / weights.gain,
+            logits_s=self._table * weight_s,
+            traffic_s=self._traffic_s(tensor),
+            state_s=state_s,
+            attention=attention,
+            experts=self._experts(settings, weights),
         )
 
-    def _widths(self, settings: WorkerSettings) -> tuple[float, float, bool]:
-        """The bytes of a dense weight and of an expert's, and whether products are in FP8."""
-        scheme, online = self._model.scheme, online_code(self._model.scheme, settings)
+    @property
+    def _expert_sublayers(self) -> int:
+        return sum(size.experts > 0 for size in self._sizes)
+
+    def _shard(self, settings: WorkerSettings) -> Shard:
+        return ParallelState(0, settings, len(self._sizes)).shard
+
+    def _flop_s(self, settings: WorkerSettings) -> float:
+        return 1 / (1e12 * self._gpu.tflops * settings.tensor_parallel)
+
+    def _traffic_s(self, tensor: int) -> float:
+        hidden = self._model.architecture.hidden
+        stream_bytes = len(self._sizes) * hidden * _ACTIVATION_BYTES
+        # An add and norm reads two vectors and writes two, and every rank does all of that.
+        norm_bytes = 4 * stream_bytes
+        # Activations and RoPE pass once over what lies between a sublayer's products.
+        inner_bytes = self._total.dense / hidden * _ACTIVATION_BYTES / tensor
+        reduced_bytes = 2 * stream_bytes * (tensor - 1) / tensor
+        reducing_s = reduced_bytes / (_OF_LINK * 1e9 * self._gpu.link_gb_per_s)
+        return (norm_bytes + inner_bytes) * self._byte_s + reducing_s
+
+    def _cache_costs(
+        self, settings: WorkerSettings, layout: Layout
+    ) -> tuple[float, tuple[_Attention, ...]]:
+        """The time for a row's recurrent state, and attention's times."""
+        shard = self._shard(settings)
+        state_s = 0.0
+        attention = []
+        for group in layout.groups:
+            held = sum(len(shard.heads(part.heads)) * part.head_bytes for part in group.parts)
+            page_s = len(group.layers) * held * self._byte_s / settings.dp_size
+            if group.recurrent:
+                state_s += 2 * page_s
+                continue
+            pair_flops = sum(self._sizes[layer].pair_flops for layer in group.layers)
+            pair_s = pair_flops * self._flop_s(settings) / _OF_FLOPS_IN_ATTENTION
+            read_s = page_s / layout.block_tokens
+            attention.append(_Attention(group.window or math.inf, read_s, pair_s))
+        return state_s, tuple(attention)
+
+    def _experts(self, settings: WorkerSettings, weights: _Weights) -> _Experts | None:
+        total = self._total
+        tensor = settings.tensor_parallel
+        if not total.experts:
+            return None
+        return _Experts(
+            held=total.experts / self._expert_sublayers / tensor,
+            chosen_share=total.chosen / total.routed,
+            excess=math.sqrt(math.log(tensor)),  # near the mean of the largest of so many normals
+            read_s=weights.routed_bytes * self._byte_s / tensor,
+            token_s=2 * total.chosen * self._flop_s(settings) / _OF_FLOPS_IN_EXPERTS,
+        )
+
+    def _weights(self, settings: WorkerSettings) -> _Weights:
+        scheme = self._model.scheme
+        online = online_code(scheme, settings)
         dtype = self._model.dtype if settings.dtype == "auto" else settings.dtype
-        plain = 4 if dtype == "float32" else 2
-        if (coded := scheme or online) is None:
-            return plain, plain, False
-        width = coded.bits / 8 + 1 / 32 * (coded.bits == 4)  # with its share of a scale
+        plain_bytes = 4 if dtype == "float32" else 2
+        expert_bytes: float = plain_bytes
+        if coded := scheme or online:
+            scale_bytes = 1 / 32 if coded.bits == 4 else 0
+            expert_bytes = coded.bits / 8 + scale_bytes
+        only_experts_are_coded = scheme and scheme.method == "mxfp4"
+        dense_bytes = plain_bytes if only_experts_are_coded else expert_bytes
         is_fp8 = online is Code.FP8 or bool(scheme and scheme.fp8_inputs and scheme.bits == 8)
-        return plain if scheme and scheme.method == "mxfp4" else width, width, is_fp8
+        gain = 1.0
+        if is_fp8 and self._gpu.has_fp8:
+            gain = _FP8_GAIN_WITH_BLOCK_SCALES if scheme and scheme.group_sizes else _FP8_GAIN
+        return _Weights(
+            dense_bytes=self._total.dense * dense_bytes + 2 * self._table,
+            routed_bytes=self._total.routed * expert_bytes,
+            gain=gain,
+        )

@@ -40,6 +40,7 @@ class Size(NamedTuple):
     routed: int = 0  # of experts
     chosen: int = 0  # of those, that one token uses
     pair_flops: int = 0  # for one token to attend to another
+    experts: int = 0  # that the routed weights are divided among
 
 
 @dataclass(frozen=True)

@@ -56,7 +56,7 @@ class Experts(Mixer):
         each = Mlp("", self.width, self.activation).size(self.latent_dim or hidden).dense
         dense = hidden * (self.count + 2 * (self.latent_dim or 0))
         dense += self.shared.size(hidden).dense if self.shared else 0
-        return Size(dense, self.count * each, self.routing.chosen * each)
+        return Size(dense, self.count * each, self.routing.chosen * each, experts=self.count)
 
 
 class ExpertsLayer(Layer):
