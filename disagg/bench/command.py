@@ -15,7 +15,7 @@ from disagg.client import Refused
 
 
 def run(options: Options) -> None:
-    limits = Limits(options.first_token_s, options.gap_ms / 1000)
+    limits = Limits.from_flags(options.first_token_s, options.gap_ms, options.tpot_ms)
     replays = _replays(options, limits)
     servers = [_find(text, options) for text in options.servers]
     if len({server.label for server in servers}) < len(servers):

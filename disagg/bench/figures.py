@@ -27,6 +27,7 @@ class Figures:
     gap: Spread | None  # inter-token latency (ITL)
     tokens_per_s: float
     stream_tokens_per_s: float | None  # of the median stream, after its first token
+    tpot: Spread | None  # each request's time per output token
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,7 @@ def reduce(rounds: Sequence[Sequence[Stream]], limits: Limits) -> Figures:
         _spread([itl_s for s in streams for itl_s in s.itls_s]),
         statistics.median(map(throughput, rounds)),
         statistics.median(paces) if paces else None,
+        _spread([s.tpot_s for s in streams if s.tokens > 1]),
     )
 
 

@@ -24,7 +24,8 @@ class Options:
     rates: list[float] | None
     concurrency: int | None
     first_token_s: float
-    gap_ms: float
+    gap_ms: float | None
+    tpot_ms: float | None
     trial_s: float
     trials: int
     seed: int
@@ -57,7 +58,8 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("goodput").add_argument
     add("--first-token-s", type=amount, default=3, metavar="S", help="the longest TTFT (3)")
-    add("--gap-ms", type=amount, default=50, metavar="MS", help="the longest ITL (50)")
+    add("--gap-ms", type=amount, metavar="MS", help="the longest ITL (50, or none with a TPOT)")
+    add("--tpot-ms", type=amount, metavar="T", help="the longest mean ITL of a request (none)")
     add("--trial-s", type=amount, default=30, metavar="S", help="the length of a trial (30)")
     add("--trials", type=count, default=8, metavar="N", help="at most, for each server (8)")
 

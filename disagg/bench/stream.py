@@ -1,9 +1,11 @@
 """One streamed answer: when each part of it came, and what the server counted."""
 
 import itertools
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Self
 
 import msgspec
 
@@ -12,10 +14,26 @@ from disagg.client import EventParser, error_message
 
 @dataclass(frozen=True)
 class Limits:
-    """The SLO: the longest TTFT and inter-token latency (ITL) that count as in time."""
+    """The goals. A request is in time if it meets them all."""
 
-    first_token_s: float = 3
-    gap_s: float = 0.05
+    first_token_s: float = 3  # TTFT
+    gap_s: float = 0.05  # each inter-token latency (ITL)
+    tpot_s: float = math.inf  # the time per output token, which is their mean
+
+    @classmethod
+    def from_flags(cls, first_token_s: float, gap_ms: float | None, tpot_ms: float | None) -> Self:
+        """A TPOT goal replaces the default ITL goal, which could otherwise overrule it."""
+        if tpot_ms is None:
+            return cls(first_token_s, gap_ms / 1e3 if gap_ms else cls.gap_s)
+        return cls(first_token_s, gap_ms / 1e3 if gap_ms else math.inf, tpot_ms / 1e3)
+
+    def __str__(self) -> str:
+        goals = [f"TTFT within {self.first_token_s:g} s"]
+        if self.gap_s < math.inf:
+            goals.append(f"no ITL over {1e3 * self.gap_s:g} ms")
+        if self.tpot_s < math.inf:
+            goals.append(f"TPOT within {1e3 * self.tpot_s:g} ms")
+        return ", ".join(goals)
 
 
 class _Usage(msgspec.Struct):
@@ -95,12 +113,20 @@ class Stream:
     def itls_s(self) -> list[float]:
         return [later - earlier for earlier, later in itertools.pairwise(self.arrivals_s)]
 
+    @property
+    def tpot_s(self) -> float:
+        """Over its tokens and not its chunks, as vLLM and AIPerf count it. One token has none."""
+        return sum(self.itls_s) / (self.tokens - 1) if self.tokens > 1 else 0
+
     def began_within(self, limits: Limits) -> bool:
         return bool(self.arrivals_s) and self.ttft_s <= limits.first_token_s
 
+    def kept_pace(self, limits: Limits) -> bool:
+        return max(self.itls_s, default=0) <= limits.gap_s and self.tpot_s <= limits.tpot_s
+
     def meets(self, limits: Limits) -> bool:
-        smooth = max(self.itls_s, default=0) <= limits.gap_s
-        return self.tokens > 0 and not self.error and self.began_within(limits) and smooth
+        is_whole = self.tokens > 0 and not self.error
+        return is_whole and self.began_within(limits) and self.kept_pace(limits)
 
 
 def throughput(streams: Sequence[Stream]) -> float:

@@ -9,15 +9,15 @@ from disagg.bench.stages import Breakdown
 from disagg.bench.stream import Limits
 
 _HEAD = [
-    ["", "", "TTFT, ms", "ITL, ms", "TOKENS/S", "", "", "", "GOODPUT,"],
-    ["WORKLOAD", "SERVER", *["median/p99/max"] * 2, "all", "each", "IN TIME", "FAILED", "req/s"],
+    ["", "", "TTFT, ms", "ITL, ms", "TPOT, ms", "TOKENS/S", "", "", "", "GOODPUT,"],
+    ["WORKLOAD", "SERVER", *["median/p99/max"] * 3, "all", "each", "IN TIME", "FAILED", "req/s"],
 ]
 
 
 def lines(results: Sequence[Result], limits: Limits) -> Iterator[str]:
     yield from client.aligned([*_HEAD, *map(_row, results)])
     yield ""
-    yield f"In time: TTFT within {limits.first_token_s:g} s, no ITL over {1e3 * limits.gap_s:g} ms."
+    yield f"In time: {limits}."
     for result in results:
         if result.goodput:
             yield f"goodput, {result.server}: {_bounds(result.goodput)}."
@@ -33,6 +33,7 @@ def _row(result: Result) -> list[str]:
         result.server,
         _times(figures.first_token),
         _times(figures.gap),
+        _times(figures.tpot),
         f"{figures.tokens_per_s:.1f}",
         f"{each:.1f}" if each else "-",
         f"{figures.in_time}/{figures.requests}",

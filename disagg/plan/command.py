@@ -35,7 +35,8 @@ _MOST_GPUS = 4096
 
 
 def run(options: Options) -> None:
-    requests, limits = _requests(options), Limits(options.ttft_ms / 1e3, options.itl_ms / 1e3)
+    requests = _requests(options)
+    limits = Limits.from_flags(options.ttft_ms / 1e3, options.itl_ms, options.tpot_ms)
     if (options.gpus or 0) > _MOST_GPUS:
         raise Refused(f"--gpus is at most {_MOST_GPUS}.")
     keys = _config(options)
@@ -57,7 +58,7 @@ def run(options: Options) -> None:
     weights = f"{model.scheme.bits} bits" if model.scheme else settings.quantization or model.dtype
     title = f"{options.model}, in {weights}, on {hardware.description}"
     advice = report.advice(verdicts, rate, hardware.device == "cuda")
-    print(title, "", *report.table(verdicts, rate), "", *advice, sep="\n", flush=True)
+    print(title, "", *report.table(verdicts, limits, rate), "", *advice, sep="\n", flush=True)
     try:
         if options.json:
             content: dict[str, object] = {"layouts": [report.facts(v, rate) for v in verdicts]}

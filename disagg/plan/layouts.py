@@ -24,6 +24,7 @@ _AGGREGATED, _SPLIT = 2, 3  # layouts of each kind
 _CELL = 8  # workers, at most
 _LARGEST_BLOCK = 256
 _PACED = 0.8  # A step's time varies, so prefill is paced to this share of the longest ITL.
+_PACED_FOR_TPOT = 0.95  # A mean varies less.
 # The keys that a plan has no use for, and that need a cluster or secrets.
 UNUSED: dict[str, Any] = {"tenants": [], "router_nodes": []}
 _Size = tuple[int, int]  # tensor-parallel ranks, and pipeline stages
@@ -78,7 +79,8 @@ class Layouts:
 
     def make(self, context: int, generation: int, *sizes: _Size) -> Layout:
         """Raises `SetupError` if the model does not fit."""
-        keys = {"itl_goal_ms": round(_PACED * 1e3 * self.limits.gap_s, 3), **self.config}
+        pace_s = min(_PACED * self.limits.gap_s, _PACED_FOR_TPOT * self.limits.tpot_s)
+        keys = {"itl_goal_ms": round(1e3 * pace_s, 3), **self.config}
         for role, count, (tensor, stages) in zip(Role, (context, generation), sizes, strict=True):
             own = {"tensor_parallel_size": tensor, "pipeline_parallel_size": stages}
             before = keys.get(f"{role}_servers") or {}
@@ -101,6 +103,10 @@ class Layouts:
                 )
             specs[role] = Spec(count, settings, layout, quota, pools, costs)
         return Layout(specs, config.router, keys, self._bound(specs))
+
+    @property
+    def _step_goal_s(self) -> float:
+        return min(self.limits.gap_s, self.limits.tpot_s)
 
     def _sizes_that_fit(self) -> list[_Size]:
         """Stages are used only if no single machine holds the model."""
@@ -146,7 +152,7 @@ class Layouts:
     def _decoding(self, spec: Spec, prefills: bool, busy: int) -> Bound:
         """With the largest batch that meets the ITL goal. A step has its share of the prefill."""
         (prompt, new, answer), settings = self.workload.means, spec.settings
-        stages, goal_s = settings.pipeline_parallel, settings.itl_goal_s or self.limits.gap_s
+        stages, goal_s = settings.pipeline_parallel, settings.itl_goal_s or self._step_goal_s
         most = min(settings.batch_slots, spec.quota_tokens / (prompt + answer))
         for streams in (max(1, most * 0.9**n) for n in itertools.count()):
             rows = max(1, streams / stages)

@@ -41,7 +41,8 @@ class Options:
     trace: Path | None
     rate: float | None
     ttft_ms: float
-    itl_ms: float
+    itl_ms: float | None
+    tpot_ms: float | None
     config: Path | None
     quantization: str | None
     kv_cache_dtype: str | None
@@ -62,7 +63,8 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add("--trace", type=Path, metavar="FILE", help="or requests in Mooncake's format")
     add("--rate", type=amount, metavar="R", help="requests a second (a trace's own, or the most)")
     add("--ttft-ms", type=amount, default=3000, metavar="T", help="the longest TTFT (3000)")
-    add("--itl-ms", type=amount, default=50, metavar="T", help="the longest ITL (50)")
+    add("--itl-ms", type=amount, metavar="T", help="the longest ITL (50, or none with a TPOT)")
+    add("--tpot-ms", type=amount, metavar="T", help="the longest mean ITL of a request (none)")
     add("-c", "--config", type=Path, metavar="FILE", help="a config of serve, to start from")
     add("--quantization", choices=CHOICES["quantization"], help="as for serve")
     add("--kv-cache-dtype", choices=CHOICES["kv_cache_dtype"], help="as for serve")

@@ -37,19 +37,26 @@ def facts(verdict: Verdict, rate: float | None) -> dict[str, object]:
         "output_tokens_per_s": shown.output_tokens_per_s,
         "ttft_ms": shown.ttft_ms,
         "itl_ms": shown.itl_ms,
+        "tpot_ms": shown.tpot_ms,
         "bottleneck": verdict.bottleneck,
         "trials": verdict.trials,
     }
 
 
-def table(verdicts: list[Verdict], rate: float | None) -> list[str]:
-    rows = [["Layout", "Goodput, requests/s", "Tokens/s", "TTFT, ms", "ITL, ms", "Bottleneck"]]
+def table(verdicts: list[Verdict], limits: Limits, rate: float | None) -> list[str]:
+    times = "TTFT, ms", "ITL, ms", "TPOT, ms"
+    rows = [["Layout", "Goodput, requests/s", "Tokens/s", *times, "Bottleneck"]]
     for each in verdicts:
-        figures = each.shown.output_tokens_per_s, each.shown.ttft_ms, each.shown.itl_ms
+        shown = each.shown
+        figures = shown.output_tokens_per_s, shown.ttft_ms, shown.itl_ms, shown.tpot_ms
         rows.append([name(each), *map(_short, (each.capacity_rps, *figures)), each.bottleneck])
     at = f"{_short(rate)} requests/s" if rate else "that rate"
-    note = f"Goodput is the highest rate at which {IN_TIME:.0%} of requests meet both goals."
-    return [*aligned(rows), "", f"{note} The rest is at {at}, and times are medians."]
+    return [
+        *aligned(rows),
+        "",
+        f"Goodput is the highest rate at which {IN_TIME:.0%} of requests have {limits}.",
+        f"The rest is at {at}, and times are medians.",
+    ]
 
 
 def advice(verdicts: list[Verdict], rate: float | None, counts_gpus: bool) -> list[str]:
@@ -92,7 +99,9 @@ def draw(verdicts: list[Verdict], limits: Limits, title: str, path: Path) -> Non
     with matplotlib.rc_context(STYLE):
         figure = Figure((9, 4), layout="constrained")
         figure.suptitle(title, x=0.01, ha="left", wrap=True, fontsize=10)
-        panels = ("TTFT", "ttft_ms", limits.first_token_s), ("ITL", "itl_ms", limits.gap_s)
+        panels = [("TTFT", "ttft_ms", limits.first_token_s), ("ITL", "itl_ms", limits.gap_s)]
+        if limits.tpot_s < limits.gap_s:
+            panels[1] = "TPOT", "tpot_ms", limits.tpot_s
         for axes, (label, key, goal_s) in zip(figure.subplots(1, 2), panels, strict=True):
             for each, colour in zip(verdicts, COLOURS, strict=False):
                 points = [(t.output_tokens_per_s, getattr(t, key)) for t in each.trials]

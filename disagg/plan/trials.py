@@ -1,4 +1,4 @@
-"""Finds a layout's goodput: the highest rate at which 90% of requests meet both goals."""
+"""Finds a layout's goodput: the highest rate at which 90% of requests meet the goals."""
 
 import bisect
 import logging
@@ -33,6 +33,7 @@ class Trial:
     output_tokens_per_s: float
     ttft_ms: float
     itl_ms: float
+    tpot_ms: float
     bottleneck: str
 
     @property
@@ -93,11 +94,12 @@ class Judge:
         count = max(
             _FEWEST, count / stride, min(count, self.tokens / (answer / stride + prompt / 12))
         )
+        whole = self.workload.arrivals(rate / cells, int(count), round(cells))
         arrivals = [
             each._replace(
                 shape=Shape(each.shape.prompt_tokens, -(-each.shape.answer_tokens // stride))
             )
-            for each in self.workload.arrivals(rate / cells, int(count), round(cells))
+            for each in whole
         ]
         simulation = Simulation(specs, layout.router)
         answers = simulation.run(arrivals)[len(arrivals) // _LIFETIMES :]
@@ -106,13 +108,17 @@ class Judge:
         # Once the last request has come, the batches only empty.
         steady = [bisect.bisect(each.times_s, arrivals[-1].at_s) for each in answers]
         seen_s = np.concatenate([each[: max(1, n)] for each, n in zip(itls_s, steady, strict=True)])
-        late = np.mean(ttfts_s > self.limits.first_token_s)
+        lengths = [each.shape.answer_tokens for each in whole[-len(answers) :]]
+        tpots_s = np.array(list(map(_tpot_s, itls_s, lengths)))
+        began = ttfts_s <= self.limits.first_token_s
+        kept_pace = np.array([each.max(initial=0) <= self.limits.gap_s for each in itls_s])
+        kept_pace &= tpots_s <= self.limits.tpot_s
         # The first ITL has any KV transfer in it. Of the others, only one in `stride` was seen.
-        smooth = [
-            np.mean([each[part].max(initial=0) <= self.limits.gap_s for each in itls_s])
-            for part in (slice(1), slice(1, None))
-        ]
-        rough, served = 1 - smooth[0] * smooth[1] ** stride, rate * _kept_up(answers)
+        smooth = np.mean([each[1:].max(initial=0) <= self.limits.gap_s for each in itls_s])
+        unseen_smooth = smooth ** (stride - 1)
+        late = 1 - np.mean(began)
+        rough = 1 - np.mean(kept_pace) * unseen_smooth
+        served = rate * _kept_up(answers)
         slots = layout.specs[Role.GENERATION].settings.batch_slots
         (lacking, ticks), *_ = *simulation.shortages.most_common(1), ("", 0)
         if ticks <= simulation.ticks / 8:
@@ -122,10 +128,11 @@ class Judge:
         return Trial(
             rate,
             served,
-            float((1 - late) * (1 - rough)),
+            float(np.mean(began & kept_pace) * unseen_smooth),
             served * answer,
             1e3 * float(np.median(ttfts_s)),
             1e3 * float(np.median(seen_s)) if len(seen_s) else 0.0,
+            1e3 * float(np.median(tpots_s)),
             lacking,
         )
 
@@ -141,6 +148,13 @@ def _strided(spec: Spec, stride: int, prompt: float, answer: float) -> Spec:
     slots = math.ceil(most / stride / spec.settings.dp_size)
     settings = replace(spec.settings, max_batch_size=slots)
     return replace(spec, settings=settings, stride=stride, unseen=(answer - answer / stride) / 2)
+
+
+def _tpot_s(itls_s: np.ndarray, tokens: int) -> float:
+    """Of an answer of so many tokens. A KV transfer is in its first ITL alone."""
+    if len(itls_s) < 2:
+        return float(itls_s.sum())
+    return float(itls_s[0] + (tokens - 2) * itls_s[1:].mean()) / (tokens - 1)
 
 
 def _kept_up(answers: list[Answer]) -> float:

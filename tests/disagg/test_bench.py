@@ -198,6 +198,35 @@ def test_the_bottleneck_is_the_stage_that_made_requests_late(arrivals_s, stage, 
 
 
 @pytest.mark.parametrize(
+    ("gap_ms", "tpot_ms", "meets"),
+    [(None, 61, True), (None, 59, False), (190, 61, False), (210, 59, False), (210, 61, True)],
+)
+def test_tpot_is_a_mean_over_tokens_and_holds_beside_an_itl_goal(gap_ms, tpot_ms, meets):
+    stream = Stream(0, [1, 1.2, 1.3], tokens=6)  # Some chunks had several tokens.
+    assert stream.meets(Limits.from_flags(3, gap_ms, tpot_ms)) is meets
+
+
+def test_an_answer_of_one_token_meets_any_tpot_goal():
+    result = figures.reduce([[Stream(0, [1], tokens=1)]], Limits(tpot_s=1e-9))
+    assert (result.in_time, result.tpot) == (1, None)
+
+
+@pytest.mark.parametrize(("tpot_ms", "stage"), [(100, "transfer"), (40, "decode")])
+def test_a_transfer_is_blamed_for_a_tpot_that_would_be_in_time_without_it(tpot_ms, stage):
+    traced = Stream(0, [1, 1.25, 1.3], tokens=3), stages.Record("x", transfer_s=0.2)
+    breakdown = stages.explain([traced], Limits.from_flags(3, None, tpot_ms))
+    assert (breakdown.bottleneck, breakdown.misses) == (stage, 1)
+
+
+def test_a_tpot_goal_is_reported_in_place_of_the_default_itl_goal(bench, peer, capsys, tmp_path):
+    (result,) = bench(peer("a"), "-w", "single", "--rounds", "1", "--tpot-ms", "80")
+    limits = json.loads((tmp_path / "bench.json").read_text())["limits"]
+    assert limits == {"first_token_s": 3, "gap_s": None, "tpot_s": 0.08}
+    assert "median_ms" in result["figures"]["tpot"]
+    assert "In time: TTFT within 3 s, TPOT within 80 ms." in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
     "wrong",
     [
         "--rates=1,nan",

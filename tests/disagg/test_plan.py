@@ -164,6 +164,22 @@ def test_streams_that_stand_for_several_give_the_same_figures(llama, monkeypatch
     assert (strided.ttft_ms, strided.itl_ms) == pytest.approx((whole.ttft_ms, whole.itl_ms), 0.1)
 
 
+def test_a_hand_over_breaks_an_itl_goal_and_counts_once_in_a_tpot(llama, monkeypatch):
+    """Each stream stands for several, so its first gap is a larger part of what is simulated."""
+    monkeypatch.setattr("disagg.plan.trials._FEWEST", 30)
+    planner = layouts(llama, [Arrival(0, Shape(8000, 400))], gpus=16)
+    layout = planner.make(1, 1, ONE, ONE)
+    always = replace(layout, router=replace(layout.router, max_local_prefill_tokens=0))
+
+    def trial(gap_ms, tpot_ms):
+        limits = Limits.from_flags(3, gap_ms, tpot_ms)
+        return Judge(planner.workload, limits, None, workers=2, tokens=1500).trial(always, 0.2)
+
+    loose = trial(None, 12)
+    assert loose.in_time == 1 and loose.tpot_ms == pytest.approx(loose.itl_ms, rel=0.05)
+    assert trial(12, 12).in_time == trial(None, 5).in_time == 0
+
+
 def test_a_large_layout_is_simulated_by_a_few_workers_in_its_proportions(llama):
     for gpus in (3, 8, 61, 64, 1000):
         for layout in layouts(llama, [Arrival(0, Shape(300, 900))], gpus).promising():
