@@ -99,8 +99,9 @@ class Generation:
 
     def close(self, error: BaseException | None) -> None:
         """Free all that the workers hold for it, and record how it ended."""
-        self._cancel()
+        # The record comes first: to its timeline, a prefill that is cancelled is queued again.
         self._tracker.stop_all(self._stopwatches, error)
+        self._cancel()
         if isinstance(error, ApiError):
             self._deliver(0, error)
 

@@ -144,6 +144,7 @@ class Retry(Struct, frozen=True):
 
     request: str
     samples: tuple[int, ...]
+    lost_peer: str | None = None  # the incarnation whose death or silence made it do so
 
 
 class StepCost(Struct, frozen=True):

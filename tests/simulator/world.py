@@ -280,4 +280,5 @@ class World:
             seen["accepted"] += status.accepted_tokens
             seen["rejected"] += status.draft_tokens - status.accepted_tokens
         seen["recoveries"] += sum(each.dispatcher.recoveries for each in self._everyone.values())
-        seen["moved streams"] += sum(len(c.job.path.decoders) > 1 for c in self._clients)
+        for client in self._clients:
+            seen["moved streams"] += len({leg.decoder.id for leg in client.job.path.legs}) > 1

@@ -84,7 +84,11 @@ class KVReceiver:
                 if sequence.status is SequenceStatus.RECEIVING:
                     commands += self.abort(sequence)
                 commands.append(self._retry(sequence))
-        return commands
+        # The router may get these before it has heard of the loss itself.
+        return [
+            replace(each, lost_peer=peer.incarnation) if isinstance(each, Retry) else each
+            for each in commands
+        ]
 
     def settle(self, outcomes: Outcomes) -> _Commands:
         commands: _Commands = []

@@ -115,7 +115,7 @@ class Engine:
                 yield from self._finish_step(event, now)
             case protocol.Submit(request, prefiller) if prefiller in self._exited:
                 # The router has yet to hear of it. Nothing would ever free blocks granted now.
-                yield Retry(request.id, request.samples)
+                yield Retry(request.id, request.samples, prefiller and prefiller.incarnation)
             case protocol.Submit(request, prefiller):
                 self.scheduler.submit(request, prefiller, outbound=None)
                 yield from self._compile(request)
