@@ -82,6 +82,8 @@ class Request(Struct, frozen=True):
     samples: tuple[int, ...] = (0,)
     order: int = 0  # of arrival at the router; a request that is submitted again keeps it
     salt: bytes = b""  # where its chain of block hashes starts
+    # Whether another tenant has work. If not, an early `order` is only a priority's or a retry's.
+    has_rivals: bool = False
 
 
 class Peer(Struct, frozen=True):

@@ -55,6 +55,7 @@ class Job:
     terms: Terms = field(default_factory=Terms)
     path: RequestPath = field(default_factory=RequestPath)
     order: int | None = None  # of its first submission
+    has_rivals: bool = False  # whether another tenant had work when it was first submitted
     place: int = 0  # among its tenant's jobs, which it keeps through any pause
     outputs: list[list[int]] = field(init=False)
     attempts: dict[int, "_Attempt"] = field(default_factory=dict)  # by unfinished sample
@@ -236,7 +237,7 @@ class Dispatcher:
     ) -> list[Post]:
         name, order = f"{job.label}/{self.name}.{next(self._numbers)}", job.order or 0
         asked = tokens, len(job.prompt), job.sampling, tuple(samples)
-        request = Request(name, *asked, order, job.terms.salt)
+        request = Request(name, *asked, order, job.terms.salt, job.has_rivals)
         attempt = self._attempts[name] = _Attempt(request, job, set(samples))
         job.attempts.update(dict.fromkeys(samples, attempt))
         if plan is None:
@@ -293,5 +294,6 @@ def _total_tokens(job: Job) -> int:
 
 
 def _want(job: Job, tokens: list[int], last_order: int = 0) -> Want:
-    passes = (job.order or 0) + PASSING_US < last_order and len(tokens) == len(job.prompt)
+    is_far_ahead = (job.order or 0) + PASSING_US < last_order
+    passes = job.has_rivals and is_far_ahead and len(tokens) == len(job.prompt)
     return Want(tokens, _total_tokens(job), job.terms.salt, job.terms.version, passes)

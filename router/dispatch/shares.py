@@ -290,6 +290,7 @@ class Shares:
         claim.slots, claim.samples = _slots(claim, share), set()
         if job.order is None:
             job.order = self._order(account, claim, share)
+            job.has_rivals = self._has_rivals(job.terms.tenant.name)
             account.served += len(job.prompt) / account.weight
         bisect.insort(account.holding, claim, key=_rank)
         account.slots += claim.slots

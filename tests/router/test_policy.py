@@ -113,7 +113,7 @@ def test_a_light_tenants_prompt_gets_a_context_worker_without_streams():
         )
         report(dispatcher, Token(post.message.request.id, 0, 0, 7))
     assert workers["context-0"].streams
-    posts = dispatcher.submit(Job([1] * 5, Sampling(9), 1, id, order=9), [0])
+    posts = dispatcher.submit(Job([1] * 5, Sampling(9), 1, id, order=9, has_rivals=True), [0])
     assert route(posts[-1]) == ("context-0", "generation-0") and not workers["context-0"].streams
 
 

@@ -127,6 +127,17 @@ def test_a_lone_tenants_requests_beside_a_priority_are_not_passed_by_later_ones(
     assert server.ask(BATCH).order > earlier.order
 
 
+@pytest.mark.parametrize(("tenant", "priority", "passes"), [(BATCH, -1, False), (CHAT, 0, True)])
+def test_only_another_tenants_prompt_changes_splitting_and_pacing(tenant, priority, passes):
+    server = Server(CHAT, BATCH)
+    context = server.dispatcher.registry.workers["c"] = worker(Role.CONTEXT, 0)
+    for server.now in range(30):
+        server.ask(BATCH)
+    server.ask(tenant, priority=priority)
+    *_, (request, _) = server.running.values()
+    assert request.has_rivals == (context.reserved_s > 0) == passes
+
+
 def test_a_prompt_does_not_pass_its_own_tenants_as_that_tenants_load_falls():
     server = Server(CHAT, BATCH)
     *leaving, earlier = [server.ask(BATCH) for _ in range(40)]

@@ -1,3 +1,5 @@
+import pytest
+
 from tests.simulator import model
 from transceiver.layout import Layout
 from workers.cache.manager import KVCacheManager
@@ -34,3 +36,15 @@ def test_blocks_that_are_taken_back_before_a_step_are_a_refusal_and_no_preemptio
     assert (scheduler.preemptions, caplog.text) == (0, "")
     while not stream.is_finished:
         run_a_step()
+
+
+@pytest.mark.parametrize(("has_rivals", "step_tokens"), [(False, 16), (True, 2)])
+def test_steps_stay_short_only_after_another_tenants_prompt_has_passed(has_rivals, step_tokens):
+    settings = WorkerSettings(max_batch_size=2, max_num_tokens=16, tokens_per_block=1)
+    layout = Layout((model.group([0], 1),), 1, ParallelState(0, settings, model.LAYERS).shard)
+    cache = KVCacheManager(layout, size_pools(layout, settings, 128, 64), settings)
+    scheduler = Scheduler(cache, settings)
+    scheduler.submit(Request("late", [1] * 40, 40, Sampling(1), order=10**9), None, None)
+    early = Request("early", [2], 1, Sampling(1), order=0, has_rivals=has_rivals)
+    scheduler.end(scheduler.submit(early, None, None))
+    assert len(scheduler.schedule(False, 0).forward.tokens) == step_tokens

@@ -52,7 +52,7 @@ class Scheduler:
     def submit(self, request: Request, prefiller: Peer | None, outbound: str | None) -> Sequence:
         prefix = Prefix(request.tokens.copy(), self._cache.block_tokens, request.salt)
         sequence = Sequence(request, prefix, request.samples, prefiller, outbound)
-        if not sequence.position and self._passes_a_prompt(request):
+        if request.has_rivals and not sequence.position and self._passes_a_prompt(request):
             sequence.has_passed, self._contended_steps = True, _CONTENDED_STEPS
         self._add(sequence)
         return sequence
