@@ -101,7 +101,7 @@ def stand_in(parent: Connection, router: str, count: int, text: list[int], step_
 def clients(parent: Connection, port: int, streams: int, parses: bool) -> None:
     """The parent sends how many requests to make, `streams` at a time, and of how many tokens."""
     ask = {"messages": [{"role": "user", "content": "Tell me a story."}], "stream": True}
-    ask |= {"tools": [{"function": {"name": "look"}}], "include_reasoning": True} if parses else {}
+    ask |= {"tools": [{"function": {"name": "look"}}]} if parses else {}
 
     async def client(requests: list[int]) -> None:
         reader, writer = await asyncio.open_connection(HOST, port, limit=1 << 20)
@@ -184,7 +184,7 @@ if __name__ == "__main__":
     parser.add_argument("--parse", action="store_true", help="repeat with tools and thinking on")
     options = parser.parse_args()
     tokenizer = Tokenizer(download.find(MODEL))
-    thinker = Tokenizer(download.find(MODEL), TextSettings(splits_reasoning=True))
+    thinker = Tokenizer(download.find(MODEL), TextSettings(assumes_thinking=True))
     freeze_gc()  # as a server does
     cases = options.case or CASES
     print("The router")

@@ -139,5 +139,4 @@ class GenerationRequest:
     echo: bool = False
     add_special_tokens: bool = True
     default_max_tokens: int | None = None  # None is all that fit
-    splits_reasoning: bool = False
     lowers_max_tokens: bool = False  # to what fits, where the API makes every request name some

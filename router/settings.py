@@ -60,7 +60,7 @@ class TextSettings:
     chat_template: str | None = None  # a file or the template itself, if not the tokenizer's own
     template_kwargs: Mapping[str, object] = field(default_factory=dict)
     trust_messages: bool = False  # whether a message's text may become special tokens
-    splits_reasoning: bool = False  # even for a chat completion that does not ask
+    assumes_thinking: bool = False  # in <think> tags, if the template and tokenizer show no marks
 
 
 @dataclass(frozen=True)

@@ -101,7 +101,7 @@ def load(flags: Flags) -> Config:
         chat_template=file.chat_template,
         template_kwargs=file.default_chat_template_kwargs or {},
         trust_messages=file.allow_special_tokens_in_messages,
-        splits_reasoning=bool(file.reasoning_parser),
+        assumes_thinking=bool(file.reasoning_parser),
     )
     router = RouterSettings(
         context_pairing=Pairing(context.router.type),

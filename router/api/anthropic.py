@@ -149,7 +149,6 @@ class Messages(Body):
                 choice.type, choice.type
             ),
             "parallel_tool_calls": not choice.disable_parallel_tool_use,
-            "include_reasoning": True,
         }
         if thinking:
             chat["reasoning_effort"] = (

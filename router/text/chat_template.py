@@ -58,7 +58,7 @@ class ChatTemplate:
         self.source = str(tokenizer.chat_template)
         known = self.source + "".join(token.content for token in added)
         found = (each for each in THOUGHTS if each.closer in known or each.opener in known)
-        self.thoughts = form.thoughts or next(found, THINK if settings.splits_reasoning else None)
+        self.thoughts = form.thoughts or next(found, THINK if settings.assumes_thinking else None)
         # A model's past turns come back with the tags that it wrote, and templates look for them.
         thinking = {text for text in markers.values() if "think" in text.lower()}
         self._model_tags = thinking | {"<tool_call>", "</tool_call>"}

@@ -8,7 +8,6 @@ from router.errors import ApiError
 from router.events import Event, Finished, FinishReason, Parsed, PromptLogprobs, Sampled, Text
 from router.request import Constraint, GenerationRequest, Schema, Thinking
 from router.text.detokenizer import Detokenizer, StopStrings
-from router.text.formats import THINK
 from router.text.parser import Parser
 from router.text.preprocessor import PreparedPrompt
 from router.text.tokenizer import Tokenizer
@@ -22,13 +21,9 @@ class OutputProcessor:
         self._constraint = constraint = request.constraint or Constraint(None, {})
         template, self._closer = tokenizer.template, tokenizer.thinking_closer
         functions = {name: each.definition for name, each in constraint.functions.items()}
-        # Only a client that may be reading <think> in the content still gets it there.
-        splits = request.splits_reasoning or tokenizer.settings.splits_reasoning
-        splits |= bool(constraint.answer or constraint.must_call) or template.thoughts != THINK
         self._parser, kept = None, frozenset[int]()
         if functions or prepared.thinking is not Thinking.OVER:
-            thinking = template.thoughts, prepared.thinking, splits
-            self._parser = Parser(template.format, functions, *thinking)
+            self._parser = Parser(template.format, functions, template.thoughts, prepared.thinking)
             kept = tokenizer.all_marks if functions else tokenizer.thinking_marks
         # A completion continues its prompt's text, and a chat message starts afresh.
         before = [] if prepared.is_chat else prepared.prompt.tokens

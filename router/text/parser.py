@@ -20,11 +20,10 @@ class Parser:
         functions: Mapping[str, Json],
         thoughts: Thoughts | None = None,
         thinking: Thinking = Thinking.OVER,
-        splits: bool = True,
     ) -> None:
-        """Unless it `splits`, the thinking stays in the content, with its marks."""
         self.calls = 0
-        self._form, self._functions, self._splits = form, functions, splits
+        self._form = form
+        self._functions = functions
         self._thoughts = thoughts = thoughts or Thoughts("", "")
         self._may_think = thinking is Thinking.POSSIBLE
         heads = form.heads if functions else ()
@@ -41,7 +40,7 @@ class Parser:
         self._events: list[Parsed] = []
         self.held = ""  # what may be the start of a mark
         self._spaces: list[str] = []  # before that; a mark would drop them
-        self._trims = splits and thinking is Thinking.OPEN  # the white space that comes next
+        self._trims = thinking is Thinking.OPEN  # the white space that comes next
 
     @property
     def is_thinking(self) -> bool:
@@ -62,7 +61,7 @@ class Parser:
         if last and not self.calls:
             is_mark = self.held and self._form.boundary.startswith(self.held)
             self._say(self.held * (not is_mark))
-            if not (self.is_thinking and self._splits):
+            if not self.is_thinking:
                 self._events.append(Text("".join(self._spaces)))
         return self._events
 
@@ -81,8 +80,8 @@ class Parser:
         starts = marks(opener, *form.text_heads, *self._first * (not form.opener))
         found = starts.find(text, anywhere=False)
         if found.mark == opener:
-            self._say(text[: found.end] * (not self._splits))
-            self._state, self._trims = self._in_thoughts, self._splits
+            self._state = self._in_thoughts
+            self._trims = True
         elif found.mark in form.text_heads:
             self._state = self._in_text
         elif not found.start and not found.mark:
@@ -96,9 +95,10 @@ class Parser:
     def _in_thoughts(self, text: str) -> str:
         closer = self._thoughts.closer
         found = marks(closer).find(text) if closer[0] in text else Found(len(text))
-        self._say(text[: found.start if self._splits or not found.mark else found.end])
+        self._say(text[: found.start])
         if found.mark:
-            self._state, self._trims = self._at_start, self._splits
+            self._state = self._at_start
+            self._trims = True
             self._may_think = bool(self._form.boundary)
             self._spaces.clear()
         return self._rest(text, found)
@@ -141,7 +141,7 @@ class Parser:
     def _say(self, text: str) -> None:
         """White space waits for what follows it, since before a mark it belongs to neither side."""
         text = text.lstrip() if self._trims else text
-        is_thought = self._splits and self.is_thinking
+        is_thought = self.is_thinking
         said = text.rstrip() if is_thought or self._functions else text
         if said:
             whole, self._spaces, self._trims = "".join(self._spaces) + said, [], False

@@ -37,7 +37,7 @@ class Tokenizer:
         # transformers takes seconds to import, and the launcher overlaps that with other work.
         from transformers import AutoTokenizer
 
-        self.settings = settings = settings or TextSettings()
+        settings = settings or TextSettings()
         if (folder / "tiktoken.model").exists() and not (folder / "tokenizer.json").exists():
             self._full = tiktoken_file.read(folder)
         else:

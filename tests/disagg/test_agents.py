@@ -228,13 +228,13 @@ def test_a_call_names_its_functions_namespace(server):
     assert (call.namespace, call.name) == ("mcp", "check")
 
 
-def test_a_chat_splits_its_thinking_off_only_when_it_names_a_reasoning_field(server):
+def test_a_chat_splits_its_thinking_off_without_being_asked(server):
     body = {"messages": HELLO, "max_tokens": 9, "temperature": 0}
     plain = server.post(CHAT, **body, chat_template_kwargs={"enable_thinking": True})
     split = server.post(CHAT, **body, reasoning_effort="low")
-    before, after = (reply["choices"][0]["message"] for reply in (plain, split))
-    assert "reasoning" not in before
-    assert after["reasoning"] == after["reasoning_content"] == before["content"].strip()
+    unasked, asked = (reply["choices"][0]["message"] for reply in (plain, split))
+    assert unasked == asked
+    assert unasked["reasoning"] == unasked["reasoning_content"] != unasked["content"] == ""
     assert split["usage"]["completion_tokens_details"]["reasoning_tokens"] == 9
 
 

@@ -163,13 +163,13 @@ def test_a_grammar_begins_after_the_thinking_where_a_call_is_only_text(thinker, 
         (DUG[1], formatted(SIZE), (DUG[1], [], "stop")),
         ("b", {"guided_choice": ["a", "b"]}, ("b", [], "stop")),
         (DIG, {"tools": TOOLS, "tool_choice": "required"}, (None, [DUG], "tool_calls")),
-        ("No.", {"tools": TOOLS, "include_reasoning": True}, ("No.", [], "stop")),
+        ("No.", {"tools": TOOLS}, ("No.", [], "stop")),
+        (DIG, {"tools": TOOLS}, (None, [DUG], "tool_calls")),
+        ("No.", {}, ("No.", [], "stop")),
     ]:
         assert thinker.say(thought + text, **options, **more) == expected
         assert thinker.reasoning == draft
     assert thinker.say(thought + "No.", **options, **formatted(SIZE)) is None
-    # A client that names no reasoning field gets the text as it was written.
-    assert thinker.say(thought + "No.", **options, tools=TOOLS) == (thought + "No.", [], "stop")
 
 
 def test_the_effort_and_past_thinking_reach_the_template(thinker, tmp_path):

@@ -117,7 +117,6 @@ def formatted(definition, strict=True):
         ("", {}, ("", [], "stop")),
         ("a < b <tool\n", {}, ("a < b <tool\n", [], "stop")),
         (f"Wait.\n{DIG}\n{DIG}", {}, ("Wait.", [DUG, DUG], "tool_calls")),
-        (f"<think>a</think>\n\n{DIG}", {}, ("<think>a</think>", [DUG], "tool_calls")),
         (DIG, {"parallel_tool_calls": False}, (None, [DUG], "tool_calls")),
         (f"{DIG}\n{DIG}", {"parallel_tool_calls": False}, None),
         (DIG.replace("1", "2"), {}, None),

@@ -32,7 +32,6 @@ _Validate = pydantic.ValidatorFunctionWrapHandler
 _COMPLETION_TOKENS = 16  # OpenAI's default
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _GUIDED = {f"guided_{name}": name for name in ("json", "regex", "choice", "grammar")}
-_REASONING_FIELDS = {"reasoning_effort", "reasoning", "include_reasoning", "thinking_token_budget"}
 _THINKING_PARTS = {"thinking": "thinking", "reasoning": "text"}
 
 
@@ -349,7 +348,6 @@ class Chat(Generation, Conversation):
             self._constraint(),
             logprobs,
             add_special_tokens=self.add_special_tokens,
-            splits_reasoning=bool(self.model_fields_set & _REASONING_FIELDS),
         )
 
     def _constraint(self) -> Constraint | None:
