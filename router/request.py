@@ -119,6 +119,7 @@ class Constraint:
     may_call_many: bool = False
     field: str = "response_format"  # that gave the answer
     thinking: Thinking = Thinking.OVER
+    salt: bytes = b""  # A remembered grammar shows in TTFT, so tenants keep theirs apart.
 
     @functools.cached_property
     def key(self) -> bytes:
@@ -127,7 +128,7 @@ class Constraint:
             k: f if f.strict or self.must_call else None for k, f in self.functions.items()
         }
         facts = self.answer, functions, self.must_call, self.may_call_many, self.thinking
-        return hashlib.blake2b(msgspec.json.encode(facts)).digest()
+        return hashlib.blake2b(msgspec.json.encode((*facts, self.salt))).digest()
 
 
 @dataclass(frozen=True)

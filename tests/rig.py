@@ -24,7 +24,7 @@ from workers.models.catalog import identify
 from workers.parallel.acks import Tick
 from workers.parallel.collectives import Collectives
 from workers.parallel.state import ParallelState
-from workers.protocol import Peer, Role, Sampling, WorkerInfo
+from workers.protocol import Peer, Role, Sampling, TokenRules, WorkerInfo
 from workers.settings import RankResources, WorkerSettings
 from workers.speculation.catalog import with_drafter
 
@@ -50,6 +50,12 @@ def load(folder, settings, emit=lambda event: None, memory_bytes=8 << 30):
         return list(pool.map(rank, range(settings.ranks)))
 
 
+def sampling_of(max_tokens, **fields):
+    """Takes the fields of `TokenRules` beside those of `Sampling`."""
+    rules = {name: fields.pop(name) for name in TokenRules.__struct_fields__ if name in fields}
+    return Sampling(max_tokens, rules=TokenRules(**rules).keyed(), **fields)
+
+
 @dataclasses.dataclass
 class Ask:
     prompt: list
@@ -64,6 +70,10 @@ class Ask:
         errors = [item for item in self.received if isinstance(item, ApiError)]
         assert not errors
         return [token for token in self.received if token.sample == sample]
+
+    def error(self):
+        (error,) = [item for item in self.received if isinstance(item, ApiError)]
+        return error
 
     def prompt_logprobs(self):
         return list(
@@ -93,7 +103,9 @@ class Rig:
             info = WorkerInfo(
                 Peer(role, role, first.sizes.max_seq_len), first.fingerprint, (), settings
             )
-            self.engines[role] = Engine(info, first.layout, first.sizes)
+            self.engines[role] = Engine(
+                info, first.layout, first.sizes, identify(folder).architecture.vocabulary
+            )
             self.send(self.health.join(WorkerHandle(role, role, info)))
 
     def __enter__(self):
@@ -109,10 +121,10 @@ class Rig:
 
     def ask(self, prompt, max_tokens=8, n=1, order=None, **sampling):
         ask = Ask(prompt)
-        sampling = Sampling(max_tokens, **{"logprobs": 0} | sampling)
+        sampling = sampling_of(max_tokens, **{"logprobs": 0} | sampling)
         ask.job = Job(prompt, sampling, n, ask.received.append, order=order)
         self._asks.append(ask)
-        if sampling.is_masked and not self._has_vocabulary:
+        if sampling.rules.is_masked and not self._has_vocabulary:
             self._has_vocabulary = True
             for rank in itertools.chain(*self.ranks.values()):
                 rank.runner.set_vocabulary(checkpoints.vocabulary(self.folder))

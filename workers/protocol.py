@@ -8,14 +8,15 @@ from enum import StrEnum
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from transceiver.messages import Fingerprint, Grant, Notice
 from workers.settings import WorkerSettings
 
-VERSION = 4
+VERSION = 5
 PING_S = 0.5
 PASSING_US = 10_000_000  # A request whose `order` is this far ahead has a lighter tenant.
-NO_TOKEN = -1  # what is sampled from logits that are not all finite
+NO_TOKEN = -1  # stands in a token's place where none could be sampled
 
 
 def block_hash(before: bytes, tokens: list[int]) -> bytes:
@@ -41,7 +42,42 @@ class Role(StrEnum):
 class Finish(StrEnum):
     STOP = "stop"
     LENGTH = "length"
-    NOT_FINITE = "not finite"  # The logits were NaN or infinite, so there is no token.
+    # The others are failures. They come with no token, and the whole request ends in an error.
+    NOT_FINITE = "not finite"  # The logits were NaN or infinite.
+    NO_TOKEN_LEFT = "no token left"  # The request's constraints together allow none.
+    TOO_COMPLEX = "too complex"  # Its grammar could not be followed, or its masks took too long.
+    FAULT = "fault"  # Our own code raised an error for it.
+
+    @property
+    def is_failure(self) -> bool:
+        return self not in (Finish.STOP, Finish.LENGTH)
+
+
+class TokenRules(Struct, frozen=True, omit_defaults=True):
+    """The part of sampling that names tokens or texts. It can take megabytes.
+
+    All of a request's prompts share one. If it has a key, a worker holds one copy of it, and a
+    message to a worker that has that copy carries only the key.
+    """
+
+    stop_tokens: frozenset[int] = frozenset()
+    eos_tokens: frozenset[int] = frozenset()  # those of `stop_tokens` that are the model's own
+    logit_bias: dict[int, float] = {}
+    grammar: str | None = None  # in llguidance's format; the output must follow it
+    allowed_tokens: list[int] = []  # none allows all
+    bad_words: list[bytes] = []
+    key: bytes = b""  # Rules that mask tokens must have one.
+    is_omitted: bool = False  # Only the key is here.
+
+    @property
+    def is_masked(self) -> bool:
+        return bool(self.grammar or self.allowed_tokens or self.bad_words)
+
+    def keyed(self, salt: bytes = b"") -> "TokenRules":
+        """With a hash of the rules as their key. Those that name only EOS are too small for one."""
+        if not (self.is_masked or self.logit_bias or self.stop_tokens - self.eos_tokens):
+            return self
+        return replace(self, key=hashlib.blake2b(encode((salt, self)), digest_size=16).digest())
 
 
 class Sampling(Struct, frozen=True, omit_defaults=True):
@@ -54,18 +90,10 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
-    logit_bias: dict[int, float] = {}
     min_tokens: int = 0
-    stop_tokens: frozenset[int] = frozenset()
     logprobs: int | None = None  # how many alternatives to report; None reports nothing
     prompt_logprobs: bool = False
-    grammar: str | None = None  # in llguidance's format; the output must follow it
-    allowed_tokens: list[int] = []  # none allows all
-    banned: list[list[int]] = []  # runs of tokens that the output must not complete
-
-    @property
-    def is_masked(self) -> bool:
-        return bool(self.grammar or self.allowed_tokens or self.banned)
+    rules: TokenRules = TokenRules()
 
     @property
     def is_penalized(self) -> bool:
@@ -84,6 +112,17 @@ class Request(Struct, frozen=True):
     salt: bytes = b""  # where its chain of block hashes starts
     # Whether another tenant has work. If not, an early `order` is only a priority's or a retry's.
     has_rivals: bool = False
+
+    def with_rules(self, rules: TokenRules) -> "Request":
+        return replace(self, sampling=replace(self.sampling, rules=rules))
+
+    def without_rules(self) -> "Request":
+        """For a worker that has them already."""
+        return self.with_rules(TokenRules(key=self.sampling.rules.key, is_omitted=True))
+
+    def shares_rules_with(self, other: "Request") -> bool:
+        key = self.sampling.rules.key
+        return bool(key) and key == other.sampling.rules.key
 
 
 class Peer(Struct, frozen=True):

@@ -45,7 +45,8 @@ class RankProcess:
         self._rank = rank = assemble(model, ranks, resources, self._mailbox.emit)
         peer = Peer(uuid.uuid4().hex, self.contact.address, rank.sizes.max_seq_len)
         info = WorkerInfo(peer, rank.fingerprint, tuple(each.pid for each in contacts), settings)
-        self._engine = None if parallel.rank else Engine(info, rank.layout, rank.sizes)
+        vocabulary = model.architecture.vocabulary
+        self._engine = None if parallel.rank else Engine(info, rank.layout, rank.sizes, vocabulary)
         return info
 
     def set_vocabulary(self, vocabulary: Vocabulary) -> None:

@@ -9,7 +9,7 @@ import threading
 import time
 import uuid
 from collections.abc import AsyncIterator, Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import TypeVar
 
 import msgspec
@@ -20,6 +20,7 @@ from starlette.types import Receive, Scope, Send
 
 from router.api.admission import Ticket
 from router.api.bodies import Bodies
+from router.api.fair_threads import FairThreads
 from router.dispatch.cluster import Cluster
 from router.dispatch.dispatcher import Terms
 from router.errors import ApiError
@@ -29,7 +30,10 @@ from router.observability.tracker import RequestTracker
 from router.peers import Peers
 from router.request import Constraint, GenerationRequest
 from router.settings import Limits, Tenant
-from router.text.preprocessor import PreparedPrompt, Preprocessor
+from router.text.preprocessor import PreparedPrompt, Preprocessor, with_final_rules
+
+# More threads would only take the GIL from the event loop. One is kept for other tenants.
+_TEXT_THREADS_PER_TENANT = 4
 
 _Parsed = TypeVar("_Parsed")
 _Prepared = tuple[GenerationRequest, list[PreparedPrompt], _Parsed]
@@ -47,8 +51,11 @@ class Service:
         self.cluster, self.tracker = cluster, tracker
         self.peers = Peers(cluster, tracker)
         self._bodies = Bodies()
+        self._text_threads = FairThreads(
+            "text", _TEXT_THREADS_PER_TENANT + 1, _TEXT_THREADS_PER_TENANT
+        )
         # Grammars compile on a thread of their own, so that they cannot starve tokenizing.
-        self._grammar_thread = ThreadPoolExecutor(1, "grammar")
+        self._grammar_thread = FairThreads("grammar", 1, 1)
 
     def check_model(self, name: str | None) -> None:
         if name and name not in self.names:
@@ -67,7 +74,8 @@ class Service:
             if http.method == "POST":
                 ticket.admit(1)
             limits = self.cluster.registry.limits()
-            yield await ticket.unless_interrupted(asyncio.to_thread(parse, raw, limits))
+            work = self._text_threads.run(ticket.tenant, partial(parse, raw, limits))
+            yield await ticket.unless_interrupted(work)
 
     async def generate(
         self,
@@ -77,24 +85,33 @@ class Service:
     ) -> tuple[Generation, _Parsed]:
         """Waits until a worker is ready: once a stream has begun, no HTTP error can be sent."""
 
+        ticket: Ticket = http.scope["ticket"]
+        abandoned = threading.Event()
+        ticket.interrupted.add_done_callback(lambda _: abandoned.set())
+
         def prepare(raw: bytes, limits: Limits) -> _Prepared[_Parsed]:
             request, rest = parse(raw)
-            prompts = self.preprocessor.prepare(request, limits)
+            prompts = self.preprocessor.prepare(request, limits, abandoned)
             return dataclasses.replace(request, prompts=()), prompts, rest
 
-        ticket: Ticket = http.scope["ticket"]
         parent, state = (http.headers.get(name, "") for name in ("traceparent", "tracestate"))
         ids = prefix + uuid.uuid4().hex, client_request_id(http.scope)
         arrival = Arrival(time.monotonic(), time.time(), parent, state, *ids)
         async with self.read(http, prepare) as (request, prompts, rest):
+            salt = _salt(ticket.tenant, request)
+            grammar = None
             if constraint := prompts[0].constraint:
-                grammar = await ticket.unless_interrupted(self._grammar(constraint))
-                prompts = [prompt.with_grammar(grammar) for prompt in prompts]
+                constraint = dataclasses.replace(constraint, salt=salt)
+                work = self._grammar(ticket.tenant, constraint, abandoned)
+                grammar = await ticket.unless_interrupted(work)
+            prompts = with_final_rules(prompts, grammar, salt)
         ticket.admit(len(prompts) * request.params.n)
         ticket.headers["X-Request-Id"], tokenizer = arrival.request_id, self.preprocessor.tokenizer
         if arrival.client_request_id:
             ticket.headers["X-Client-Request-Id"] = arrival.client_request_id
-        terms = Terms(ticket.tenant, request.params.priority, _salt(ticket.tenant, request))
+        terms = Terms(ticket.tenant, request.params.priority, salt)
+        if constraint:
+            terms.grammar_field = "tools" if constraint.functions else constraint.field
         generation = Generation(
             request, prompts, terms, arrival, tokenizer, self.cluster, self.tracker
         )
@@ -107,15 +124,15 @@ class Service:
             raise
         return generation, rest
 
-    async def _grammar(self, constraint: Constraint) -> str:
-        grammars, abandoned = self.preprocessor.tokenizer.grammars, threading.Event()
+    async def _grammar(
+        self, tenant: Tenant, constraint: Constraint, abandoned: threading.Event
+    ) -> str:
+        grammars = self.preprocessor.tokenizer.grammars
         if grammar := grammars.known(constraint):
             return grammar
-        try:
-            work = self._grammar_thread.submit(grammars.write, constraint, abandoned)
-            return await asyncio.wrap_future(work)
-        finally:
-            abandoned.set()
+        return await self._grammar_thread.run(
+            tenant, partial(grammars.write, constraint, abandoned)
+        )
 
 
 def client_request_id(scope: Scope) -> str | None:

@@ -9,12 +9,12 @@ from router.dispatch.path import Leg, RequestPath, Stage
 from router.dispatch.policy import Plan, Policy, Want
 from router.dispatch.registry import State, WorkerHandle, WorkerRegistry
 from router.errors import ApiError
+from router.failures import explain
 from router.settings import Tenant
 from workers.protocol import (
     PASSING_US,
     PING_S,
     Cancel,
-    Finish,
     Post,
     Report,
     Request,
@@ -27,10 +27,6 @@ from workers.protocol import (
 _MAX_DEATHS = 3
 # That count starts again once the request has generated this many more tokens.
 _CLEARING_TOKENS = 64
-_NOT_FINITE = (
-    "The model's logits for this request are NaN or infinite. Either a weight is damaged, or a "
-    "value overflowed. If the server runs in float16, try bfloat16 or float32."
-)
 
 
 @dataclass
@@ -41,6 +37,7 @@ class Terms:
     priority: int = 0  # Lower goes first.
     salt: bytes = b""
     version: str | None = None  # of the weights. The first worker that is asked decides it.
+    grammar_field: str = "response_format"  # the field to blame if its grammar fails
 
 
 @dataclass(eq=False)
@@ -105,7 +102,7 @@ class Dispatcher:
         if job.order is None:
             job.order = next(self._arrivals)
         self._last_order = max(self._last_order, job.order)
-        return self._start_each(job, samples, split=True)
+        return self._start_each(job, samples)
 
     def cancel(self, job: Job, samples: Iterable[int]) -> list[Post]:
         by_attempt: dict[_Attempt, list[int]] = {}
@@ -127,8 +124,10 @@ class Dispatcher:
                 attempt.job.path.note_prefill(attempt.leg)
         for token in report.tokens:
             if (attempt := self._attempts.get(token.request)) and token.sample in attempt.samples:
-                if token.finish is Finish.NOT_FINITE:
-                    posts += self._fail(attempt.job, _NOT_FINITE, status=500)
+                if token.finish and token.finish.is_failure:
+                    job = attempt.job
+                    error = explain(token.finish, job.sampling, job.terms.grammar_field)
+                    posts += self._fail(job, error)
                 else:
                     self._accept(attempt, token, report)
         for retry in report.retries:
@@ -137,8 +136,7 @@ class Dispatcher:
                 if attempt.leg:
                     attempt.job.path.note_failure(attempt.leg)
                 self._count_recovery(attempt.job)
-                # Whatever broke the KV transfer may break the next, so the retry is not split.
-                posts += self._start_each(attempt.job, samples, split=False)
+                posts += self._start_each(attempt.job, samples, is_retry=True)
         return posts
 
     def evacuate(self, worker: WorkerHandle) -> list[Post]:
@@ -164,12 +162,12 @@ class Dispatcher:
                 continue
             elif attempt.has_decoder:
                 unbegun = [sample for sample in attempt.samples if not job.outputs[sample]]
-                posts += self._start_each(job, unbegun, split=True)
+                posts += self._start_each(job, unbegun)
                 posts += self._migrate(attempt, needs_slot=False)
             else:
                 if decoder:
                     self._count_recovery(job)
-                posts += self._start_each(job, attempt.samples, split=True)
+                posts += self._start_each(job, attempt.samples)
         return posts
 
     def tick(self, changes_roles: bool = True) -> list[Post]:
@@ -183,7 +181,7 @@ class Dispatcher:
                 self._unassigned[attempt] += PING_S
                 if self._unassigned[attempt] > limit_s:
                     message = f"No worker could take this request in {limit_s:g} s."
-                    posts += self._fail(attempt.job, message)
+                    posts += self._fail(attempt.job, ApiError(message, status=503))
         return posts
 
     def _accept(self, attempt: _Attempt, token: Token, report: Report) -> None:
@@ -202,24 +200,29 @@ class Dispatcher:
             self._detach(job, token.sample)
         job.deliver(token)
 
-    def _start_each(self, job: Job, samples: Iterable[int], split: bool) -> list[Post]:
-        """Samples with no token yet share one attempt, and so one prefill."""
+    def _start_each(self, job: Job, samples: Iterable[int], is_retry: bool = False) -> list[Post]:
+        """Samples with no token yet share one attempt, and so one prefill.
+
+        A worker asks for a retry when a KV transfer broke, or when it lacks the request's rules.
+        So a retry is not split, and it carries the rules.
+        """
         groups: dict[int | None, list[int]] = {}
         for sample in sorted(samples):
             groups.setdefault(sample if job.outputs[sample] else None, []).append(sample)
         # A drained worker may be ended while a request is still on its way there.
         deaths = sum(not (worker.is_responsive or worker.draining) for worker in job.failed_workers)
         if groups and deaths >= _MAX_DEATHS:
-            return self._fail(job, f"{_MAX_DEATHS} workers died while they served this request.")
+            message = f"{_MAX_DEATHS} workers died while they served this request."
+            return self._fail(job, ApiError(message, status=503))
         posts = []
         for group in groups.values():
             posts += self.cancel(job, group)
             tokens = job.prompt + job.outputs[group[0]]
-            plan = self._policy.plan(_want(job, tokens, self._last_order), split)
+            plan = self._policy.plan(_want(job, tokens, self._last_order), not is_retry)
             if plan and plan.clears_prefiller and plan.prefiller and plan.prefiller.streams:
                 for attempt in [a for a in self._attempts.values() if a.decoder is plan.prefiller]:
                     posts += self._migrate(attempt, needs_slot=True)
-            posts += self._start(job, group, tokens, plan)
+            posts += self._start(job, group, tokens, plan, is_retry)
         return posts
 
     def _migrate(self, attempt: _Attempt, needs_slot: bool) -> list[Post]:
@@ -233,7 +236,12 @@ class Dispatcher:
         return posts
 
     def _start(
-        self, job: Job, samples: list[int], tokens: list[int], plan: Plan | None
+        self,
+        job: Job,
+        samples: list[int],
+        tokens: list[int],
+        plan: Plan | None,
+        is_retry: bool = False,
     ) -> list[Post]:
         name, order = f"{job.label}/{self.name}.{next(self._numbers)}", job.order or 0
         asked = tokens, len(job.prompt), job.sampling, tuple(samples)
@@ -245,6 +253,8 @@ class Dispatcher:
             job.path.note_no_worker()
             return []
         decoder, prefiller = plan.decoder, plan.prefiller
+        if not is_retry and self._has_rules(decoder, request):
+            request = request.without_rules()
         attempt.decoder, attempt.prefiller = decoder, prefiller or decoder
         job.terms.version = decoder.version
         attempt.prefill_tokens = plan.prefill_tokens
@@ -254,13 +264,20 @@ class Dispatcher:
         attempt.leg = job.path.begin(attempt.prefiller, decoder)
         return [Post(decoder.peer, Submit(request, prefiller.peer if prefiller else None))]
 
+    def _has_rules(self, worker: WorkerHandle, request: Request) -> bool:
+        """Whether the worker is still at another prompt with the same rules."""
+        return bool(request.sampling.rules.key) and any(
+            attempt.decoder is worker and request.shares_rules_with(attempt.request)
+            for attempt in self._attempts.values()
+        )
+
     def _count_recovery(self, job: Job) -> None:
         self.recoveries_by_tenant[job.terms.tenant.name] += 1
         job.path.recoveries += 1
 
-    def _fail(self, job: Job, message: str, status: int = 503) -> list[Post]:
+    def _fail(self, job: Job, error: ApiError) -> list[Post]:
         posts = self.cancel(job, range(job.n))
-        job.deliver(ApiError(message, status=status))
+        job.deliver(error)
         return posts
 
     def _detach(self, job: Job, sample: int) -> _Attempt:

@@ -122,10 +122,10 @@ class OutputProcessor:
         if self._is_complete():
             has_called = self._parser and self._parser.calls
             return FinishReason.TOOL_CALLS if has_called else FinishReason.STOP
-        is_eos = last_token in self._prepared.sampling.stop_tokens
+        is_eos = last_token in self._prepared.sampling.rules.stop_tokens
         if not is_eos or last_token in self._request.params.stop_token_ids:
             return FinishReason.STOP  # The request's own stop cut it short.
-        # A worker whose grammar has failed can only end the answer with EOS.
+        # The grammar let the answer end, and yet it does not parse.
         field = "tools" if self._constraint.functions else self._constraint.field
         raise ApiError(f"{field}: the schema proved too complex to follow to its end.", field)
 

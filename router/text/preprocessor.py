@@ -2,16 +2,24 @@
 
 import dataclasses
 import secrets
+import threading
 from collections.abc import Collection
 
 from msgspec.structs import replace
 
-from router.errors import ApiError
-from router.request import Constraint, Conversation, GenerationRequest, SamplingDefaults, Thinking
+from router.errors import ApiError, ClientLeft
+from router.request import (
+    Constraint,
+    Conversation,
+    GenerationRequest,
+    SamplingDefaults,
+    SamplingParams,
+    Thinking,
+)
 from router.settings import Limits
 from router.text.detokenizer import prompt_with_text
 from router.text.tokenizer import Prompt, Tokenizer
-from workers.protocol import Sampling
+from workers.protocol import Sampling, TokenRules
 
 _ECHOED_ENTRIES = 1 << 21
 _REPEATED_ENTRIES = 1 << 17  # Repeated echoes cost the router much, and the workers nothing.
@@ -26,8 +34,16 @@ class PreparedPrompt:
     thinking: Thinking = Thinking.OVER
     constraint: Constraint | None = None
 
-    def with_grammar(self, grammar: str) -> "PreparedPrompt":
-        return dataclasses.replace(self, sampling=replace(self.sampling, grammar=grammar))
+
+def with_final_rules(
+    prompts: list[PreparedPrompt], grammar: str | None, salt: bytes
+) -> list[PreparedPrompt]:
+    """Give a request's prompts its grammar, in the one `TokenRules` that they share."""
+    rules = replace(prompts[0].sampling.rules, grammar=grammar).keyed(salt)
+    return [
+        dataclasses.replace(prompt, sampling=replace(prompt.sampling, rules=rules))
+        for prompt in prompts
+    ]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,15 +54,27 @@ class Preprocessor:
     defaults: SamplingDefaults
     vocabulary: int
 
-    def prepare(self, request: GenerationRequest, limits: Limits) -> list[PreparedPrompt]:
+    def prepare(
+        self, request: GenerationRequest, limits: Limits, abandoned: threading.Event | None = None
+    ) -> list[PreparedPrompt]:
+        """Once the request is `abandoned`, no further prompt of it is read."""
         _check_options(request)
-        prepared = [self._prepare(request, given, limits) for given in request.prompts]
+        rules = self._rules(request.params)
+        prepared = []
+        for given in request.prompts:
+            if abandoned and abandoned.is_set():
+                raise ClientLeft
+            prepared.append(self._prepare(request, given, rules, limits))
         if request.echo or request.params.prompt_logprobs is not None:
             _check_echo(request, sum(len(each.prompt.tokens) for each in prepared))
         return prepared
 
     def _prepare(
-        self, request: GenerationRequest, given: str | list[int] | Conversation, limits: Limits
+        self,
+        request: GenerationRequest,
+        given: str | list[int] | Conversation,
+        rules: TokenRules,
+        limits: Limits,
     ) -> PreparedPrompt:
         params, kept, thinking = (
             request.params,
@@ -68,9 +96,8 @@ class Preprocessor:
             prompt = Prompt(prompt.tokens[-kept:])
         is_chat = isinstance(given, Conversation)
         field = "messages" if is_chat else "prompt"
-        sampling = self._sampling(
-            request, self._max_tokens(request, len(prompt.tokens), limits, field)
-        )
+        max_tokens = self._max_tokens(request, len(prompt.tokens), limits, field)
+        sampling = self._sampling(request, max_tokens, rules)
         self._check_tokens(prompt.tokens, field)
         if request.echo and not prompt.offsets:
             prompt = prompt_with_text(self.tokenizer, prompt.tokens, params.skip_special_tokens)
@@ -129,17 +156,9 @@ class Preprocessor:
             raise ApiError(f"min_tokens must be at most max_tokens, here {asked}.", "min_tokens")
         return max(1, asked)  # A prefill samples a token, even if no one wants it.
 
-    def _sampling(self, request: GenerationRequest, max_tokens: int) -> Sampling:
+    def _sampling(self, request: GenerationRequest, max_tokens: int, rules: TokenRules) -> Sampling:
         params, defaults = request.params, self.defaults
-        self._check_tokens(params.logit_bias, "logit_bias")
-        self._check_tokens(params.stop_token_ids, "stop_token_ids")
-        self._check_tokens(params.allowed_token_ids or (), "allowed_token_ids")
         asked = params.prompt_logprobs
-        eos = () if params.ignore_eos else (*defaults.eos_token_id, self.tokenizer.eos)
-        stops = {t for t in eos if t is not None and 0 <= t < self.vocabulary}
-        stops.update(params.stop_token_ids)
-        if params.min_tokens and len(stops) == self.vocabulary:
-            raise ApiError("stop_token_ids leave no token for min_tokens.", "stop_token_ids")
         temperature = 0.0 if defaults.do_sample is False else defaults.temperature
         return Sampling(
             max_tokens,
@@ -151,19 +170,40 @@ class Preprocessor:
             presence_penalty=params.presence_penalty,
             frequency_penalty=params.frequency_penalty,
             repetition_penalty=_given(params.repetition_penalty, defaults.repetition_penalty),
-            logit_bias=params.logit_bias,
             min_tokens=params.min_tokens,
-            stop_tokens=frozenset(stops),
             logprobs=max((n for n in (request.logprobs, asked) if n is not None), default=None),
             prompt_logprobs=asked is not None or (request.echo and request.logprobs is not None),
-            allowed_tokens=params.allowed_token_ids or [],
-            banned=[each for word in params.bad_words for each in self._spellings(word)],
+            rules=rules,
         )
 
-    def _spellings(self, word: str) -> list[list[int]]:
-        """As in vLLM: at the start of a text, and after a space."""
-        texts = (space + word.lstrip() for space in ("", " ") if word.strip())
-        return [self.tokenizer.encode(text, False).tokens for text in texts]
+    def _rules(self, params: SamplingParams) -> TokenRules:
+        allowed = set(params.allowed_token_ids or ())
+        self._check_tokens(allowed, "allowed_token_ids")
+        self._check_tokens(params.logit_bias, "logit_bias")
+        self._check_tokens(params.stop_token_ids, "stop_token_ids")
+        named = () if params.ignore_eos else (*self.defaults.eos_token_id, self.tokenizer.eos)
+        eos = frozenset(t for t in named if t is not None and 0 <= t < self.vocabulary)
+        stops = eos.union(params.stop_token_ids)
+        if params.min_tokens and len(stops) == self.vocabulary:
+            raise ApiError("stop_token_ids leave no token for min_tokens.", "stop_token_ids")
+        return TokenRules(
+            stop_tokens=stops,
+            eos_tokens=eos,
+            logit_bias=params.logit_bias,
+            allowed_tokens=sorted(allowed),
+            bad_words=self._bad_words(params.bad_words),
+        )
+
+    def _bad_words(self, given: list[str]) -> list[bytes]:
+        """As in vLLM, a word is banned with or without a space before it."""
+        words = set()
+        for index, text in enumerate(given):
+            word = text.lstrip(" ") or text
+            if word and not self.tokenizer.encode(word, False).tokens:
+                field = f"bad_words.{index}"
+                raise ApiError(f"{field}: the model's tokenizer has no tokens for it.", field)
+            words.add(word.encode())
+        return sorted(words - {b""})
 
 
 def _check_options(request: GenerationRequest) -> None:

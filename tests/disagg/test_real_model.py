@@ -123,3 +123,39 @@ def test_sixteen_bits_err_at_most_twice_as_much_as_transformers_bfloat16(tokeniz
     print(dtype, "mean error", (ours - exact).abs().mean(), "theirs", (theirs - exact).abs().mean())
     assert (ours - exact).abs().mean() <= 2 * (theirs - exact).abs().mean()
     assert (ours - exact).abs().max() <= 2 * (theirs - exact).abs().max()
+
+
+STORY = "Once upon a time there was a little girl who"
+
+
+@pytest.mark.parametrize("streams", [False, True])
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"bad_words": ["\u0004"]}, "has no tokens for it"),
+        (
+            {"structured_outputs": {"regex": "[a-z ]*[aeiou][a-z ]{200}#"}},
+            "structured_outputs: the constraint proved too complex",
+        ),
+        (
+            {"structured_outputs": {"choice": ["room 7", "room 8"]}, "bad_words": ["7", "8"]},
+            "no token satisfies structured_outputs and bad_words",
+        ),
+        (
+            {"allowed_token_ids": [9805], "bad_words": ["yes yes"], "ignore_eos": True},
+            "no token satisfies allowed_token_ids and bad_words",
+        ),
+    ],
+)
+def test_a_constraint_that_cannot_be_met_is_an_error(server, fields, message, streams):
+    body = {"prompt": STORY, "max_tokens": 80, "temperature": 0, "stream": streams} | fields
+    response = server.http.post("/v1/completions", json=body)
+    assert message in response.text and '"finish_reason":"' not in response.text
+    assert streams or response.status_code == 400
+
+
+def test_banned_white_space_is_in_no_token_of_the_answer(server):
+    def text(**fields):
+        return server.complete("a\tb\tc\td", max_tokens=6, **fields)["choices"][0]["text"]
+
+    assert "\t" in text() and "\t" not in text(bad_words=["\t"])

@@ -20,10 +20,10 @@ from router.settings import Limits
 from router.text.formats import HERMES, LLAMA3
 from router.text.output_processor import OutputProcessor
 from router.text.parser import Parser
-from router.text.preprocessor import Preprocessor
+from router.text.preprocessor import Preprocessor, with_final_rules
 from router.text.tokenizer import Tokenizer
 from tests.checkpoints import EOS, PLAIN_TEMPLATE, VOCABULARY, save_tokenizer
-from workers.engine.grammar import Grammars
+from workers.engine.masks import MaskedOutput, RulesCompiler, Unsatisfiable
 from workers.protocol import Finish, Logprobs, Token
 
 WIDTH = VOCABULARY + 20
@@ -63,20 +63,23 @@ class Model:
         save_tokenizer(folder, *tokenizer)
         self.folder = folder
         self.tokenizer = Tokenizer(folder)
-        self.grammars = Grammars(self.tokenizer.vocabulary, WIDTH)
+        self.compiler = RulesCompiler(self.tokenizer.vocabulary, WIDTH)
         self.preprocessor = Preprocessor(self.tokenizer, SamplingDefaults(), WIDTH)
 
     def prepare(self, **body):
         request = schema.Chat.parse(json.dumps({"messages": HELLO} | body).encode()).to_request()
         (prepared,) = self.preprocessor.prepare(request, Limits(4096, 4095))
-        if prepared.constraint:
-            prepared = prepared.with_grammar(self.tokenizer.grammars.write(prepared.constraint))
+        grammar = prepared.constraint and self.tokenizer.grammars.write(prepared.constraint)
+        (prepared,) = with_final_rules([prepared], grammar, b"")
         return request, prepared
 
     def allowed(self, prepared, output):
-        self.grammars.start(0, "r", prepared.sampling, output)
-        bits = np.unpackbits(self.grammars.masks(0, [], [])[0].view("u1"), bitorder="little")
-        return np.flatnonzero(bits[:WIDTH]).tolist()
+        rules = self.compiler.compile(prepared.sampling.rules)
+        try:
+            mask = MaskedOutput(rules, prepared.sampling.min_tokens, output).mask()
+        except Unsatisfiable:
+            return []
+        return np.flatnonzero(np.unpackbits(mask, bitorder="little")).tolist()
 
     def say(self, text, **body):
         """The message, or None if the grammar forbids the text."""
@@ -211,7 +214,7 @@ def test_a_call_sent_back_reads_as_the_model_wrote_it(models, name):
     assert all(said in text for said in ("Be brief.", "Hi", "a bone", '"dig.up"', json.dumps(SIZE)))
     assert ("at your disposal" in text) == (name == "plain")
     _, prepared = models[name].prepare(messages=messages, tools=TOOLS, tool_choice="none")
-    assert "dig.up" not in prepared.prompt.text and prepared.sampling.grammar is None
+    assert "dig.up" not in prepared.prompt.text and prepared.sampling.rules.grammar is None
 
 
 def test_only_a_strict_schema_is_refused_for_a_keyword_that_cannot_be_enforced(models):

@@ -98,13 +98,10 @@ def split_requests_run_ahead_of_an_earlier_local_one(wrap):
 
 @symptom("a stream waits for a prefill", seed=291)
 def a_stream_is_admitted_only_between_prefills(wrap):
-    @wrap(Engine)
-    def turn(real, engine, *arguments):
-        scheduler = engine.scheduler
-        is_prefilling = any(each.unscheduled > 1 for each in scheduler.running)
-        held = [each.request.id for each in scheduler.waiting if is_prefilling]
-        scheduler.compiling = dict(enumerate(held))
-        return real(engine, *arguments)
+    @wrap(Scheduler)
+    def _admit(real, scheduler, *arguments):
+        if not any(each.unscheduled > 1 for each in scheduler.running):
+            real(scheduler, *arguments)
 
 
 @symptom("a page outside the arena", seed=8)

@@ -58,7 +58,7 @@ def expected(groups, block_tokens, prompt, sampling, sample):
     answer = []
     while len(answer) < sampling.max_tokens:
         answer.append((draw(digest(), sampling, sample, len(answer)), digest()))
-        if answer[-1][0] in sampling.stop_tokens:
+        if answer[-1][0] in sampling.rules.stop_tokens:
             break
         feed(answer[-1][0])
     return answer

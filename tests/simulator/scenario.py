@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from router.settings import Pairing, RouterSettings, Tenant
 from tests.simulator import model
-from workers.protocol import Role, Sampling
+from workers.protocol import Role, Sampling, TokenRules
 from workers.settings import DecodingType, Speculation, TransferMode, WorkerSettings
 
 FAULTS = ("kill", "freeze", "cut off", "partition", "lasting partition", "drain", "add")
@@ -72,7 +72,7 @@ class Scenario:
             prompt = rng.choice(stems)[:shared] + rng.choices(range(3), k=length - shared)
             max_tokens = rng.randint(1, min(longest - length, 12))
             stops = frozenset(range(rng.choice([0, 0, 3])))
-            sampling = Sampling(max_tokens, rng.randrange(99), stop_tokens=stops)
+            sampling = Sampling(max_tokens, rng.randrange(99), rules=TokenRules(stops).keyed())
             leaves_after_s = rng.random() ** 3 if rng.random() < 0.25 else None
             n, returns = rng.choice([1, 1, 1, 1, 2, 3]), rng.random() < 0.3
             priority = 0 if self.is_fifo else rng.choice([0, 0, 1])

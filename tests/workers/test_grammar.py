@@ -4,23 +4,24 @@ import re
 import subprocess
 import sys
 
-import numpy as np
 import pytest
 import tokenizers
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from tests.checkpoints import EOS, VOCABULARY, prompt, tiny, vocabulary
+from tests.checkpoints import EOS, prompt, tiny, vocabulary
 from tests.rig import Rig
-from workers.engine.grammar import Grammars
 from workers.engine.steps import Compiled
-from workers.protocol import Finish, Role, Sampling
+from workers.protocol import Role
+from workers.settings import DecodingType, Speculation
 
 pytestmark = pytest.mark.server
 
 PATTERN = r"[ab]{3}-[0-9]{20,30}(x|yz)"
 CODE = {"grammar": f"start: /{PATTERN}/", "stop_tokens": frozenset([EOS])}
 WARM = {"temperature": 1.0, "seed": 5}
+
+
+def tokens_of(text):
+    return [vocabulary(tiny("llama")).tokens.index(bytes([byte])) for byte in text.encode()]
 
 
 def texts(ask):
@@ -59,36 +60,29 @@ def test_a_grammar_holds_across_a_workers_death(expected):
 
 
 @pytest.mark.parametrize("grammar", ["start: (", '{"grammars": 1}', 'start: "a" <[9999]>'])
-def test_a_grammar_that_fails_stops_its_request_and_no_other(grammar):
+def test_a_grammar_that_fails_ends_its_request_in_an_error_and_no_other(grammar):
     with Rig(tiny("llama")) as rig:
-        stopped = rig.ask(prompt(9), **CODE | {"grammar": grammar}, **WARM)
+        stoppable = rig.ask(prompt(9), **CODE | {"grammar": grammar}, **WARM)
         unstoppable = rig.ask(prompt(9), grammar=grammar, **WARM)
         other = rig.answer(prompt(12))
-    assert [(token.token, token.finish) for token in stopped.tokens()] == [(EOS, Finish.STOP)]
-    assert unstoppable.tokens()[-1].finish is Finish.LENGTH
+    for failed in (stoppable, unstoppable):
+        assert failed.outputs == [[]] and "too complex to follow" in str(failed.error())
     rig.check(other)
 
 
-def allowed(grammars, row, newest):
-    bits = np.unpackbits(grammars.masks(row, newest, [])[0].view("u1"), bitorder="little")
-    return np.flatnonzero(bits[:VOCABULARY]).tolist()
-
-
-@settings(max_examples=30)
-@given(st.lists(st.tuples(st.integers(0, 1), st.integers(0, 999)), max_size=10))
-def test_a_mask_depends_only_on_the_grammar_and_the_output(moves):
-    both = [CODE["grammar"], 'start: %json {"type": "array"}']
-    both = [Sampling(99, stop_tokens=frozenset([EOS]), grammar=grammar) for grammar in both]
-    grammars, outputs, newest = Grammars(vocabulary(tiny("llama")), VOCABULARY), [[], []], [[], []]
-    for row, sampling in enumerate(both):
-        grammars.start(row, "kept", sampling, [])
-    for row, pick in moves:
-        tokens, newest[row] = allowed(grammars, row, newest[row]), []
-        grammars.start(2, "replayed", both[row], outputs[row])
-        assert tokens == allowed(grammars, 2, [])
-        if (token := tokens[pick % len(tokens)]) != EOS:
-            outputs[row].append(token)
-            newest[row] = [token]
+@pytest.mark.usefixtures("always_drafts")
+@pytest.mark.parametrize(
+    "options", [{"overlap": True}, {"speculation": Speculation(DecodingType.NGRAM, 4)}]
+)
+def test_an_answer_that_runs_out_of_tokens_fails_at_that_very_token(options):
+    (letter,) = tokens_of("a")
+    rules = {"allowed_tokens": [letter], "bad_words": [b"a" * 12], "stop_tokens": frozenset([EOS])}
+    with Rig(tiny("llama"), **options) as rig:
+        ask = rig.ask([letter] * 20, 40, n=2, **rules)
+        other = rig.answer(prompt(12))
+    assert max(ask.outputs) == [letter] * 11
+    assert "no token satisfies allowed_token_ids and bad_words" in str(ask.error())
+    rig.check(other)
 
 
 def test_streams_go_on_while_a_grammar_is_compiled():

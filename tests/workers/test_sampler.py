@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers.generation import logits_process
 
+from tests.rig import sampling_of
 from workers.engine.sampler import Sampler
 from workers.engine.steps import Forward, NewRow, Sample
 from workers.kernels import cpu, reference
@@ -14,7 +15,11 @@ from workers.protocol import NO_TOKEN, Sampling
 
 def draw(position=0, sample=0, history=None, **sampling):
     """`history` ends with `position` generated tokens."""
-    return Sampling(99, **sampling), sample, position, history or range(position + 1)
+    return sampling_of(99, **sampling), sample, position, history or range(position + 1)
+
+
+def arrays(prepared):
+    return prepared.draws, prepared.masks, prepared.counted
 
 
 def choose(logits, draws, kernels=cpu, place="cpu"):
@@ -29,7 +34,7 @@ def choose(logits, draws, kernels=cpu, place="cpu"):
         new_rows.append(NewRow(row, "r", sampling, [], len(tokens) - position, len(known), known))
     sampler.add(new_rows)
     step = Forward(rows, [len(tokens) - 1 for tokens in histories], [1] * len(rows), [])
-    inputs = sampler.prepare(step, Sample(rows, samples, [h[-1] for h in histories], []))
+    inputs = arrays(sampler.prepare(step, Sample(rows, samples, [h[-1] for h in histories], [])))
     out = torch.empty(len(rows), dtype=torch.int32, device=place)
     sampler.sample(logits.to(place), inputs[0][:, 0], *map(device.upload, inputs), out)
     return out.cpu().long()
@@ -175,7 +180,7 @@ def check_drafted_penalties(kernels, place):
     sampler.add([NewRow(0, "r", Sampling(99, presence_penalty=9.0), [], 1, 2, [7, 0])])
     for start, last, draft in ((1, 0, [1, 3, 2]), (3, 2, [])):
         step = Forward([0], [start], [1 + len(draft)], [], drafts={0: draft})
-        inputs = sampler.prepare(step, Sample([0], [0], [last], []))
+        inputs = arrays(sampler.prepare(step, Sample([0], [0], [last], [])))
         out = torch.empty(1 + len(draft), dtype=torch.int32, device=place)
         values = -torch.arange(8.0).repeat(len(out), 1).to(place)
         sampler.sample(values, inputs[0][:, 0], *map(device.upload, inputs), out)

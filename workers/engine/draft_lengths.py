@@ -130,7 +130,7 @@ class DraftLengths:
 
     def guesser(self, sequence: Sequence) -> Guesser:
         if sequence.guesser is None:
-            new = self._new_guessers[sequence.request.sampling.is_masked]
+            new = self._new_guessers[sequence.request.sampling.rules.is_masked]
             sequence.guesser = new(sequence.tokens, sequence.max_length)
         return sequence.guesser
 

@@ -47,7 +47,8 @@ class Executor:
         reports: bool = True,
     ) -> dict[int, ReadLogprobs]:
         """A token after each of these rows. Only the rank that samples has `prepared` its draws."""
-        draws, masks, counted = prepared or (rows[:0],) * 3
+        prepared = prepared or Prepared(rows[:0])
+        draws, masks, counted = prepared.draws, prepared.masks, prepared.counted
         parts, reads = [rows, draws.ravel(), masks.ravel(), counted], {}
         sizes = [max(1, len(part)) for part in parts]
         indices, *inputs = unpack(self._device.upload(pack(parts, sizes, [0] * 4)), sizes)

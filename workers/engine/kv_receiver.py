@@ -12,7 +12,7 @@ from workers import protocol
 from workers.cache.manager import EmptyPages, KVCacheManager, Lease
 from workers.engine.scheduler import Scheduler
 from workers.engine.sequence import Sequence, SequenceStatus
-from workers.protocol import Peer, Post, Prefill, Retry, Token, TransferStatus, WorkerInfo
+from workers.protocol import Peer, Post, Prefill, Request, Retry, Token, TransferStatus, WorkerInfo
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +53,8 @@ class KVReceiver:
                 sequence, endpoint = transfer.sequence, endpoints[transfer.lease.store.dp_rank]
                 grant = Grant(name, self._info.fingerprint, endpoint, tuple(transfer.ungranted))
                 request = replace(sequence.request, samples=sequence.samples)
+                if self._has_rules(transfer.sender, request):
+                    request = request.without_rules()
                 posts.append(Post(transfer.sender, Prefill(request, grant, self._info.peer)))
                 transfer.ungranted = None
                 self._receiver.expect(name, transfer.sender.incarnation, now)
@@ -110,6 +112,16 @@ class KVReceiver:
                         commands.append(self._retry(transfer.sequence))
                 self._cache.release(transfer.lease)
         return commands
+
+    def _has_rules(self, sender: Peer, request: Request) -> bool:
+        """Whether that worker is still at another prompt of ours with the same rules."""
+        return bool(request.sampling.rules.key) and any(
+            each.sender == sender
+            and each.ungranted is None
+            and not each.sequence.is_finished
+            and request.shares_rules_with(each.sequence.request)
+            for each in self._transfers.values()
+        )
 
     def _ask_to_stop(self, name: str) -> Post:
         return Post(self._transfers[name].sender, protocol.AbortTransfer(name, self._info.peer))

@@ -43,6 +43,12 @@ class KVSender:
         mismatch = self._fingerprint.mismatch(message.grant.fingerprint)
         return self.pass_on(self._sender.abort(name, mismatch), now) if mismatch else []
 
+    def refuse(self, message: Prefill, reason: str) -> list[Post]:
+        """Turn a prefill down. Nothing is written to its granted pages."""
+        name = message.grant.transfer
+        notices = Notice(name, Progress.FAILED, reason=reason), Notice(name, Progress.STOPPED)
+        return [Post(message.receiver, TransferStatus(notice, [])) for notice in notices]
+
     def progress(self, sequence: Sequence, tokens: list[Token], now: float) -> _Commands:
         """A step has computed a chunk of the prompt. If it sampled `tokens`, that was the last."""
         name, lease = sequence.outbound, sequence.lease

@@ -4,10 +4,12 @@ A role is only what a worker is asked to do: the same loop prefills for peers, d
 what peers have prefilled, and does both itself.
 """
 
-import itertools
+import logging
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
+
+from msgspec.structs import replace
 
 from transceiver.layout import Layout
 from transceiver.messages import Notice, Opened, Reopen, Unmap, Write, Written
@@ -19,17 +21,31 @@ from workers.cache.manager import KVCacheManager
 from workers.cache.sizing import Sizes
 from workers.engine.kv_receiver import KVReceiver
 from workers.engine.kv_sender import KVSender
+from workers.engine.request_check import check_request
 from workers.engine.routers import News, Routers
 from workers.engine.scheduler import Scheduler
 from workers.engine.sequence import SequenceStatus, Step
-from workers.engine.steps import Compile, Compiled, Forward, Sample, Sampled
+from workers.engine.steps import Compile, Compiled, Forward, Release, Sample, Sampled
 from workers.parallel.acks import Pong, RankAcks, Tick
-from workers.protocol import PING_S, Post, Report, Request, Retry, Status, Token, WorkerInfo
+from workers.protocol import (
+    NO_TOKEN,
+    PING_S,
+    Finish,
+    Post,
+    Report,
+    Request,
+    Retry,
+    Status,
+    Token,
+    WorkerInfo,
+)
 from workers.settings import TransferMode
+
+log = logging.getLogger(__name__)
 
 RankEvent = Sampled | Copied | Compiled | Written | Opened | Pong
 Event = protocol.ToWorker | RankEvent | Tick
-Work = Forward | Sample | Copy | Compile | Write | Reopen | Unmap | Tick
+Work = Forward | Sample | Copy | Compile | Release | Write | Reopen | Unmap | Tick
 _Command = Work | Post | Retry | list[Token]
 
 # A large model can take minutes over a step on a CPU. After this long, it has hung.
@@ -45,8 +61,12 @@ class Turn:
 
 
 class Engine:
-    def __init__(self, info: WorkerInfo, layout: Layout, sizes: Sizes) -> None:
+    def __init__(
+        self, info: WorkerInfo, layout: Layout, sizes: Sizes, vocabulary: int = 2**31
+    ) -> None:
+        """`vocabulary` is the model's number of tokens. A simulated model takes any token."""
         self.info, settings = info, info.settings
+        self._vocabulary = vocabulary
         self.cache = cache = KVCacheManager(layout, sizes, settings)
         self.scheduler = scheduler = Scheduler(cache, settings)
         self._overlaps_transfers = settings.transfer_mode is TransferMode.ASYNC
@@ -61,7 +81,6 @@ class Engine:
         self._runs_ahead = settings.pipeline_parallel == 1
         self._on_cpu = settings.device == "cpu"
         self._in_flight: deque[Step] = deque()
-        self._numbers = itertools.count()
         self._routers, self._gone = Routers(info.peer.incarnation, scheduler, cache), list[str]()
         self._exited: set[protocol.Peer] = set()
         self._pong = False
@@ -116,14 +135,12 @@ class Engine:
             case protocol.Submit(request, prefiller) if prefiller in self._exited:
                 # The router has yet to hear of it. Nothing would ever free blocks granted now.
                 yield Retry(request.id, request.samples, prefiller and prefiller.incarnation)
-            case protocol.Submit(request, prefiller):
-                self.scheduler.submit(request, prefiller, outbound=None)
-                yield from self._compile(request)
-            case protocol.Prefill(request):
-                yield from self._kv_sender.accept(event, now)
-                yield from self._compile(request)
+            case protocol.Submit():
+                yield from self._submit(event)
+            case protocol.Prefill():
+                yield from self._prefill(event, now)
             case Compiled(number) if self._acks.completes(event):
-                del self.scheduler.compiling[number]
+                self.scheduler.rule_book.finish_compile(number)
             case protocol.Cancel():
                 yield from self._cancel(event)
             case protocol.AbortTransfer():
@@ -146,6 +163,7 @@ class Engine:
                 self._routers.tick()
                 yield from self._drop_orphans()
                 yield from self._check_deadlines(now)
+                yield from self._forget_idle_rules()
             case Pong() if self._acks.completes(event):
                 self._pong = not self._in_flight or now < self._step_began_s + _LONGEST_STEP_S
             case protocol.PeerSilent(peer) | protocol.PeerGone(peer):
@@ -199,11 +217,45 @@ class Engine:
         if self._in_flight and self._in_flight[0].sample is None:
             yield self.scheduler.sample(self._in_flight[0], self._runs_ahead)
 
-    def _compile(self, request: Request) -> Iterator[Compile]:
-        """A request stays out of the batch until its grammar is ready, so that no step waits."""
-        if request.sampling.grammar:
-            self.scheduler.compiling[number := next(self._numbers)] = request.id
-            yield Compile(number, request.sampling.grammar)
+    def _submit(self, message: protocol.Submit) -> Iterator[_Command]:
+        request, rule_book = message.request, self.scheduler.rule_book
+        if rule_book.lacks(request):
+            yield Retry(request.id, request.samples)
+            return
+        yield from rule_book.add(request)
+        request = rule_book.with_kept_rules(request)
+        if self._can_run(request):
+            self.scheduler.submit(request, message.prefiller, outbound=None)
+        else:
+            yield [Token(request.id, each, 0, NO_TOKEN, Finish.FAULT) for each in request.samples]
+
+    def _prefill(self, message: protocol.Prefill, now: float) -> Iterator[_Command]:
+        """If we refuse, the decoder does the prefill itself."""
+        request, rule_book = message.request, self.scheduler.rule_book
+        if rule_book.lacks(request):
+            yield from self._kv_sender.refuse(message, "the request's rules did not arrive")
+            return
+        yield from rule_book.add(request)
+        request = rule_book.with_kept_rules(request)
+        if self._can_run(request):
+            yield from self._kv_sender.accept(replace(message, request=request), now)
+        else:
+            yield from self._kv_sender.refuse(message, "the context worker cannot run the request")
+
+    def _can_run(self, request: Request) -> bool:
+        try:
+            check_request(request, self.info.peer.max_seq_len, self._vocabulary)
+        except ValueError as error:
+            log.error("request %s cannot be run: %s", request.id, error)
+            return False
+        return True
+
+    def _forget_idle_rules(self) -> Iterator[Release]:
+        scheduler = self.scheduler
+        if scheduler.rule_book:
+            sequences = [*scheduler.sequences(), *scheduler.running, *scheduler.waiting]
+            sequences += [sequence for step in self._in_flight for sequence in step.sequences]
+            yield from scheduler.rule_book.tick({s.request.sampling.rules.key for s in sequences})
 
     def _cancel(self, cancel: protocol.Cancel) -> Iterator[Post]:
         for sequence in self.scheduler.find(cancel.request):

@@ -18,17 +18,17 @@ from workers.devices import Device, StreamEvent
 from workers.engine.batch import PersistentBatch, draft_lengths
 from workers.engine.draft_passes import Draw, draft_passes
 from workers.engine.executor import Executor, logit_parts
-from workers.engine.grammar import Grammars
 from workers.engine.graphs import Capture
-from workers.engine.sampler import Sampler, pack_logprobs
-from workers.engine.steps import Compile, Compiled, Forward, PromptTargets, Sample, Sampled
+from workers.engine.masker import Masker
+from workers.engine.request_check import MOST_SAMPLES
+from workers.engine.sampler import Prepared, Sampler, pack_logprobs
+from workers.engine.steps import Compile, Compiled, Forward, PromptTargets, Release, Sample, Sampled
 from workers.engine.warmup import DummyStep
 from workers.models.decoder import Decoder
 from workers.parallel.collectives import Collectives
+from workers.protocol import NO_TOKEN, Finish
 from workers.speculation.models import DraftModel
 from workers.vocabulary import Vocabulary
-
-_MOST_SAMPLES = 256  # that one sequence forks into
 
 _Launch = Future[StreamEvent | None]
 
@@ -50,7 +50,7 @@ class ModelRunner:
         samples = parallel.is_last_stage and not parallel.index
         self._sampler = Sampler(slots, model.vocabulary, device) if samples else None
         self._sampled = torch.empty(
-            slots * _MOST_SAMPLES, dtype=torch.int32, device=device.torch_device
+            slots * MOST_SAMPLES, dtype=torch.int32, device=device.torch_device
         )
         self._steps = ThreadPoolExecutor(1, "step", device.start_stream)
         self._copies = ThreadPoolExecutor(1, "copy", device.start_stream)
@@ -78,9 +78,9 @@ class ModelRunner:
         }
 
     def set_vocabulary(self, vocabulary: Vocabulary) -> None:
-        """Call this before any request has a grammar."""
+        """Call this before any request masks tokens."""
         if self._sampler:
-            self._sampler.grammars = Grammars(vocabulary, self._model.vocabulary)
+            self._sampler.masker = Masker(vocabulary, self._model.vocabulary)
 
     def warm_up(self, steps: Iterable[DummyStep]) -> None:
         """Run steps and report nothing. Every rank calls this, and `capture`, at once."""
@@ -93,7 +93,7 @@ class ModelRunner:
             work = torch.inference_mode()(each.graphs.capture)
             self._steps.submit(work, each.model, each.batch, capture, longest).result()
 
-    def submit(self, command: Forward | Sample | Copy | Compile) -> None:
+    def submit(self, command: Forward | Sample | Copy | Compile | Release) -> None:
         work: Future[Any]
         match command:
             case Forward():
@@ -103,6 +103,8 @@ class ModelRunner:
                 work = self._steps.submit(self._sample_and_report, command)
             case Compile():
                 work = self._compiles.submit(self._compile, command)
+            case Release():
+                work = self._compiles.submit(self._release, command)
             case Copy(number):
                 work = self._copies.submit(self._copy, command, self._last_forward)
                 pending = {n: c for n, c in self._pending_copies.items() if n > self._last_copied}
@@ -151,8 +153,10 @@ class ModelRunner:
         ends, counts = np.cumsum(step.counts), draft_lengths(step)[sample.spans] + 1
         rows = np.arange(counts.sum()) + (ends[sample.spans] - counts.cumsum()).repeat(counts)
         tokens, logprobs = self._sampled[: len(rows)], {}
+        failures: dict[int, Finish] = {}
         if len(rows):
             prepared = self._sampler.prepare(step, sample) if self._sampler else None
+            failures = prepared.failures if prepared else {}
             logprobs = self._executors[0].draw(hidden, rows, prepared, tokens)
             self._ranks.broadcast(tokens)
         prompts = [
@@ -168,11 +172,14 @@ class ModelRunner:
             drawn, drafts = on_host.tolist(), dict[int, list[int]]()
             for draw, token in zip(draws, drawn[len(rows) :], strict=True):
                 drafts.setdefault(draw.span, []).append(token)
+            for index in failures:
+                drawn[index] = NO_TOKEN
             return Sampled(
                 drawn[: len(rows)],
                 {start + n: each for start, get in logprobs.items() for n, each in get().items()},
                 [_joined([part() for part in prompt]) for prompt in prompts],
                 drafts,
+                failures,
             )
 
         return read
@@ -191,8 +198,7 @@ class ModelRunner:
             hidden = self._executors[1].forward(each.forward)
             if each.draws:
                 facts = np.array([(step.rows[d.span], d.sample, d.length) for d in each.draws])
-                plain = np.zeros((0, 1), np.int32), np.zeros(0, np.int32)  # no masks or counts
-                prepared = (self._sampler.draws(*facts.T), *plain) if self._sampler else None
+                prepared = Prepared(self._sampler.draws(*facts.T)) if self._sampler else None
                 out = self._sampled[each.first :][: len(facts)]
                 self._executors[1].draw(hidden, np.array(each.rows), prepared, out, reports=False)
                 self._ranks.broadcast(out)
@@ -211,9 +217,13 @@ class ModelRunner:
         return reads
 
     def _compile(self, command: Compile) -> None:
-        if self._sampler and self._sampler.grammars:
-            self._sampler.grammars.compile(command.grammar)
+        if self._sampler and self._sampler.masker:
+            self._sampler.masker.compile(command)
         self._emit(Compiled(command.number))
+
+    def _release(self, command: Release) -> None:
+        if self._sampler and self._sampler.masker:
+            self._sampler.masker.release(command.key)
 
     def _copy(self, batch: Copy, forward: _Launch | None) -> StreamEvent | None:
         _follow(forward)

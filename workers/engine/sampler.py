@@ -6,6 +6,7 @@ distribution, a race changes its winner only in a near tie, so rounding rarely c
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from hashlib import blake2b
 
 import numpy as np
@@ -15,9 +16,11 @@ from torch import Tensor
 from workers import kernels
 from workers.devices import Device
 from workers.engine.batch import draft_lengths, pack, unpack
-from workers.engine.grammar import Grammars
+from workers.engine.faults import log_fault
+from workers.engine.masker import Masker
+from workers.engine.masks import Mask
 from workers.engine.steps import Forward, NewRow, Sample
-from workers.protocol import Logprobs, Sampling
+from workers.protocol import Finish, Logprobs, Sampling
 
 # Below this, dividing by the temperature overflows, and sampling is greedy anyway.
 _COLDEST = 1e-5
@@ -27,12 +30,24 @@ _NO_LOGPROBS = -1
 
 # Logprobs are read only once the device has computed them.
 ReadLogprobs = Callable[[], dict[int, Logprobs]]
-Prepared = tuple[np.ndarray, np.ndarray, np.ndarray]
+_Columns = tuple[np.ndarray, np.ndarray]  # of one row of a table, and their values
+
+
+@dataclass(frozen=True, slots=True)
+class Prepared:
+    """What the host works out for a step's draws."""
+
+    draws: np.ndarray  # as `Kernels.sample` takes them, and so is the next
+    masks: np.ndarray = field(default_factory=lambda: np.zeros((0, 1), np.int32))
+    counted: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int32))  # `counts` to raise
+    failures: dict[int, Finish] = field(default_factory=dict)  # by draw. Its token is thrown away.
 
 
 class Sampler:
+    """An error in the host's work for one row fails that row's request, and no other."""
+
     def __init__(self, rows: int, vocabulary: int, device: Device) -> None:
-        self.grammars: Grammars | None = None
+        self.masker: Masker | None = None
         self._device, self._vocabulary = device, vocabulary
         widths = kernels.FIRST_BIAS + 2 * _MOST_BIASES, vocabulary
         tables = (
@@ -44,29 +59,55 @@ class Sampler:
         self._prompt_tokens, self._known_tokens, self._banned_until = np.zeros((3, rows), np.int32)
         self._alternatives = np.full(rows, _NO_LOGPROBS)
         self._needs_history = np.zeros(rows, bool)
+        self._is_masked = np.zeros(rows, bool)
+        self._is_faulty = np.zeros(rows, bool)
+        self._requests = [""] * rows
         self._drafts: list[list[int]] = [[]] * rows  # that each row's last step checked
 
     def add(self, new_rows: list[NewRow]) -> None:
-        counts = {}
+        counts: dict[int, _Columns] = {}
+        settings: dict[int, _Columns] = {}
         for new in new_rows:
-            row, sampling = new.row, new.sampling
-            self._sampling[row], self._banned_until[row] = sampling, sampling.min_tokens
-            self._seeds[row] = b"%d " % sampling.seed if sampling.temperature >= _COLDEST else b""
-            self._prompt_tokens[row], self._known_tokens[row] = new.prompt_tokens, new.known_tokens
-            self._alternatives[row] = (
-                _NO_LOGPROBS if sampling.logprobs is None else sampling.logprobs
-            )
-            self._needs_history[row] = sampling.is_penalized or sampling.is_masked
-            if sampling.is_masked and self.grammars:
-                self.grammars.start(row, new.request, sampling, new.history[new.prompt_tokens :])
-            if sampling.is_penalized:
-                self._samplers.counts[row].zero_()
-                counts[row] = _counts(new)
+            try:
+                self._start(new)
+                settings[new.row] = self._settings(new.row)
+                if new.sampling.is_penalized:
+                    counts[new.row] = _counts(new)
+            except BaseException as error:  # A panic in llguidance is no `Exception`.
+                self._fail(new.row, error)
+                settings[new.row] = self._settings(new.row)
+        for row in counts:
+            self._samplers.counts[row].zero_()
         self._write(self._samplers.counts, counts)
-        self._write(self._samplers.settings, {new.row: self._settings(new.row) for new in new_rows})
+        self._write(self._samplers.settings, settings)
+
+    def _start(self, new: NewRow) -> None:
+        row, sampling = new.row, new.sampling
+        self._requests[row] = new.request
+        self._is_faulty[row] = False
+        self._prompt_tokens[row] = new.prompt_tokens
+        self._known_tokens[row] = new.known_tokens
+        self._set_sampling(row, sampling)
+        self._is_masked[row] = bool(new.mask_key)
+        self._needs_history[row] = sampling.is_penalized or bool(new.mask_key)
+        if new.mask_key:
+            assert self.masker is not None
+            self.masker.start(new)
+
+    def _set_sampling(self, row: int, sampling: Sampling) -> None:
+        self._sampling[row] = sampling
+        self._banned_until[row] = sampling.min_tokens
+        self._seeds[row] = b"%d " % sampling.seed if sampling.temperature >= _COLDEST else b""
+        self._alternatives[row] = _NO_LOGPROBS if sampling.logprobs is None else sampling.logprobs
+
+    def _fail(self, row: int, error: BaseException) -> None:
+        """The row stays in the batch until the engine hears of it, so it gets harmless settings."""
+        log_fault(f"request {self._requests[row]}", error)
+        self._is_faulty[row] = True
+        self._needs_history[row] = False
+        self._set_sampling(row, Sampling(0))
 
     def prepare(self, step: Forward, sample: Sample) -> Prepared:
-        """The `draws` and `masks` of `Kernels.sample`, and where `counts` must first grow."""
         spans = np.array((step.rows, step.starts, step.counts, draft_lengths(step)))
         rows, starts, counts, drafted = spans[:, sample.spans]
         lengths, banned_until = starts + counts - drafted, self._banned_until[rows]
@@ -80,7 +121,10 @@ class Sampler:
         )
         depths = np.arange(len(owners)) - firsts[owners]
         draws = self.draws(rows[owners], np.array(sample.samples)[owners], lengths[owners] + depths)
-        masks, counted, drafts = list[np.ndarray](), list[int](), {}
+        masks: list[Mask] = []
+        counted: list[int] = []
+        drafts: dict[int, _Columns] = {}
+        failures: dict[int, Finish] = {}
         for index in np.flatnonzero(self._needs_history[rows]).tolist():
             row, draft = int(rows[index]), step.drafts.get(sample.spans[index], [])
             news = self._news(row, lengths[index], sample.last_tokens[index], draft)
@@ -90,13 +134,27 @@ class Sampler:
                 own[:, kernels.DEPTH] = range(len(own))
                 if draft:
                     drafts[row] = kernels.DRAFT + np.arange(len(draft)), np.array(draft)
-            if self._sampling[row].is_masked and self.grammars:
-                some = self.grammars.masks(row, news, draft)
+            if self._is_masked[row]:
+                some, failure = self._masks(row, news, draft)
                 own[: len(some), kernels.MASK] = range(len(masks), len(masks) + len(some))
                 masks += some
+                if failure:
+                    failures[int(firsts[index]) + len(some)] = failure
+        failures |= dict.fromkeys(firsts[self._is_faulty[rows]].tolist(), Finish.FAULT)
         self._write(self._samplers.settings, drafts)
-        bits = np.array(masks, np.int32).reshape(-1, -(-self._vocabulary // 32))
-        return draws, bits, np.array(counted, np.int32)
+        words = -(-self._vocabulary // 32)
+        bits = np.array(masks, np.uint8).reshape(-1, 4 * words).view(np.int32)
+        return Prepared(draws, bits, np.array(counted, np.int32), failures)
+
+    def _masks(
+        self, row: int, news: list[int], draft: list[int]
+    ) -> tuple[list[Mask], Finish | None]:
+        assert self.masker is not None
+        try:
+            return self.masker.masks(row, news, draft)
+        except BaseException as error:
+            self._fail(row, error)
+            return [], Finish.FAULT
 
     def draws(self, rows: np.ndarray, samples: np.ndarray, lengths: np.ndarray) -> np.ndarray:
         """For the token that follows so many, with no mask. A drafter gets the same noise."""
@@ -147,11 +205,11 @@ class Sampler:
             )
         }
 
-    def _settings(self, row: int) -> tuple[np.ndarray, np.ndarray]:
+    def _settings(self, row: int) -> _Columns:
         """The columns of a row of `Samplers.settings`, and their values."""
-        s, biases = self._sampling[row], self._sampling[row].logit_bias
+        s, biases = self._sampling[row], self._sampling[row].rules.logit_bias
         if self._banned_until[row]:
-            biases = biases | dict.fromkeys(s.stop_tokens, _BANNED)
+            biases = biases | dict.fromkeys(s.rules.stop_tokens, _BANNED)
         temperature, repetition = s.temperature * bool(self._seeds[row]), s.repetition_penalty
         floats = [temperature, s.top_p, s.min_p, min(repetition, kernels.LARGEST_LOGIT)]
         floats += [s.presence_penalty, s.frequency_penalty]
@@ -164,7 +222,7 @@ class Sampler:
         assert len(biases) <= _MOST_BIASES
         return np.arange(len(whole)), whole
 
-    def _write(self, table: Tensor, rows: dict[int, tuple[np.ndarray, np.ndarray]]) -> None:
+    def _write(self, table: Tensor, rows: dict[int, _Columns]) -> None:
         if rows:
             places = np.concatenate([row * table.shape[1] + at for row, (at, _) in rows.items()])
             values, sizes = np.concatenate([each for _, each in rows.values()]), [len(places)] * 2
@@ -190,7 +248,7 @@ def _download(logprobs: Tensor, tokens: Tensor, top: int, device: Device) -> lis
     return list(map(device.download, (logprobs.gather(1, tokens[:, None])[:, 0], ids, values)))
 
 
-def _counts(new: NewRow) -> tuple[np.ndarray, np.ndarray]:
+def _counts(new: NewRow) -> _Columns:
     """The tokens that a row has seen, and their entries in `Samplers.counts`."""
     tokens, which = np.unique(np.array(new.history, np.int64), return_inverse=True)
     counts = 2 * np.bincount(which[new.prompt_tokens :], minlength=len(tokens))

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from workers.cache.manager import KVCacheManager, Lease
 from workers.cache.prefix import Prefix
 from workers.engine.cost import CostModel, Handover
+from workers.engine.rule_book import RuleBook
 from workers.engine.sequence import Sequence, SequenceStatus, Step
 from workers.engine.speculator import Speculator
 from workers.engine.steps import Forward, PromptTargets, Sample, Sampled
@@ -32,7 +33,7 @@ class Scheduler:
         self.waiting = WaitingQueue()
         self.costs = CostModel(settings.itl_goal_s)
         self.running: list[Sequence] = []  # those with a batch slot, oldest first
-        self.compiling: dict[int, str] = {}  # the requests whose grammars are not ready, by job
+        self.rule_book = RuleBook()
         self.starved = False  # whether a running sequence could not get blocks for its next step
         self.preemptions = self._contended_steps = 0
         self.tokens_computed = 0
@@ -185,7 +186,7 @@ class Scheduler:
             if sequence.status is _FINISHED:
                 continue
             sequence.pending, request, length = None, sequence.request, len(sequence.tokens)
-            ends = token in request.sampling.stop_tokens or length + 1 >= sequence.max_length
+            ends = token in request.sampling.rules.stop_tokens or length + 1 >= sequence.max_length
             position = length - request.prompt_tokens
             if position and not ends and token != NO_TOKEN and sequence.outbound is None:
                 reported.append(
@@ -193,7 +194,8 @@ class Scheduler:
                 )
                 sequence.tokens.append(token)
             else:
-                reported.append(sequence.describe(number, token, logprobs_of(index), now))
+                failure = result.failures.get(index)
+                reported.append(sequence.describe(number, token, logprobs_of(index), failure, now))
                 group = to_advance if sequence.outbound is None else outbound
                 group.setdefault(sequence, []).append(reported[-1])
         for sequence, tokens in to_advance.items():
@@ -283,7 +285,7 @@ class Scheduler:
             return
         prefills = self._prefills()
         budget = self._prefill_budget(prefills, arriving)
-        for sequence in self.waiting.for_batch(set(self.compiling.values())):
+        for sequence in self.waiting.for_batch(self.rule_book.uncompiled()):
             paused = None
             if len(self.running) == self.batch_slots:
                 prompts = [s for s in prefills if not s.position and s.unscheduled]

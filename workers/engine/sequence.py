@@ -3,10 +3,12 @@
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from msgspec.structs import replace
+
 from workers.cache.manager import Lease
 from workers.cache.prefix import Prefix
 from workers.engine.steps import Forward, NewRow, Sample
-from workers.protocol import NO_TOKEN, Finish, Logprobs, Peer, Request, Token
+from workers.protocol import NO_TOKEN, Finish, Logprobs, Peer, Request, Token, TokenRules
 from workers.speculation.guessers import Guesser
 
 
@@ -86,19 +88,38 @@ class Sequence:
     def new_row(self) -> NewRow:
         request, lease = self.request, self.lease
         assert self.row is not None and lease is not None
-        tables, sampling = [table.copy() for table in lease.block_tables], request.sampling
-        history = self.tokens.copy() if sampling.is_penalized or sampling.is_masked else []
-        lengths = request.prompt_tokens, len(self.tokens)
+        sampling = request.sampling
+        rules = sampling.rules
+        needs_history = sampling.is_penalized or rules.is_masked
+        # The ranks have the rest of the rules already, and it may be large.
+        for_sampler = TokenRules(stop_tokens=rules.stop_tokens, logit_bias=rules.logit_bias)
         return NewRow(
-            self.row, request.id, sampling, tables, *lengths, history, lease.store.dp_rank
+            row=self.row,
+            request=request.id,
+            sampling=replace(sampling, rules=for_sampler),
+            block_tables=[table.copy() for table in lease.block_tables],
+            prompt_tokens=request.prompt_tokens,
+            known_tokens=len(self.tokens),
+            history=self.tokens.copy() if needs_history else [],
+            dp_rank=lease.store.dp_rank,
+            mask_key=rules.key if rules.is_masked else b"",
         )
 
-    def describe(self, sample: int, token: int, logprobs: Logprobs | None, now: float) -> Token:
+    def describe(
+        self,
+        sample: int,
+        token: int,
+        logprobs: Logprobs | None,
+        failure: Finish | None,
+        now: float,
+    ) -> Token:
         """The report of a token that was sampled to come next."""
         finish = None
-        if token == NO_TOKEN or None in self.prompt_logprobs:
+        if failure:
+            finish = failure
+        elif token == NO_TOKEN or None in self.prompt_logprobs:
             finish = Finish.NOT_FINITE
-        elif token in self.request.sampling.stop_tokens:
+        elif token in self.request.sampling.rules.stop_tokens:
             finish = Finish.STOP
         elif self.position + 1 >= self.request.sampling.max_tokens:
             finish = Finish.LENGTH

@@ -50,7 +50,7 @@ class Speculator:
     def accept(self, step: Step, result: Sampled, reported: list[Token]) -> Sampled:
         """Report the accepted tokens. What is left is the result of a step with no drafts."""
         assert step.sample is not None
-        lasts, logprobs = [], result.logprobs
+        lasts, logprobs, failures = [], result.logprobs, result.failures
         outcomes = verdicts(step.forward, step.sample, result.tokens)
         for span, (first, accepted) in zip(step.sample.spans, outcomes, strict=True):
             lasts.append(first + accepted)
@@ -70,6 +70,7 @@ class Speculator:
             result,
             tokens=[result.tokens[at] for at in lasts],
             logprobs={index: logprobs[at] for index, at in enumerate(lasts) if at in logprobs},
+            failures={index: failures[at] for index, at in enumerate(lasts) if at in failures},
         )
 
     def offer(self, sequence: Sequence, draft: list[int]) -> None:
@@ -102,7 +103,7 @@ class Speculator:
         sampling = sequence.request.sampling
         if sequence.position < sampling.min_tokens:
             most = min(most, sampling.min_tokens - 1 - sequence.position)
-        draft, stops = self.lengths.guesser(sequence).guess(most), sampling.stop_tokens
+        draft, stops = self.lengths.guesser(sequence).guess(most), sampling.rules.stop_tokens
         return list(itertools.takewhile(lambda t: t != NO_TOKEN and t not in stops, draft))
 
 

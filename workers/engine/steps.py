@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from workers.protocol import Logprobs, Sampling
+from workers.protocol import Finish, Logprobs, Sampling, TokenRules
 
 
 class NewRow(Struct, frozen=True, array_like=True):
@@ -12,12 +12,13 @@ class NewRow(Struct, frozen=True, array_like=True):
 
     row: int
     request: str
-    sampling: Sampling
+    sampling: Sampling  # Its rules have only the biases and the stop tokens.
     block_tables: list[list[int]]  # for each group
     prompt_tokens: int
     known_tokens: int  # the prompt and the output so far
     history: list[int] = []  # those tokens, if a penalty or a grammar needs them
     dp_rank: int = 0
+    mask_key: bytes = b""  # of its compiled rules, if they mask tokens
 
 
 class Forward(Struct, frozen=True, tag=True):
@@ -60,10 +61,11 @@ class Sample(Struct, frozen=True, tag=True):
 
 
 class Sampled(Struct, frozen=True, tag=True):
-    tokens: list[int]  # for each draw; NO_TOKEN if its logits were not all finite
+    tokens: list[int]  # for each draw; NO_TOKEN if it failed, or its logits were not all finite
     logprobs: dict[int, Logprobs]  # by index in `tokens`, for those that ask
     prompt_logprobs: list[bytes | None]  # for each `PromptTargets`, packed; None if any is NaN
     drafts: dict[int, list[int]] = {}  # by span: what a draft model expects after its token
+    failures: dict[int, Finish] = {}  # by index in `tokens`
 
 
 def verdicts(step: Forward, sample: Sample, drawn: list[int]) -> Iterator[tuple[int, int]]:
@@ -78,11 +80,18 @@ def verdicts(step: Forward, sample: Sample, drawn: list[int]) -> Iterator[tuple[
 
 
 class Compile(Struct, frozen=True, tag=True):
-    """Compile a grammar while steps go on. Every rank answers with one `Compiled`."""
+    """Compile rules that mask tokens, while steps go on. Every rank answers with `Compiled`."""
 
     number: int
-    grammar: str
+    rules: TokenRules
+    salt: bytes
 
 
 class Compiled(Struct, frozen=True, tag=True):
     number: int
+
+
+class Release(Struct, frozen=True, tag=True):
+    """Forget these compiled rules. No step in flight starts a row with them."""
+
+    key: bytes

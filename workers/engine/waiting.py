@@ -36,12 +36,16 @@ class WaitingQueue:
         """Of those with no token yet, the last to have arrived."""
         return self._queue[-1] if self._queue and not self._queue[-1].position else None
 
-    def for_batch(self, compiling: Container[str]) -> Iterator[Sequence]:
-        """Those that may be offered a batch slot. The caller may change the queue meanwhile."""
+    def for_batch(self, uncompiled: Container[bytes]) -> Iterator[Sequence]:
+        """Those that may be offered a batch slot. The caller may change the queue meanwhile.
+
+        `uncompiled` has the keys of the rules that are not ready.
+        """
         memory_is_short = False
         for sequence in self._queue.copy():
-            is_local = sequence.prefiller is None and sequence.request.id not in compiling
-            if is_local and (sequence.lease or not memory_is_short):
+            is_local = sequence.prefiller is None
+            has_rules = sequence.request.sampling.rules.key not in uncompiled
+            if is_local and has_rules and (sequence.lease or not memory_is_short):
                 yield sequence
             memory_is_short |= sequence.status is SequenceStatus.BLOCKED
 
