@@ -1,10 +1,9 @@
 """Turns the flags into layouts, simulates each, and writes what they come to."""
 
+import functools
 import logging
-import multiprocessing
 import os
 from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import msgspec
@@ -16,10 +15,9 @@ from disagg.bench.endpoint import Shape
 from disagg.bench.stream import Limits
 from disagg.bench.workloads import Arrival
 from disagg.client import Refused
-from disagg.cluster import machine
 from disagg.config import file, merge
 from disagg.flags import Flags
-from disagg.plan import report
+from disagg.plan import processes, report
 from disagg.plan.estimated import Estimated
 from disagg.plan.layouts import UNUSED, Layout, Layouts
 from disagg.plan.measured import Measured
@@ -74,10 +72,7 @@ def run(options: Options) -> None:
 
 
 def judge_all(judge: Judge, layouts: Sequence[Layout]) -> list[Verdict]:
-    machine.freeze_gc()
-    processes = min(len(layouts), len(os.sched_getaffinity(0)))
-    with ProcessPoolExecutor(processes, multiprocessing.get_context("fork")) as pool:
-        return list(pool.map(judge, layouts))
+    return processes.run_all([functools.partial(judge, layout) for layout in layouts])
 
 
 def _requests(options: Options) -> list[Arrival]:

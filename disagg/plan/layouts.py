@@ -50,6 +50,18 @@ class Layout:
     def ranks(self) -> int:
         return sum(spec.count * spec.settings.ranks for spec in self.specs.values())
 
+    @property
+    def name(self) -> str:
+        if not self.count(Role.CONTEXT):
+            return self._name_of(Role.GENERATION, "aggregated")
+        return " + ".join(self._name_of(role, role) for role in Role)
+
+    def _name_of(self, role: Role, kind: str) -> str:
+        settings = self.specs[role].settings
+        sizes = {"TP": settings.tensor_parallel, "PP": settings.pipeline_parallel}
+        named = [f"{name}{size}" for name, size in sizes.items() if size > 1]
+        return " ".join([str(self.count(role)), kind, *named])
+
 
 @dataclass(frozen=True)
 class Layouts:

@@ -9,21 +9,10 @@ from matplotlib.figure import Figure
 from disagg.bench.chart import COLOURS, STYLE
 from disagg.bench.stream import Limits
 from disagg.client import aligned
-from disagg.plan.trials import IN_TIME, Verdict
+from disagg.plan.trials import IN_TIME, Verdict, short
 from workers.protocol import Role
 
 _WITHIN_ERROR = 0.08  # The search for a rate is no finer.
-
-
-def name(verdict: Verdict) -> str:
-    def workers(role: Role, kind: str) -> str:
-        spec = verdict.layout.specs[role]
-        sizes = {"TP": spec.settings.tensor_parallel, "PP": spec.settings.pipeline_parallel}
-        return " ".join([f"{spec.count} {kind}", *(f"{k}{n}" for k, n in sizes.items() if n > 1)])
-
-    if not verdict.layout.count(Role.CONTEXT):
-        return workers(Role.GENERATION, "aggregated")
-    return " + ".join(workers(role, role) for role in Role)
 
 
 def facts(verdict: Verdict, rate: float | None) -> dict[str, object]:
@@ -49,8 +38,8 @@ def table(verdicts: list[Verdict], limits: Limits, rate: float | None) -> list[s
     for each in verdicts:
         shown = each.shown
         figures = shown.output_tokens_per_s, shown.ttft_ms, shown.itl_ms, shown.tpot_ms
-        rows.append([name(each), *map(_short, (each.capacity_rps, *figures)), each.bottleneck])
-    at = f"{_short(rate)} requests/s" if rate else "that rate"
+        rows.append([each.layout.name, *map(short, (each.capacity_rps, *figures)), each.bottleneck])
+    at = f"{short(rate)} requests/s" if rate else "that rate"
     return [
         *aligned(rows),
         "",
@@ -66,7 +55,7 @@ def advice(verdicts: list[Verdict], rate: float | None, counts_gpus: bool) -> li
         alone = min((each.trials[0] for each in verdicts), key=lambda trial: trial.itl_ms)
         return [
             f"No layout meets the goals at any rate. Even when nearly idle, TTFT is "
-            f"{_short(alone.ttft_ms)} ms and ITL {_short(alone.itl_ms)} ms in the median."
+            f"{short(alone.ttft_ms)} ms and ITL {short(alone.itl_ms)} ms in the median."
         ]
     split, whole = (
         [each.capacity_rps for each in verdicts if bool(each.layout.count(Role.CONTEXT)) is kind]
@@ -88,7 +77,7 @@ def advice(verdicts: list[Verdict], rate: float | None, counts_gpus: bool) -> li
         needed = ranks * math.ceil(load * best.layout.ranks / ranks)
         verb = "takes" if load <= 1 else "is too much, and TTFT may grow without end: it takes"
         lines.append(
-            f"A rate of {_short(rate)} {verb} {load:.0%} of the best layout's goodput."
+            f"A rate of {short(rate)} {verb} {load:.0%} of the best layout's goodput."
             + f" That is about {needed} of these GPUs: plan again with --gpus {needed}."
             * (counts_gpus and needed != best.layout.ranks)
         )
@@ -105,7 +94,7 @@ def draw(verdicts: list[Verdict], limits: Limits, title: str, path: Path) -> Non
         for axes, (label, key, goal_s) in zip(figure.subplots(1, 2), panels, strict=True):
             for each, colour in zip(verdicts, COLOURS, strict=False):
                 points = [(t.output_tokens_per_s, getattr(t, key)) for t in each.trials]
-                axes.plot(*zip(*points, strict=True), "o-", color=colour, label=name(each))
+                axes.plot(*zip(*points, strict=True), "o-", color=colour, label=each.layout.name)
             axes.axhline(
                 1e3 * goal_s, color="black", linestyle=":", label="The goal, for the longest"
             )
@@ -114,7 +103,3 @@ def draw(verdicts: list[Verdict], limits: Limits, title: str, path: Path) -> Non
         legend = axes.get_legend_handles_labels()
         figure.legend(*legend, loc="outside lower center", ncols=3, frameon=False)
         figure.savefig(path, dpi=150, metadata={"Date": None})
-
-
-def _short(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"

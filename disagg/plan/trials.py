@@ -15,6 +15,8 @@ from disagg.plan.simulation import Answer, Simulation, Spec
 from disagg.plan.workload import Workload
 from workers.protocol import Role
 
+log = logging.getLogger(__name__)
+
 IN_TIME = 0.9
 _LIFETIMES = 3  # of a request, in a trial. The first only fills the batches.
 _FEWEST = 240  # requests in a trial
@@ -61,7 +63,6 @@ class Judge:
     tokens: float = 60_000  # about how many a trial generates
 
     def __call__(self, layout: Layout) -> Verdict:
-        logging.disable(logging.WARNING)  # A trial past the limit is expected to preempt.
         trials, rate = list[Trial](), 0.85 * layout.bound.rate
         low, high = 0.0, math.inf
         while len(trials) < _MOST_TRIALS and high > self.precision * low:
@@ -80,10 +81,20 @@ class Judge:
         best = max(passed, key=lambda trial: trial.served_rps, default=trials[0])
         failed = next((trial for trial in trials if not trial.passes), trials[-1])
         shown = self.trial(layout, self.rate) if self.rate else best
-        logging.disable(logging.NOTSET)
         return Verdict(layout, best.served_rps * bool(passed), shown, failed.bottleneck, trials)
 
     def trial(self, layout: Layout, rate: float) -> Trial:
+        disabled = logging.root.manager.disable
+        logging.disable(logging.WARNING)  # A trial past the limit is expected to preempt.
+        try:
+            trial = self._simulate(layout, rate)
+        finally:
+            logging.disable(disabled)
+        outcome = "passes" if trial.passes else "fails"
+        log.info("%s: %s at %s requests/s", layout.name, outcome, short(rate))
+        return trial
+
+    def _simulate(self, layout: Layout, rate: float) -> Trial:
         is_shared = layout.specs[Role.GENERATION].costs.is_shared
         specs, cells = cell(layout, layout.ranks if is_shared else self.workers)
         prompt, _, answer = self.workload.means
@@ -165,3 +176,7 @@ def _kept_up(answers: list[Answer]) -> float:
     began_s = [statistics.fmean(answer.times_s[0] for answer in end) for end in ends]
     offered_s = came_s[1] - came_s[0]
     return offered_s / max(offered_s, began_s[1] - began_s[0]) if offered_s else 1.0
+
+
+def short(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"

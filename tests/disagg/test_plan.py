@@ -1,11 +1,16 @@
 """`disagg plan`, and the traces that it shares with `disagg bench`."""
 
+import contextlib
 import json
+import signal
 import statistics
+import subprocess
+import sys
 from collections import Counter
 from dataclasses import replace
 from xml.etree import ElementTree
 
+import psutil
 import pytest
 import safetensors.torch
 import transformers
@@ -100,6 +105,26 @@ def test_a_plan_needs_only_a_config_and_writes_one_that_serve_takes(llama, run, 
 def test_what_cannot_be_planned_gets_one_line(llama, run, flags, message):
     with pytest.raises(SystemExit, match=message):
         run("plan", llama, *flags.split())
+
+
+@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT])
+def test_a_plan_shows_progress_and_its_processes_end_with_it(llama, ending):
+    flags = "--gpu h100 --gpus 2 --input-tokens 1000 --output-tokens 8".split()
+    command = [sys.executable, "-m", "disagg", "plan", llama, *flags]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as plan:
+        assert any("requests/s" in line for line in plan.stderr)
+        children = psutil.Process(plan.pid).children()
+        try:
+            for child in children:
+                child.suspend()  # It cannot end by finishing its work.
+            plan.send_signal(ending)
+            # Standard error closes only when every process that has it has ended.
+            assert "Traceback" not in plan.communicate(timeout=60)[1]
+        finally:
+            for child in children:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    child.kill()
+    assert children
 
 
 def test_a_model_that_no_machine_holds_is_cut_into_stages(tmp_path):
