@@ -35,7 +35,7 @@ def exported():
     with contextlib.closing(Cluster(RouterSettings(), "127.0.0.1")) as cluster:
         tracker = RequestTracker(cluster, "model", None)
         tracker.stop(tracker.start(Job([1], Sampling(1), 1, print), 0, Arrival(0, 0)), None)
-        tracker.metrics.errors.labels(429).inc()
+        tracker.metrics.tenants["default"].errors[429] += 1
         for flag in ("draining", "silent", "dead"):
             cluster.registry.workers[flag] = WorkerHandle(flag, Role.CONTEXT, None, **{flag: True})
         info = WorkerInfo(Peer("ready", "", 8), None, (), None)

@@ -1,10 +1,9 @@
-"""The whole HTTP application, and the routes that operate and observe the server."""
+"""The whole HTTP application, and the routes that operate the server."""
 
 import logging
 from collections.abc import Mapping
 from importlib.metadata import version
 
-import msgspec
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
@@ -15,6 +14,7 @@ from starlette.types import Scope
 from router.api.admission import AdmissionControl
 from router.api.anthropic import AnthropicRoutes
 from router.api.errors import anthropic_error_body, error_body
+from router.api.observing import ObservingRoutes
 from router.api.openai.responses import ResponsesRoutes
 from router.api.openai.routes import OpenAiRoutes
 from router.api.openai.schema import Counts, Upgrade
@@ -34,9 +34,10 @@ _ERROR_HEADERS = {
 
 
 def create_app(service: Service) -> AdmissionControl:
-    operating = _OperatingRoutes(service)
+    observing = ObservingRoutes(service)
+    operating = _OperatingRoutes(service, observing)
     handlers = dict.fromkeys((ApiError, HTTPException, ClientDisconnect), operating.handle_error)
-    routes = OpenAiRoutes(service).routes + operating.routes
+    routes = OpenAiRoutes(service).routes + operating.routes + observing.routes
     routes += ResponsesRoutes(service).routes + AnthropicRoutes(service).routes
     app = Starlette(routes=routes, exception_handlers=handlers)
     return AdmissionControl(
@@ -45,23 +46,23 @@ def create_app(service: Service) -> AdmissionControl:
 
 
 class _OperatingRoutes:
-    def __init__(self, service: Service) -> None:
-        self._service, self._dashboard = service, Dashboard()
-        self._registry, self._metrics = service.cluster.registry, service.tracker.metrics
+    def __init__(self, service: Service, observing: ObservingRoutes) -> None:
+        self._service = service
+        self._observing = observing
+        self._dashboard = Dashboard()
+        self._registry = service.cluster.registry
+        self._metrics = service.tracker.metrics
         self.routes = [
             Route("/", self._page),
             Route("/health", self._health),
             Route("/health/live", self._live),
             Route("/model", self._set_model, methods=["PUT"]),
             Route("/version", self._version),
-            Route("/cluster_info", self._cluster_info),
-            Route("/metrics", self._prometheus),
-            Route("/perf_metrics", self._perf_metrics),
             Route("/scale", self._set_counts, methods=["PUT"]),
         ]
 
     def refusal(self, scope: Scope, error: ApiError) -> Response:
-        self._metrics.errors.labels(error.status).inc()
+        self._metrics.tenants[scope["ticket"].tenant.name].errors[error.status] += 1
         if scope["method"] != "GET" and "X-Request-Id" not in scope["ticket"].headers:
             client_id = client_request_id(scope)
             facts = {
@@ -100,36 +101,6 @@ class _OperatingRoutes:
     async def _version(self, _: Request) -> Response:
         return json_response({"version": version("disagg")})
 
-    async def _cluster_info(self, http: Request) -> Response:
-        peers, only = self._service.peers, _only_tenant(http)
-        workers = [
-            {"id": worker.id, "role": worker.role, "state": worker.state, "pids": worker.info.pids}
-            | {"system_fingerprint": f"fp_{worker.version}"}
-            | {"drafter": (drafts := worker.info.settings.speculation) and drafts.kind}
-            | msgspec.structs.asdict(worker.status)
-            for worker in self._registry.workers.values()
-        ]
-        latest = {(router.id, router.pid): router for router in (*peers.routers, peers.me)}
-        routers = [{"id": r.id, "state": r.state, "pid": r.pid} for r in latest.values()]
-        choices = peers.open_choices + peers.open_elsewhere
-        tenants = [
-            {"name": tenant.name, "weight": tenant.weight, "open_choices": choices[tenant.name]}
-            for tenant in self._registry.settings.tenants
-            if only in (None, tenant.name)
-        ]
-        parts = {"workers": workers, "routers": routers, "tenants": tenants}
-        return json_response(parts | {"run_id": peers.run_id, "only_tenant": only})
-
-    async def _prometheus(self, _: Request) -> Response:
-        return Response(self._metrics.render(), media_type=self._metrics.CONTENT_TYPE)
-
-    async def _perf_metrics(self, http: Request) -> Response:
-        try:
-            since = float(http.query_params.get("since", 0))
-        except ValueError:
-            raise ApiError("since must be a Unix time, in seconds.", "since") from None
-        return json_response(self._service.tracker.recent(since, _only_tenant(http)))
-
     async def _set_counts(self, http: Request) -> Response:
         async with self._service.read(http, lambda raw, _: Counts.parse(raw)) as body:
             counts = {Role(role): count for role, count in body if count is not None}
@@ -145,10 +116,4 @@ class _OperatingRoutes:
     ) -> Response:
         """A change that has begun goes on, even if its client leaves."""
         await http.scope["ticket"].unless_interrupted(self._service.peers.change(counts, model))
-        return await self._cluster_info(http)
-
-
-def _only_tenant(http: Request) -> str | None:
-    """The one tenant whose requests this caller may see, or None if it may see all."""
-    ticket = http.scope["ticket"]
-    return None if ticket.is_admin or ticket.tenant.api_key is None else ticket.tenant.name
+        return await self._observing.cluster_info(http)

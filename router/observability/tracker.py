@@ -4,8 +4,7 @@ import itertools
 import logging
 import time
 from collections import defaultdict, deque
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from msgspec import Struct
 
@@ -15,6 +14,7 @@ from router.errors import ApiError, ClientLeft
 from router.observability.ids import listable
 from router.observability.metrics import Metrics
 from router.observability.timing import Arrival, Outcome, Stopwatch, Timing
+from router.observability.viewer import EVERYTHING, Viewer
 from workers.protocol import Token
 
 if TYPE_CHECKING:
@@ -23,8 +23,9 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 KEPT_REQUESTS = 4096
-_SHOWN_OPEN = 100
+_SHOWN_OPEN = 100  # of the oldest, and as many of the newest
 _COUNTS = ("prompt_tokens", "cached_tokens", "completion_tokens")
+_Item = TypeVar("_Item")
 
 
 class Recent(Struct, frozen=True):
@@ -50,20 +51,21 @@ class RequestTracker:
         stopwatch = Stopwatch(job, index, arrival, time.monotonic())
         job.path.on_milestone = lambda *reached: stopwatch.note(*reached, time.monotonic())
         self._open[stopwatch] = None
-        self.metrics.open_requests += 1
+        self.metrics.tenants[job.terms.tenant.name].open_requests += 1
         return stopwatch
 
     def mark(self, stopwatch: Stopwatch, token: Token, is_wanted: bool) -> None:
         """A token is not wanted if its request asked only for the prompt's logprobs."""
-        metrics, now = self.metrics, time.monotonic()
+        now = time.monotonic()
+        counts = self.metrics.tenants[stopwatch.terms.tenant.name]
         if stopwatch.ttft_s is None:
-            metrics.ttft.observe(stopwatch.mark_first(token.cached_tokens, now))
-            metrics.prompt_tokens.inc(stopwatch.prompt_tokens)
-            metrics.cached_tokens.inc(token.cached_tokens)
+            self.metrics.ttft.observe(stopwatch.mark_first(token.cached_tokens, now))
+            counts.prompt_tokens += stopwatch.prompt_tokens
+            counts.cached_tokens += token.cached_tokens
         if (itl_s := stopwatch.mark(token.sample, now)) is not None:
-            metrics.observe_itl(itl_s)
+            self.metrics.observe_itl(itl_s)
         stopwatch.completion_tokens += is_wanted
-        metrics.completion_tokens += is_wanted
+        counts.completion_tokens += is_wanted
 
     def stop_all(self, stopwatches: list[Stopwatch], error: BaseException | None) -> None:
         """They are one request's, which gets one line in the log."""
@@ -81,21 +83,10 @@ class RequestTracker:
         if stopwatch not in self._open:
             return None
         del self._open[stopwatch]
-        self.metrics.open_requests -= 1
         timing = stopwatch.read(_outcome(error), time.monotonic())
         self.add_ended([timing])
         self._untold.append(timing)
-        self.metrics.tenant_requests.labels(timing.tenant).inc()
-        for key in _COUNTS:
-            kind = key.removesuffix("_tokens")
-            is_used = timing.first_token_s is not None
-            self.metrics.tenant_tokens.labels(timing.tenant, kind).inc(
-                getattr(timing, key) * is_used
-            )
-        self.metrics.requests.labels(timing.outcome).inc()
-        if timing.outcome is Outcome.FINISHED:
-            for stage, seconds in timing.stages.items():
-                self.metrics.stage.labels(stage).observe(seconds)
+        self._count(timing)
         if timing.outcome is Outcome.FAILED and timing.index == 0:
             # The text of an error that is not ours might quote the prompt.
             reason = error if isinstance(error, ApiError) else type(error).__name__
@@ -115,22 +106,41 @@ class RequestTracker:
         return [self._untold.popleft() for _ in range(len(self._untold))]
 
     def still_open(self) -> list[Timing]:
-        """This router's oldest of each tenant, so that one's flood does not hide another's."""
-        places, now = defaultdict[str, Iterator[int]](itertools.count), time.monotonic()
-        oldest = (each for each in self._open if next(places[each.terms.tenant.name]) < _SHOWN_OPEN)
-        return [stopwatch.read(Outcome.OPEN, now) for stopwatch in oldest]
+        """Each tenant's are chosen apart, so that one's flood does not hide another's."""
+        by_tenant = defaultdict[str, list[Stopwatch]](list)
+        for stopwatch in self._open:
+            by_tenant[stopwatch.terms.tenant.name].append(stopwatch)
+        now = time.monotonic()
+        shown = (each for own in by_tenant.values() for each in _oldest_and_newest(own))
+        return [stopwatch.read(Outcome.OPEN, now) for stopwatch in shown]
 
     def versions(self) -> set[str]:
         """Of the weights, that open requests need."""
         return {each.terms.version for each in self._open if each.terms.version}
 
-    def recent(self, since: float, tenant: str | None = None) -> Recent:
-        """What has ended after that Unix time, and the oldest of what is still open."""
+    def recent(self, since: float, viewer: Viewer = EVERYTHING) -> Recent:
+        """What has ended after that Unix time, and what is still open."""
         newest = itertools.takewhile(lambda ended: ended[0] > since, reversed(self._ended))
-        ended = [timing for _, timing in newest if tenant in (None, timing.tenant)][::-1]
+        ended = [timing for _, timing in newest if viewer.sees(timing.tenant)][::-1]
         every = sorted(self.still_open() + self.open_elsewhere, key=lambda each: each.arrived_at)
-        still_open = [timing for timing in every if tenant in (None, timing.tenant)]
-        return Recent(ended, still_open[:_SHOWN_OPEN], time.time())
+        still_open = [timing for timing in every if viewer.sees(timing.tenant)]
+        return Recent(ended, _oldest_and_newest(still_open), time.time())
+
+    def _count(self, timing: Timing) -> None:
+        counts = self.metrics.tenants[timing.tenant]
+        counts.open_requests -= 1
+        counts.outcomes[timing.outcome] += 1
+        was_served = timing.first_token_s is not None
+        for key in _COUNTS:
+            counts.ended_tokens[key.removesuffix("_tokens")] += getattr(timing, key) * was_served
+        if timing.outcome is Outcome.FINISHED:
+            for stage, seconds in timing.stages.items():
+                self.metrics.stage.labels(stage).observe(seconds)
+
+
+def _oldest_and_newest(in_order: list[_Item]) -> list[_Item]:
+    """The oldest may be stuck, and the newest is the one that someone has just sent."""
+    return in_order[:_SHOWN_OPEN] + in_order[_SHOWN_OPEN:][-_SHOWN_OPEN:]
 
 
 def _losses(timing: Timing) -> dict[str, object]:

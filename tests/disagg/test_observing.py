@@ -64,7 +64,7 @@ def test_metrics_count_what_the_answers_report(server):
     assert rise["disagg_first_token_seconds_count"] == rise["disagg_requests_total finished"] == 2
     assert rise["disagg_stage_seconds_count transfer"] == 2
     assert rise["disagg_http_errors_total 400"] == 1
-    sent = after["disagg_worker_sent_bytes_total context context-0"]
+    sent = after["disagg_worker_bytes_sent_total context context-0"]
     assert sent == server.total("bytes_received") > 0
 
 
@@ -83,6 +83,18 @@ def test_a_request_is_split_into_stages_that_reading_does_not_consume(server):
     assert server.http.get("/perf_metrics", params={"since": since}).json()["requests"] == found
     assert server.http.get("/perf_metrics?since=noon").status_code == 400
     assert not any("secret" in server.http.get(r).text for r in ("/metrics", "/perf_metrics"))
+
+
+def test_a_stored_response_is_listed_by_too_little_to_open_it(server, collector, caplog):
+    with caplog.at_level("INFO"):
+        stored = server.post("/v1/responses", input="a secret", max_output_tokens=2)["id"]
+        assert server.http.post(f"/v1/responses/{stored}/cancel").status_code == 404
+    listed = server.http.get("/perf_metrics").json()["requests"][-1]["id"]
+    assert stored.startswith(listed)
+    assert server.http.get(f"/v1/responses/{listed}").status_code == 404
+    until(lambda: listed in str(collector.spans))
+    ours = [vars(record) for record in caplog.records if record.name.startswith("router")]
+    assert str(ours).count(listed) >= 2 and stored not in str([ours, collector.spans])
 
 
 def test_gateways_see_an_open_request_until_its_client_leaves(server):

@@ -3,12 +3,13 @@ import contextlib
 import pytest
 
 from router.dispatch.cluster import Cluster
-from router.dispatch.dispatcher import Job
+from router.dispatch.dispatcher import Job, Terms
 from router.errors import ApiError
 from router.observability.timing import Arrival, Outcome, Stopwatch
 from router.observability.traces import Traces
 from router.observability.tracker import KEPT_REQUESTS, RequestTracker
-from router.settings import RouterSettings
+from router.observability.viewer import EVERYTHING, Viewer, viewer_for
+from router.settings import ADMIN, ANONYMOUS, RouterSettings, Tenant
 from tests.collector import http_collector
 from workers.protocol import Sampling
 
@@ -53,6 +54,26 @@ def test_no_listing_has_an_id_that_opens_a_response(tracker, caplog):
     assert asked.label == own[:17]  # It names the request to the workers, and so in their logs.
     logged = str([vars(record) for record in caplog.records])
     assert own[:17] in logged and own[:18] not in logged and earlier[:18] not in logged
+
+
+def test_only_a_tenant_among_several_is_kept_from_the_totals():
+    chat, batch = Tenant("chat", "c"), Tenant("batch", "b")
+    several, lone = RouterSettings(tenants=(chat, batch)), RouterSettings(tenants=(chat,))
+    assert viewer_for(chat, False, several) == Viewer(only_tenant="chat")
+    assert viewer_for(ADMIN, True, several) == viewer_for(chat, False, lone) == EVERYTHING
+    assert viewer_for(Tenant(), False, RouterSettings()) == EVERYTHING
+
+
+def test_another_routers_counts_are_shown_only_as_far_as_the_viewer_sees(tracker):
+    for name in ("chat", "chat", "batch"):
+        asked = Job([1], Sampling(1), 1, print, terms=Terms(Tenant(name)))
+        tracker.stop(tracker.start(asked, 0, ARRIVAL), None)
+    tracker.metrics.elsewhere = [(tracker.metrics.samples(), True)]
+    finished = '\ndisagg_requests_total{outcome="finished"} '
+    own = tracker.metrics.render(Viewer(only_tenant="batch")).decode()
+    assert f"{finished}2.0" in own and "chat" not in own
+    keyless = tracker.metrics.render(viewer_for(ANONYMOUS, False, RouterSettings())).decode()
+    assert f"{finished}6.0" in keyless and "tenant=" not in keyless
 
 
 def test_requests_wait_in_the_router_while_there_is_no_worker(tracker):
