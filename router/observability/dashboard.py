@@ -7,7 +7,19 @@ from importlib import resources
 from starlette.responses import HTMLResponse
 
 # They become one module, since a browser could not send the key to import them.
-_SCRIPTS = ("text", "server", "figures", "cluster", "charts", "requests", "prompt", "dashboard")
+_SCRIPTS = (
+    "text",
+    "server",
+    "figures",
+    "cluster",
+    "transfers",
+    "events",
+    "charts",
+    "search",
+    "requests",
+    "prompt",
+    "dashboard",
+)
 
 
 class Dashboard:

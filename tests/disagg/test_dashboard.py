@@ -1,4 +1,4 @@
-"""The dashboard in a real browser, on one pair of workers. The last tests destroy that server."""
+"""The dashboard in a real browser, chiefly on one pair of workers, which the last tests destroy."""
 
 import asyncio
 import contextlib
@@ -23,6 +23,7 @@ pytestmark = pytest.mark.server
 
 ADMIN = "sesame"
 TENANTS = [{"name": "chat", "api_key": "c", "weight": 3}, {"name": "batch", "api_key": "b"}]
+PHONE = {"width": 390, "height": 700}
 MARKUP = '<img src="x" onerror="document.title=1"><b>bold</b>'
 
 
@@ -32,6 +33,7 @@ class Network:
     def __init__(self, cluster):
         self._cluster, self._receive, self._loop = cluster, cluster.health.receive, None
         self._held = {}
+        self._doomed = None
         cluster.health.receive = self._carry
         until(lambda: self._loop)
 
@@ -54,12 +56,24 @@ class Network:
         os.kill(*handle.info.pids, signal.SIGKILL)
         self._loop.call_soon_threadsafe(self._cluster.confirm_exit, handle)
 
+    def kill_as_a_prefill_begins(self, worker):
+        self._doomed = self._cluster.registry.workers[worker]
+
+    def drain(self, worker):
+        self._loop.call_soon_threadsafe(self._cluster.drain, self._cluster.registry.workers[worker])
+
     def _carry(self, report):
-        self._loop, held = asyncio.get_running_loop(), self._held.get(report.incarnation)
-        if held is None or not (held or report.tokens):
-            return self._receive(report)
-        held.append(report)
-        return []
+        self._loop = asyncio.get_running_loop()
+        held = self._held.get(report.incarnation)
+        if held is not None and (held or report.tokens):
+            held.append(report)
+            return []
+        posts = self._receive(report)
+        if self._doomed and report.prefilling:
+            os.kill(*self._doomed.info.pids, signal.SIGKILL)
+            self._cluster.confirm_exit(self._doomed)
+            self._doomed = None
+        return posts
 
 
 @pytest.fixture(scope="module")
@@ -75,6 +89,7 @@ def server(stack):
     config["recovery_config"]["replace_after_ms"] = 300_000
     server = stack.enter_context(local(roomy("llama"), config=config, admin_key=ADMIN))
     server.network = Network(server.cluster)
+    server.admin = Live(server.url, server.model, None, ADMIN)
     return server
 
 
@@ -163,6 +178,33 @@ def test_a_wrong_key_is_cleared_and_a_tenant_sees_the_true_median_of_only_its_ow
     assert shown_s == pytest.approx(statistics.median(ttfts), rel=0.006)
     page.fill("#search", other)
     expect(page.locator("#listed")).to_contain_text("No id matches")
+    expect(page.locator(".worker")).to_contain_text(["KV blocks"] * 2)
+    assert not re.search("null|NaN|undefined|running|all clients", page.inner_text("main"))
+
+
+def test_nothing_that_a_tenant_reads_changes_with_anothers_use(server):
+    batch = Live(server.url, server.model, None, "b")
+
+    def read(client):
+        recent = client.http.get("/perf_metrics").json() | {"now": None}
+        return client.http.get("/metrics").text, client.http.get("/cluster_info").text, recent
+
+    batch.complete(prompt(7), max_tokens=1)
+    before = read(batch)
+    server.complete(prompt(100), max_tokens=3, ignore_eos=True)
+    assert server.http.post("/v1/completions", json={}).status_code == 400
+    body = {"prompt": prompt(100), "max_tokens": 2, "min_tokens": 2, "stream": True}
+    with (
+        server.network.holding("generation-0"),
+        server.http.stream("POST", "/v1/completions", json=body),
+    ):
+        assert read(batch) == before
+    assert "chat" not in str(before)
+    own_tokens = sum(each["prompt_tokens"] for each in before[2]["requests"])
+    assert f"\ndisagg_prompt_tokens_total {own_tokens}.0\n" in before[0]
+    everything = server.admin.http.get("/metrics").text
+    for series in ('{tenant="chat"}', '{tenant="batch"}', "worker_running", "first_token_seconds"):
+        assert series in everything
 
 
 def test_an_open_request_shows_the_stage_that_it_is_in(server, page):
@@ -174,6 +216,7 @@ def test_an_open_request_shows_the_stage_that_it_is_in(server, page):
             response = server.http.send(request, stream=True)
             status = row(page, response.headers["X-Request-Id"]).locator(".status")
             expect(status).to_have_text("in prefill")
+            expect(page.locator("#wires path")).to_have_count(1)
         expect(status).to_have_text("in transfer")
     response.read()
     expect(status).to_have_text(re.compile(r"\d m?s$"))
@@ -188,17 +231,50 @@ def test_one_tenants_flood_does_not_hide_anothers_open_request(server):
         server.http.stream("POST", "/v1/completions", json=body | {"prompt": "a"}) as mine,
     ):
         listed = server.http.get("/perf_metrics").json()["open"]
-    server.drains()
+    server.admin.drains()
     assert [each["id"] for each in listed] == [mine.headers["X-Request-Id"]]
+
+
+def test_the_pages_own_prompt_shows_above_many_open_streams(server, page):
+    body = {"prompt": [[5]] * 210, "max_tokens": 2, "min_tokens": 2, "stream": True}
+    rows = page.locator("#requests details")
+    visit(page, server, "c")
+    with (
+        server.network.holding("context-0"),
+        server.network.holding("generation-0"),
+        server.http.stream("POST", "/v1/completions", json=body),
+    ):
+        page.fill("#prompt", "Hello")
+        page.fill("#length", "2")
+        page.click("#send")
+        expect(rows.first.locator(".mine")).to_be_visible()
+        assert rows.first.get_attribute("id") == page.text_content("#answer-id") + "/0"
+        expect(rows).to_have_count(12)
+        page.click("#more")
+        expect(rows).to_have_count(62)
+        page.click("#stop")
+    server.admin.drains()
 
 
 def test_an_old_request_is_found_by_either_id_and_read_by_keyboard_or_touch(server, page):
     body, headers = {"prompt": prompt(9), "max_tokens": 2}, {"X-Client-Request-Id": MARKUP}
     old = server.http.post("/v1/completions", json=body, headers=headers).json()["id"]
-    server.complete([prompt(3, seed) for seed in range(12)], max_tokens=1)
+    stored = server.post("/v1/responses", input="Hello", max_output_tokens=1)["id"]
+    many = server.complete([prompt(3, seed) for seed in range(12)], max_tokens=1)["id"]
     visit(page, server)
-    expect(page.locator("#requests details")).to_have_count(12)
+    rows = page.locator("#requests details")
+    expect(rows).to_have_count(12)
     expect(row(page, old)).to_have_count(0)
+    as_printed = {
+        page.text_content(f'[id="{many}/1"] .id'): f"{many}/1",
+        f"request {old}/123456.17: transfer failed": f"{old}/0",
+        f'id="{old.upper()}"': f"{old}/0",
+        stored: f"{stored[:17]}/0",
+    }
+    for text, name in as_printed.items():
+        page.fill("#search", text)
+        assert [each.get_attribute("id") for each in rows.all()] == [name]
+    assert stored not in page.content()
     details = row(page, old).locator("dl")
     for text in (old, "<IMG src"):
         page.fill("#search", text)
@@ -224,7 +300,8 @@ def test_a_row_keeps_its_focus_as_others_come_and_none_is_counted_twice(server, 
     expect(page.locator("#listed")).to_contain_text(f"13 of {total} requests")
 
 
-def test_a_double_click_sends_once_and_the_answer_is_text_that_scrolls_by_keyboard(server, page):
+def test_a_double_click_sends_once_and_the_answer_is_text_that_the_box_follows(server, page):
+    page.set_viewport_size(PHONE)
     visit(page, server)
     posts, text = [], MARKUP + "\nline" * 40
     page.route("**/v1/completions", lambda route: posts.append(route))
@@ -238,6 +315,8 @@ def test_a_double_click_sends_once_and_the_answer_is_text_that_scrolls_by_keyboa
     extra = {"echo": True, "ignore_eos": True}
     posts[0].continue_(post_data=json.dumps(posts[0].request.post_data_json | extra))
     expect(page.locator("#verdict")).to_contain_text("finished: queue")
+    answer = page.locator("#answer")
+    assert answer.evaluate("box => box.scrollHeight - box.clientHeight - box.scrollTop") < 2
     send = page.locator("#send").bounding_box()
     page.mouse.move(send["x"] + 5, send["y"] + 5)
     page.mouse.down(click_count=2)  # A double click's second half may come after a short answer.
@@ -247,8 +326,8 @@ def test_a_double_click_sends_once_and_the_answer_is_text_that_scrolls_by_keyboa
     expect(page.locator("summary:has(.mine)")).to_contain_text(f"generation-0{len(text)} / 8")
     page.press("#stop", "Tab")
     expect(page.locator("#answer")).to_be_focused()
-    page.keyboard.press("End")
-    until(lambda: page.locator("#answer").evaluate("node => node.scrollTop"))
+    page.keyboard.press("Home")
+    until(lambda: answer.evaluate("box => box.scrollTop") == 0)
 
     page.click("#send")
     page.click("#stop")
@@ -288,6 +367,7 @@ def test_a_server_that_hangs_is_not_called_live(server, page):
 
 
 def test_a_stream_that_returns_to_a_worker_shows_its_whole_path(server, page):
+    server.complete([prompt(3)] * 6, max_tokens=1)
     stream = server.stream(prompt(50), max_tokens=8, ignore_eos=True)
     with server.network.holding("generation-0"):
         answer = next(stream)["id"]
@@ -298,6 +378,15 @@ def test_a_stream_that_returns_to_a_worker_shows_its_whole_path(server, page):
     expect(row(page, answer).locator(".path")).to_have_text(path)
     expect(page.locator("#link")).to_have_text("degraded")
     expect(page.locator("#warning")).to_have_text("generation-0 is dead.")
+
+    page.set_viewport_size({"width": 1280, "height": 300})
+    rows = page.locator("#requests summary")
+    rows.nth(5).focus()
+    # The row before it is now on the screen, but under the banner.
+    rows.nth(4).evaluate("row => scrollBy(0, row.getBoundingClientRect().top - 10)")
+    page.keyboard.press("Shift+Tab")
+    banner = page.locator("#warning").bounding_box()
+    assert rows.nth(4).bounding_box()["y"] >= banner["y"] + banner["height"]
 
 
 def test_old_figures_turn_grey_and_a_restart_drops_them(server, stack, page, monkeypatch):
@@ -320,8 +409,44 @@ def test_old_figures_turn_grey_and_a_restart_drops_them(server, stack, page, mon
 
     port = httpx.URL(server.url).port
     monkeypatch.setattr("tests.local.bind", lambda host, _: bind(host, port))
-    with local(roomy("llama"), context=0, split="auto", config={"served_model_name": MARKUP}):
+    with local(roomy("llama"), split="auto", config={"served_model_name": MARKUP}) as restarted:
         expect(page.locator("#link")).to_have_text("live")
         expect(page.locator("#model")).to_have_text(MARKUP)
         expect(page.locator("#requests details, #firsts path, #gaps path")).to_have_count(0)
         expect(page.locator("#warning, .stale").filter(visible=True)).to_have_count(0)
+
+        Network(restarted.cluster).drain("context-0")
+        until(lambda: restarted.cluster.registry.workers["context-0"].dead)
+        expect(page.locator("#worker-context-0")).to_have_text(
+            "context-0draining: takes no new work"
+        )
+        assert page.locator(".bad").filter(visible=True).count() == 0
+
+
+def test_the_path_names_each_role_that_dies_during_a_prefill(browser):
+    # With one token a step, the context worker is far from the end of a long prompt when it dies.
+    config = {"context_servers": {"max_num_tokens": 1}}
+    config["recovery_config"] = {"suspect_after_ms": 200_000, "replace_after_ms": 300_000}
+    with local(roomy("llama"), generation=2, config=config) as server, browser.new_page() as page:
+        network = Network(server.cluster)
+        page.goto(server.url)
+        network.kill_as_a_prefill_begins("generation-0")
+        first = server.complete(prompt(20), max_tokens=2, ignore_eos=True)["id"]
+        path = "context-0 for generation-0 (died), then context-0 → generation-1"
+        expect(row(page, first).locator(".path")).to_have_text(path)
+
+        network.kill_as_a_prefill_begins("context-0")
+        second = server.complete(prompt(4000, 1), max_tokens=2, ignore_eos=True)["id"]
+        path = "context-0 (died), then generation-1"
+        expect(row(page, second).locator(".path")).to_have_text(path)
+        stages = (
+            row(page, second).locator(".bar i").evaluate_all("bars => bars.map(b => b.className)")
+        )
+        assert stages == ["queue", "recovery", "prefill", "decode"]
+        assert page.locator("#wires path, .pair").count() == 0
+
+        stream = server.stream(prompt(5), max_tokens=4000, ignore_eos=True)
+        status = row(page, next(stream)["id"]).locator(".status")
+        network.kill("generation-1")
+        expect(status).to_have_text("in recovery")
+        stream.close()

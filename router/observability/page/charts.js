@@ -3,6 +3,7 @@
 function showCharts(run) {
   const dots = (field) => run.charted.map((request) => [endOf(request), request[field]]);
   const rates = run.samples.map((last) => [last.now, run.rate((sample) => sample.tokens, last)]);
+  show($("rates-note"), `Generated for ${run.clients}.`);
   chart($("rates"), run.now, amount, { decode: rates }, "Measuring, from when this page opened.", true);
   const none = "No request that ended in the last 2 minutes has one.";
   chart($("firsts"), run.now, time, { prefill: dots("first_token_s") }, none);

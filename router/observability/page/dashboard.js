@@ -2,6 +2,8 @@
 
 const POLL_MS = 1000;
 const LATE_MS = 3000;
+const BANNER_MARGIN_PX = 12;
+const PANELS = [showFigures, showWorkers, showTransfers, showEvents, showRouters, showTenants, showCharts, showVerdict];
 
 let run = null;
 
@@ -12,20 +14,23 @@ function draw() {
   document.title = run ? `disagg: ${run.model}` : "disagg";
   show($("model"), run?.model ?? "");
   show($("version"), run ? `version ${[...versions].join(" and ")}` : "");
-  show($("scope"), only ? `Requests and latencies are only those of the tenant ${only}. Other figures are the whole server's.` : "");
+  show($("scope"), only ? `Requests and figures are only those of the tenant ${only}. The admin key shows the whole server's, and the workers' load.` : "");
+  $("bar-note").hidden = Boolean(only);
   if (!run) return;
-  for (const panel of [showFigures, showWorkers, showTransfers, showRouters, showTenants, showCharts, showVerdict]) panel(run);
+  for (const panel of PANELS) panel(run);
   showRequests(run, mine);
 }
 
 function showHealth(word, warning = "", isStale = false) {
   show($("link"), html("span", word === "live" ? "" : "bad", word));
   show($("warning"), warning);
+  // The banner floats, and a browser scrolls what gets the focus only as far as this padding.
+  document.documentElement.style.scrollPaddingTop = `${$("warning").offsetHeight + BANNER_MARGIN_PX}px`;
   document.querySelector("main").classList.toggle("stale", isStale);
 }
 
 function showAnswered({ workers, routers }) {
-  const unwell = [...workers, ...routers].filter((each) => ["silent", "dead"].includes(each.state));
+  const unwell = [...workers, ...routers].filter(isUnwell);
   const isStale = workers.every((worker) => unwell.includes(worker));
   if (routers.every((router) => router.state !== "ready")) {
     showHealth("stopping", "No router takes new requests. Those in progress are finishing.", isStale);
@@ -78,6 +83,12 @@ $("lock").addEventListener("submit", (event) => event.preventDefault());
 $("search").oninput = () => {
   showRequests(run, mine);
   if ($("search").value && $("requests").children.length === 1) $("requests").firstChild.open = true;
+};
+$("only-open").onchange = draw;
+$("more").onclick = () => showMoreRequests(run, mine);
+$("all-events").onclick = () => {
+  showsAllEvents = !showsAllEvents;
+  draw();
 };
 onresize = draw;
 

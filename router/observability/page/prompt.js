@@ -1,5 +1,7 @@
 // The box that sends a prompt, and streams its answer.
 
+const END_SLACK_PX = 4;
+
 let mine = null; // the id of the answer in the box
 let asking = null;
 
@@ -9,6 +11,7 @@ async function ask(signal) {
   const body = JSON.stringify({ ...input, max_tokens: $("length").valueAsNumber, stream: true });
   const response = await call(chat ? "v1/chat/completions" : "v1/completions", { method: "POST", body, signal });
   mine = response.headers.get("X-Request-Id");
+  show($("answer-id"), mine);
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let unread = "";
   for (let part = await reader.read(); !part.done; part = await reader.read()) {
@@ -18,19 +21,32 @@ async function ask(signal) {
       const { choices, error } = JSON.parse(event.slice("data: ".length));
       if (error) throw new Error(error.message);
       const { text, delta } = choices[0];
-      $("answer").append(text ?? (delta.reasoning ?? "") + (delta.content ?? ""));
+      addToAnswer(text ?? (delta.reasoning ?? "") + (delta.content ?? ""));
     }
   }
+}
+
+// The box follows the stream, unless its reader has scrolled back.
+function addToAnswer(piece) {
+  const box = $("answer");
+  const isAtEnd = box.scrollHeight - box.scrollTop - box.clientHeight < END_SLACK_PX;
+  const heightBefore = box.clientHeight;
+  box.append(piece);
+  if (isAtEnd) box.scrollTop = box.scrollHeight;
+  // On a phone the box would grow past the foot of the screen.
+  const { top } = box.getBoundingClientRect();
+  const beginsOnScreen = !heightBefore || (top > 0 && top < innerHeight);
+  if (box.clientHeight > heightBefore && beginsOnScreen) box.scrollIntoView({ block: "nearest" });
 }
 
 function clearAnswer() {
   asking?.abort();
   mine = null;
-  $("answer").textContent = $("verdict").textContent = "";
+  for (const id of ["answer", "answer-id", "verdict"]) show($(id));
 }
 
 function showVerdict(run) {
-  const request = run.ended.findLast((each) => each.id === mine);
+  const request = run.ended.findLast((each) => isAnswer(each, mine));
   if (request) show($("verdict"), `${request.outcome}: ${stageTimes(request)}`);
 }
 
@@ -50,7 +66,7 @@ $("try").onsubmit = async (event) => {
   setAsking(new AbortController());
   await ask(asking.signal).catch((error) => {
     const message = error instanceof TypeError ? "The connection to the server failed." : error.message;
-    if (error.name !== "AbortError") $("answer").append(html("p", "bad", message));
+    if (error.name !== "AbortError") addToAnswer(html("p", "bad", message));
   });
   setAsking(null);
 };

@@ -9,7 +9,6 @@ const OVERLAP_S = 2;
 const took = (request) => sum(request.timeline.map((stretch) => stretch.took_s));
 const endOf = (request) => request.arrived_at + took(request);
 const nameOf = (request) => `${request.id}/${request.index}`;
-const wasSplit = (request) => request.prefilled_by != null && request.prefilled_by !== request.decoded_by[0];
 
 async function call(route, options = {}) {
   const [key, headers] = [sessionStorage.getItem("key"), { "Content-Type": "application/json" }];
@@ -58,6 +57,10 @@ class Run {
     const pairs = Object.entries(labels).map(([label, value]) => `${label}=${JSON.stringify(value)}`);
     const start = pairs.length ? `\n${name}{${pairs}} ` : `\n${name} `;
     return parseFloat(this.metrics.split(start)[1] ?? 0);
+  }
+
+  get clients() {
+    return this.cluster.only_tenant ? "this tenant" : "all clients";
   }
 
   total(field, workers = this.cluster.workers) {

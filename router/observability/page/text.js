@@ -10,6 +10,7 @@ const amount = (value) => (value == null ? "–" : rounded(value));
 const percent = (part, whole) => (whole ? `${+((100 * part) / whole).toFixed(1)}%` : "–");
 const time = (s) => (s == null ? "–" : s < 1 ? `${+(s * 1e3).toPrecision(3)} ms` : `${+s.toPrecision(3)} s`);
 const clock = (unixS) => new Date(unixS * 1e3).toLocaleTimeString("en-GB");
+const day = (unixS) => new Date(unixS * 1e3).toLocaleDateString("en-GB", { day: "numeric", month: "short" });
 
 function html(tag, className, ...children) {
   const node = Object.assign(document.createElement(tag), { className });

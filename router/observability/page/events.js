@@ -1,0 +1,21 @@
+// What has lately happened to the workers and the routers.
+
+const FIRST_EVENTS = 5;
+const FAULTS = ["died", "went silent", "failed to load", "was refused"];
+
+let showsAllEvents = false;
+
+function showEvents({ cluster: { events }, now }) {
+  function line({ time: unixS, who, what, why }) {
+    const isToday = day(unixS) === day(now);
+    const when = html("span", "dim", isToday ? clock(unixS) : `${day(unixS)} ${clock(unixS)}`);
+    const sentence = html("span", FAULTS.includes(what) ? "bad" : "", `${who} ${what}`);
+    return html("li", "", when, html("span", "", sentence, why ? html("span", "dim", `: ${why}`) : ""));
+  }
+  // A replacement causes several events, which must not push the latest fault out of sight.
+  const lastFault = events.findLast((event) => FAULTS.includes(event.what));
+  const shown = events.toReversed().filter((event, at) => showsAllEvents || at < FIRST_EVENTS || event === lastFault);
+  show($("events"), ...(shown.length ? shown.map(line) : [html("li", "empty", "Nothing has happened yet.")]));
+  $("all-events").hidden = events.length <= FIRST_EVENTS;
+  show($("all-events"), showsAllEvents ? "Show fewer" : `Show all ${events.length}`);
+}
