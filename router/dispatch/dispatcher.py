@@ -134,7 +134,7 @@ class Dispatcher:
             attempt = self._attempts.get(retry.request)
             if attempt and (samples := attempt.samples & {*retry.samples}):
                 if attempt.leg:
-                    attempt.job.path.note_failure(attempt.leg)
+                    attempt.job.path.note_failure(attempt.leg, retry.lost_peer)
                 self._count_recovery(attempt.job)
                 posts += self._start_each(attempt.job, samples, is_retry=True)
         return posts

@@ -67,10 +67,6 @@ class RequestPath:
         self.on_milestone: Callable[[Milestone, Leg], None] = lambda milestone, leg: None
         self._is_recovering = False
 
-    @property
-    def decoders(self) -> set[str]:
-        return {leg.decoder.id for leg in self.legs}
-
     def begin(self, prefiller: WorkerHandle, decoder: WorkerHandle) -> Leg:
         leg = self._leg_to_join(prefiller, decoder)
         if leg is None:

@@ -49,7 +49,7 @@ class RequestTracker:
         """Call this before the job is submitted, since the workers log its label too."""
         job.label = listable(job.label)
         stopwatch = Stopwatch(job, index, arrival, time.monotonic())
-        job.path.on_milestone = lambda *reached: stopwatch.note(*reached, time.monotonic())
+        job.path.on_milestone = lambda reached, leg: stopwatch.note(reached, leg, time.monotonic())
         self._open[stopwatch] = None
         self.metrics.tenants[job.terms.tenant.name].open_requests += 1
         return stopwatch

@@ -115,6 +115,14 @@ def test_a_context_worker_dies_during_the_prefill(generation, survivor):
     assert [each.transferred_at for each in timing.attempts] == [None, None]
 
 
+def test_a_death_that_the_decoder_hears_of_first_is_still_the_cause():
+    story = Story()
+    story.at(2).prefill_begins("context-0")
+    story.at(3).gives_back("generation-0", lost_peer="context-0")
+    story.kill("context-0")
+    assert story.read(Outcome.OPEN).path == "context-0 (died), then sent to generation-0"
+
+
 def test_the_only_generation_worker_dies_during_the_prefill():
     story = Story()
     story.at(2).prefill_begins("context-0")
