@@ -1,4 +1,4 @@
-"""The messages among the routers and the supervisor. None is on a request's path."""
+"""The messages among the routers and the supervisor. Only stored responses wait for any."""
 
 from enum import StrEnum
 
@@ -33,6 +33,7 @@ class EventKind(StrEnum):
     BEGAN_DRAINING = "began draining"
     LEFT = "left"
     CHANGED_ROLE = "changed role"
+    FAILED = "failed"  # Of the server: it cannot mend itself.
     # These three are said of a scaling or an upgrade.
     BEGAN = "began"
     ENDED = "ended"
@@ -41,7 +42,7 @@ class EventKind(StrEnum):
 
 class ClusterEvent(Struct, frozen=True):
     time: float  # Unix time, in seconds
-    who: str  # a worker's or a router's id, "scaling" or "upgrade"
+    who: str  # a worker's or a router's id, "scaling", "upgrade" or "server"
     what: EventKind
     why: str  # It may be empty, and holds no tenant's data.
 
@@ -62,6 +63,7 @@ class Membership(Struct, frozen=True, tag=True):
     retiring: str | None
     loading: list[LoadingWorker]
     events: list[ClusterEvent]  # oldest first
+    failure: str | None  # why the server cannot mend itself
 
 
 class Heartbeat(Struct, frozen=True, tag=True):
@@ -83,8 +85,22 @@ class Summary(Struct, frozen=True, tag=True):
 
 
 class Stored(Struct, frozen=True, tag=True):
-    name: str
+    tenant: str
+    id: str
     data: bytes | None  # None deletes the response.
+    told: set[str] = set()  # The supervisor passes it on to the routers at any other address.
+
+
+class Sync(Struct, frozen=True, tag=True):
+    """From a router to the others and the supervisor, which each answer with `Synced` at once."""
+
+    number: int
+    address: str
+
+
+class Synced(Struct, frozen=True, tag=True):
+    number: int
+    address: str  # of the one that answers
 
 
 class Change(Struct, frozen=True, tag=True):
@@ -105,5 +121,5 @@ class Stop(Struct, frozen=True, tag=True):
     """From the supervisor. The first lets open requests finish, and the second does not."""
 
 
-Message = Membership | Heartbeat | Summary | Stored | Change | Changed | Stop
+Message = Membership | Heartbeat | Summary | Stored | Sync | Synced | Change | Changed | Stop
 decode = msgspec.msgpack.Decoder(Message).decode

@@ -21,6 +21,7 @@ from router.dispatch.cluster import Cluster
 from router.errors import ApiError
 from router.observability.tracker import RequestTracker
 from router.response_store import ResponseStore
+from router.shared_responses import SharedResponses
 from workers.protocol import Role, encode
 from workers.sockets import Sockets
 
@@ -37,7 +38,8 @@ class Peers:
         self.routers = [self.me]
         self.loading: list[LoadingWorker] = []
         self.events: list[ClusterEvent] = []  # oldest first
-        self.responses = ResponseStore()
+        self.failure: str | None = None  # why the server cannot mend itself
+        self.responses = SharedResponses(ResponseStore(cluster.registry.settings))
         self.open_choices, self.open_elsewhere = Counter[str](), Counter[str]()  # by tenant
         self.has_joined = asyncio.Event()
         self._cluster, self._tracker = cluster, tracker
@@ -61,6 +63,7 @@ class Peers:
         """`stop` is told whether the whole server stops, or only this router."""
         self._sockets, self._supervisor = sockets, supervisor
         self.me = RouterInfo(id_, "starting", os.getpid(), sockets.address)
+        self.responses.connect(sockets.address, supervisor, self._send)
         inbox = zmq.asyncio.Socket.from_socket(sockets.inbox)
         self.tell()
         async with asyncio.TaskGroup() as tasks:
@@ -72,18 +75,13 @@ class Peers:
         self.me = replace(self.me, state=state)
         self.tell()
 
-    def store(self, name: str, data: bytes | None) -> None:
-        self.responses.put(name, data)
-        self._send_all(control.Stored(name, data))
-
     async def change(self, counts: Mapping[Role, int], model: str | None) -> None:
         """Have the supervisor scale or upgrade, and wait until it has."""
         if self._sockets is None:
             raise ApiError("This router has no supervisor.", status=409)
         number = next(self._numbers)
         done = self._changes[number] = asyncio.get_running_loop().create_future()
-        request = control.Change(number, self.me.address, dict(counts), model)
-        self._sockets.send(self._supervisor, encode(request), reconnect=True)
+        self._send(self._supervisor, control.Change(number, self.me.address, dict(counts), model))
         if error := await done:
             raise ApiError(error, status=409)
 
@@ -108,12 +106,20 @@ class Peers:
             self._quiet = {name: ticks + 1 for name, ticks in self._quiet.items()}
             if _STALE in self._quiet.values():
                 self._add_up()
+            self.responses.tick()
             self.tell()
 
+    @property
+    def _other_routers(self) -> set[str]:
+        return {router.address for router in self.routers} - {"", self.me.address}
+
+    def _send(self, address: str, message: control.Message) -> None:
+        assert self._sockets is not None
+        self._sockets.send(address, encode(message), reconnect=True)
+
     def _send_all(self, message: control.Message) -> None:
-        others = {router.address for router in self.routers} - {"", self.me.address}
         data = encode(message)
-        for address in (self._supervisor, *others) if self._sockets else ():
+        for address in (self._supervisor, *self._other_routers) if self._sockets else ():
             assert self._sockets is not None
             self._sockets.send(address, data, reconnect=True)
 
@@ -129,8 +135,8 @@ class Peers:
                 self._summaries[message.name], self._quiet[message.name] = message, 0
                 self._tracker.add_ended(message.ended)
                 self._add_up()
-            case control.Stored(name, data):
-                self.responses.put(name, data)
+            case control.Stored() | control.Sync() | control.Synced():
+                self.responses.receive(message)
             case control.Changed(number, error):
                 with contextlib.suppress(asyncio.InvalidStateError):
                     self._changes.pop(number).set_result(error)
@@ -146,8 +152,10 @@ class Peers:
             self._sockets.forget(address)
         self._membership = membership
         self.routers = membership.routers
+        self.responses.follow(self._other_routers)
         self.loading = membership.loading
         self.events = membership.events
+        self.failure = membership.failure
         self._cluster.registry.is_scaling = membership.is_scaling
         self._cluster.registry.retiring = membership.retiring
         self._cluster.follow(membership.workers, is_alone=not self.routers[1:])

@@ -1,18 +1,23 @@
-"""Starts a Ray of our own, which talks to nothing outside this machine, or joins the user's."""
+"""Starts a Ray of our own, which talks to nothing outside this machine, or joins the user's.
+
+Neither way calls `ray.shutdown`, which waits for a head that may be gone. Our job ends when this
+process does.
+"""
 
 import contextlib
 import logging
 import os
 import secrets
-import shutil
 import socket
 import subprocess
 import tempfile
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import psutil
 
+from disagg.cluster import machine
 from workers.settings import SetupError
 
 _ENVIRONMENT = {
@@ -29,6 +34,7 @@ _ENVIRONMENT = {
 # Our ranks' log lines say whose they are, and one that is JSON must stay so.
 _PLAIN_LOGS = {"RAY_DISABLE_WORKER_LOG_PREFIX": "1", "RAY_DEDUP_LOGS": "0"}
 _SMALLEST_OBJECT_STORE_BYTES = 80 << 20
+_LONGEST_EXIT_S = 10  # A process that is stuck in a driver outlasts even SIGKILL.
 
 
 def without_dashboard() -> None:
@@ -47,8 +53,8 @@ def _job() -> Any:
 
 
 @contextlib.contextmanager
-def joined_ray(address: str) -> Iterator[None]:
-    """All that we start belongs to our job, so Ray ends it when we leave, however we do."""
+def joined_ray(address: str) -> Iterator[str]:
+    """Yields the raylet's socket. Ray ends all that our job started, however we leave."""
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     os.environ.update(_PLAIN_LOGS)
     import ray
@@ -58,22 +64,22 @@ def joined_ray(address: str) -> Iterator[None]:
             # Ray itself would go on trying for minutes.
             host, _, port = address.rpartition(":")
             socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
-        ray.init(address=address, job_config=_job(), logging_level=logging.ERROR)
+        context = ray.init(address=address, job_config=_job(), logging_level=logging.ERROR)
     except Exception as error:  # Its connection, its token and its version each fail in their way.
         reason = str(error).strip().partition("\n")[0]
         raise SetupError(
             f"cannot join Ray at {address}: {reason}. Give the head's HOST:PORT or `auto`, "
             "and run this on one of the cluster's nodes."
         ) from None
-    try:
-        yield
-    finally:
-        ray.shutdown()
+    yield context.address_info["raylet_socket_name"]
 
 
 @contextlib.contextmanager
-def local_ray() -> Iterator[None]:
-    """Call this before Ray is imported, from the main thread: Ray's processes die with it."""
+def local_ray() -> Iterator[str]:
+    """Yields the raylet's socket.
+
+    Call this before Ray is imported, from the main thread: Ray's processes die with it.
+    """
     # Without a token of ours, Ray would write one into the user's home.
     os.environ.update(
         _ENVIRONMENT | _PLAIN_LOGS, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex()
@@ -83,8 +89,8 @@ def local_ray() -> Iterator[None]:
     without_dashboard()
     # Unix sockets live in here, and their paths must be short.
     folder = tempfile.mkdtemp(prefix="disagg-", dir="/tmp" if os.access("/tmp", os.W_OK) else None)
-    try:
-        ray.init(
+    with _cleaned_up(folder) as note_children:
+        context = ray.init(
             address="local",
             job_config=_job(),
             include_dashboard=False,
@@ -93,28 +99,47 @@ def local_ray() -> Iterator[None]:
             logging_level=logging.ERROR,
             _temp_dir=folder,
         )
-        with _cleaned_up_if_we_are_killed(folder):
-            yield
-    finally:
-        started = psutil.Process().children(recursive=True)
-        ray.shutdown()
-        # Ray returns before the children of its own processes have gone.
-        for process in started:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.kill()
-        shutil.rmtree(folder, ignore_errors=True)
+        note_children()
+        yield context.address_info["raylet_socket_name"]
 
 
 @contextlib.contextmanager
-def _cleaned_up_if_we_are_killed(folder: str) -> Iterator[None]:
-    """Ray's agents would outlive us by a minute, and a frozen rank for ever."""
-    pids = [str(child.pid) for child in psutil.Process().children(recursive=True)]
+def _cleaned_up(folder: str) -> Iterator[Callable[[], None]]:
+    """End Ray's processes and remove its folder, when the block ends or we are killed.
+
+    Ray's agents would outlive us by a minute, and a frozen rank for ever. So a shell waits for its
+    input to close, and then kills the pids on the last line that it has read. The function that is
+    yielded sends it those of our children.
+    """
     # Ranks start later. They are known by their standard error, which is a log in our folder.
     ranks = 'find /proc/[0-9]*/fd/2 -maxdepth 0 -lname "$0/*" | cut -d/ -f3'
-    script = f'exec 2>/dev/null; read _; kill -9 "$@"; kill -9 $({ranks}); rm -rf "$0"'
-    command = ["sh", "-c", script, folder, *pids]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, process_group=0) as reaper:
+    script = "exec 2>/dev/null; while read line; do pids=$line; done; "
+    script += f'kill -9 $pids; kill -9 $({ranks}); rm -rf "$0"'
+    command = ["sh", "-c", script, folder]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, text=True, process_group=0) as reaper:
+
+        def children() -> list[psutil.Process]:
+            found = psutil.Process().children(recursive=True)
+            return [child for child in found if child.pid != reaper.pid]
+
+        def tell(processes: list[psutil.Process]) -> None:
+            with contextlib.suppress(BrokenPipeError):
+                print(*(process.pid for process in processes), file=reaper.stdin, flush=True)
+
         try:
-            yield
+            yield lambda: tell(children())
         finally:
-            reaper.kill()
+            _end_all(children())
+            tell([])  # Those pids are free for other programs.
+
+
+def _end_all(processes: list[psutil.Process]) -> None:
+    """All are killed before any is waited for, so that none has time to report another's death."""
+    killed = []
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            killed.append((process.pid, process.create_time()))
+            process.kill()
+    deadline_s = time.monotonic() + _LONGEST_EXIT_S
+    while any(machine.is_running(*each) for each in killed) and time.monotonic() < deadline_s:
+        time.sleep(0.01)

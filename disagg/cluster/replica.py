@@ -11,6 +11,7 @@ from ray.util import scheduling_strategies as strategies
 
 from disagg.cluster import machine
 from disagg.cluster.actor import Handshake, RankActor
+from disagg.cluster.blocking import in_thread
 from disagg.cluster.placement import Need
 from disagg.routing.host import Description
 from workers.protocol import Role, WorkerInfo
@@ -34,7 +35,7 @@ class RankOptions:
 
 
 class Replica:
-    """Whatever happens to it, call `end`."""
+    """Making one blocks while Ray's head is away. Whatever happens to it, call `end`."""
 
     def __init__(self, name: str, role: Role, nodes: Sequence[str], options: RankOptions) -> None:
         self.name, self.role, self.nodes = name, role, nodes
@@ -81,7 +82,7 @@ class Replica:
     async def run(self) -> str:
         """Returns why, when any rank has stopped. An error's own text could quote a request."""
         try:
-            await asyncio.gather(*(actor.run.remote() for actor in self._actors))
+            await _results(actor.run.remote() for actor in self._actors)
         except ray.exceptions.RayActorError:
             log.error("%s died", self.name)
         except ray.exceptions.RayError as error:
@@ -94,8 +95,9 @@ class Replica:
 
         A KV transfer within a machine runs inside the sending process, so only its exit stops one.
         """
-        ray.util.remove_placement_group(self._group)
-        await self._on_each_node(machine.end)
+        await asyncio.gather(
+            in_thread(ray.util.remove_placement_group, self._group), self._on_each_node(machine.end)
+        )
 
     async def _watched(self, calls: Iterable[Any]) -> list[Any]:
         """A loading rank cannot answer pings. But unless it is frozen, it uses some CPU time."""
@@ -121,11 +123,11 @@ class Replica:
 
         async def call(node: str, process: machine.ProcessId) -> Any:
             if self._options.is_local:  # Ray would start a process for the call.
-                return await asyncio.to_thread(function, *process)
+                return await in_thread(function, *process)
             there = strategies.NodeAffinitySchedulingStrategy(node, soft=False)
             task = ray.remote(num_cpus=0, scheduling_strategy=there)(function)
             try:
-                return await task.remote(*process)
+                return await (await in_thread(task.remote, *process))
             except ray.exceptions.RayError:
                 return None
 
@@ -134,7 +136,7 @@ class Replica:
     async def _all(self, calls: Iterable[Any]) -> list[Any]:
         """Raises the first error at once: the other ranks may be waiting for the failed one."""
         try:
-            return await asyncio.gather(*calls)
+            return await _results(calls)
         except ray.exceptions.RayTaskError as error:
             if isinstance(error.cause, SetupError):
                 raise type(error.cause)(f"{self.name}: {error.cause}") from None
@@ -147,3 +149,9 @@ class Replica:
             raise SetupError(f"{self.name} died as it loaded. {advice}") from None
         except ray.exceptions.RayError as error:
             raise SetupError(f"{self.name} could not start: {error}") from None
+
+
+async def _results(calls: Iterable[Any]) -> list[Any]:
+    """`calls` must be lazy: merely to make a remote call can block, so a thread makes them."""
+    references: list[Any] = await in_thread(lambda: list(calls))
+    return await asyncio.gather(*references)

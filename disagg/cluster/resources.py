@@ -15,6 +15,7 @@ from ray._private.utils import estimate_available_memory
 
 from disagg.cluster import machine
 from disagg.cluster.actor import probe_gpus
+from disagg.cluster.blocking import in_thread
 from disagg.cluster.cores import Cores
 from disagg.cluster.placement import Need, Node, gpu_need, place
 from disagg.cluster.replica import RankOptions, Replica
@@ -32,7 +33,9 @@ _REPORT_LAG_S = 3
 
 class ResourceManager:
     def __init__(self, config: Config) -> None:
+        """It blocks while Ray's head is away."""
         is_local = config.ray_address is None
+        self._launching = asyncio.Lock()  # Two launches at once could choose the same room.
         self._memory_bytes: dict[str, int] = {}  # a rank's share, by node
         self._replicas: list[Replica] = []
         gpus = (ray.cluster_resources if is_local else ray.available_resources)().get("GPU", 0)
@@ -66,10 +69,13 @@ class ResourceManager:
         settings = [self._config.workers[role] for role in workers.values()]
         if self._options.is_local:
             _check_memory(sum(each.ranks for each in settings))
-        placed = await self._place(settings)
-        plans = zip(workers.items(), placed, strict=True)
-        replicas = [Replica(*named, nodes, self._options) for named, nodes in plans]
-        self._replicas += replicas
+        async with self._launching:
+            placed = await self._place(settings)
+            replicas = [
+                await in_thread(Replica, name, role, nodes, self._options)
+                for (name, role), nodes in zip(workers.items(), placed, strict=True)
+            ]
+            self._replicas += replicas
         return replicas
 
     def settings(self, replica: Replica, has_fixed_state: bool) -> WorkerSettings:
@@ -126,16 +132,18 @@ class ResourceManager:
         deadline_s = time.monotonic() + (0 if self._options.is_local else _REPORT_LAG_S)
         while time.monotonic() < deadline_s:
             with contextlib.suppress(SetupError):
-                return place(settings, self._options.need, self._nodes())
+                return place(settings, self._options.need, await self._nodes())
             await asyncio.sleep(0.1)
-        return place(settings, self._options.need, self._nodes())
+        return place(settings, self._options.need, await self._nodes())
 
-    def _nodes(self) -> list[Node]:
+    async def _nodes(self) -> list[Node]:
         """Ray's report of what is free lags, so we go by our own count wherever we can."""
-        need, reports = self._options.need, available_resources_per_node()
+        need = self._options.need
+        reports = await in_thread(available_resources_per_node)
+        nodes = await in_thread(ray.nodes)
         total: dict[str, float] = defaultdict(float)
         free: dict[str, float] = defaultdict(float)
-        for node in (node for node in ray.nodes() if node["Alive"]):
+        for node in (node for node in nodes if node["Alive"]):
             address = node["NodeManagerAddress"]
             total[address] += node["Resources"].get(need.resource, 0)
             free[address] += reports.get(node["NodeID"], {}).get(need.resource, 0)

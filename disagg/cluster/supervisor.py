@@ -1,16 +1,20 @@
 """Keeps the wanted workers running: starts, replaces, retires and upgrades them."""
 
 import asyncio
+import contextlib
 import itertools
 import logging
+import socket
 import time
 from collections.abc import Awaitable, Mapping
 from dataclasses import dataclass, field, replace
 
+from disagg.cluster.blocking import in_thread
+from disagg.cluster.ray_watch import RayWatch
 from disagg.cluster.replica import Replica
 from disagg.cluster.resources import ResourceManager
 from disagg.config.merge import Config
-from disagg.routing.host import Description, describe
+from disagg.routing.host import Description, RouterHost
 from disagg.routing.pool import RouterPool
 from router.control import Change, EventKind
 from router.dispatch.cluster import Cluster
@@ -22,6 +26,7 @@ log = logging.getLogger(__name__)
 
 _LONGEST_BACKOFF_S = 30
 _STABLE_AFTER_S = 60
+_LOOK_S = 0.1
 
 
 class Backoff:
@@ -54,12 +59,13 @@ class Supervisor:
 
     def __init__(self, config: Config, cluster: Cluster, routers: RouterPool) -> None:
         """Ray must be running."""
-        self._cluster, self._routers, self._resources = cluster, routers, ResourceManager(config)
-        if self._resources.cores:
-            cluster.on_busy = self._resources.cores.lend_to
+        self._config = config
+        self._cluster = cluster
+        self._routers = routers
         self._entries: dict[str, _Entry] = {}
         self._changing = asyncio.Lock()
-        # Says why, once no worker is left and none can load.
+        self._last_words: str | None = None  # why it has given up
+        # Says why, once the server cannot recover.
         self.fatal_error: asyncio.Future[SetupError] = asyncio.get_running_loop().create_future()
 
     @property
@@ -68,9 +74,48 @@ class Supervisor:
 
     async def start(self, served: Awaitable[Description]) -> None:
         """Return once every worker is serving. Their processes start while the model is read."""
+        self._resources = await in_thread(ResourceManager, self._config)
+        if self._resources.cores:
+            self._cluster.on_busy = self._resources.cores.lend_to
         roles = self._new_names(self._resources.counts)
         self._served, replicas = await asyncio.gather(served, self._resources.launch(roles))
         await self._supervise(roles, replicas)
+
+    async def watch(self, ray: RayWatch) -> None:
+        """Tell the routers while the server cannot mend itself, and give up if that is for good.
+
+        Open requests then finish, unless no worker is left to answer them.
+        """
+        while True:
+            workers = self._cluster.registry.workers.values()
+            has_worker = any(worker.is_responsive for worker in workers)
+            exited = ray.exited()
+            ray_failure = exited or ray.frozen(_LOOK_S)
+            failure = ray_failure and f"{ray_failure}, so no worker can be started"
+            if failure and (exited or not has_worker):
+                self._give_up(failure)
+            if self._routers.hopeless:
+                self._give_up(self._routers.hopeless)
+            self._note_failure(self._last_words or failure)
+            if self._last_words and not has_worker:
+                self._routers.stop(at_once=True)
+            await asyncio.sleep(_LOOK_S)
+
+    def _give_up(self, why: str) -> None:
+        self._last_words = self._last_words or why
+        if not self.fatal_error.done():
+            self.fatal_error.set_result(SetupError(why))
+
+    def _note_failure(self, failure: str | None) -> None:
+        if failure == self._routers.failure:
+            return
+        self._routers.failure = failure
+        if failure:
+            log.error("The server cannot mend itself: %s", failure)
+            self._announce("server", EventKind.FAILED, failure)
+        else:
+            log.info("Ray has thawed")
+            self._announce("server", EventKind.BECAME_READY, "Ray has thawed")
 
     async def change(self, asked: Change) -> str | None:
         """Scale or upgrade. Returns once that is complete, or else says why it was refused."""
@@ -81,6 +126,8 @@ class Supervisor:
             self._cluster.registry.is_scaling = True
             self._announce(who, EventKind.BEGAN, goal)
             try:
+                if self._routers.failure:
+                    raise SetupError(f"{self._routers.failure}.")
                 await (self._upgrade(asked.model) if asked.model else self._scale(asked.counts))
             except Exception as error:  # Whatever Ray raises, the server must go on.
                 self._announce(who, EventKind.WAS_REFUSED, _reason(error))
@@ -118,7 +165,7 @@ class Supervisor:
 
     async def _upgrade(self, model: str) -> None:
         old = self._served
-        new = await asyncio.to_thread(describe, replace(old.config, model=model, revision=None))
+        new = await _describe(replace(old.config, model=model, revision=None))
         if other := [name for name, digest in old.digests.items() if digest != new.digests[name]]:
             raise SetupError(f"{model} has another {other[0]}, so it needs a restart.")
         try:
@@ -271,14 +318,20 @@ class Supervisor:
             is_hopeless = all(
                 e.worker.is_lost and isinstance(e.failure, CheckpointError) for e in staying
             )
-            if is_hopeless and not self.fatal_error.done():
-                message = f"no worker is left, and none can load: {error}"
-                self.fatal_error.set_result(SetupError(message))
+            if is_hopeless:
+                self._give_up(f"no worker is left, and none can load: {error}")
             return None
         entry.loaded, entry.failure = served, None
         if entry.retired:
             self._drain(entry.worker)
         return replica
+
+
+async def _describe(config: Config) -> Description:
+    """Of another checkpoint, by a forker that forks nothing."""
+    with socket.socket() as unused, contextlib.closing(RouterHost(config, unused)) as host:
+        host.start()
+        return await in_thread(host.describe)
 
 
 def _reason(error: Exception) -> str:

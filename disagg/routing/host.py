@@ -1,6 +1,5 @@
 """One machine's routers, as the process that keeps them sees them: its port, and their forker."""
 
-import contextlib
 import os
 import socket
 import subprocess
@@ -8,6 +7,9 @@ import sys
 import threading
 from dataclasses import dataclass
 from multiprocessing import Pipe
+from typing import Any
+
+import psutil
 
 from disagg.cluster import machine
 from disagg.config.merge import Config
@@ -48,6 +50,7 @@ class RouterHost:
         self._is_closed = False
         self._description: Description | SetupError | None = None
         self._forker: subprocess.Popen[bytes] | None = None
+        self._routers: set[machine.ProcessId] = set()  # that have been forked and not ended
 
     def start(self) -> None:
         self._listener = self._listener or bind(self._config.host, self._config.port)
@@ -68,8 +71,8 @@ class RouterHost:
     def describe(self) -> Description:
         if self._description is None:
             try:
-                self._description = self._channel.recv()
-            except (EOFError, OSError):
+                self._description = self._receive()
+            except (EOFError, OSError, psutil.NoSuchProcess):
                 advice = machine.address_space_advice()
                 self._description = SetupError(f"the router died as it started. {advice}".strip())
         if isinstance(self._description, SetupError):
@@ -84,13 +87,30 @@ class RouterHost:
                 self.start()
             self.describe()
             self._channel.send(where)
-            return machine.identify(self._channel.recv())
+            router = machine.identify(self._receive())
+            self._routers.add(router)
+            return router
+
+    def _receive(self) -> Any:
+        """The forker's answer. It may take long, but unless it is frozen it uses some CPU time."""
+        assert self._forker is not None
+        forker = machine.identify(self._forker.pid)
+        period_s = self._config.router.replace_after_s
+        cpu_time_ns = machine.cpu_time_ns(*forker)
+        while not self._channel.poll(period_s):
+            earlier_ns = cpu_time_ns
+            cpu_time_ns = machine.cpu_time_ns(*forker)
+            if cpu_time_ns is not None and cpu_time_ns == earlier_ns:
+                machine.end(*forker)
+                raise SetupError(f"the process that forks routers froze for {period_s:g} s.")
+        return self._channel.recv()
 
     def is_running(self, router: machine.ProcessId) -> bool:
         return machine.is_running(*router)
 
     def end(self, router: machine.ProcessId) -> None:
         machine.end(*router)
+        self._routers.discard(router)
 
     def close(self) -> None:
         if not self._is_closed:
@@ -100,13 +120,8 @@ class RouterHost:
             if self._forker:
                 self._forker.kill()
                 self._forker.wait()
-
-
-def describe(config: Config) -> Description:
-    """Of another checkpoint, by a forker that forks nothing."""
-    with socket.socket() as unused, contextlib.closing(RouterHost(config, unused)) as host:
-        host.start()
-        return host.describe()
+            for router in list(self._routers):  # One that is frozen would not notice its lifeline.
+                self.end(router)
 
 
 def bind(host: str, port: int) -> socket.socket:

@@ -4,9 +4,10 @@ import asyncio
 import contextlib
 import copy
 import logging
+import math
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ import ray
 import zmq.asyncio
 from msgspec.structs import replace
 
+from disagg.cluster.blocking import in_thread
 from disagg.cluster.machine import ProcessId
 from disagg.config.merge import Config
 from disagg.routing.history import History
@@ -41,6 +43,8 @@ log = logging.getLogger(__name__)
 _LOOK_S = 0.05
 _PLACING_S = 600  # for a node to start a forker, which may have to download the model
 _LAST_READ_S = 5  # beyond the drain, before a router is killed
+_LAST_CALL_S = 2  # and beyond that, for the call that kills it
+_HOPELESS_STARTS = 3  # that have failed in a row
 
 
 @dataclass(eq=False)
@@ -50,6 +54,7 @@ class _Router:
     summary: Summary | None = None  # its latest
     quiet_s: float = 0.0
     is_successor: bool = False
+    failed_starts: int = 0  # since it last served
 
 
 class RouterPool:
@@ -58,14 +63,19 @@ class RouterPool:
     def __init__(self, config: Config, cluster: Cluster, local: RouterHost, address: str) -> None:
         self.config = config
         self.history = History()
+        self.failure: str | None = None  # why the server cannot mend itself
+        self.hopeless: str | None = None  # why, once no router is left and none can start
         self.loading: dict[str, Role] = {}  # the workers that have yet to join, by id
         self._cluster, self._local, self._address = cluster, local, address
         self._sockets, self._routers = Sockets(address), list[_Router]()
         self._remote: dict[str, Any] = {}  # a `RouterHost` actor, by node
+        self._starting_hosts = asyncio.Lock()  # A node's routers share one.
         self._summaries, self._ended = dict[str, Summary](), deque[Timing](maxlen=KEPT_REQUESTS)
-        self._responses = ResponseStore()
+        self._responses = ResponseStore(config.router)
         self._published: Membership | None = None
-        self._stops, self._stop_by_s = 0, 0.0
+        self._stops = 0  # how many `Stop` messages each router is due
+        self._stop_by_s = math.inf
+        self._stopping: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._tasks: list[asyncio.Task[None]] = []
 
     async def start(self, count: int) -> None:
@@ -79,14 +89,23 @@ class RouterPool:
             for ended in (await asyncio.wait(self._tasks, timeout=_LOOK_S / 5))[0]:
                 ended.result()
 
-    def stop(self) -> None:
-        """The first call lets open requests finish, and the second does not."""
-        wait_s = 0 if self._stops else self.config.router.drain_timeout_s
-        self._stops, self._stop_by_s = self._stops + 1, time.monotonic() + wait_s + _LAST_READ_S
-        self._send_all(control.Stop())
+    def stop(self, at_once: bool) -> None:
+        """Unless it is `at_once`, open requests may finish."""
+        wait_s = 0 if at_once else self.config.router.drain_timeout_s
+        self._stop_by_s = min(self._stop_by_s, time.monotonic() + wait_s + _LAST_READ_S)
+        while self._stops < (2 if at_once else 1):
+            self._stops += 1
+            self._send_all(control.Stop())
+        if not self._stopping.done():
+            self._stopping.set_result(None)
 
     async def until_stopped(self) -> None:
-        await asyncio.gather(*self._tasks)
+        """It does not wait for a call to the forker or to Ray that is stuck."""
+        running = set(self._tasks)
+        while running and time.monotonic() < self._stop_by_s + _LAST_CALL_S:
+            ended, running = await asyncio.wait(running, timeout=_LOOK_S)
+            for task in ended:
+                task.result()
 
     async def until_unused(self, version: str) -> None:
         """Until every router has heard that it is retiring, and has no request that needs it."""
@@ -111,15 +130,21 @@ class RouterPool:
             retiring=self._cluster.registry.retiring,
             loading=[LoadingWorker(id_, role) for id_, role in self.loading.items()],
             events=list(self.history.events),
+            failure=self.failure,
         )
         if has_changed := now != self._published:
             self._published = now
             self._send_all(now)
         return has_changed
 
-    async def listen(self, change: Callable[[Change], Awaitable[str | None]]) -> None:
+    async def listen(self, change: Callable[[Change], Coroutine[Any, Any, str | None]]) -> None:
         async def answer(asked: Change) -> None:
-            error = await change(asked)
+            # Its request is an open one, and a stop must not wait for a change that is stuck.
+            changing = tasks.create_task(change(asked))
+            either: list[asyncio.Future[Any]] = [changing, self._stopping]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+            stopped = f"The server is stopping: {self.failure or 'it was asked to'}."
+            error = changing.result() if changing.done() else stopped
             self.publish()
             self._send(asked.address, control.Changed(asked.number, error))
 
@@ -136,12 +161,10 @@ class RouterPool:
                 match message := control.decode(await inbox.recv()):
                     case Summary():
                         self._hear(message)
-                    case control.Stored(name, data):
-                        self._responses.put(name, data)
-                        # A router that is joining is not yet on every other's list.
-                        for router in self._routers:
-                            if router.info.state == "starting" and router.info.address:
-                                self._send(router.info.address, message)
+                    case control.Stored():
+                        self._keep(message)
+                    case control.Sync(number, address):
+                        self._send(address, control.Synced(number, self._sockets.address))
                     case Change():
                         tasks.create_task(answer(message))
 
@@ -149,6 +172,13 @@ class RouterPool:
         for task in self._tasks:
             task.cancel()
         self._sockets.close()
+
+    def _keep(self, stored: control.Stored) -> None:
+        """Pass it on as we now have it: its deletion may have come first."""
+        self._responses.put(stored.tenant, stored.id, stored.data)
+        latest = replace(stored, data=self._responses.get(stored.tenant, stored.id))
+        for address in {router.info.address for router in self._routers} - stored.told - {""}:
+            self._send(address, latest)
 
     def _hear(self, summary: Summary) -> None:
         self._ended += summary.ended
@@ -163,7 +193,7 @@ class RouterPool:
             known: list[control.Message] = [
                 replace(s, ended=ended * (s is others[0])) for s in others
             ]
-            known += [control.Stored(*each) for each in self._responses.stored.items()]
+            known += [control.Stored(*each) for each in self._responses]
             for message in (*known, *[control.Stop()] * self._stops):
                 self._send(summary.router.address, message)
         router.summary, router.quiet_s = summary, 0.0
@@ -171,6 +201,7 @@ class RouterPool:
             if summary.router.state == "ready":
                 what = EventKind.WAS_REPLACED if router.is_successor else EventKind.BECAME_READY
                 self.history.record(router.info.id, what)
+                router.failed_starts = 0
             router.info = summary.router
             self.publish()
 
@@ -204,6 +235,10 @@ class RouterPool:
             if not (served or router.is_successor or self._stops):
                 raise SetupError(f"{id_} could not start: {reason}")
             router.is_successor = True
+            if not served:
+                router.failed_starts += 1
+            if all(each.failed_starts >= _HOPELESS_STARTS for each in self._routers):
+                self.hopeless = f"no router is left, and none can start: {reason}"
             if not self._stops:
                 log.warning("Replacing %s: %s", id_, reason)
                 await asyncio.sleep(0 if served else 1)
@@ -244,14 +279,13 @@ class RouterPool:
 
     async def _call(self, node: str | None, method: str, *arguments: object) -> Any:
         if node is None:
-            return await asyncio.to_thread(getattr(self._local, method), *arguments)
-        if node not in self._remote:
-            if not any(n["Alive"] and n["NodeManagerAddress"] == node for n in ray.nodes()):
-                raise SetupError(f"router_nodes: {node} is not a node of the Ray cluster.")
-            actor = ray.remote(num_cpus=0, resources={f"node:{node}": 0.001})(RouterHost)
-            self._remote[node] = actor.remote(self.config)
+            return await in_thread(getattr(self._local, method), *arguments)
         async with asyncio.timeout(_PLACING_S):
-            return await getattr(self._remote[node], method).remote(*arguments)
+            async with self._starting_hosts:
+                if node not in self._remote:
+                    self._remote[node] = await in_thread(_remote_host, node, self.config)
+                host = self._remote[node]
+            return await (await in_thread(getattr(host, method).remote, *arguments))
 
     def _send_all(self, message: control.Message) -> None:
         for address in filter(None, (router.info.address for router in self._routers)):
@@ -259,3 +293,10 @@ class RouterPool:
 
     def _send(self, address: str, message: control.Message) -> None:
         self._sockets.send(address, encode(message), reconnect=True)
+
+
+def _remote_host(node: str, config: Config) -> Any:
+    if not any(each["Alive"] and each["NodeManagerAddress"] == node for each in ray.nodes()):
+        raise SetupError(f"router_nodes: {node} is not a node of the Ray cluster.")
+    actor = ray.remote(num_cpus=0, resources={f"node:{node}": 0.001})(RouterHost)
+    return actor.remote(config)

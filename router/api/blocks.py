@@ -55,13 +55,18 @@ class BlockReply:
         """The whole reply, and the last events."""
         raise NotImplementedError
 
+    async def keep(self, reply: Json) -> None:
+        """Whatever must be done with the whole reply before its client is told of it."""
+
     def fail(self, error: ApiError) -> list[Json]:
         raise NotImplementedError
 
     async def whole(self) -> bytes:
         async for _ in self._follow():
             pass
-        return msgspec.json.encode(self.end()[0])
+        reply, _ = self.end()
+        await self.keep(reply)
+        return msgspec.json.encode(reply)
 
     async def stream(self) -> AsyncIterator[bytes]:
         try:
@@ -70,7 +75,9 @@ class BlockReply:
                 async for some in self._follow():
                     yield self._encode(unsent + some)
                     unsent = []
-            yield self._encode(self.end()[1])
+            reply, last_events = self.end()
+            await self.keep(reply)
+            yield self._encode(last_events)
         except ApiError as error:
             yield self._encode(unsent + self.fail(error))
 

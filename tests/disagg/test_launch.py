@@ -45,7 +45,7 @@ def launched(*arguments, model=None, before=(), **environment):
     (folder / "workers.py").touch()  # A file of the user's must not shadow our package.
     command = [*before, *SERVE, model or tiny("llama"), "--port", "0", *arguments]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    environment = os.environ | {"PYTHONPATH": str(folder)} | environment
+    environment = os.environ | {"PYTHONPATH": f"{folder}:{Path(__file__).parents[2]}"} | environment
     with subprocess.Popen(
         command, cwd=folder, env=environment, process_group=0, **pipes
     ) as process:
@@ -304,7 +304,7 @@ def test_a_server_stays_on_loopback_and_out_of_the_home_folder(tmp_path):
 def test_a_frozen_rank_that_began_after_ray_is_ended_when_we_are_killed(tmp_path):
     script = (
         "import os, signal, subprocess, sys\n"
-        "from disagg.cluster.ray_session import _cleaned_up_if_we_are_killed as guarded\n"
+        "from disagg.cluster.ray_session import _cleaned_up as guarded\n"
         "alone = {'start_new_session': True}\n"
         "with guarded(sys.argv[1]), open(sys.argv[1] + '/log', 'w') as log:\n"
         "    rank = subprocess.Popen(['sleep', '99'], stdout=log, stderr=log, **alone)\n"

@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 import msgspec
 from starlette.requests import Request
@@ -18,7 +18,6 @@ from router.events import FinishReason
 from router.generation import Generation
 from router.request import GenerationRequest, Json
 
-_LAG_S = 0.05  # by which another router's response may reach its client before it reaches us
 _ECHOED = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "reasoning"}
 _ECHOED |= {"previous_response_id", "store", "temperature", "text", "tool_choice", "tools", "top_p"}
 _NAMES = {  # the start of an item's id, and of its events' types
@@ -36,7 +35,9 @@ class _Stored(msgspec.Struct):
 
 
 class _Reply(BlockReply):
-    def __init__(self, generation: Generation, head: Json, keep: Callable[[Json], None]) -> None:
+    def __init__(
+        self, generation: Generation, head: Json, keep: Callable[[Json], Awaitable[None]]
+    ) -> None:
         super().__init__(generation)
         self._head = head | {
             "id": generation.id,
@@ -92,8 +93,10 @@ class _Reply(BlockReply):
             "output_tokens_details": {"reasoning_tokens": generation.reasoning_tokens},
             "total_tokens": generation.prompt_tokens + generation.completion_tokens,
         }
-        self._keep(response)
         return response, [self._event(status, response=response)]
+
+    async def keep(self, reply: Json) -> None:
+        await self._keep(reply)
 
     def fail(self, error: ApiError) -> list[Json]:
         failure = {"code": "server_error", "message": str(error)}
@@ -142,18 +145,22 @@ def _item(block: Block, status: str) -> Json:
 
 class ResponsesRoutes:
     def __init__(self, service: Service) -> None:
-        self._service, self._peers = service, service.peers
+        self._service = service
+        self._responses = service.peers.responses
         self.routes = [
             Route("/v1/responses", self._create, methods=["POST"]),
             Route("/v1/responses/{id}", self._stored, methods=["GET", "DELETE"]),
         ]
 
     async def _create(self, http: Request) -> Response:
+        loop = asyncio.get_running_loop()
+
         def parse(raw: bytes) -> tuple[GenerationRequest, tuple[Json, bytes, bool]]:
             body, history = Create.parse(raw), []
             self._service.check_model(body.model)
             if name := body.previous_response_id:
-                earlier = self._find(http, name, "previous_response_id")
+                finding = self._find(http, name, "previous_response_id")
+                earlier = _decode(asyncio.run_coroutine_threadsafe(finding, loop).result())
                 items = msgspec.json.decode(earlier.input) + earlier.response["output"]
                 history = list(map(Item.model_validate, items))
             items = [item.model_dump(exclude_defaults=True) for item in history + body.input]
@@ -161,37 +168,42 @@ class ResponsesRoutes:
             kept = msgspec.json.encode(items) if body.store else b""
             return body.to_chat(history).to_request(), (head, kept, body.stream)
 
-        def keep(response: Json) -> None:
-            if kept:
-                data = msgspec.json.encode(_Stored(response, msgspec.Raw(kept)))
-                self._peers.store(_key(http, generation.id), data)
+        async def keep(response: Json) -> None:
+            if not kept:
+                return
+            data = msgspec.json.encode(_Stored(response, msgspec.Raw(kept)))
+            if self._responses.has_room_for(data):
+                await self._responses.put(_tenant(http), generation.id, data)
+            else:
+                response["store"] = False
 
         generation, (head, kept, streams) = await self._service.generate(http, "resp_", parse)
         reply = _Reply(generation, head, keep)
         return respond(http, reply.stream() if streams else await reply.whole())
 
     async def _stored(self, http: Request) -> Response:
-        name, deletes = http.path_params["id"][:200], http.method == "DELETE"
-        stored = await asyncio.to_thread(self._find, http, name, None)
-        if deletes:
-            self._peers.store(_key(http, name), None)
-        deleted = {"id": name, "object": "response", "deleted": True}
-        return json_response(deleted if deletes else stored.response)
+        name = http.path_params["id"][:200]
+        data = await self._find(http, name, None)
+        if http.method == "DELETE":
+            await self._responses.put(_tenant(http), name, None)
+            return json_response({"id": name, "object": "response", "deleted": True})
+        stored = await asyncio.to_thread(_decode, data)
+        return json_response(stored.response)
 
-    def _find(self, http: Request, name: str, param: str | None) -> _Stored:
-        """Call this off the event loop."""
-        stored, key = self._peers.responses.stored, _key(http, name)
-        if key not in stored and self._peers.routers[1:]:
-            time.sleep(_LAG_S)
-        if (data := stored.get(key)) is None:
+    async def _find(self, http: Request, name: str, param: str | None) -> bytes:
+        if (data := await self._responses.get(_tenant(http), name)) is None:
             message = (
                 f"The response {name!r} was not found. It was never stored, or has been forgotten "
                 "to make room. Send the whole conversation as input."
             )
             raise ApiError(message, param, 404, "previous_response_not_found" if param else None)
-        return msgspec.json.decode(data, type=_Stored)
+        return data
 
 
-def _key(http: Request, name: str) -> str:
+def _decode(data: bytes) -> _Stored:
+    return msgspec.json.decode(data, type=_Stored)
+
+
+def _tenant(http: Request) -> str:
     """A tenant can find only its own."""
-    return f"{http.scope['ticket'].tenant.name} {name}"
+    return str(http.scope["ticket"].tenant.name)
