@@ -2,7 +2,8 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Awaitable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
 
 from router.dispatch.cluster import Cluster
@@ -22,6 +23,16 @@ _BACKLOG_TOKENS = 2048
 # The most tokens that one request processes before the others have a turn on the event loop.
 _TURN_TOKENS = 128
 
+AnswerCheck = Callable[[str], Awaitable[None]]  # It raises `ApiError` for a wrong answer.
+
+
+@dataclass(frozen=True)
+class _Passed:
+    """A choice's last events, which were held back until its answer had passed its check."""
+
+    choice: int
+    events: list[Event]
+
 
 class Generation:
     """It has `n` choices for each prompt. Its token counts cover the events taken so far."""
@@ -35,6 +46,7 @@ class Generation:
         tokenizer: Tokenizer,
         cluster: Cluster,
         tracker: RequestTracker,
+        check: AnswerCheck | None = None,
     ) -> None:
         self.request, self.id, n = request, arrival.request_id, request.params.n
         self.prompt_tokens = sum(len(each.prompt.tokens) for each in prompts)
@@ -44,7 +56,9 @@ class Generation:
         self._cluster, self._tracker = cluster, tracker
         self.terms, self._paused = terms, True
         self._wants_tokens = request.params.max_tokens != 0
-        self._inbox: deque[tuple[int, Token | ApiError]] = deque()
+        self._inbox: deque[tuple[int, Token | ApiError | _Passed]] = deque()
+        self._check = check
+        self._checks: list[asyncio.Task[None]] = []
         self._loop = asyncio.get_running_loop()
         self._waiter: asyncio.Future[None] = self._loop.create_future()
         self._jobs = [
@@ -79,6 +93,10 @@ class Generation:
             prompt, token = self._inbox.popleft()
             if isinstance(token, ApiError):
                 raise token
+            if isinstance(token, _Passed):
+                self.unfinished -= 1
+                yield token.choice, token.events
+                continue
             job, stopwatch = self._jobs[prompt], self._stopwatches[prompt]
             choice = self.choices[index := prompt * job.n + token.sample]
             if choice.is_finished:
@@ -89,9 +107,13 @@ class Generation:
             self._tracker.mark(stopwatch, token, self._wants_tokens)
             events = choice.add(token)
             if choice.is_finished:
-                self.unfinished -= 1
                 stopwatch.unfinished -= 1
                 self._cluster.cancel(job, [token.sample])
+                if self._check and choice.json_answer is not None:
+                    checked = self._deliver_after(self._check, choice.json_answer, index, events)
+                    self._checks.append(asyncio.create_task(checked))
+                    continue
+                self.unfinished -= 1
             elif forced := choice.forced_tokens(token.position + 1):
                 self._force(prompt, token, forced)
             if events:
@@ -102,12 +124,24 @@ class Generation:
         # The record comes first: to its timeline, a prefill that is cancelled is queued again.
         self._tracker.stop_all(self._stopwatches, error)
         self._cancel()
+        for check in self._checks:
+            check.cancel()
         if isinstance(error, ApiError):
             self._deliver(0, error)
 
     @property
     def reasoning_tokens(self) -> int:
         return sum(choice.reasoning_tokens for choice in self.choices)
+
+    async def _deliver_after(
+        self, check: AnswerCheck, answer: str, choice: int, events: list[Event]
+    ) -> None:
+        try:
+            await check(answer)
+        except ApiError as error:
+            self._deliver(0, error)
+        else:
+            self._deliver(0, _Passed(choice, events))
 
     def _force(self, prompt: int, last: Token, forced: list[int]) -> None:
         """Go on from these tokens, in place of whatever the worker has generated after `last`."""
@@ -139,7 +173,7 @@ class Generation:
         for job in self._jobs:
             self._cluster.cancel(job, range(job.n))
 
-    def _deliver(self, index: int, item: Token | ApiError) -> None:
+    def _deliver(self, index: int, item: Token | ApiError | _Passed) -> None:
         self._inbox.append((index, item))
         self._wake()
         if len(self._inbox) == _BACKLOG_TOKENS:

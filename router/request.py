@@ -97,7 +97,8 @@ class Thinking(Enum):
 @dataclass(frozen=True)
 class Schema:
     definition: Json
-    strict: bool
+    strict: bool  # Whether to refuse a schema that no grammar can wholly enforce.
+    is_checked: bool = False  # Whether a finished answer that breaks such a schema is an error.
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ from starlette.types import Receive, Scope, Send
 
 from router.api.admission import Ticket
 from router.api.bodies import Bodies
+from router.api.constraints import Constraints, Enforcement
 from router.api.fair_threads import FairThreads
 from router.dispatch.cluster import Cluster
 from router.dispatch.dispatcher import Terms
@@ -28,7 +29,7 @@ from router.generation import Generation
 from router.observability.timing import Arrival
 from router.observability.tracker import RequestTracker
 from router.peers import Peers
-from router.request import Constraint, GenerationRequest
+from router.request import GenerationRequest
 from router.settings import Limits, Tenant
 from router.text.preprocessor import PreparedPrompt, Preprocessor, with_final_rules
 
@@ -54,8 +55,7 @@ class Service:
         self._text_threads = FairThreads(
             "text", _TEXT_THREADS_PER_TENANT + 1, _TEXT_THREADS_PER_TENANT
         )
-        # Grammars compile on a thread of their own, so that they cannot starve tokenizing.
-        self._grammar_thread = FairThreads("grammar", 1, 1)
+        self._constraints = Constraints(preprocessor.tokenizer.grammars)
 
     def check_model(self, name: str | None) -> None:
         if name and name not in self.names:
@@ -99,12 +99,12 @@ class Service:
         arrival = Arrival(time.monotonic(), time.time(), parent, state, *ids)
         async with self.read(http, prepare) as (request, prompts, rest):
             salt = _salt(ticket.tenant, request)
-            grammar = None
+            enforcement = Enforcement()
             if constraint := prompts[0].constraint:
                 constraint = dataclasses.replace(constraint, salt=salt)
-                work = self._grammar(ticket.tenant, constraint, abandoned)
-                grammar = await ticket.unless_interrupted(work)
-            prompts = with_final_rules(prompts, grammar, salt)
+                work = self._constraints.enforce(constraint, ticket.tenant, abandoned)
+                enforcement = await ticket.unless_interrupted(work)
+            prompts = with_final_rules(prompts, enforcement.grammar, salt)
         ticket.admit(len(prompts) * request.params.n)
         ticket.headers["X-Request-Id"], tokenizer = arrival.request_id, self.preprocessor.tokenizer
         if arrival.client_request_id:
@@ -113,7 +113,14 @@ class Service:
         if constraint:
             terms.grammar_field = "tools" if constraint.functions else constraint.field
         generation = Generation(
-            request, prompts, terms, arrival, tokenizer, self.cluster, self.tracker
+            request,
+            prompts,
+            terms,
+            arrival,
+            tokenizer,
+            self.cluster,
+            self.tracker,
+            enforcement.check,
         )
         ticket.interrupted.add_done_callback(lambda error: generation.close(error.result()))
         try:
@@ -123,16 +130,6 @@ class Service:
             generation.close(error)
             raise
         return generation, rest
-
-    async def _grammar(
-        self, tenant: Tenant, constraint: Constraint, abandoned: threading.Event
-    ) -> str:
-        grammars = self.preprocessor.tokenizer.grammars
-        if grammar := grammars.known(constraint):
-            return grammar
-        return await self._grammar_thread.run(
-            tenant, partial(grammars.write, constraint, abandoned)
-        )
 
 
 def client_request_id(scope: Scope) -> str | None:

@@ -17,6 +17,7 @@ from workers.protocol import Finish, Logprobs, Token, unpack_logprobs
 class OutputProcessor:
     def __init__(self, request: GenerationRequest, prepared: PreparedPrompt, tokenizer: Tokenizer):
         self.is_finished, self.reasoning_tokens = False, 0
+        self.json_answer: str | None = None  # once it has ended as a whole JSON value
         self._request, self._prepared, params = request, prepared, request.params
         self._constraint = constraint = request.constraint or Constraint(None, {})
         template, self._closer = tokenizer.template, tokenizer.thinking_closer
@@ -134,12 +135,14 @@ class OutputProcessor:
             return not self._parser.is_inside_call
         if self._constraint.must_call or not isinstance(self._constraint.answer, Schema):
             return not self._constraint.must_call
+        answer = "".join(self._texts)
         try:
-            msgspec.json.decode("".join(self._texts), type=msgspec.Raw)
+            msgspec.json.decode(answer, type=msgspec.Raw)
         except msgspec.DecodeError:
             return False
         except RecursionError:
             pass  # It is too deep to check, which is no fault of the grammar's.
+        self.json_answer = answer
         return True
 
 

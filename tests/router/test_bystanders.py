@@ -12,7 +12,7 @@ from disagg.client import EventParser
 from router.request import SamplingParams
 from router.text.tokenizer import Tokenizer
 from tests.checkpoints import EOS, VOCABULARY, prompt, tiny, vocabulary
-from tests.live import samples, until
+from tests.live import Live, samples, until
 from tests.local import local
 
 pytestmark = pytest.mark.server
@@ -69,8 +69,9 @@ def server():
     tenants = [{"name": "first", "api_key": "1"}, {"name": "second", "api_key": "2"}]
     with local(tiny("llama"), config={"tenants": tenants, "admin_key": "0"}) as server:
         yield server
-        server.drains()
-        assert server.is_whole() and not server.total("transfers_failed")
+        admin = Live(server.url, server.model, None, "0")
+        admin.drains()
+        assert admin.is_whole() and not admin.total("transfers_failed")
 
 
 def answers(response):
@@ -150,3 +151,16 @@ def test_the_router_reads_what_prompts_share_once_and_stops_when_the_client_leav
     gate.set()
     server.http.post("/tokenize", json={"prompt": "after"}, headers=second)
     assert (encoded.count("word"), encoded.count("late")) == (4, 0)
+
+
+@pytest.mark.parametrize("streams", [False, True])
+def test_an_answer_that_breaks_what_no_grammar_can_enforce_is_an_error(server, streams):
+    def ask(items):
+        schema = {"type": "array", "prefixItems": items, "items": False, "minItems": 2}
+        body = {"prompt": "a", "max_tokens": 200, "stream": streams, "return_token_ids": True}
+        body["guided_json"] = schema | {"uniqueItems": True}
+        return answers(server.http.post("/v1/completions", json=body))
+
+    ((_, reason),), _ = ask([{"const": 1}, {"const": 2}])
+    _, error = ask([{"const": 1}, {"const": 1}])
+    assert reason == "stop" and "it breaks uniqueItems" in error["message"]

@@ -112,7 +112,9 @@ class StructuredOutputs(Body):
 
     def answers(self) -> list[Answer]:
         definitions = [self.definition, {"type": "object"} if self.json_object else None]
-        given: list[Answer] = [Schema(each, False) for each in definitions if each is not None]
+        given: list[Answer] = [
+            Schema(each, strict=False, is_checked=True) for each in definitions if each is not None
+        ]
         given += [Pattern("regex", [self.regex])] if self.regex is not None else []
         given += [Pattern("grammar", [self.grammar])] if self.grammar is not None else []
         return given + ([Pattern("choice", self.choice)] if self.choice else [])

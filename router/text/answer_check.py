@@ -1,0 +1,60 @@
+"""Checks a finished JSON answer against a schema that its grammar could not wholly enforce.
+
+The check runs in a process of its own, since a client's patterns and references could take it any
+amount of time.
+"""
+
+import contextlib
+import json
+import signal
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from decimal import Decimal
+from typing import Any
+
+_CPU_S = 1.0
+_LONGEST_REASON = 300
+
+
+def violation(schema: dict[str, Any], answer: str) -> str | None:
+    """Why the answer is not a value of the schema, or None if it is one."""
+    command = [sys.executable, "-P", __file__]
+    asked = json.dumps([json.dumps(schema), answer]).encode()
+    try:
+        return json.loads(subprocess.check_output(command, input=asked, stderr=subprocess.DEVNULL))
+    except (subprocess.CalledProcessError, OSError):
+        return "it could not be checked"
+
+
+def _first_violation(schema: dict[str, Any], answer: object) -> str | None:
+    from jsonschema import Draft202012Validator, validators
+    from referencing import Registry
+
+    usual = validators.validator_for(schema, default=Draft202012Validator)
+    keywords = {name: _unless_malformed(check) for name, check in usual.VALIDATORS.items()}
+    # With an empty registry, no reference is fetched from the network.
+    validator = validators.extend(usual, keywords)(schema, registry=Registry())
+    meta = usual(usual.META_SCHEMA)
+    signal.setitimer(signal.ITIMER_PROF, _CPU_S)  # Its signal ends the process.
+    for error in validator.iter_errors(answer):
+        if error.validator is None or meta.is_valid({error.validator: error.validator_value}):
+            place = "/".join(map(str, error.absolute_schema_path))
+            return f"it breaks {place}"[:_LONGEST_REASON]
+    return None
+
+
+def _unless_malformed(check: Callable[..., Any]) -> Callable[..., Iterator[Any]]:
+    """A keyword that is written wrongly means nothing, and the grammar ignores it too."""
+
+    def tolerant(*arguments: object) -> Iterator[Any]:
+        with contextlib.suppress(Exception):
+            yield from check(*arguments) or ()
+
+    return tolerant
+
+
+if __name__ == "__main__":
+    # As floats, 0.3 would be no multiple of 0.1.
+    _schema, _answer = (json.loads(text, parse_float=Decimal) for text in json.load(sys.stdin))
+    print(json.dumps(_first_violation(_schema, _answer)))
