@@ -66,13 +66,15 @@ def test_what_one_router_serves_the_other_knows_even_without_the_supervisor_and_
     with frozen(server.pid, *ray):
         stored = first.post("/v1/responses", input="Hello", max_output_tokens=3)
         assert second.http.get(f"/v1/responses/{stored['id']}").json() == stored
-        until(lambda: stored["id"] in second.http.get("/perf_metrics").text)
+        listed_id = stored["id"][:17]
+        until(lambda: listed_id in second.http.get("/perf_metrics").text)
+        assert stored["id"] not in second.http.get("/perf_metrics").text
         second.check(prompt(20), 5)
         series = 'disagg_tenant_tokens_total{kind="completion",tenant="chat"} 8.0'
         until(lambda: all(series in each.http.get("/metrics").text for each in (first, second)))
     stranger = connect(server, "b")
     assert ray and stranger.http.get(f"/v1/responses/{stored['id']}").status_code == 404
-    assert stored["id"] not in stranger.http.get("/perf_metrics").text
+    assert listed_id not in stranger.http.get("/perf_metrics").text
     assert stranger.http.put("/scale", json={}).status_code == 403
 
 
