@@ -134,7 +134,9 @@ class Engine:
                 yield from self._finish_step(event, now)
             case protocol.Submit(request, prefiller) if prefiller in self._exited:
                 # The router has yet to hear of it. Nothing would ever free blocks granted now.
-                yield Retry(request.id, request.samples, prefiller and prefiller.incarnation)
+                yield Retry(
+                    request.id, request.samples, prefiller.incarnation if prefiller else None
+                )
             case protocol.Submit():
                 yield from self._submit(event)
             case protocol.Prefill():
