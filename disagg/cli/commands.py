@@ -9,10 +9,8 @@ import httpx
 
 from disagg.client import EventParser, Refused, accepted, aligned, error_message
 
-_COLUMNS = {
-    "WORKER": "{id}",
-    "ROLE": "{role}",
-    "STATE": "{state}",
+_COLUMNS = {"WORKER": "{id}", "ROLE": "{role}", "STATE": "{state}"}
+_LOAD_COLUMNS = {
     "RUNNING": "{running}",
     "WAITING": "{waiting}",
     "BLOCKS": "{blocks_in_use}/{blocks_total}",
@@ -23,9 +21,18 @@ _COLUMNS = {
 
 
 def status(server: httpx.Client) -> None:
-    workers = accepted(server.get("/cluster_info", timeout=10)).json()["workers"]
-    rows = [list(_COLUMNS), *([cell.format(**w) for cell in _COLUMNS.values()] for w in workers)]
+    info = accepted(server.get("/cluster_info", timeout=10)).json()
+    sees_load = info["only_tenant"] is None
+    columns = _COLUMNS | _LOAD_COLUMNS if sees_load else _COLUMNS
+    rows = [list(columns)]
+    for worker in info["workers"]:
+        rows.append([cell.format(**worker) for cell in columns.values()])
+    for worker in info["loading"]:
+        no_load = ["-"] * (len(columns) - len(_COLUMNS))
+        rows.append([worker["id"], worker["role"], "loading", *no_load])
     print("\n".join(aligned(rows)))
+    if not sees_load:
+        print("The workers' load is all tenants', so only the admin key shows it.")
 
 
 def scale(server: httpx.Client, context: int | None, generation: int | None) -> None:

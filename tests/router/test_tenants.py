@@ -7,6 +7,7 @@ import httpx
 import pytest
 
 from disagg import logs
+from disagg.cli import commands
 from tests.checkpoints import prompt
 from tests.live import Live, roomy, until
 from tests.local import local
@@ -61,7 +62,18 @@ def test_the_tenant_over_its_share_gets_the_429_and_yields_with_the_same_answer(
     for choice in (chunk["choices"][0] for chunk in [*chunks, *flood]):
         tokens[choice["index"]] += choice["token_ids"]
     assert tokens == expected
-    chat.drains()
+    Live(chat.url, chat.model, None, "a").drains()
+
+
+def test_metrics_without_a_key_name_no_tenant_and_a_tenants_status_has_no_load(clients, capsys):
+    chat, _ = clients
+    chat.complete(prompt(3), max_tokens=1)
+    keyless, admin = (Live(chat.url, chat.model, None, key) for key in (None, "a"))
+    totals = keyless.http.get("/metrics").text
+    assert "vllm:num_requests_running" in totals and "chat" not in totals
+    assert 'tenant="chat"' in admin.http.get("/metrics").text
+    commands.status(chat.http)
+    assert capsys.readouterr().out.splitlines()[1].split() == ["context-0", "context", "ready"]
 
 
 def test_a_request_has_one_line_in_which_a_clients_id_stays_text(clients, capsys, monkeypatch):
