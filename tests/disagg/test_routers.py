@@ -12,6 +12,7 @@ import psutil
 import pytest
 from playwright.sync_api import expect
 
+from disagg.cli import commands
 from tests import checkpoints
 from tests.browser import browser_page
 from tests.checkpoints import prompt
@@ -78,7 +79,7 @@ def test_what_one_router_serves_the_other_knows_even_without_the_supervisor_and_
     assert stranger.http.put("/scale", json={}).status_code == 403
 
 
-def test_the_dashboard_shows_both_routers_and_the_requests_of_each_once(server):
+def test_the_dashboard_shows_both_routers_their_requests_and_a_loading_worker(server, capsys):
     clients, _ = each_router(server)
     expect.set_options(timeout=60_000)
     with browser_page() as page:
@@ -89,6 +90,18 @@ def test_the_dashboard_shows_both_routers_and_the_requests_of_each_once(server):
         for client in clients:
             answer = client.complete(prompt(10), max_tokens=2)
             expect(page.locator(f'[id="{answer["id"]}/0"]')).to_have_count(1)
+
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(connect(server).http.put, "/scale", json={"context": 1})
+            until(lambda: server.http.get("/cluster_info").json()["loading"])
+            with frozen(server.pid):  # No worker joins without the supervisor.
+                expect(page.locator("#worker-context-0")).to_contain_text("loading")
+                commands.status(server.http)
+        assert capsys.readouterr().out.splitlines()[-1].split()[2] == "loading"
+        server.http.put("/scale", json={"context": 0})
+        expect(page.locator("#events")).to_contain_text("context-0 left: it was drained")
+    events = connect(server, "b").http.get("/cluster_info").json()["events"]
+    assert events and not any(event["why"] for event in events)
 
 
 def test_a_killed_router_costs_only_its_own_streams_and_its_successor_knows_all(server):
