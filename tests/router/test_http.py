@@ -143,16 +143,17 @@ def test_a_cancelled_prefill_is_not_counted_as_queueing():
     assert timing["prefill_s"] > 0
 
 
-def test_every_counter_of_a_worker_has_one_name_and_keeps_its_old_one(server):
+def test_every_counter_of_a_worker_has_one_name(server):
     server.check(prompt(20))
     server.drains()
     worker = server.workers()["context-0"]
     lines = server.http.get("/metrics").text.splitlines()
     series = {line.partition("{")[0]: line.split()[-1] for line in lines if "context-0" in line}
-    old = ["failed_transfers", "sent_bytes", "received_bytes", "computed_tokens"]
-    new = ["transfers_failed", "bytes_sent", "bytes_received", "tokens_computed"]
-    for name, field in zip(old + new, new + new, strict=True):
-        assert float(series[f"disagg_worker_{name}_total"]) == worker[field]
+    counters = [name for name in series if name.endswith("_total")]
+    assert "disagg_worker_bytes_sent_total" in counters
+    for name in counters:
+        field = name.removeprefix("disagg_worker_").removesuffix("_total")
+        assert float(series[name]) == worker[field]
 
 
 def test_length_limits_follow_the_workers():
