@@ -21,9 +21,10 @@ from workers.vocabulary import Vocabulary
 # A word may begin or end only at the edge of a piece. A piece is a run of ASCII letters and
 # digits, or any other character.
 _PIECE = re.compile(rb"[0-9A-Za-z]+|.[\x80-\xbf]*", re.DOTALL)
+_NOT_UTF8 = b"\xff"  # No word has this byte.
 # Each range of bytes is from its first, up to but not including its second.
-_NOT_ALPHANUMERIC = ((b"", b"0"), (b":", b"A"), (b"[", b"a"), (b"{", b"\xff"))
-_ANYTHING = ((b"", b"\xff"),)  # No UTF-8 has this byte.
+_NOT_ALPHANUMERIC = ((b"", b"0"), (b":", b"A"), (b"[", b"a"), (b"{", _NOT_UTF8))
+_ANYTHING = ((b"", _NOT_UTF8),)
 _REMEMBERED_BEGINNINGS = 256
 
 Tokens = NDArray[np.int32]
@@ -35,34 +36,49 @@ def _tails(text: bytes) -> list[bytes]:
 
 
 class TokenIndex:
-    """Finds the tokens that have a given text in them, by bisecting every token's sorted tails."""
+    """Finds the tokens that have a given text in them, and do not go on with its letters."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.vocabulary = vocabulary
-        self.longest = max(map(len, vocabulary.tokens))
-        tails: list[bytes] = []
-        owners: list[int] = []
-        for token, text in enumerate(vocabulary.tokens):
-            own = _tails(text)
-            tails += own
-            owners += [token] * len(own)
-        order = sorted(range(len(tails)), key=tails.__getitem__)
-        self._tails = [tails[at] for at in order]
-        self._owners = np.array(owners, np.int32)[order]
-        self._is_whole = (np.diff(owners, prepend=-1) != 0)[order]
+        texts = vocabulary.tokens
+        self.longest = max(map(len, texts))
+        order = sorted(range(len(texts)), key=texts.__getitem__)
+        self._ordered_tokens = np.array(order, np.int32)
+        self._ordered_texts = [texts[token] for token in order]
+        # All the texts in a row, each with a separator after it.
+        self._bytes = np.frombuffer(_NOT_UTF8.join(texts) + _NOT_UTF8, np.uint8)
+        self._token_ends = np.cumsum([len(text) + 1 for text in texts])
+        is_alphanumeric = np.array([bytes([byte]).isalnum() for byte in range(256)])[self._bytes]
+        # An edge is any place but between two letters or digits.
+        self._is_edge = ~(is_alphanumeric & np.roll(is_alphanumeric, 1))
+        edges = np.flatnonzero(self._is_edge).astype(np.int32)
+        edges = edges[np.argsort(self._bytes[edges], kind="stable")]
+        self._edges_by_byte = np.split(edges, np.searchsorted(self._bytes[edges], range(1, 256)))
 
-    def containing(self, text: bytes) -> list[Tokens]:
-        return [self._owners[found] for found in self._find(text)]
+    def containing(self, texts: list[bytes]) -> list[Tokens]:
+        """Texts that begin alike share the search for that beginning."""
+        found = []
+        ends_of: dict[bytes, NDArray[np.int32]] = {}  # of each beginning's occurrences
+        for text in texts:
+            ends = self._edges_by_byte[text[0]] + 1
+            for length in range(2, len(text) + 1):
+                if (beginning := text[:length]) not in ends_of:
+                    ends_of[beginning] = ends[self._bytes[ends] == beginning[-1]] + 1
+                ends = ends_of[beginning]
+                if not len(ends):
+                    break
+            ends = ends[self._is_edge[ends]]
+            found.append(np.searchsorted(self._token_ends, ends, side="right").astype(np.int32))
+        return found
 
     def starting_with(self, text: bytes) -> list[Tokens]:
-        return [self._owners[found][self._is_whole[found]] for found in self._find(text)]
-
-    def _find(self, text: bytes) -> list[slice]:
-        """The tails that start with the text, and do not go on with its letters or digits."""
-        if not _has_prefix(self._tails, text):
+        if not _has_prefix(self._ordered_texts, text):
             return []
         followers = _NOT_ALPHANUMERIC if text[-1:].isalnum() else _ANYTHING
-        return [_between(self._tails, text + low, text + high) for low, high in followers]
+        return [
+            self._ordered_tokens[_between(self._ordered_texts, text + low, text + high)]
+            for low, high in followers
+        ]
 
 
 class BadWords:
@@ -71,8 +87,7 @@ class BadWords:
     def __init__(self, words: Iterable[bytes], index: TokenIndex) -> None:
         self._words = sorted(words)
         self._index = index
-        found = [tokens for word in self._words for tokens in index.containing(word)]
-        self.always_banned = _joined(found)
+        self.always_banned = _joined(index.containing(self._words))
         self.completing = functools.lru_cache(_REMEMBERED_BEGINNINGS)(self._completing)
 
     def advance(self, begun: frozenset[bytes], token: int) -> frozenset[bytes]:
@@ -89,7 +104,7 @@ class BadWords:
     def _completing(self, beginning: bytes) -> Tokens:
         """The tokens that would end a word, after this beginning of it."""
         found: list[Tokens] = []
-        for word in self._words[_between(self._words, beginning, beginning + b"\xff")]:
+        for word in self._words[_between(self._words, beginning, beginning + _NOT_UTF8)]:
             if 0 < len(word) - len(beginning) <= self._index.longest:
                 found += self._index.starting_with(word[len(beginning) :])
         return _joined(found)
