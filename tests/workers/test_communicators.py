@@ -1,0 +1,117 @@
+"""Both ways in which ranks on CPUs exchange tensors, with each rank on a thread."""
+
+import multiprocessing
+import os
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch.distributed import HashStore
+
+from workers.parallel.communicator import join_by_gloo
+from workers.parallel.unix_sockets import UnixCommunicator
+
+NOBODY = 65534
+JOINS = {"unix": UnixCommunicator, "gloo": lambda *where: join_by_gloo(*where, "127.0.0.1")}
+
+needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")
+
+
+def on_each(size, work):
+    with ThreadPoolExecutor(size) as pool:
+        return list(pool.map(work, range(size)))
+
+
+def joined(size, join=UnixCommunicator):
+    store = HashStore()
+    return on_each(size, lambda rank: join(store, rank, size))
+
+
+@pytest.mark.parametrize("way", JOINS)
+@pytest.mark.parametrize("length", [0, 1, 1 << 20], ids=["empty", "one", "over a socket's buffer"])
+def test_every_exchange_gives_each_rank_the_right_tensors(way, length):
+    ranks = joined(3, JOINS[way])
+
+    def own(rank):
+        return (torch.arange(length) % 7 + rank).bfloat16()
+
+    def exchange(rank):
+        ranks[rank].all_reduce(total := own(rank))
+        assert total.equal(own(0) + own(1) + own(2))
+        assert torch.stack(ranks[rank].all_gather(own(rank))).equal(everyones)
+        gathered = ranks[rank].gather(own(rank))
+        assert torch.stack(gathered).equal(everyones) if rank == 0 else not gathered
+        ranks[rank].broadcast(first := own(rank))
+        assert first.equal(own(0))
+        if rank == 0:
+            ranks[rank].send(own(5), 2)
+        if rank == 2:
+            ranks[rank].receive(received := own(rank), 0)
+            assert received.equal(own(5))
+
+    everyones = torch.stack([own(rank) for rank in range(3)])
+    on_each(3, exchange)
+
+
+def test_a_wait_for_a_rank_that_has_gone_is_an_error():
+    ranks = joined(2)
+    ranks.pop()
+    with pytest.raises(ConnectionError):
+        ranks[0].receive(torch.zeros(1), 1)
+
+
+def test_nothing_listens_once_the_ranks_have_met():
+    store = HashStore()
+    ranks = on_each(2, lambda rank: UnixCommunicator(store, rank, 2))
+    with socket.socket(socket.AF_UNIX) as late, pytest.raises(ConnectionRefusedError):
+        late.connect(bytes.fromhex(store.get("0").decode()))
+    assert ranks
+
+
+def as_another_user(work):
+    """Runs `work(pipe)` in a process of its own, and returns our end of the pipe."""
+
+    def run():
+        os.setuid(NOBODY)
+        work(theirs)
+
+    context = multiprocessing.get_context("fork")
+    ours, theirs = context.Pipe()
+    context.Process(target=run, daemon=True).start()
+    theirs.close()
+    return ours
+
+
+@needs_root
+def test_another_users_process_cannot_take_a_ranks_place():
+    def join_as_rank_1(pipe):
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.connect(pipe.recv())
+            pipe.send(connection.recv(1))
+
+    store = HashStore()
+    with as_another_user(join_as_rank_1) as stranger, ThreadPoolExecutor(1) as pool:
+        first = pool.submit(UnixCommunicator, store, 0, 2)
+        stranger.send(bytes.fromhex(store.get("0").decode()))
+        was_turned_away = stranger.poll(60) and stranger.recv() == b""
+        second = UnixCommunicator(store, 1, 2)
+    first.result().send(torch.ones(1), 1)
+    second.receive(received := torch.zeros(1), 0)
+    assert was_turned_away and received.item() == 1
+
+
+@needs_root
+def test_a_rank_does_not_join_another_users_process():
+    def listen(pipe):
+        with socket.socket(socket.AF_UNIX) as listener:
+            listener.bind("")
+            listener.listen()
+            pipe.send(listener.getsockname())
+            listener.accept()
+
+    store = HashStore()
+    with as_another_user(listen) as stranger:
+        store.set("0", stranger.recv().hex())
+        with pytest.raises(ConnectionError, match="another user"):
+            UnixCommunicator(store, 1, 2)
