@@ -1,4 +1,5 @@
 import contextlib
+import socket
 
 import pytest
 import zmq
@@ -31,3 +32,23 @@ def test_only_a_sender_with_the_key_is_heard(key):
         assert sockets.inbox.recv() == b"friend"
         assert not sockets.inbox.poll(0)
         sockets.inbox.disable_monitor()
+
+
+OLD_PROTOCOLS = {
+    "ZMTP 1": b"\x01\x00" + b"\x09\x00stranger",
+    "ZMTP 2": b"\xff" + bytes(8) + b"\x7f\x01\x08" + b"\x00\x00" + b"\x00\x08stranger",
+}
+
+
+@pytest.mark.parametrize("protocol", OLD_PROTOCOLS)
+def test_a_sender_whose_protocol_has_no_keys_is_cut_off(protocol):
+    with contextlib.closing(Sockets("127.0.0.1")) as sockets:
+        port = int(sockets.address.split()[0].rpartition(":")[2])
+        with socket.create_connection(("127.0.0.1", port), timeout=30) as stranger:
+            stranger.sendall(OLD_PROTOCOLS[protocol])
+            with contextlib.suppress(ConnectionResetError):
+                while stranger.recv(100):
+                    pass
+        sockets.send(sockets.address, b"friend")
+        assert sockets.inbox.recv() == b"friend"
+        assert not sockets.inbox.poll(0)
