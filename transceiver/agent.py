@@ -44,6 +44,16 @@ class Agent(Protocol):
         """Once this returns, nothing from the network lands in the arena."""
 
 
+class DrivenAgent(Agent, Protocol):
+    """An agent that can leave its waiting, and the watching of its peers, to a `LocalAgent`."""
+
+    def progress(self) -> None:
+        """Do all that can be done without waiting."""
+
+    def abandon(self, handle: int) -> None:
+        """End a write whose receiver's agent has gone. Nothing of it is copied afterwards."""
+
+
 def await_readable(descriptors: list[int], timeout_s: float | None) -> bool:
     poll = select.poll()  # `select.select` fails in a process with over 1,024 open files.
     for descriptor in descriptors:

@@ -23,7 +23,7 @@ _IDLE_POLL_S = 0.002  # on a GPU, where the agent has no thread of its own
 
 
 class Agent:
-    def __init__(self, name: str, address: int, size: int, on_gpu: bool) -> None:
+    def __init__(self, name: str, address: int, size: int, on_gpu: bool, is_local: bool) -> None:
         # UCX reads its environment when it is loaded, which must be after the launcher sets it.
         self._nixl: Any = importlib.import_module("nixl_cu13._bindings")
         kinds = (kind for kind in vars(self._nixl).values() if isinstance(kind, type))
@@ -31,7 +31,8 @@ class Agent:
         self._errors: tuple[type[Exception], ...] = (TransportError, *errors)
         config = self._nixl.nixlAgentConfig()
         # NIXL's own thread has no CUDA context, and UCX can crash on it when it goes to sleep.
-        config.useProgThread = not on_gpu
+        # Over shared memory, that thread cannot be stopped once a peer has died in mid-message.
+        config.useProgThread = not on_gpu and not is_local
         config.pthrDelay = _PROGRESS_DELAY_US
         config.useListenThread = config.captureTelemetry = False
         self._address, self._on_gpu = address, on_gpu
@@ -81,6 +82,10 @@ class Agent:
         self._release(handle)
         return True
 
+    def abandon(self, handle: int) -> None:
+        self.progress()  # UCX makes the direct copies that it has queued, since none can be undone.
+        self._lose(handle)
+
     def close(self) -> None:
         for handle in list(self._handles):
             self._release(handle)
@@ -98,6 +103,14 @@ class Agent:
         with contextlib.suppress(*self._errors):
             self._agent.releaseXferReq(handle)
 
+    def _lose(self, handle: int) -> None:
+        peer = self._handles[handle]
+        self._release(handle)
+        self._lost.add(peer)
+        if peer not in self._handles.values():
+            with contextlib.suppress(*self._errors):
+                self._agent.invalidateRemoteMD(peer)
+
     @contextlib.contextmanager
     def _translated(self, peer: str | None = None, handle: int | None = None) -> Iterator[None]:
         """Raise NIXL's errors as ours. Once a write has failed, so do all to that peer.
@@ -109,10 +122,6 @@ class Agent:
                 raise TransportError("the connection was lost")
             yield
         except self._errors as error:
-            if peer and handle is not None:
-                self._release(handle)
-                self._lost.add(peer)
-                if peer not in self._handles.values():
-                    with contextlib.suppress(*self._errors):
-                        self._agent.invalidateRemoteMD(peer)
+            if handle is not None:
+                self._lose(handle)
             raise TransportError(str(error)) from None

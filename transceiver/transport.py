@@ -11,8 +11,9 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from transceiver import nixl, ucx
-from transceiver.agent import Agent, Backend, TransportError
+from transceiver.agent import Agent, Backend, DrivenAgent, TransportError
 from transceiver.layout import Layout
+from transceiver.local import LocalAgent
 from transceiver.messages import Opened, Port, Reopen, Unmap, Write, Written
 from transceiver.plan import plan
 
@@ -35,6 +36,9 @@ class GpuAccess(Protocol):
 
     def keep_mapped(self, handle: bytes, undo: ExitStack) -> None: ...
 
+    def synchronize(self) -> None:
+        """Wait for all that this process has launched on it, which includes UCX's copies."""
+
 
 class Transport:
     """Carries out commands, and calls `emit` from its thread as each ends."""
@@ -48,7 +52,10 @@ class Transport:
         emit: Callable[[Written | Opened | Exception], None],
         gpu: GpuAccess | None = None,
         backend: Backend = Backend.NIXL,
+        is_local: bool = True,
     ) -> None:
+        """One that `is_local` reaches only this user's processes on this machine."""
+        self._is_local = is_local
         self._address, self._size, self._layout, self._emit = address, size, layout, emit
         self._dp_rank, self._gpu, self._backend = dp_rank, gpu, backend
         self._commands: queue.SimpleQueue[Write | Reopen | Unmap | None] = queue.SimpleQueue()
@@ -96,24 +103,36 @@ class Transport:
                 self._unmap()
             case Reopen():
                 self._shut()
+                self._await_gpu_copies()
                 self._agent = self._open()
         return command is not None
 
     def _open(self) -> Agent:
         name = f"{self._backend}-{uuid.uuid4().hex}"
-        arena = self._address, self._size, bool(self._gpu)
-        agent = ucx.Agent(*arena) if self._backend is Backend.UCX else nixl.Agent(name, *arena)
+
+        def open_backend() -> DrivenAgent:
+            on_gpu = self._gpu is not None
+            if self._backend is Backend.UCX:
+                return ucx.Agent(self._address, self._size, on_gpu, self._is_local)
+            return nixl.Agent(name, self._address, self._size, on_gpu, self._is_local)
+
+        agent = LocalAgent(open_backend) if self._is_local else open_backend()
         port = Port(name, agent.metadata(), self._address, self._layout, self._ipc_handle)
         self._emit(Opened(self._dp_rank, port))
         return agent
 
     def _shut(self) -> None:
         self._agent.close()
-        self._unmap()
         for posted in self._posted:
             posted.handles, posted.error = {}, "the sender's agent was closed"
             self._reap(posted)
         self._posted = []
+        self._unmap()
+
+    def _await_gpu_copies(self) -> None:
+        """A copy between GPUs goes on after its write has failed, or its agent has been closed."""
+        if self._gpu:
+            self._gpu.synchronize()
 
     def _unmap(self) -> None:
         self._mappings.close()
@@ -148,6 +167,8 @@ class Transport:
                 del posted.handles[handle]
                 posted.error = str(error)
         if not posted.handles:
+            if posted.error:
+                self._await_gpu_copies()
             write = posted.write
             self._emit(Written(write.number, write.transfer, posted.sent_bytes, posted.error))
         return not posted.handles

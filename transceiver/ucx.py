@@ -7,6 +7,10 @@ are there.
 ucxx never frees an endpoint that was closed with requests under way, nor its worker, whose peers
 then see no error. So a receive belongs to the worker, and is posted only once its message has been
 announced: UCX itself ends it when the link is closed.
+
+Over shared memory, closing a link waits for room in the peer's queue, which a dead or frozen peer
+never makes. So a local agent closes no link. It only stops using it, and in the end has UCX destroy
+the whole worker, which waits for nobody.
 """
 
 import contextlib
@@ -64,6 +68,7 @@ class _Link:
     number: int
     worker: Any
     endpoint: Any
+    is_local: bool
     is_closed: bool = False
     # Requests under way, each with its memory, which UCX does not keep alive.
     _held: deque[tuple[Any, Any]] = field(default_factory=deque)
@@ -89,8 +94,11 @@ class _Link:
             self._held.popleft()
 
     def close(self) -> None:
-        """Once this returns, no request of this link touches the arena."""
-        if not self.is_closed:
+        """Once this returns, no request of this link writes to an arena."""
+        if self.is_local:
+            self.is_closed = True
+            self.worker.progress()  # UCX makes the direct copies that it has queued.
+        elif not self.is_closed:
             self.is_closed = True
             self.endpoint.close_blocking()  # Plain `close` would wait for the peer.
             while self._held:
@@ -103,8 +111,9 @@ class _Link:
 
 
 class Agent:
-    def __init__(self, address: int, size: int, on_gpu: bool) -> None:
+    def __init__(self, address: int, size: int, on_gpu: bool, is_local: bool) -> None:
         self._ucx, self._array = _load()
+        self._is_local = is_local
         self._address, self._size, self._on_gpu = address, size, on_gpu
         self._memory = memoryview((ctypes.c_ubyte * size).from_address(address)).cast("B")
         self._header_tag = self._ucx.UCXXTag(0)
@@ -113,12 +122,16 @@ class Agent:
         self._links: dict[str | int, _Link] = {}  # ours by the peer's name, and theirs by number
         self._unreachable: set[str | int] = set()  # Each attempt to connect would leak a socket.
         self._writes: dict[int, _Task] = {}
+        self._write_links: dict[int, _Link] = {}
         self._arrivals: list[_Task] = []
         options = {key: os.environ.get(f"UCX_{key}", value) for key, value in _OPTIONS.items()}
         features = (self._ucx.Feature.TAG, self._ucx.Feature.WAKEUP)
         with self._translated():
             self._worker = self._ucx.UCXWorker(self._ucx.UCXContext(options, features))
-            self._worker.init_blocking_progress_mode()
+            if is_local:
+                _never_free(self._worker)
+            else:
+                self._worker.init_blocking_progress_mode()
         self._metadata: bytes = self._worker.address.tobytes()
 
     def metadata(self) -> bytes:
@@ -137,18 +150,29 @@ class Agent:
                 *(link.send(self._piece(offset, size), tag) for offset, _, size in pieces.tolist()),
             ]
         self._writes[handle] = self._await_reply(link, tag, sends)
+        self._write_links[handle] = link
         return handle
 
     def landed(self, handle: int) -> bool:
-        if next(task := self._writes.pop(handle), False):
+        task = self._writes.pop(handle)
+        link = self._write_links.pop(handle)
+        if next(task, False):
             self._writes[handle] = task
+            self._write_links[handle] = link
         return handle not in self._writes
+
+    def abandon(self, handle: int) -> None:
+        del self._writes[handle]
+        self._write_links.pop(handle).close()
 
     def wait(self, doorbell: int) -> None:
         # Closing a link also takes in messages, and those raise no event afterwards.
         if self._worker.arm() and not self._worker.tag_probe(self._header_tag).matched:
             timeout_s = _POLL_S if self._writes or self._arrivals else None
             await_readable([doorbell, self._worker.epoll_file_descriptor], timeout_s)
+        self.progress()
+
+    def progress(self) -> None:
         self._worker.progress()
         for key, link in list(self._links.items()):
             link.reap()
@@ -160,9 +184,16 @@ class Agent:
                 self._arrivals.append(task)
 
     def close(self) -> None:
-        for link in self._links.values():
-            link.close()
-        self._links, self._writes, self._arrivals = {}, {}, []
+        if self._is_local:
+            self._worker.progress()  # UCX aborts if it is destroyed with direct copies queued.
+            ctypes.CDLL("libucp.so.0").ucp_worker_destroy(ctypes.c_void_p(self._worker.handle))
+        else:
+            for link in self._links.values():
+                link.close()
+        self._links.clear()
+        self._writes.clear()
+        self._write_links.clear()
+        self._arrivals.clear()
         del self._worker
 
     def _await_reply(self, link: _Link, tag: Any, sends: list[Any]) -> _Task:
@@ -208,7 +239,9 @@ class Agent:
             except self._ucx.UCXUnreachableError:
                 self._unreachable.add(key)
                 raise
-            self._links[key] = _Link(number, self._worker, endpoint)
+            self._links[key] = _Link(number, self._worker, endpoint, self._is_local)
+            if self._is_local:
+                _never_free(self._links[key])
         return self._links[key]
 
     @contextlib.contextmanager
@@ -227,6 +260,11 @@ def _ending(requests: list[Any]) -> _Task:
         while not request.completed:
             yield True
         request.check_error()
+
+
+def _never_free(holder: object) -> None:
+    """ucxx's destructors would close links, and use a worker that has been destroyed."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(holder))
 
 
 @functools.cache

@@ -12,6 +12,7 @@ import torch
 
 from transceiver.agent import Backend
 from transceiver.layout import Layout
+from transceiver.local import unsafe_setting
 from transceiver.messages import Fingerprint, Reopen, Unmap, Write
 from transceiver.transport import Transport
 from workers import protocol
@@ -31,7 +32,7 @@ from workers.models.decoder import Decoder
 from workers.models.loader import Loader
 from workers.models.shared_weights import shared_weights
 from workers.parallel.acks import Pong, Tick
-from workers.parallel.collectives import Collectives
+from workers.parallel.collectives import Collectives, is_one_machine
 from workers.quantization.online import online_code
 from workers.quota import MemoryBudget
 from workers.settings import RankResources, SetupError, WorkerSettings
@@ -160,7 +161,12 @@ def _assemble(
         device.kernels.KEYS_BY_TOKEN,
     )
     backend = _backend(settings, warn=parallel.rank == 0)
-    transport = Transport(arena.address, arena.size, layout, parallel.dp_rank, emit, gpu, backend)
+    is_local = is_one_machine(ranks.host)
+    if is_local and parallel.rank == 0 and (warning := unsafe_setting()):
+        log.warning(warning)
+    transport = Transport(
+        arena.address, arena.size, layout, parallel.dp_rank, emit, gpu, backend, is_local
+    )
     return Rank(layout, sizes, fingerprint, runner, transport, device, emit)
 
 

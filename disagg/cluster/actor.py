@@ -50,8 +50,11 @@ class RankActor:
         host = ray.util.get_node_ip_address()
         machine.use_interface_of(host)
         # This loads torch, while the launcher reads the model's config.
+        from workers.parallel.collectives import is_one_machine
         from workers.worker import RankProcess
 
+        if is_one_machine(host):
+            machine.keep_nccl_private()
         self._rank = RankProcess(host)
         # Unlike psutil, Ray knows a container's limit.
         return Handshake(self._rank.contact, estimate_available_memory())

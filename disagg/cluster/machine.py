@@ -126,3 +126,12 @@ def use_interface_of(address: str) -> None:
             rdma = [f"{port.parents[1].name}:{port.name}" for port in active]
             os.environ.setdefault("UCX_NET_DEVICES", ",".join([*rdma, name]))
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={name}")
+
+
+def keep_nccl_private() -> None:
+    """Turn off what NCCL would offer to any user of this machine, unless the user has chosen."""
+    # Its diagnostic service listens on two ports, and neither asks for a secret.
+    os.environ.setdefault("NCCL_RAS_ENABLE", "0")
+    # A Unix socket of NCCL's hands out these kinds of memory without asking who wants them.
+    for name in ("NCCL_CUMEM_ENABLE", "NCCL_CUMEM_HOST_ENABLE", "NCCL_NVLS_ENABLE"):
+        os.environ.setdefault(name, "0")

@@ -12,6 +12,7 @@ import torch
 from disagg.cluster import machine
 from disagg.doctor.transfer import Failed, Result, Trial, measure
 from transceiver.agent import Backend
+from transceiver.local import unsafe_setting
 from workers.devices import gpu
 from workers.kernels.cpu import amx, simd
 
@@ -27,7 +28,7 @@ def run() -> bool:
     names = {name for name in os.environ if name.startswith("UCX_")} - {"UCX_NET_DEVICES"}
     if settings := [f"{name}={os.environ[name]}" for name in sorted(names)]:
         _line("UCX settings", " ".join(settings))
-    advice: list[str] = []
+    advice = [warning] if (warning := unsafe_setting()) else []
     is_sound = True
     for backend in Backend:
         name = f"Back end {backend.name}"

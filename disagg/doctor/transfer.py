@@ -37,6 +37,7 @@ class Trial:
     rounds: int
     gpus: tuple[str, str] | None = None  # the sender's and the receiver's
     environment: Mapping[str, str] = field(default_factory=dict)
+    is_local: bool = True  # as on a local server, or else as within a node of a cluster
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,7 @@ def _receive(pipe: Connection) -> Any:
 
 
 def _run(pipe: Connection, trial: Trial, side: int, log: Path) -> None:
-    os.environ["UCX_NET_DEVICES"] = "lo"  # As on a local server: the port has no authentication.
+    os.environ["UCX_NET_DEVICES"] = "lo"  # If UCX opens a port, it has no authentication.
     os.environ.update(trial.environment, UCX_LOG_LEVEL="debug", UCX_LOG_FILE=str(log))
     if trial.gpus:
         os.environ["CUDA_VISIBLE_DEVICES"] = trial.gpus[side]
@@ -121,7 +122,7 @@ class _End:
         if trial.gpus:
             from workers.devices.gpu import Gpu  # A transfer between CPUs needs no torch.
 
-            self._gpu = Gpu(1.0, try_fabric=True)
+            self._gpu = Gpu(1.0, try_fabric=False)
             memory = self._gpu.allocate(size)
             address, gpu = memory.data_ptr(), self._gpu
         else:
@@ -135,7 +136,9 @@ class _End:
             self._gpu.synchronize()
         layout = Layout((Group((0,), (Part("kv", 1, trial.piece_bytes),)),), 1)
         emit = self._events.put
-        self._transport = Transport(address, size, layout, 0, emit, gpu, trial.backend)
+        self._transport = Transport(
+            address, size, layout, 0, emit, gpu, trial.backend, trial.is_local
+        )
         self.port: Port = self._events.get().port
 
     def send(self, peer: Port) -> list[float]:

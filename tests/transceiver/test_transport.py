@@ -3,7 +3,9 @@
 import multiprocessing
 import os
 import queue
+import stat
 import time
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -19,16 +21,25 @@ ALL = range(PAGES)
 LAYOUT = Layout((Group((0,), (Part("kv", 1, PAGE),)),), 1)
 
 pytestmark = pytest.mark.parametrize("backend", Backend)
-both_paths = pytest.mark.parametrize("path", ["all", "tcp"])
-over_tcp = pytest.mark.parametrize("path", ["tcp"])
+# Whether the transport is local, and `UCX_TLS`.
+PATHS = {
+    "local": (True, None),
+    "local without cma": (True, "posix"),
+    "cluster": (False, "all"),
+    "tcp": (False, "tcp"),
+}
+
+
+def over(*paths):
+    return pytest.mark.parametrize("path", paths)
 
 
 class End:
-    def __init__(self, backend):
+    def __init__(self, backend, is_local):
         self.pages = np.zeros((PAGES, PAGE), np.uint8)
         self.events = queue.SimpleQueue()
         arena = self.pages.ctypes.data, self.pages.size
-        self.transport = Transport(*arena, LAYOUT, 0, self.events.put, backend=backend)
+        self.transport = Transport(*arena, LAYOUT, 0, self.events.put, None, backend, is_local)
 
     def next(self):
         if isinstance(event := self.events.get(timeout=60), Exception):
@@ -62,8 +73,10 @@ class End:
 
 
 def serve(pipe, backend, path):
-    os.environ["UCX_TLS"] = path
-    end = End(backend)
+    is_local, transports = PATHS[path]
+    if transports:
+        os.environ["UCX_TLS"] = transports
+    end = End(backend, is_local)
     while True:
         name, arguments = pipe.recv()
         pipe.send(getattr(end, name)(*arguments))
@@ -94,7 +107,7 @@ class Remote:
 
 @pytest.fixture
 def path():
-    return "all"
+    return "local"
 
 
 @pytest.fixture
@@ -119,14 +132,14 @@ def pair(start):
     return sender, receiver, receiver.port()
 
 
-@both_paths
+@over(*PATHS)
 def test_pages_are_in_place_when_a_write_is_reported(pair):
     sender, receiver, port = pair
     assert sender.copy(port, [5, 9], [2, 1]).sent_bytes == 2 * PAGE
     assert receiver.read() == [0, 9, 5] + [0] * 29
 
 
-@both_paths
+@over(*PATHS)
 def test_a_dead_receiver_is_an_error_and_its_successor_is_reached(pair, start):
     sender, receiver, port = pair
     successor = start()
@@ -139,7 +152,7 @@ def test_a_dead_receiver_is_an_error_and_its_successor_is_reached(pair, start):
     assert successor.read()[0] == 7
 
 
-@both_paths
+@over("local", "cluster", "tcp")
 def test_a_receiver_outlives_a_sender_that_dies_as_it_writes(pair, start):
     sender, receiver, port = pair
     successor = start()
@@ -156,7 +169,39 @@ def test_a_receiver_outlives_a_sender_that_dies_as_it_writes(pair, start):
     assert receiver.read() == [4] + [0] * 31
 
 
-@over_tcp
+@over("local without cma")
+def test_a_new_agent_is_reached_though_a_sender_died_in_the_middle_of_a_message(pair, start):
+    sender, receiver, port = pair
+    successor = start()
+    successor.port()
+    successor.fill(ALL)
+    sender.write(port, ALL, ALL, 200)
+    assert not sender.next().error
+    sender.kill()
+    successor.write(port, ALL, ALL)
+    receiver.reopen()
+    port = receiver.port()
+    successor.next()  # It ends, well or badly, with no deadline to end it.
+    receiver.fill([0] * PAGES)
+    assert not successor.copy(port, [4], [0]).error
+    assert receiver.read() == [4] + [0] * 31
+
+
+@over("local")
+def test_nothing_lands_once_a_write_to_a_replaced_agent_has_been_reported(pair):
+    sender, receiver, old = pair
+    sender.write(old, ALL, ALL, 50)
+    assert not sender.next().error
+    receiver.reopen()
+    new = receiver.port()
+    sender.errors(49)
+    receiver.fill([0] * PAGES)
+    assert sender.copy(old, ALL, ALL).error
+    assert not sender.copy(new, [3], [0]).error
+    assert receiver.read() == [3] + [0] * 31
+
+
+@over("local without cma", "tcp")
 def test_nothing_lands_after_the_receiver_has_replaced_its_agent(pair):
     sender, receiver, old = pair
     sender.write(old, ALL, ALL, 200)
@@ -170,7 +215,7 @@ def test_nothing_lands_after_the_receiver_has_replaced_its_agent(pair):
     assert receiver.read() == [3] + [0] * 31
 
 
-@over_tcp
+@over("local without cma", "tcp")
 def test_a_new_agent_ends_writes_to_a_frozen_receiver(pair):
     sender, receiver, port = pair
     sender.copy(port, [0], [0])
@@ -178,6 +223,20 @@ def test_a_new_agent_ends_writes_to_a_frozen_receiver(pair):
     sender.write(port, ALL, ALL)
     sender.reopen()
     assert sender.next().error and sender.port()
+    receiver.process.resume()
+    receiver.reopen()
+    assert not sender.copy(receiver.port(), [7], [0]).error
+    assert receiver.read()[0] == 7
+
+
+def test_a_new_agent_ends_more_writes_than_a_frozen_receivers_queue_holds(pair):
+    sender, receiver, port = pair
+    sender.copy(port, [0], [0])
+    receiver.process.suspend()
+    sender.write(port, ALL, ALL, 10)
+    sender.reopen()
+    sender.errors(10)  # A direct copy needs nothing of the receiver, so it may have landed.
+    assert sender.port()
     receiver.process.resume()
     receiver.reopen()
     assert not sender.copy(receiver.port(), [7], [0]).error
@@ -197,6 +256,31 @@ def test_a_write_to_the_other_back_end_is_an_error_that_names_the_key(start, bac
     assert "cache_transceiver_config.backend" in sender.copy(receiver.port(), [1], [0]).error
 
 
+def segments(process):
+    """The file and the mode of each descriptor of UCX's shared memory."""
+    links = [link for link in Path(f"/proc/{process.pid}/fd").iterdir() if link.exists()]
+    return {link: link.stat().st_mode for link in links if "ucx_shm" in os.readlink(link)}
+
+
+def test_a_local_agent_has_no_port_and_no_memory_that_others_may_open(pair):
+    sender, receiver, port = pair
+    assert not sender.copy(port, ALL, ALL).error
+    for process in (sender.process, receiver.process):
+        assert not process.net_connections("inet")
+        assert {*map(stat.S_IMODE, segments(process).values())} == {0o600}
+        assert not [each for each in process.memory_maps() if "SYSV" in each.path]
+
+
+def test_a_new_agent_frees_the_old_ones_segments_and_takes_none_of_their_names(pair):
+    sender, receiver, port = pair
+    sender.copy(port, ALL, ALL)
+    old = segments(receiver.process)
+    receiver.reopen()
+    receiver.port()
+    assert {os.readlink(link) for link in old} == {os.devnull}
+
+
+@over("local", "cluster")
 def test_idle_agents_do_not_spin_and_keep_to_loopback(pair):
     sender, receiver, port = pair
     sender.copy(port, [1], [1])
@@ -205,4 +289,4 @@ def test_idle_agents_do_not_spin_and_keep_to_loopback(pair):
     time.sleep(1)
     for process, used_s in zip(processes, before, strict=True):
         assert sum(process.cpu_times()[:2]) - used_s < 0.15
-        assert {socket.laddr.ip for socket in process.net_connections()} == {"127.0.0.1"}
+        assert {socket.laddr.ip for socket in process.net_connections()} <= {"127.0.0.1"}

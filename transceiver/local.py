@@ -1,0 +1,175 @@
+"""An agent for one machine, which no other user's process can reach.
+
+UCX has no authentication, so it gets only the transports that the kernel guards: unlinked shared
+memory, direct copies between processes, and CUDA IPC. Its TCP port would let anyone in, and its
+System V segments are open to the user's group.
+
+Without TCP, UCX does not notice that a peer's agent has gone, and a peer that dies at the wrong
+moment keeps it from ever sleeping. So each agent has a bell, which is a pipe. A sender rings the
+receiver's bell for as long as it has writes under way. That wakes the receiver, and fails once the
+receiver has died or replaced its agent.
+"""
+
+import contextlib
+import fcntl
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+import msgspec
+from msgspec.structs import replace
+
+from transceiver.agent import DrivenAgent, TransportError, await_readable
+from transceiver.layout import Integers
+from transceiver.messages import Port
+
+_TRANSPORTS = ("self", "posix", "cma", "cuda_copy", "cuda_ipc")
+_ENVIRONMENT = {
+    "UCX_TLS": ",".join(_TRANSPORTS),
+    # UCX otherwise keeps shared memory from a link that asks to hear of its peer's failure.
+    "UCX_POSIX_ERROR_HANDLING": "y",
+    # A machine need not have all of those transports.
+    "UCX_WARN_INVALID_CONFIG": "n",
+}
+_SEGMENT_PREFIX = "/dev/shm/ucx_shm_posix_"
+_POLL_S = 0.0002
+_PIPE_BYTES = 1 << 16
+_GONE = "the receiver has died or replaced its agent, or belongs to another user or machine"
+
+# Agents that share a process also share its environment and its descriptors.
+_process_lock = threading.Lock()
+
+
+class _Address(msgspec.Struct, frozen=True):
+    bell_path: str
+    bell_inode: int  # The path may have come to mean another file.
+    metadata: bytes  # of the back end's agent
+
+
+class LocalAgent:
+    def __init__(self, open_backend: Callable[[], DrivenAgent]) -> None:
+        with _process_lock, _ucx_environment():
+            self._backend = open_backend()
+        # We keep a writing end, since a pipe that has none is always readable.
+        self._bell, self._bell_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._peer_bells: dict[str, int] = {}  # by name, while we have writes to that peer
+        self._peers: dict[int, str] = {}  # by the handle of each write under way
+
+    def metadata(self) -> bytes:
+        path = f"/proc/{os.getpid()}/fd/{self._bell}"
+        address = _Address(path, os.fstat(self._bell).st_ino, self._backend.metadata())
+        return msgspec.msgpack.encode(address)
+
+    def write(self, peer: Port, pieces: Integers) -> int:
+        try:
+            address = msgspec.msgpack.decode(peer.metadata, type=_Address)
+        except msgspec.DecodeError:
+            raise TransportError(_GONE) from None
+        if peer.name not in self._peer_bells:
+            self._peer_bells[peer.name] = _open_bell(address)
+        if not self._ring(peer.name):
+            raise TransportError(_GONE)
+        handle = self._backend.write(replace(peer, metadata=address.metadata), pieces)
+        self._peers[handle] = peer.name
+        return handle
+
+    def landed(self, handle: int) -> bool:
+        peer = self._peers.pop(handle)
+        if self._backend.landed(handle):
+            return True
+        if peer not in self._peer_bells:
+            self._backend.abandon(handle)
+            raise TransportError(_GONE)
+        self._peers[handle] = peer
+        return False
+
+    def wait(self, doorbell: int) -> None:
+        receivers = set(self._peers.values())
+        for peer in list(self._peer_bells):
+            if peer in receivers:
+                self._ring(peer)
+            else:
+                os.close(self._peer_bells.pop(peer))
+        if not receivers:
+            await_readable([doorbell, self._bell], None)
+        elif not await_readable([doorbell], 0):
+            time.sleep(_POLL_S)  # A wait for the doorbell takes whole milliseconds.
+        with contextlib.suppress(BlockingIOError):
+            os.read(self._bell, _PIPE_BYTES)
+        self._backend.progress()
+
+    def close(self) -> None:
+        with _process_lock, _retiring_segments():
+            self._backend.close()
+        # The bell goes last, so a sender that finds it gone will get no further reply from us.
+        for descriptor in (*self._peer_bells.values(), self._bell, self._bell_writer):
+            os.close(descriptor)
+
+    def _ring(self, peer: str) -> bool:
+        """Returns whether the peer's agent is still there."""
+        try:
+            os.write(self._peer_bells[peer], b"\0")
+        except BlockingIOError:
+            pass  # The pipe is full, so the peer is frozen or busy.
+        except BrokenPipeError:
+            os.close(self._peer_bells.pop(peer))
+        return peer in self._peer_bells
+
+
+def unsafe_setting() -> str | None:
+    """A warning, if the user's own `UCX_TLS` gives a local agent further transports."""
+    chosen = os.environ.get("UCX_TLS")
+    if chosen is None or set(chosen.split(",")) <= {*_TRANSPORTS, "cuda"}:
+        return None
+    return (
+        f"UCX_TLS={chosen} may let other users of this machine read and write a worker's memory. "
+        "Unset UCX_TLS."
+    )
+
+
+def _open_bell(address: _Address) -> int:
+    """Only a process of the same user may open another's descriptors."""
+    try:
+        descriptor = os.open(address.bell_path, os.O_WRONLY | os.O_NONBLOCK | os.O_NOCTTY)
+    except OSError as error:
+        raise TransportError(f"{_GONE} ({error.strerror})") from None
+    if os.fstat(descriptor).st_ino != address.bell_inode:
+        os.close(descriptor)
+        raise TransportError(_GONE)
+    return descriptor
+
+
+@contextlib.contextmanager
+def _ucx_environment() -> Iterator[None]:
+    """NIXL takes a list of transports only from the environment. The user's own values win."""
+    ours = {name: value for name, value in _ENVIRONMENT.items() if name not in os.environ}
+    os.environ.update(ours)
+    try:
+        yield
+    finally:
+        for name in ours:
+            del os.environ[name]
+
+
+@contextlib.contextmanager
+def _retiring_segments() -> Iterator[None]:
+    """Keep the descriptor numbers of the segments that the block closes from being used again.
+
+    UCX names a segment by its pid and descriptor. A peer that was held up while it connected would
+    otherwise write into whatever has that number next, such as our next agent's queue.
+    """
+    with open(os.devnull, "rb") as nothing:
+        before = _segment_descriptors()
+        yield
+        for number in before - _segment_descriptors():
+            fcntl.fcntl(nothing, fcntl.F_DUPFD_CLOEXEC, number)
+
+
+def _segment_descriptors() -> set[int]:
+    numbers = set()
+    for name in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(FileNotFoundError):
+            if os.readlink(f"/proc/self/fd/{name}").startswith(_SEGMENT_PREFIX):
+                numbers.add(int(name))
+    return numbers
