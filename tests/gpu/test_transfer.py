@@ -29,13 +29,13 @@ IDLE_S = 2 if REAL else 0.02
 class End:
     """Each page starts out filled with its number."""
 
-    def __init__(self, pages=PAGES):
-        self.gpu, self.events = Gpu(1.0, try_fabric=True), queue.SimpleQueue()
+    def __init__(self, pages=PAGES, is_local=True):
+        self.gpu, self.events = Gpu(1.0, try_fabric=False), queue.SimpleQueue()
         self.pages = self.gpu.allocate(pages * PAGE).view(pages, PAGE)
         self.pages[:] = torch.arange(pages, device=self.gpu.torch_device)[:, None]
         self.gpu.synchronize()
         arena = self.pages.data_ptr(), self.pages.numel()
-        self.transport = Transport(*arena, LAYOUT, 0, self.events.put, self.gpu)
+        self.transport = Transport(*arena, LAYOUT, 0, self.events.put, self.gpu, is_local=is_local)
         self.port = self.next().port
 
     def next(self):
@@ -114,7 +114,8 @@ def test_pages_go_from_gpu_to_gpu(backend):
     assert any(name.startswith("cuda_ipc") for name in chosen), chosen
 
 
-def test_ucx_runs_only_on_threads_that_have_a_cuda_context(machine, monkeypatch):
+@pytest.mark.parametrize("is_local", [True, False])
+def test_ucx_runs_only_on_threads_that_have_a_cuda_context(is_local, machine, monkeypatch):
     from nixl_cu13 import _bindings as nixl
 
     calls, own_threads, idled = set(), [], threading.Event()
@@ -138,8 +139,11 @@ def test_ucx_runs_only_on_threads_that_have_a_cuda_context(machine, monkeypatch)
     for name in names:
         watch(name)
     monkeypatch.setattr(nixl, "nixlAgent", make_agent)
-    with contextlib.closing(End()) as sender, contextlib.closing(End()) as other:
-        assert idled.wait(60)
+    with (
+        contextlib.closing(End(is_local=is_local)) as sender,
+        contextlib.closing(End(is_local=is_local)) as other,
+    ):
+        assert is_local or idled.wait(60)  # A local agent sleeps until a peer wakes it.
         other.transport.submit(Reopen())
         sender.write(other.next().port, 3, 5)
         assert other.pages[5].unique().tolist() == [3]
