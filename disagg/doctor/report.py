@@ -76,7 +76,7 @@ def _devices() -> tuple[str, str] | None:
         device = torch.cuda.get_device_properties(index)
         _line(f"GPU {index}", f"{device.name}, {device.total_memory / 2**30:.0f} GiB")
     reason = gpu.fabric_obstacle()
-    _line("Fabric memory", f"no: {reason}" if reason else "yes")
+    _line("Fabric memory", f"no: {reason}" if reason else "yes, with use_fabric_memory: true")
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")[:count]
     return visible[0], visible[:2][-1]
 

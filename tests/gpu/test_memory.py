@@ -8,6 +8,8 @@ import torch
 from cuda.bindings import driver as cu
 
 from disagg.cluster.actor import probe_gpus
+from disagg.config import merge
+from disagg.flags import Flags
 from tests.checkpoints import prompt, tiny
 from tests.gpu.hardware import needs_gpu, needs_no_gpu
 from tests.gpu.simulated import GRANULE
@@ -15,6 +17,7 @@ from tests.rig import DEFAULTS, Rig, load
 from workers.devices import gpu
 from workers.engine import warmup
 from workers.kernels import cuda
+from workers.protocol import Role
 from workers.settings import SetupError, WorkerSettings
 
 pytestmark = pytest.mark.server
@@ -91,12 +94,13 @@ def test_what_does_not_fit_is_refused_in_one_line(quick, monkeypatch):
 
 
 @needs_no_gpu
-@pytest.mark.parametrize("asked", [True, None, False])
-def test_fabric_memory_is_taken_in_whole_granules_unless_it_is_turned_off(asked, quick, caplog):
+@pytest.mark.parametrize("asked", [True, "auto", False])
+def test_fabric_memory_is_taken_in_whole_granules_and_only_when_asked_for(asked, quick, caplog):
     quick.driver.fabric = True
-    taken = held(quick, fabric_memory=asked)
-    assert not warnings(caplog) and ("plain" in taken) == (asked is False)
-    if asked is not False:
+    config = merge.load(Flags("model", config={"kv_cache_config": {"use_fabric_memory": asked}}))
+    taken = held(quick, fabric_memory=config.workers[Role.GENERATION].fabric_memory)
+    assert not warnings(caplog) and ("plain" in taken) == (asked is not True)
+    if asked is True:
         assert taken["mapping"] == GRANULE
         kind = quick.driver.created[-1].requestedHandleTypes
         assert kind == cu.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_FABRIC
@@ -105,7 +109,7 @@ def test_fabric_memory_is_taken_in_whole_granules_unless_it_is_turned_off(asked,
 @needs_no_gpu
 @pytest.mark.parametrize(
     ("asked", "handles", "reasons"),
-    [(True, False, ["no fabric handles"]), (True, True, ["imex"]), (None, True, [])],
+    [(True, False, ["no fabric handles"]), (True, True, ["imex"]), (False, True, [])],
 )
 def test_without_a_fabric_a_worker_warns_once_if_it_was_asked_for(
     asked, handles, reasons, quick, caplog
@@ -127,7 +131,7 @@ def test_a_pair_that_asks_for_fabric_memory_answers_with_or_without_it(caplog):
 @pytest.mark.parametrize("fabric", [False, True])
 def test_pools_are_freed_only_after_the_work_on_them_has_ended(fabric, quick):
     quick.driver.fabric = fabric
-    (rank,) = load(tiny("llama"), settings())
+    (rank,) = load(tiny("llama"), settings(fabric_memory=fabric))
     (stream,), before, seen = quick.streams, dict(quick.driver.taken), []
     # A forward with no sampling after it, so that no report waits for the device.
     forward, _ = next(warmup.first_steps(rank.layout, settings()))

@@ -12,13 +12,14 @@ import torch
 from cuda.bindings import driver as cu
 
 from disagg.doctor.transfer import Trial, measure
-from tests.gpu.hardware import REAL, needs_gpu
+from tests.gpu.hardware import REAL, needs_gpu, needs_no_gpu
 from tests.gpu.simulated import Machine
 from transceiver.agent import Backend
 from transceiver.layout import Group, Layout, Part
 from transceiver.messages import Reopen, Unmap, Write
 from transceiver.nixl import Agent
 from transceiver.transport import Transport
+from workers.devices import gpu
 from workers.devices.gpu import Gpu
 
 PAGE, PAGES = 1 << 20, 8
@@ -94,6 +95,21 @@ def test_pages_reach_another_process_across_idle_gaps(machine):
             assert len(machine.driver.opened) == 1 and ("peer", 1) in machine.driver.taken
             sender.unmap()
             assert ("peer", 1) not in machine.driver.taken
+
+
+@needs_no_gpu
+@pytest.mark.parametrize("event", ["a failed write", "a new agent"])
+def test_no_copy_is_left_on_the_gpu_when_pages_are_said_to_be_safe(event, machine):
+    with contextlib.closing(End()) as end:
+        # The stream stands for UCX's own. Its copy runs only once somebody waits for the GPU.
+        stream, copies = gpu.cuda.Stream(None), []
+        stream.ready.clear()
+        stream.on_flush = stream.ready.set
+        stream.append(lambda: copies.append("landed"))
+        outside = Write(0, "t", 0, (end.port,), 0, [0], [PAGES])
+        end.transport.submit(outside if event == "a failed write" else Reopen())
+        end.next()
+        assert copies == ["landed"]
 
 
 @needs_gpu
