@@ -22,9 +22,11 @@ lint: install
 	$(BIN)/lint-imports
 
 quick: lint
+	tests/get-tools.sh $(BIN:/bin=) promtool
 	$(BIN)/pytest -n 2 --dist worksteal -m 'not server' $(ARGS)
 
 test: lint
+	tests/get-tools.sh $(BIN:/bin=) promtool strace ip chromium
 	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 bench: install

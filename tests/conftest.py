@@ -1,10 +1,13 @@
 import logging
 import os
 import random
+import sysconfig
 
 import pytest
 from hypothesis import settings
 
+# tests/get-tools.sh puts what the system lacks beside Python. A user's PATH may leave out `ip`.
+os.environ["PATH"] += f":{sysconfig.get_path('scripts')}:/usr/sbin:/sbin"
 os.environ["UCX_NET_DEVICES"] = "lo"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
