@@ -80,3 +80,16 @@ metadata:
 spec:
   selector: {app: disagg}
   ports: [{name: http, port: 8000, targetPort: http}]
+---
+# The workers' ports have no authentication, so other pods may reach only the HTTP port.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: disagg
+spec:
+  # The operator gives this label to the head and to every worker.
+  podSelector: &ours {matchLabels: {ray.io/cluster: disagg}}
+  policyTypes: [Ingress]
+  ingress:
+    - from: [{podSelector: *ours}]
+    - ports: [{port: http}]

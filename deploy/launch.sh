@@ -30,4 +30,6 @@ fi
 beside=$(dirname "$0")/../.venv/bin/python
 [[ -x $beside ]] || beside=python3
 export RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0 RAY_worker_niceness=0
+# By default a node ends its workers once the head has been out of reach for a minute.
+export RAY_gcs_rpc_server_reconnect_timeout_s=${RAY_gcs_rpc_server_reconnect_timeout_s:-600}
 exec "${PYTHON:-$beside}" -m disagg.ray_node start --block "${role[@]}" "$@"

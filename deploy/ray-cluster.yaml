@@ -20,7 +20,8 @@ setup_commands:
   - make -C ~/disagg install && ~/disagg/.venv/bin/pip install 'ray[default]'
   - >-
     grep -qs disagg/.venv ~/.profile || echo 'export PATH=~/disagg/.venv/bin:$PATH
-    RAY_USAGE_STATS_ENABLED=0 RAY_worker_niceness=0' >> ~/.profile
+    RAY_USAGE_STATS_ENABLED=0 RAY_worker_niceness=0
+    RAY_gcs_rpc_server_reconnect_timeout_s=600' >> ~/.profile
 
 head_start_ray_commands:
   - ray stop

@@ -66,12 +66,13 @@ def test_the_cluster_file_follows_rays_schema():
 def test_the_kubernetes_files_pods_and_service_follow_their_schemas():
     """KubeRay's schema for a RayCluster is a few keys around Kubernetes' own for a pod."""
     content = (Path(__file__).parents[2] / "deploy/kuberay.yaml").read_text()
-    cluster, service = yaml.safe_load_all(content)
+    cluster, service, policy = yaml.safe_load_all(content)
     head, (workers,) = cluster["spec"]["headGroupSpec"], cluster["spec"]["workerGroupSpecs"]
     assert {*cluster["spec"]} == {"rayVersion", "headGroupSpec", "workerGroupSpecs"}
     assert {*head} == {"rayStartParams", "template"}
     assert {*workers} == {*head, "groupName", "replicas", "minReplicas", "maxReplicas"}
     kubernetes_validate.validate(service, "1.33", strict=True)
+    kubernetes_validate.validate(policy, "1.33", strict=True)
     for group in (head, workers):
         assert all(isinstance(value, str) for value in group["rayStartParams"].values())
         pod = {"apiVersion": "v1", "kind": "PodTemplate", "template": group["template"]}
