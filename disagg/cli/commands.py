@@ -9,6 +9,8 @@ import httpx
 
 from disagg.client import EventParser, Refused, accepted, aligned, error_message
 
+_DIM = "\x1b[2m"
+_PLAIN = "\x1b[0m"
 _COLUMNS = {"WORKER": "{id}", "ROLE": "{role}", "STATE": "{state}"}
 _LOAD_COLUMNS = {
     "RUNNING": "{running}",
@@ -46,6 +48,7 @@ def upgrade(server: httpx.Client, model: str) -> None:
     name = os.path.abspath(model) if os.path.isdir(model) else model
     workers = accepted(server.put("/model", json={"model": name})).json()["workers"]
     print(f"Serving {name}, with the system_fingerprint {workers[0]['system_fingerprint']}")
+    print("A restart serves the model that its flags or its file name, so change that too.")
 
 
 def chat(server: httpx.Client, message: str | None) -> None:
@@ -54,14 +57,35 @@ def chat(server: httpx.Client, message: str | None) -> None:
     history: list[dict[str, str]] = []
     for text in [message] if message else _typed():
         history.append({"role": "user", "content": text})
-        answer = ""
-        for piece in _stream(server, history):
-            answer += piece
-            # A model must not be able to drive the terminal.
-            shown = (c for c in piece if c in "\n\t" or not (c < " " or "\x7f" <= c <= "\x9f"))
-            print("".join(shown), end="", flush=True)
-        print()
-        history.append({"role": "assistant", "content": answer})
+        history.append(_show_answer(_stream(server, history)))
+
+
+def _show_answer(deltas: Iterator[dict[str, str]]) -> dict[str, str]:
+    """Returns the assistant's message. Thinking goes to standard error, so pipes get none."""
+    thinking = ""
+    answer = ""
+    for delta in deltas:
+        if thought := delta.get("reasoning_content"):
+            thinking += thought
+            shown = _harmless(thought)
+            if sys.stderr.isatty():
+                shown = f"{_DIM}{shown}{_PLAIN}"
+            print(shown, end="", file=sys.stderr, flush=True)
+        if text := delta.get("content"):
+            if thinking and not answer:
+                print("\n", file=sys.stderr, flush=True)
+            answer += text
+            print(_harmless(text), end="", flush=True)
+    print()
+    message = {"role": "assistant", "content": answer}
+    if thinking:
+        message["reasoning_content"] = thinking
+    return message
+
+
+def _harmless(text: str) -> str:
+    """A model must not be able to drive the terminal."""
+    return "".join(c for c in text if c in "\n\t" or not (c < " " or "\x7f" <= c <= "\x9f"))
 
 
 def _typed() -> Iterator[str]:
@@ -76,7 +100,7 @@ def _typed() -> Iterator[str]:
             yield text
 
 
-def _stream(server: httpx.Client, messages: list[dict[str, str]]) -> Iterator[str]:
+def _stream(server: httpx.Client, messages: list[dict[str, str]]) -> Iterator[dict[str, str]]:
     body = {"messages": messages, "stream": True}
     with server.stream("POST", "/v1/chat/completions", json=body) as response:
         parser = EventParser()
@@ -84,4 +108,4 @@ def _stream(server: httpx.Client, messages: list[dict[str, str]]) -> Iterator[st
             for event in parser.feed(data):
                 if "error" in (chunk := json.loads(event)):
                     raise Refused(error_message(event))
-                yield chunk["choices"][0]["delta"].get("content") or ""
+                yield chunk["choices"][0]["delta"]

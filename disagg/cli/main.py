@@ -32,7 +32,7 @@ _VLLM_FLAGS: dict[str, tuple[Callable[[str], object], str, str]] = {
     "tokenizer": (str, "T", "a hub name or a folder, if not the model's own"),
     "chat-template": (str, "FILE", "a Jinja template, in place of the tokenizer's"),
     "default-chat-template-kwargs": (str, "JSON", "variables for the chat template"),
-    "reasoning-parser": (str, "NAME", "auto, or any name: return thinking apart from the answer"),
+    "reasoning-parser": (str, "NAME", "any name: assume <think> if the template shows no marks"),
     "speculative-config": (str, "JSON", "the drafter (NGram); null for none"),
     "tensor-parallel-size": (int, "N", "ranks that share each layer (1)"),
     "pipeline-parallel-size": (int, "N", "stages of layers (1)"),

@@ -1,6 +1,7 @@
 """What agents send, through the official clients: Responses, Messages, reasoning, vLLM's fields."""
 
 import asyncio
+import io
 import json
 import shutil
 
@@ -10,6 +11,8 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import BaseModel, TypeAdapter
 
+from disagg.cli import commands
+from disagg.client import connect
 from router.errors import ApiError
 from router.generation import Generation
 from tests import checkpoints
@@ -236,6 +239,27 @@ def test_a_chat_splits_its_thinking_off_without_being_asked(server):
     assert unasked == asked
     assert unasked["reasoning"] == unasked["reasoning_content"] != unasked["content"] == ""
     assert split["usage"]["completion_tokens_details"]["reasoning_tokens"] == 9
+
+
+def test_the_chat_command_shows_thinking_apart_and_sends_it_back(server, capsys, monkeypatch):
+    asked = {"reasoning_effort": "low", "thinking_token_budget": 8, "temperature": 0}
+    asked |= {"guided_choice": ["Yes"], "max_tokens": 40}
+    said = server.post(CHAT, messages=HELLO, **asked)["choices"][0]["message"]
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hello\nAgain\n"))
+    with connect(server.url, KEY) as http:
+        sent, stream = [], http.stream
+
+        def stream_with_thinking(method, route, json):
+            sent.append(json["messages"].copy())
+            return stream(method, route, json=json | asked)
+
+        monkeypatch.setattr(http, "stream", stream_with_thinking)
+        commands.chat(http, None)
+    printed = capsys.readouterr()
+    letters = list(filter(str.isalnum, said["reasoning_content"]))
+    assert printed.out == "Yes\nYes\n"
+    assert letters and list(filter(str.isalnum, printed.err))[: len(letters)] == letters
+    assert sent[1][1]["reasoning_content"] == said["reasoning_content"]
 
 
 def test_vllms_fields_are_honoured(server):
