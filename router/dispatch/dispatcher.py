@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from router.dispatch.path import Leg, RequestPath, Stage
+from router.dispatch.path import Leg, RequestPath
 from router.dispatch.policy import Plan, Policy, Want
 from router.dispatch.registry import State, WorkerHandle, WorkerRegistry
 from router.errors import ApiError
@@ -105,17 +105,11 @@ class Dispatcher:
         return self._start_each(job, samples)
 
     def cancel(self, job: Job, samples: Iterable[int]) -> list[Post]:
-        by_attempt: dict[_Attempt, list[int]] = {}
-        for sample in samples:
-            if sample in job.attempts:
-                by_attempt.setdefault(self._detach(job, sample), []).append(sample)
-        if by_attempt and not job.attempts:
-            job.path.note_withdrawal()
-        return [
-            Post(attempt.decoder.peer, Cancel(attempt.request.id, tuple(dropped)))
-            for attempt, dropped in by_attempt.items()
-            if attempt.decoder and not attempt.decoder.dead
-        ]
+        had_attempts = bool(job.attempts)
+        posts = self._cancel(job, samples)
+        if had_attempts and not job.attempts:
+            job.path.note_pause()
+        return posts
 
     def receive(self, report: Report) -> list[Post]:
         posts = []
@@ -184,11 +178,22 @@ class Dispatcher:
                     posts += self._fail(attempt.job, ApiError(message, status=503))
         return posts
 
+    def _cancel(self, job: Job, samples: Iterable[int]) -> list[Post]:
+        by_attempt: dict[_Attempt, list[int]] = {}
+        for sample in samples:
+            if sample in job.attempts:
+                by_attempt.setdefault(self._detach(job, sample), []).append(sample)
+        return [
+            Post(attempt.decoder.peer, Cancel(attempt.request.id, tuple(dropped)))
+            for attempt, dropped in by_attempt.items()
+            if attempt.decoder and not attempt.decoder.dead
+        ]
+
     def _accept(self, attempt: _Attempt, token: Token, report: Report) -> None:
         job, output = attempt.job, attempt.job.outputs[token.sample]
         if token.position == 0 and token.transfer_s and (decoder := attempt.decoder):
             decoder.transfer_s += (token.transfer_s - decoder.transfer_s) / 2
-        if (leg := attempt.leg) and (leg.stage is not Stage.DECODE or leg.has_failed):
+        if (leg := attempt.leg) and not leg.is_steady:
             job.path.note_token(leg, token, _has_kv_cache(leg, token, report))
         if token.position != len(output):
             return  # Both workers of a pair report the first token.
@@ -216,7 +221,7 @@ class Dispatcher:
             return self._fail(job, ApiError(message, status=503))
         posts = []
         for group in groups.values():
-            posts += self.cancel(job, group)
+            posts += self._cancel(job, group)
             tokens = job.prompt + job.outputs[group[0]]
             plan = self._policy.plan(_want(job, tokens, self._last_order), not is_retry)
             if plan and plan.clears_prefiller and plan.prefiller and plan.prefiller.streams:
@@ -232,7 +237,7 @@ class Dispatcher:
         for sample in sorted(sample for sample in attempt.samples if job.outputs[sample]):
             tokens = job.prompt + job.outputs[sample]
             if plan := self._policy.migrate(_want(job, tokens), holder, needs_slot):
-                posts += self.cancel(job, [sample]) + self._start(job, [sample], tokens, plan)
+                posts += self._cancel(job, [sample]) + self._start(job, [sample], tokens, plan)
         return posts
 
     def _start(
@@ -276,7 +281,7 @@ class Dispatcher:
         job.path.recoveries += 1
 
     def _fail(self, job: Job, error: ApiError) -> list[Post]:
-        posts = self.cancel(job, range(job.n))
+        posts = self._cancel(job, range(job.n))
         job.deliver(error)
         return posts
 

@@ -23,8 +23,8 @@ class Stage(StrEnum):
 class Milestone(Enum):
     SUBMITTED = auto()
     PREFILLING = auto()
-    WITHDRAWN = auto()  # No worker has the prompt any more, as when it gives up its batch slot.
-    # A leg has given its first token, or its first since a failure. That is one of these two.
+    PAUSED = auto()  # It has given up its batch slot, or its client has fallen behind.
+    # A leg has given its first token, or its first since a failure or a pause: one of these two.
     DECODING = auto()
     TRANSFERRING = auto()  # The decoder has yet to get the KV cache.
     TRANSFERRED = auto()
@@ -38,6 +38,7 @@ class Leg:
     prefiller: WorkerHandle  # the decoder itself, unless the leg is split
     decoder: WorkerHandle
     stage: Stage = Stage.QUEUE  # the furthest that it has reached
+    is_flowing: bool = False  # It has given a token, and has not failed or paused since.
     has_failed: bool = False
     lost_workers: list[WorkerHandle] = field(default_factory=list)  # that died or fell silent
     # The workers measure these two by their own clocks.
@@ -55,6 +56,11 @@ class Leg:
     @property
     def awaits_transfer(self) -> bool:
         return self.is_split and self.stage is not Stage.DECODE
+
+    @property
+    def is_steady(self) -> bool:
+        """Whether a further token is no news."""
+        return self.is_flowing and self.stage is Stage.DECODE
 
     def needs(self, worker: WorkerHandle) -> bool:
         return worker is self.decoder or (worker is self.prefiller and self.awaits_transfer)
@@ -82,13 +88,15 @@ class RequestPath:
             leg.stage = Stage.PREFILL
         self.on_milestone(Milestone.PREFILLING, leg)
 
-    def note_withdrawal(self) -> None:
+    def note_pause(self) -> None:
+        for leg in self.legs:
+            leg.is_flowing = False
         if self.legs:
-            self.on_milestone(Milestone.WITHDRAWN, self.legs[-1])
+            self.on_milestone(Milestone.PAUSED, self.legs[-1])
 
     def note_token(self, leg: Leg, token: Token, has_kv_cache: bool) -> None:
         """`has_kv_cache` says that the token is from a decoder that can go on from it."""
-        if leg.has_failed or not leg.has_tokens:
+        if not leg.is_flowing:
             self._note_answer(leg, token)
         if has_kv_cache and leg.stage is Stage.TRANSFER:
             leg.stage = Stage.DECODE
@@ -99,6 +107,7 @@ class RequestPath:
 
     def note_failure(self, leg: Leg, lost_incarnation: str | None = None) -> None:
         """A decoder may know of a lost worker before the router does, and then names it."""
+        leg.is_flowing = False
         leg.has_failed = True
         for worker in (leg.prefiller, leg.decoder):
             is_lost = not worker.is_responsive or worker.peer.incarnation == lost_incarnation
@@ -117,6 +126,7 @@ class RequestPath:
 
     def _note_answer(self, leg: Leg, token: Token) -> None:
         """A leg that had failed goes on if its silent worker wakes before another takes over."""
+        leg.is_flowing = True
         leg.has_failed = False
         leg.lost_workers.clear()
         if not leg.has_tokens:

@@ -7,13 +7,15 @@ from enum import StrEnum
 from msgspec import Struct
 
 from router.dispatch.path import Leg, Stage
+from router.dispatch.registry import State
 
 
 class Failure(StrEnum):
     DIED = "died"
     SILENT = "silent"
+    LEFT = "left"  # A drained worker may be ended while a request is still on its way there.
     TRANSFER_FAILED = "transfer failed"
-    DROPPED = "dropped"  # by a worker that had not heard from the router for too long
+    GIVEN_BACK = "given back"  # as by a worker that has not heard from the router for too long
 
 
 class AttemptRecord(Struct, frozen=True):
@@ -76,8 +78,12 @@ def _describe(leg: Leg, is_open: bool) -> str:
 
 
 def _failure(leg: Leg) -> Failure | None:
+    states = {worker.state for worker in leg.lost_workers if worker.dead}
+    if states:
+        return Failure.DIED if State.DEAD in states else Failure.LEFT
     if leg.lost_workers:
-        return Failure.DIED if any(worker.dead for worker in leg.lost_workers) else Failure.SILENT
-    if leg.has_failed:
-        return Failure.TRANSFER_FAILED if leg.awaits_transfer else Failure.DROPPED
-    return None
+        return Failure.SILENT
+    if not leg.has_failed:
+        return None
+    was_transferring = leg.awaits_transfer and leg.stage is not Stage.QUEUE
+    return Failure.TRANSFER_FAILED if was_transferring else Failure.GIVEN_BACK

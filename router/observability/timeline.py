@@ -2,7 +2,8 @@
 
 Without a failure the stages are queue, prefill, transfer and decode, in that order. A failure turns
 the work that it wasted into recovery, which lasts until the prompt is back where it was: until
-another prefill begins or, once the answer has begun, until its next token.
+another prefill begins or, once the answer has begun, until its next token. A prompt that is paused
+is in the queue again, for as long.
 """
 
 from dataclasses import dataclass
@@ -28,17 +29,23 @@ class Timeline:
         self._starts = [_Start(Stage.QUEUE, arrived_s)]
         self._submitted_s = tokenized_s
         self._has_tokens = False
+        # A stream's wait begins once its client has had every token, which may be much later.
+        self._is_paused = False
 
-    def note(self, milestone: Milestone, leg: Leg, now: float) -> None:
-        """Any milestone but a failure, which is for `fail`."""
+    def note(self, milestone: Milestone, leg: Leg, now: float, last_token_s: float) -> None:
+        if self._is_paused and milestone is not Milestone.SUBMITTED:
+            self._is_paused = False
+            self._enter(Stage.QUEUE, last_token_s)
         current = self._starts[-1]
         match milestone:
             case Milestone.SUBMITTED:
                 self._submitted_s = now
             case Milestone.PREFILLING if not self._has_tokens:
                 self._enter(Stage.PREFILL, now)
-            case Milestone.WITHDRAWN if current.stage is Stage.PREFILL:
+            case Milestone.PAUSED if current.stage is Stage.PREFILL:
                 self._enter(Stage.QUEUE, now)
+            case Milestone.PAUSED if current.stage in (Stage.TRANSFER, Stage.DECODE):
+                self._is_paused = True
             case Milestone.DECODING:
                 self._end_prefill(leg.prefill_s, now)
                 self._enter(Stage.DECODE, now)
@@ -48,8 +55,26 @@ class Timeline:
                 self._enter(Stage.TRANSFER, now)
             case Milestone.TRANSFERRED if current.stage is Stage.TRANSFER:
                 self._enter(Stage.DECODE, current.at_s + leg.transfer_s)
+            case Milestone.FAILED:
+                self._fail(last_token_s)
 
-    def fail(self, last_token_s: float) -> None:
+    def note_second_token(self, now: float) -> None:
+        """The KV transfer has ended by now, whatever the worker's own clock made of it."""
+        if self._starts[-1].stage is Stage.DECODE:
+            self._starts[-1].at_s = min(self._starts[-1].at_s, now)
+
+    def stretches(self, end_s: float, last_token_s: float) -> tuple[Stretch, ...]:
+        starts = self._starts.copy()
+        if self._is_paused:
+            starts.append(_Start(Stage.QUEUE, max(last_token_s, starts[-1].at_s)))
+        times_s = [min(start.at_s, end_s) for start in starts] + [end_s]
+        return tuple(
+            Stretch(start.stage, until_s - from_s)
+            for start, from_s, until_s in zip(starts, times_s, times_s[1:], strict=False)
+            if until_s > from_s
+        )
+
+    def _fail(self, last_token_s: float) -> None:
         """A failure is noticed late, so the recovery begins with the last progress that is kept."""
         current = self._starts[-1]
         match current.stage:
@@ -60,19 +85,6 @@ class Timeline:
                 self._enter(Stage.RECOVERY, current.at_s)
             case Stage.DECODE:
                 self._enter(Stage.RECOVERY, last_token_s)
-
-    def note_second_token(self, now: float) -> None:
-        """The KV transfer has ended by now, whatever the worker's own clock made of it."""
-        if self._starts[-1].stage is Stage.DECODE:
-            self._starts[-1].at_s = min(self._starts[-1].at_s, now)
-
-    def stretches(self, end_s: float) -> tuple[Stretch, ...]:
-        times_s = [min(start.at_s, end_s) for start in self._starts] + [end_s]
-        return tuple(
-            Stretch(start.stage, until_s - from_s)
-            for start, from_s, until_s in zip(self._starts, times_s, times_s[1:], strict=False)
-            if until_s > from_s
-        )
 
     def _end_prefill(self, prefill_s: float, now: float) -> None:
         """The worker's own measure is better than when a busy router heard that it had begun."""

@@ -93,10 +93,8 @@ class Stopwatch:
         has_token = milestone in (Milestone.DECODING, Milestone.TRANSFERRING)
         if self.ttft_s is None and (has_token or self._postponed):
             self._postponed.append((milestone, leg))
-        elif milestone is Milestone.FAILED:
-            self._timeline.fail(self._last_token_s(now))
         else:
-            self._timeline.note(milestone, leg, now)
+            self._timeline.note(milestone, leg, now, self._last_token_s(now))
         if milestone is Milestone.TRANSFERRED:
             self._transferred_at[leg] = self.arrival.unix_s + now - self.arrival.monotonic_s
 
@@ -124,7 +122,8 @@ class Stopwatch:
 
     def read(self, outcome: Outcome, now: float) -> Timing:
         job, legs = self._job, self._job.path.legs
-        timeline = self._timeline.stretches(now if self.unfinished else self._last_written_s)
+        end_s = now if self.unfinished else self._last_written_s
+        timeline = self._timeline.stretches(end_s, self._last_token_s(now))
         stages_s = dict.fromkeys(Stage, 0.0)
         for stretch in timeline:
             stages_s[stretch.stage] += stretch.took_s

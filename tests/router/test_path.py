@@ -248,6 +248,30 @@ def test_a_prompt_that_gives_up_its_batch_slot_is_in_the_queue_again():
     assert (story.read().path, story.read().recoveries) == ("context-0", 0)
 
 
+def test_a_stream_that_gives_up_its_batch_slot_waits_in_the_queue():
+    story = Story()
+    story.begins_to_decode()
+    story.at(8).dispatcher.cancel(story.job, [0])
+    assert timeline(story.at(10).read(Outcome.OPEN)).endswith("decode 1, queue 3")
+    story.dispatcher.submit(story.job, [0])
+    story.at(11).token("context-0", 2)
+    story.at(13).token("generation-0", 3, finish=Finish.STOP)
+    assert timeline(story.read()).endswith("decode 1, queue 4, decode 2")
+    assert story.read().path == "context-0 → generation-0"
+
+
+def test_a_pause_for_a_client_that_is_behind_is_not_the_queue():
+    story = Story()
+    story.begins_to_decode()
+    story.at(8).token("generation-0", 2, written=False)
+    story.dispatcher.cancel(story.job, [0])
+    assert timeline(story.at(20).read(Outcome.OPEN)).endswith("decode 14")
+    story.write()
+    story.dispatcher.submit(story.job, [0])
+    story.at(21).token("context-0", 3, finish=Finish.STOP)
+    assert timeline(story.read()).endswith("decode 14, queue 1")
+
+
 def test_samples_that_recover_together_share_an_attempt():
     story = Story(generation=3, n=8)
     for sample in range(8):

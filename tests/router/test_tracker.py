@@ -40,6 +40,7 @@ def test_a_failure_is_logged_once_by_its_id_and_quotes_nothing(tracker, caplog):
         tracker.stop(stopwatch, error)
     lines = ["request cmpl-1 failed: No worker.", "request cmpl-2 failed: KeyError"]
     assert caplog.messages == lines
+    assert caplog.records[0].facts["path"] == "no worker"
     assert b'disagg_requests_total{outcome="failed"} 2.0' in tracker.metrics.render()
 
 
