@@ -12,9 +12,10 @@ function showEvents({ cluster: { events }, now }) {
     const sentence = html("span", FAULTS.includes(what) ? "bad" : "", `${who} ${what}`);
     return html("li", "", when, html("span", "", sentence, why ? html("span", "dim", `: ${why}`) : ""));
   }
-  // A replacement causes several events, which must not push the latest fault out of sight.
-  const lastFault = events.findLast((event) => FAULTS.includes(event.what));
-  const shown = events.toReversed().filter((event, at) => showsAllEvents || at < FIRST_EVENTS || event === lastFault);
+  // A replacement causes several events, which must not push the latest faults out of sight.
+  const faults = events.filter((event) => FAULTS.includes(event.what));
+  const latest = [...events.slice(-FIRST_EVENTS), ...faults.slice(-FIRST_EVENTS)];
+  const shown = events.filter((event) => showsAllEvents || latest.includes(event)).toReversed();
   show($("events"), ...(shown.length ? shown.map(line) : [html("li", "empty", "Nothing has happened yet.")]));
   $("all-events").hidden = events.length <= FIRST_EVENTS;
   show($("all-events"), showsAllEvents ? "Show fewer" : `Show all ${events.length}`);

@@ -15,15 +15,23 @@ async function ask(signal) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let unread = "";
   for (let part = await reader.read(); !part.done; part = await reader.read()) {
-    const events = (unread + part.value).split("\n\n");
-    unread = events.pop();
-    for (const event of events.filter((each) => each !== "data: [DONE]")) {
-      const { choices, error } = JSON.parse(event.slice("data: ".length));
-      if (error) throw new Error(error.message);
-      const { text, delta } = choices[0];
-      addToAnswer(text ?? (delta.reasoning ?? "") + (delta.content ?? ""));
-    }
+    const pieces = (unread + part.value).split("\n\n");
+    unread = pieces.pop();
+    const events = pieces.map(parseEvent);
+    addToAnswer(events.map(textOf).join(""));
+    const failure = events.find((event) => event.error);
+    if (failure) throw new Error(failure.error.message);
   }
+}
+
+function parseEvent(event) {
+  return event === "data: [DONE]" ? {} : JSON.parse(event.slice("data: ".length));
+}
+
+function textOf({ choices }) {
+  if (!choices) return "";
+  const { text, delta } = choices[0];
+  return text ?? (delta.reasoning ?? "") + (delta.content ?? "");
 }
 
 // The box follows the stream, unless its reader has scrolled back.

@@ -4,7 +4,8 @@ function showTransfers(run) {
   show($("moving"), run.cluster.only_tenant ? "" : transferTotals(run));
   const pairs = [...Map.groupBy(recentTransfers(run), (attempt) => `${attempt.prefiller} → ${attempt.decoder}`)];
   const lines = pairs.map(([pair, attempts]) => html("p", "pair", `${pair}: ${some(attempts.length, "transfer")}`));
-  show($("pairs"), ...(lines.length ? lines : [html("p", "empty", `No transfer between these workers in the last ${RATE_S} s.`)]));
+  const none = `No transfer${run.cluster.only_tenant ? " for this tenant" : ""} between these workers in the last ${RATE_S} s.`;
+  show($("pairs"), ...(lines.length ? lines : [html("p", "empty", none)]));
   show($("wires"), ...pairs.flatMap(([, attempts]) => wire(attempts[0], attempts.length)));
 }
 
