@@ -1,4 +1,5 @@
 # Prometheus alert rules. Name the scrape job `disagg`, and give it one target for each server.
+# On a server with several tenants, scrape with the admin key: a tenant gets only its own counts.
 # The latency limits, 5 s and 0.25 s, are examples: set them to your own goals.
 groups:
   - name: disagg
