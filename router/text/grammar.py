@@ -1,7 +1,6 @@
 """Structured output: writes a constraint as one grammar, and checks that workers can afford it."""
 
 import contextlib
-import json
 import re
 import threading
 import time
@@ -10,18 +9,19 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import msgspec
-from llguidance.gbnf_to_lark import any_to_lark
 
 from router.errors import ApiError, ClientLeft
 from router.request import Answer, Constraint, Json, Schema, Thinking
 from router.text import grammar_trial, json_schema
 from router.text.formats import Format, Thoughts
-from router.text.lark import TEXT, Rules, json_rule, regex_rule
+from router.text.lark import TEXT, Rules, choice_rule, json_rule
 from workers.vocabulary import GrammarCompiler, Vocabulary
 
 MAX_GRAMMAR_BYTES = 128 << 10
 MAX_COMPILE_S = 0.1
 
+# A translation is longer than its source: `\p{L}` alone becomes 4 KiB.
+_MAX_WRITTEN_BYTES = 8 * MAX_GRAMMAR_BYTES
 _REMEMBERED = 256
 _MOST_BISECTIONS = 32
 
@@ -41,6 +41,12 @@ class GrammarWriter:
         """`marks` are the special tokens that the two write."""
         self._form, self._thoughts, self._marks = form, thoughts, marks
         self._compiler = GrammarCompiler(vocabulary)
+        self._special = sorted({*vocabulary.special, self._compiler.end_token})
+        self._bracketed_tokens = {
+            text.decode(errors="replace"): token
+            for token, text in enumerate(vocabulary.tokens)
+            if text.startswith(b"<") and text.endswith(b">")
+        }
         self._known: dict[bytes, str] = {}
         self._abandoned = threading.Event()
 
@@ -53,11 +59,12 @@ class GrammarWriter:
             return grammar
         self._abandoned, answer = abandoned or threading.Event(), None
         if constraint.answer:
-            with _blamed_on(constraint.field):
+            kind = "schema" if isinstance(constraint.answer, Schema) else constraint.answer.kind
+            with _blamed_on(constraint.field, kind):
                 answer = self._answer(constraint.answer)
                 grammar = self._compile(self._turn(replace(constraint, functions={}), answer, {}))
         if constraint.functions:
-            with _blamed_on("tools"):
+            with _blamed_on("tools", "schema"):
                 grammar = self._compile_calls(constraint, answer)
         assert grammar is not None
         if len(self._known) == _REMEMBERED:
@@ -136,24 +143,35 @@ class GrammarWriter:
     def _answer(self, answer: Answer) -> str:
         if isinstance(answer, Schema):
             return json_rule(self._prepare([answer.definition], answer.strict)[0], answer.strict)
-        if answer.kind == "grammar":
-            _check_size(answer.texts[0].encode())
-            try:
-                return f"%lark {{\n{any_to_lark(answer.texts[0])}\n}}"
-            except Exception as error:  # Its parser raises the plain kind.
-                raise json_schema.Unenforceable(_cause(str(error))) from None
-        write = regex_rule if answer.kind == "regex" else json.dumps
-        return " | ".join(map(write, answer.texts))
+        _check_size("|".join(answer.texts).encode())
+        if answer.kind == "choice":
+            return choice_rule(answer.texts)
+        (text,) = answer.texts
+        with self._trial():
+            if answer.kind == "regex":
+                translation = grammar_trial.translate_regex(text)
+            else:
+                ids = self._bracketed_tokens
+                named = {name: ids[name] for name in re.findall("<[^<>]+>", text) if name in ids}
+                translation = grammar_trial.translate_grammar(text, named, self._special)
+        if translation.error:
+            raise json_schema.Unenforceable(_cause(translation.error))
+        return f"%lark {{\n{translation.text}\n}}"
 
     def _prepare(self, schemas: list[Json], strict: bool) -> list[Json]:
         def check(small: list[Json]) -> list[bool]:
             return self._try([f"start: {json_rule(each, False)}" for each in small])
 
+        def translate(patterns: list[str]) -> list[grammar_trial.Translation]:
+            with self._trial():
+                return grammar_trial.translate_schema_patterns(patterns)
+
         _check_size(msgspec.json.encode(schemas))
-        return json_schema.prepare(schemas, strict, check)
+        return json_schema.prepare(schemas, strict, check, translate)
 
     def _compile(self, grammar: str) -> str:
-        _check_size(grammar.encode())
+        if len(grammar.encode()) > _MAX_WRITTEN_BYTES:
+            raise json_schema.Unenforceable(_TOO_COMPLEX)
         self._try([grammar])
         start_s = time.thread_time()
         matcher = self._compiler.compile(grammar)
@@ -164,25 +182,31 @@ class GrammarWriter:
         return grammar
 
     def _try(self, grammars: list[str]) -> list[bool]:
+        with self._trial():
+            return grammar_trial.compiles(grammars)
+
+    @contextlib.contextmanager
+    def _trial(self) -> Iterator[None]:
         if self._abandoned.is_set():
             raise ClientLeft
-        if (verdicts := grammar_trial.compiles(grammars)) is None:
-            raise json_schema.Unenforceable(_TOO_COMPLEX)
-        return verdicts
+        try:
+            yield
+        except grammar_trial.TooComplex:
+            raise json_schema.Unenforceable(_TOO_COMPLEX) from None
 
 
 _TOO_COMPLEX = (
-    f"it is too complex. It must compile in {MAX_COMPILE_S} s, and its references must not run "
-    "hundreds deep."
+    f"it is too complex. It must be read in {grammar_trial.MAX_TRANSLATION_S} s and compile in "
+    f"{MAX_COMPILE_S} s, and its references must not run hundreds deep."
 )
 
 
 @contextlib.contextmanager
-def _blamed_on(field: str) -> Iterator[None]:
+def _blamed_on(field: str, kind: str) -> Iterator[None]:
     try:
         yield
     except json_schema.Unenforceable as error:
-        raise ApiError(f"{field}: the schema cannot be used: {error}", field) from None
+        raise ApiError(f"{field}: the {kind} cannot be used: {error}", field) from None
 
 
 def _check_size(text: bytes) -> None:

@@ -9,6 +9,7 @@ from urllib.parse import unquote
 import msgspec
 
 from router.request import Json
+from router.text.grammar_trial import Translation
 
 # llguidance holds numbers as doubles, and counts in 32 bits.
 _LARGEST = 2**53
@@ -24,6 +25,7 @@ _CHOICES, _MOST_BRANCHES, _DEEPEST = ("$ref", "anyOf", "oneOf", "allOf"), 32, 6
 _BY_NAME = {"properties", "patternProperties", "dependentSchemas", "$defs", "definitions"}
 _NESTED = {"items", "prefixItems", "additionalItems", "additionalProperties", "contains", "not"}
 _NESTED |= {"anyOf", "allOf", "oneOf", "if", "then", "else", "propertyNames", "$ref"}
+_WITH_PATTERNS = ("pattern", "patternProperties")
 # Even when it is told to be lenient, llguidance fails on some values of these.
 _DOUBTFUL = ("pattern", "patternProperties", "multipleOf", "$id", "$schema", "required", "enum")
 
@@ -33,11 +35,14 @@ class Unenforceable(ValueError):
 
 
 def prepare(
-    schemas: list[Json], strict: bool, check: Callable[[list[Json]], list[bool]]
+    schemas: list[Json],
+    strict: bool,
+    check: Callable[[list[Json]], list[bool]],
+    translate: Callable[[list[str]], list[Translation]],
 ) -> list[Json]:
     """A strict schema is narrowed or refused. Any other loses the keywords that cannot be kept.
 
-    `check` says of each small schema whether it compiles.
+    `check` says of each small schema whether it compiles. `translate` rewrites patterns.
     """
     schemas = msgspec.json.decode(msgspec.json.encode(schemas))
     nodes = [(node, root) for root in schemas for node in _subschemas(root)]
@@ -49,14 +54,13 @@ def prepare(
                 raise Unenforceable(f"{keyword} has a number with too many digits to keep exactly")
             if not (strict or (is_exact and _is_well_formed(keyword, value, root))):
                 del node[keyword]
+    _rewrite_patterns([node for node, _ in nodes], strict, translate)
     doubts = [(node, key) for node, _ in nodes for key in _DOUBTFUL if _is_doubtful(key, node)]
     if doubts and not strict:
         verdicts = check([_alone(keyword, node[keyword]) for node, keyword in doubts])
         for (node, keyword), compiles in zip(doubts, verdicts, strict=True):
             if not compiles:
-                del node[keyword]
-                if keyword == "patternProperties":  # It would now apply to those properties.
-                    node.pop("additionalProperties", None)
+                _drop(node, keyword)
     return schemas
 
 
@@ -82,6 +86,49 @@ def types_of_property(root: Json, key: str) -> set[str]:
     properties = branches(root, root)[0].get("properties")
     schema = properties.get(key) if isinstance(properties, dict) else None
     return {each["type"] for each in branches(schema, root) if each.get("type")}
+
+
+def _rewrite_patterns(
+    nodes: list[Json], strict: bool, translate: Callable[[list[str]], list[Translation]]
+) -> None:
+    """llguidance would read them as Rust does, which is not how their authors do."""
+    uses = [(node, key) for node in nodes for key in _WITH_PATTERNS if key in node]
+    given = list(dict.fromkeys(each for node, key in uses for each in _patterns(node, key) or ()))
+    translations = dict(zip(given, translate(given), strict=True)) if given else {}
+    for node, keyword in uses:
+        patterns = _patterns(node, keyword)
+        errors = [f"{keyword} has the wrong type"] if patterns is None else []
+        for pattern in patterns or ():
+            if error := translations[pattern].error:
+                errors.append(f"in the pattern {pattern[:100]}: {error}")
+        if errors and strict:
+            raise Unenforceable(errors[0])
+        if errors:
+            _drop(node, keyword)
+        elif keyword == "pattern":
+            node[keyword] = translations[node[keyword]].text
+        else:
+            rewritten: Json = {}
+            for pattern, schema in node[keyword].items():
+                text = translations[pattern].text
+                is_repeated = text in rewritten
+                rewritten[text] = {"allOf": [rewritten[text], schema]} if is_repeated else schema
+            node[keyword] = rewritten
+
+
+def _patterns(node: Json, keyword: str) -> list[str] | None:
+    """None if the keyword's value has the wrong type."""
+    value = node[keyword]
+    if keyword == "pattern":
+        return [value] if isinstance(value, str) else None
+    return list(value) if isinstance(value, dict) else None
+
+
+def _drop(node: Json, keyword: str) -> None:
+    del node[keyword]
+    if keyword == "patternProperties":
+        # Or it would apply to the properties that the patterns matched.
+        node.pop("additionalProperties", None)
 
 
 def _subschemas(root: Json) -> list[Json]:

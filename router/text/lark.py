@@ -27,6 +27,11 @@ def json_rule(definition: Json, strict: bool) -> str:
     return "%json " + msgspec.json.encode(definition | {"x-guidance": options}).decode()
 
 
+def choice_rule(texts: list[str]) -> str:
+    """As one lexeme, since the parser can weigh only 2,000 at once."""
+    return f"%lark {{\nstart: CHOICE\nCHOICE: {' | '.join(map(_quoted, texts))}\n}}"
+
+
 class Rules:
     """Each method returns an expression, and keeps the rules that it needs for `grammar`."""
 
@@ -173,12 +178,8 @@ class _Values:
             if "minLength" in each or "maxLength" in each:
                 limits.append(f"/(?s:.){{{each.get('minLength', 0)},{each.get('maxLength', '')}}}/")
             if pattern := each.get("pattern"):
-                start, end = (
-                    "" if sign else "(?s:.*)" for sign in (pattern[0] == "^", pattern[-1] == "$")
-                )
-                limits.append(
-                    regex_rule(f"{start}({pattern.removeprefix('^').removesuffix('$')}){end}")
-                )
+                # `json_schema.prepare` has written it as `^...$`.
+                limits.append(f"/{pattern[1:-1]}/")
             if not limits:
                 return ""
             terminals.append(" & ".join(f"({limit})" for limit in limits))
@@ -204,11 +205,6 @@ class _Values:
             raise json_schema.Unenforceable(f"{lost[0]} cannot be kept in this model's tool calls")
 
 
-def regex_rule(pattern: str) -> str:
-    from llguidance import regex_to_lark
-
-    return f"/{regex_to_lark(pattern, '')}/"
-
-
 def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    # JSON allows a bare DEL in a string, and llguidance does not.
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
