@@ -119,10 +119,10 @@ class Rig:
             for rank in itertools.chain(*self.ranks.values()):
                 rank.close()
 
-    def ask(self, prompt, max_tokens=8, n=1, order=None, **sampling):
+    def ask(self, prompt, max_tokens=8, n=1, order=None, has_rivals=False, **sampling):
         ask = Ask(prompt)
         sampling = sampling_of(max_tokens, **{"logprobs": 0} | sampling)
-        ask.job = Job(prompt, sampling, n, ask.received.append, order=order)
+        ask.job = Job(prompt, sampling, n, ask.received.append, order=order, has_rivals=has_rivals)
         self._asks.append(ask)
         if sampling.rules.is_masked and not self._has_vocabulary:
             self._has_vocabulary = True

@@ -230,7 +230,7 @@ def test_a_light_tenants_prompt_takes_one_step_and_the_floods_steps_stay_short()
     with Rig(tiny("llama")) as rig:
         flood = rig.ask(prompt(200), order=2 * PASSING_US)
         rig.run(lambda: rig.seen("context", Forward))
-        chat = rig.ask(prompt(24, 1), order=0)
+        chat = rig.ask(prompt(24, 1), order=0, has_rivals=True)
         rig.finish()
         rig.check(flood)
         rig.check(chat)
