@@ -97,7 +97,8 @@ def local_ray() -> Iterator[str]:
             num_cpus=0,  # Ray would start an idle process for each, and we place by core ourselves.
             object_store_memory=_SMALLEST_OBJECT_STORE_BYTES,
             logging_level=logging.ERROR,
-            _temp_dir=folder,
+            # Ray opens the folder that it is given to every user, so ours lies around it.
+            _temp_dir=f"{folder}/ray",
         )
         note_children()
         yield context.address_info["raylet_socket_name"]

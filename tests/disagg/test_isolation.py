@@ -3,6 +3,7 @@
 import os
 import re
 import socket
+import stat
 from pathlib import Path
 
 import psutil
@@ -72,6 +73,7 @@ def test_under_ray_a_rank_has_one_more_port_and_no_secret_is_left_in_the_open():
 
         log = Path(os.readlink(f"/proc/{ranks[0].pid}/fd/2"))
         folder = next(each for each in log.parents if each.name.startswith("disagg-"))
+        assert stat.S_IMODE(folder.stat().st_mode) == 0o700
         files = [each for each in folder.rglob("*") if each.is_file()]
         assert not [each for each in files if secret.search(each.read_text(errors="replace"))]
 

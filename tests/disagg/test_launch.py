@@ -94,7 +94,7 @@ def test_a_server_outlives_its_descriptors_and_a_second_signal_ends_streams_with
             with contextlib.suppress(ConnectionResetError):
                 assert last.recv(12) in (b"HTTP/1.1 503", b"HTTP/1.1 200")
         words = " ".join(word for each in descendants() for word in each.cmdline())
-        folder = re.search(r"/tmp/disagg-\w+(?=/session)", words)[0]
+        folder = re.search(r"/tmp/disagg-\w+(?=/ray/session)", words)[0]
         process.terminate()
         read_until(process, "Finishing open requests")
         process.terminate()
