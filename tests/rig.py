@@ -29,6 +29,7 @@ from workers.settings import RankResources, WorkerSettings
 from workers.speculation.catalog import with_drafter
 
 BLOCK = 8
+MACHINE = "the rig's"
 DEFAULTS = {"dtype": "float32", "tokens_per_block": BLOCK, "cache_tokens": 1024}
 DEFAULTS |= {"max_num_tokens": 32, "max_batch_size": 8}
 _STUCK_S = 60
@@ -101,7 +102,11 @@ class Rig:
             self.ranks[role] = ranks = load(folder, settings, functools.partial(self._emit, role))
             first = ranks[0]
             info = WorkerInfo(
-                Peer(role, role, first.sizes.max_seq_len), first.fingerprint, (), settings
+                Peer(role, role, first.sizes.max_seq_len),
+                first.fingerprint,
+                (),
+                settings,
+                frozenset([MACHINE]),
             )
             self.engines[role] = Engine(
                 info, first.layout, first.sizes, identify(folder).architecture.vocabulary

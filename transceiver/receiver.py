@@ -2,6 +2,9 @@
 
 Nothing cancels a write. So pages that are given up on stay in quarantine until their sender
 says that it has stopped or, if it cannot, until our agent has been replaced. No timer frees them.
+
+A new agent stops writes over TCP and RDMA. A direct copy, within a machine or over NVLink, runs in
+the sender, and only the sender's exit stops it.
 """
 
 from dataclasses import dataclass
@@ -109,6 +112,11 @@ class Receiver:
         quiet = [name for name, each in self._receives.items() if now > each.deadline_s]
         reason = f"the context worker was silent for {self._timeout_s:g} s"
         return [outcome for transfer in quiet for outcome in self._fail(transfer, reason)]
+
+    def has_granted(self, sender: str) -> bool:
+        """Whether this sender has yet to let go of some of our pages."""
+        states = [each.state for each in self._receives.values() if each.sender == sender]
+        return any(state is not _State.ORPHANED for state in states)
 
     def quarantined(self) -> list[str]:
         """The transfers that were given up, and whose senders have yet to stop."""

@@ -209,7 +209,7 @@ def _open_gpu(ranks: Collectives, resources: RankResources) -> "Gpu":
     from workers.devices.gpu import Gpu
 
     settings = ranks.parallel.settings
-    gpu = Gpu(resources.gpu_share, bool(settings.fabric_memory), settings.batch_invariant)
+    gpu = Gpu(resources.gpu_share, settings.fabric_memory, settings.batch_invariant)
     if settings.host_cache_bytes // settings.ranks > resources.memory_bytes:
         raise SetupError(
             f"too little memory to pin the host tier: a process's share is "

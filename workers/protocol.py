@@ -140,6 +140,7 @@ class RankContact(Struct, frozen=True):
     pid: int
     address: str
     rendezvous: str
+    machine: str  # its kernel's boot id, which the containers on one machine share
 
 
 class WorkerInfo(Struct, frozen=True):
@@ -147,6 +148,7 @@ class WorkerInfo(Struct, frozen=True):
     fingerprint: Fingerprint
     pids: tuple[int, ...]
     settings: WorkerSettings
+    machines: frozenset[str] = frozenset()  # of its ranks
 
 
 class Logprobs(Struct, frozen=True, array_like=True):
@@ -274,9 +276,10 @@ class PeerSilent(Struct, frozen=True, tag=True):
 
 
 class PeerGone(Struct, frozen=True, tag=True):
-    """From the supervisor, once it is certain that the peer's processes have exited."""
+    """From the supervisor, once the peer's processes have exited, or Ray has lost their node."""
 
     peer: Peer
+    may_wake_on: frozenset[str] = frozenset()  # its machines, unless it was seen to exit
 
 
 class Prefill(Struct, frozen=True, tag=True):

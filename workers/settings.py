@@ -81,7 +81,7 @@ class WorkerSettings:
     attention_dp: bool = False
     graphs: Graphs | None = field(default_factory=Graphs)
     gpu_memory_fraction: float = 0.9
-    fabric_memory: bool | None = None  # None is off
+    fabric_memory: bool = False
     itl_goal_s: float | None = None  # None derives it from the measured decode step
     batch_invariant: bool = False
     speculation: Speculation | None = None

@@ -5,6 +5,7 @@ import os
 import time
 import uuid
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NoReturn, cast
 
 from workers.assemble import assemble
@@ -27,7 +28,13 @@ class RankProcess:
     def __init__(self, host: str) -> None:
         self._sockets, self._meeting = Sockets(host), Sockets(host)
         self._mailbox = Mailbox(self._sockets)
-        self.contact = RankContact(host, os.getpid(), self._sockets.address, self._meeting.address)
+        self.contact = RankContact(
+            host=host,
+            pid=os.getpid(),
+            address=self._sockets.address,
+            rendezvous=self._meeting.address,
+            machine=Path("/proc/sys/kernel/random/boot_id").read_text().strip(),
+        )
 
     def load(
         self,
@@ -44,7 +51,9 @@ class RankProcess:
         ranks = Collectives(parallel, store, self.contact.host)
         self._rank = rank = assemble(model, ranks, resources, self._mailbox.emit)
         peer = Peer(uuid.uuid4().hex, self.contact.address, rank.sizes.max_seq_len)
-        info = WorkerInfo(peer, rank.fingerprint, tuple(each.pid for each in contacts), settings)
+        pids = tuple(each.pid for each in contacts)
+        machines = frozenset(each.machine for each in contacts)
+        info = WorkerInfo(peer, rank.fingerprint, pids, settings, machines)
         vocabulary = model.architecture.vocabulary
         self._engine = None if parallel.rank else Engine(info, rank.layout, rank.sizes, vocabulary)
         return info

@@ -8,6 +8,7 @@ import resource
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Literal
 
 import psutil
 
@@ -21,14 +22,18 @@ def identify(pid: int) -> ProcessId:
     return pid, psutil.Process(pid).create_time()
 
 
-def end(pid: int, began: float) -> None:
-    """Kill a process, and return only once none of its threads can run."""
+def end(pid: int, began: float) -> Literal[True]:
+    """Kill a process, and return only once none of its threads can run.
+
+    The result tells this from a call to a node that is lost, which gives None.
+    """
     with contextlib.suppress(psutil.NoSuchProcess):
         process = psutil.Process(pid)
         if process.create_time() == began:
             process.kill()
             while process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1:
                 time.sleep(0.01)
+    return True
 
 
 def is_running(pid: int, began: float) -> bool:

@@ -40,6 +40,7 @@ class Replica:
     def __init__(self, name: str, role: Role, nodes: Sequence[str], options: RankOptions) -> None:
         self.name, self.role, self.nodes = name, role, nodes
         self.handshakes: list[Handshake] = []
+        self.has_exited = False  # whether `end` saw every rank exit
         self._processes: list[tuple[str, machine.ProcessId]] = []  # each with its Ray node
         self._options, need = options, options.need
         gpus = need.amount if need.resource == "GPU" else 0
@@ -95,9 +96,10 @@ class Replica:
 
         A KV transfer within a machine runs inside the sending process, so only its exit stops one.
         """
-        await asyncio.gather(
+        _, exits = await asyncio.gather(
             in_thread(ray.util.remove_placement_group, self._group), self._on_each_node(machine.end)
         )
+        self.has_exited = all(exits)
 
     async def _watched(self, calls: Iterable[Any]) -> list[Any]:
         """A loading rank cannot answer pings. But unless it is frozen, it uses some CPU time."""

@@ -293,7 +293,7 @@ class Supervisor:
         self._cluster.give_up(worker)
         self._routers.publish()
         await self._resources.end(replica)
-        self._cluster.confirm_exit(worker)
+        self._cluster.confirm_exit(worker, may_wake=not replica.has_exited)
 
     def _why_given_up(self, worker: WorkerHandle) -> str | None:
         """None if it had only finished draining."""

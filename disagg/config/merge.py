@@ -236,7 +236,7 @@ def _worker(keys: Servers, device: str, batch_size: int, num_tokens: int) -> Wor
         attention_dp=keys.enable_attention_dp,
         graphs=graphs,
         gpu_memory_fraction=cache.free_gpu_memory_fraction or keys.free_gpu_memory_fraction,
-        fabric_memory=None if cache.use_fabric_memory == "auto" else cache.use_fabric_memory,
+        fabric_memory=cache.use_fabric_memory is True,
         itl_goal_s=keys.itl_goal_ms / 1000 if keys.itl_goal_ms else None,
         batch_invariant=keys.batch_invariant,
         speculation=_speculation(keys.speculative_config),

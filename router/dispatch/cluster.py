@@ -57,9 +57,9 @@ class Cluster:
     def give_up(self, worker: WorkerHandle) -> None:
         self._send(self.health.give_up(worker))
 
-    def confirm_exit(self, worker: WorkerHandle) -> None:
+    def confirm_exit(self, worker: WorkerHandle, may_wake: bool = False) -> None:
         self._sockets.forget(worker.peer.address)
-        self._send(self.health.confirm_exit(worker))
+        self._send(self.health.confirm_exit(worker, may_wake))
 
     def submit(self, job: Job, samples: Iterable[int]) -> None:
         self._send(self.shares.submit(job, samples, time.time()))

@@ -145,9 +145,10 @@ class HealthMonitor:
     def give_up(self, worker: WorkerHandle) -> list[Post]:
         return self._fail_over(self._mark_dead(worker))
 
-    def confirm_exit(self, worker: WorkerHandle) -> list[Post]:
-        """Its processes have exited, or its machine is out of reach for good."""
-        return self.give_up(worker) + self.broadcast(PeerGone(worker.peer))
+    def confirm_exit(self, worker: WorkerHandle, may_wake: bool = False) -> list[Post]:
+        """Its processes have exited. If it `may_wake`, their node is only out of reach."""
+        machines = worker.info.machines if may_wake else frozenset()
+        return self.give_up(worker) + self.broadcast(PeerGone(worker.peer, machines))
 
     def _mark_dead(self, worker: WorkerHandle) -> list[WorkerHandle]:
         """Returns it, unless it was dead already."""

@@ -19,6 +19,10 @@ log = logging.getLogger(__name__)
 _Commands = list[Post | Reopen | Retry | list[Token]]
 
 
+class UnsafeCacheError(Exception):
+    """Ends the worker. Its replacement has memory that no earlier peer can write to."""
+
+
 @dataclass(slots=True)
 class _Transfer:
     sequence: Sequence
@@ -77,6 +81,16 @@ class KVReceiver:
     def tick(self, now: float) -> _Commands:
         reminders = [self._ask_to_stop(name) for name in self._receiver.quarantined()]
         return [*reminders, *self.settle(self._receiver.tick(now))]
+
+    def check_cannot_write(self, gone: protocol.PeerGone) -> None:
+        """A sender that only froze may wake, and finish a direct copy that nothing can revoke."""
+        shares_a_machine = not gone.may_wake_on.isdisjoint(self._info.machines)
+        is_on_fabric = bool(gone.may_wake_on) and self._info.settings.fabric_memory
+        if (shares_a_machine or is_on_fabric) and self._receiver.has_granted(gone.peer.incarnation):
+            raise UnsafeCacheError(
+                "a context worker was lost during a KV transfer, and may yet write to this "
+                "worker's KV cache, so this worker must be replaced too"
+            )
 
     def lose(self, peer: Peer, has_exited: bool) -> _Commands:
         """Return to the router every request that waits for this peer's prefill."""

@@ -169,6 +169,8 @@ class Engine:
             case Pong() if self._acks.completes(event):
                 self._pong = not self._in_flight or now < self._step_began_s + _LONGEST_STEP_S
             case protocol.PeerSilent(peer) | protocol.PeerGone(peer):
+                if isinstance(event, protocol.PeerGone):
+                    self._kv_receiver.check_cannot_write(event)
                 yield from self._kv_sender.lose(peer, now)
                 has_exited = isinstance(event, protocol.PeerGone)
                 yield from self._kv_receiver.lose(peer, has_exited)
