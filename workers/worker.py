@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn, cast
 
-from workers.assemble import assemble
+from workers.assemble import Rank, assemble
+from workers.engine import warmup
 from workers.engine.loop import Engine, Event, Turn, Work
 from workers.mailbox import Mailbox
 from workers.models.catalog import Model
@@ -16,8 +17,8 @@ from workers.parallel.acks import Tick
 from workers.parallel.collectives import Collectives
 from workers.parallel.rendezvous import Rendezvous
 from workers.parallel.state import ParallelState
-from workers.protocol import PING_S, Peer, RankContact, WorkerInfo, encode
-from workers.settings import RankResources, WorkerSettings
+from workers.protocol import NO_TOKEN, PING_S, Peer, RankContact, WorkerInfo, encode
+from workers.settings import CheckpointError, RankResources, WorkerSettings
 from workers.sockets import Sockets
 from workers.vocabulary import Vocabulary
 
@@ -50,6 +51,7 @@ class RankProcess:
         store = Rendezvous(self._meeting, [contact.rendezvous for contact in contacts])
         ranks = Collectives(parallel, store, self.contact.host)
         self._rank = rank = assemble(model, ranks, resources, self._mailbox.emit)
+        _probe(rank, model, settings)
         peer = Peer(uuid.uuid4().hex, self.contact.address, rank.sizes.max_seq_len)
         pids = tuple(each.pid for each in contacts)
         machines = frozenset(each.machine for each in contacts)
@@ -91,3 +93,16 @@ class RankProcess:
                 self._rank.submit(item)
             else:
                 self._sockets.send(self._contacts[0].address, encode(item))
+
+
+def _probe(rank: Rank, model: Model, settings: WorkerSettings) -> None:
+    """Refuse weights that cannot answer. No engine exists yet, so no cache or counter sees it."""
+    vocabulary = model.architecture.vocabulary
+    steps = warmup.probe_steps(rank.layout, settings, rank.sizes.max_seq_len, vocabulary)
+    if NO_TOKEN in rank.runner.probe(steps):
+        is_narrow = rank.fingerprint.dtype == "float16"
+        advice = "Try --dtype bfloat16 or float32." if is_narrow else "A weight must be damaged."
+        raise CheckpointError(
+            f"the weights in {model.folder} answer a test prompt with logits that are NaN or "
+            f"infinite. {advice}"
+        )

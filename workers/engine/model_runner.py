@@ -88,6 +88,18 @@ class ModelRunner:
             self._steps.submit(self._forward, forward, None).result()
             self._steps.submit(self._sample, sample).result()
 
+    def probe(self, steps: Iterable[DummyStep]) -> list[int]:
+        """Like `warm_up`, but the rank that samples returns the tokens."""
+        tokens = []
+        for forward, sample in steps:
+            self._steps.submit(self._forward, forward, None).result()
+            read = self._steps.submit(self._sample, sample).result()
+            if event := self._steps.submit(self._device.record_event).result():
+                event.synchronize()
+            if read:
+                tokens += read().tokens
+        return tokens
+
     def capture(self, capture: Capture, longest: int) -> None:
         for each in self._executors:
             work = torch.inference_mode()(each.graphs.capture)

@@ -1,6 +1,8 @@
-"""Dummy steps in scratch memory, for the warm-up and the profile run."""
+"""Dummy steps in scratch memory, for the warm-up, the profile run and the probe."""
 
 from collections.abc import Iterator
+
+from msgspec.structs import replace
 
 from transceiver.layout import SCRATCH, Layout
 from workers.engine.steps import Forward, NewRow, PromptTargets, Sample
@@ -11,6 +13,7 @@ DummyStep = tuple[Forward, Sample]
 
 _COSTLIEST = Sampling(1, temperature=1.0, top_p=0.5, top_k=2, min_p=0.1, logprobs=1)
 _USUAL_CONTEXT = 1024
+_PROBE_TOKENS = 8
 
 
 def first_steps(layout: Layout, settings: WorkerSettings) -> Iterator[DummyStep]:
@@ -31,6 +34,19 @@ def profile_steps(
     for dp_rank in range(settings.dp_size):
         yield _forward(layout, context, [1] * batch, dp_rank), Sample([], [], [], [])
         yield _forward(layout, 0, counts, dp_rank), sample
+
+
+def probe_steps(
+    layout: Layout, settings: WorkerSettings, longest: int, vocabulary: int
+) -> Iterator[DummyStep]:
+    """A lone token and a short prompt on each DP rank. Scratch memory holds only one block."""
+    length = min(_PROBE_TOKENS, layout.block_tokens, settings.max_num_tokens, longest)
+    # The two ends of a vocabulary have tokens that a model may never have been trained on.
+    prompt = [(vocabulary // 4 + offset) % vocabulary for offset in range(length)]
+    for dp_rank in range(settings.dp_size):
+        for tokens in (prompt[:1], prompt):
+            forward = replace(_forward(layout, 0, [len(tokens)], dp_rank), tokens=tokens)
+            yield forward, Sample([0], [0], [0], [])
 
 
 def _forward(layout: Layout, start: int, counts: list[int], dp_rank: int) -> Forward:
