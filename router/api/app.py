@@ -94,6 +94,8 @@ class _OperatingRoutes:
         return json_response({"status": "ok"})
 
     async def _live(self, _: Request) -> Response:
+        if self._service.peers.failure:  # Its text stays out, since this route needs no key.
+            raise ApiError("The server cannot mend itself. Its log says why.", status=503)
         if all(worker.is_lost for worker in self._registry.workers.values()):
             raise ApiError("No worker is left, and none could be replaced.", status=503)
         return json_response({"status": "ok"})

@@ -1,7 +1,7 @@
 // What has lately happened to the workers and the routers.
 
 const FIRST_EVENTS = 5;
-const FAULTS = ["died", "went silent", "failed to load", "was refused"];
+const FAULTS = ["died", "went silent", "failed to load", "failed", "was refused"];
 
 let showsAllEvents = false;
 
