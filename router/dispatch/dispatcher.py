@@ -266,7 +266,8 @@ class Dispatcher:
         attempt.prefiller.prefill_tokens += plan.prefill_tokens
         decoder.streams += len(samples)
         decoder.grants += prefiller is not None
-        attempt.leg = job.path.begin(attempt.prefiller, decoder)
+        legs_in_use = {each.leg for each in job.attempts.values() if each.leg}
+        attempt.leg = job.path.begin(attempt.prefiller, decoder, legs_in_use)
         return [Post(decoder.peer, Submit(request, prefiller.peer if prefiller else None))]
 
     def _has_rules(self, worker: WorkerHandle, request: Request) -> bool:

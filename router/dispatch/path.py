@@ -73,8 +73,9 @@ class RequestPath:
         self.on_milestone: Callable[[Milestone, Leg], None] = lambda milestone, leg: None
         self._is_recovering = False
 
-    def begin(self, prefiller: WorkerHandle, decoder: WorkerHandle) -> Leg:
-        leg = self._leg_to_join(prefiller, decoder)
+    def begin(self, prefiller: WorkerHandle, decoder: WorkerHandle, in_use: set[Leg]) -> Leg:
+        """`in_use` has the legs that the prompt's other samples are on."""
+        leg = self._leg_to_join(prefiller, decoder, in_use)
         if leg is None:
             leg = Leg(prefiller, decoder)
             self.legs.append(leg)
@@ -136,11 +137,14 @@ class RequestPath:
         milestone = Milestone.TRANSFERRING if leg.awaits_transfer else Milestone.DECODING
         self.on_milestone(milestone, leg)
 
-    def _leg_to_join(self, prefiller: WorkerHandle, decoder: WorkerHandle) -> Leg | None:
+    def _leg_to_join(
+        self, prefiller: WorkerHandle, decoder: WorkerHandle, in_use: set[Leg]
+    ) -> Leg | None:
         """Without joining, a path would grow with each sample and each pause."""
         for leg in reversed(self.legs):
             has_same_workers = leg.prefiller is prefiller and leg.decoder is decoder
             is_current = leg is self.legs[-1] and not self._is_recovering
-            if has_same_workers and not leg.has_failed and (is_current or leg.stage is Stage.QUEUE):
+            is_setting_out = leg in in_use and leg.stage is Stage.QUEUE
+            if has_same_workers and not leg.has_failed and (is_current or is_setting_out):
                 return leg
         return None

@@ -272,6 +272,15 @@ def test_a_pause_for_a_client_that_is_behind_is_not_the_queue():
     assert timeline(story.read()).endswith("decode 14, queue 1")
 
 
+def test_a_worker_that_a_prompt_returns_to_comes_last_in_its_path():
+    story = Story(generation=2)
+    story.dispatcher.cancel(story.job, [0])
+    story.dispatcher.submit(story.job, [0])
+    story.kill("generation-1")
+    decoders = [each.decoder for each in story.read(Outcome.OPEN).attempts]
+    assert decoders == ["generation-0", "generation-1", "generation-0"]
+
+
 def test_samples_that_recover_together_share_an_attempt():
     story = Story(generation=3, n=8)
     for sample in range(8):
