@@ -5,6 +5,9 @@ The application is the real one, called in this process, and no request reaches 
 
 import asyncio
 import contextlib
+import functools
+import tempfile
+from pathlib import Path
 
 import httpx
 import pytest
@@ -20,6 +23,7 @@ from router.api.service import Service
 from router.dispatch.cluster import Cluster
 from router.observability.tracker import RequestTracker
 from tests.router.test_dispatcher import worker
+from tests.router.test_tools import Model
 from workers.protocol import Role
 from workers.settings import SetupError
 
@@ -29,6 +33,12 @@ PROXIED = {"allowed_hosts": ["LLM.example.com", "lab.example.com:8443"]}
 CHROME = "Mozilla/5.0 (X11; Linux x86_64) AppleWebKit/537.36 (KHTML, like Gecko) Chrome/140"
 
 
+@functools.cache
+def preprocessor():
+    with tempfile.TemporaryDirectory() as folder:
+        return Model(Path(folder)).preprocessor
+
+
 def ask(options, method, path, headers=None, build=create_app):
     """A POST or a PUT that is let in gets a 400, since its body is not JSON."""
 
@@ -36,7 +46,8 @@ def ask(options, method, path, headers=None, build=create_app):
         settings = load(Flags("model", **options)).router
         with contextlib.closing(Cluster(settings, "127.0.0.1")) as cluster:
             cluster.registry.workers["generation-0"] = worker(Role.GENERATION, 0)
-            service = Service(["model"], None, cluster, RequestTracker(cluster, "model", None))
+            tracker = RequestTracker(cluster, "model", None)
+            service = Service(["model"], preprocessor(), cluster, tracker)
             transport = httpx.ASGITransport(build(service))
             async with httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1:80") as c:
                 return await c.request(method, path, headers=headers, content=b"{")
