@@ -41,6 +41,13 @@ GBNF_SQL = """
     condition ::= column "= " number
     number ::= "1 " | "2 "
 """
+GBNF_PROGRAM = r"""
+root  ::= line+
+line  ::= ("in" | "int" | "print") space value space | name space "=" space value space
+value ::= name | [0-9]+ | "(" value ")"
+name  ::= [a-z] [a-z0-9]*
+space ::= [ \n]*
+"""
 LARK_SQL = """
     ?start: select_statement
     ?select_statement: "SELECT " column_list " FROM " table_name
@@ -89,6 +96,8 @@ def assert_allows(grammar, valid, invalid):
         ('root ::= "a"\nroot ::= "b"', ["b"], ["a"]),
         ('root ::= "a" | endless\nendless ::= "b" endless', ["a"], ["b"]),
         (GBNF_JSON, [' {"a" : [ 1 , "b\\"" ],\n"c":{ }} '], ['{"a":1,}', "[1 2]"]),
+        (GBNF_PROGRAM, ["print(a)b=1 int c\nprinter = in in d"], ["a=", "a b"]),
+        ('root ::= "(" root ")" | [a-z]+ "ing" root?', ["(singing)", "aingbing"], ["ing"]),
         (GBNF_SQL, ["SELECT col_1  from table_2  where col_2 = 1 "], ["SELECT col_1 "]),
         ('?start: "yes" | "no"', ["yes", "no"], ["", "yesno"]),
         ('!start: "a::=b"\r\n', ["a::=b"], ["a"]),
@@ -151,6 +160,7 @@ def test_a_bad_grammar_is_refused_with_its_cause(grammar, cause):
         (SKY, "The sky is "),
         (GBNF_JSON, '{"a": ["'),
         (LARK_QUERY, 'select a from b where c = "'),
+        (GBNF_PROGRAM, "a = "),
         ('root ::= "<" [a-z]+ ">" (text | root)* "</>"\ntext ::= [^<]+', "<a>"),
         ('root ::= "<" [a-z]+ ">" ([^<] | root)* "</>"', "<a>"),
         ('root ::= [a-z] [a-z0-9]* | [0-9]+ | "(" (root " "*)* ")"', "("),

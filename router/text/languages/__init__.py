@@ -8,7 +8,7 @@ every token. So the work is to find long lexemes that lose no text:
 2. `assertions` replaces `^`, `$` and `\\b` by the text that satisfies them.
 3. `terminals` finds where it matters that Lark's terminals are greedy.
 4. `recursion` turns recursion into repetition where it can, and inlines what is regular.
-5. `lexemes` makes each regular part a lexeme, and splits those that would read too far.
+5. `lexemes` makes each regular part a lexeme, and splits those that have `conflicts`.
 6. `spelling` writes the result.
 
 `translate` joins the steps. They have no bounds on time or memory, and their caches never shrink,

@@ -1,14 +1,10 @@
 """Cuts a grammar into lexemes that are long, but never read past the place where one should end.
 
-The lexer ends a lexeme only at a character with which none of its rivals can go on. So a text is
-lost if a lexeme can end, a rival can read on, and the next lexeme can begin with that character.
-Such a rival is split into its parts, until that is so nowhere. At worst, the parts are single
-characters, which cannot read on.
+Each regular part begins as one lexeme. Those in conflict are split into their parts, until none is.
+At worst, the parts are single characters, which cannot read on.
 """
 
-from collections import defaultdict
-
-from router.text.languages import automata
+from router.text.languages import conflicts
 from router.text.languages.expressions import (
     EMPTY,
     NOTHING,
@@ -31,7 +27,6 @@ from router.text.languages.expressions import (
     substituted,
     terminal,
 )
-from router.text.languages.neighbours import Neighbours, first_characters
 
 # Longer lists of alternatives are halved, so that those with no part in the trouble stay together.
 _MOST_PIECES = 8
@@ -39,7 +34,7 @@ _MOST_PIECES = 8
 
 def cut(rules: Productions) -> Productions:
     rules = {name: _longest(body) for name, body in rules.items()}
-    while overlong := _overlong(rules):
+    while overlong := conflicts.overlong(rules):
         pieces: dict[Expression, Expression] = {
             lexeme: _split(lexeme.body, culprits) for lexeme, culprits in overlong.items()
         }
@@ -72,37 +67,6 @@ def _longest_alternatives(parts: tuple[Expression, ...], is_looped: bool) -> Exp
 
 def _lexeme(body: Expression) -> Expression:
     return body if body in (EMPTY, NOTHING) else Lexeme(body)
-
-
-def _overlong(rules: Productions) -> dict[Lexeme, int]:
-    """The lexemes to split, each with the characters at which it would wrongly read on."""
-    neighbours = Neighbours(rules)
-    rivals = neighbours.rivals()
-    culprits = defaultdict[Lexeme, int](int)
-    for lexeme, others in rivals.items():
-        upcoming = first_characters(neighbours.followers[lexeme])
-        if not (upcoming and is_regular(lexeme.body)):
-            continue
-        distinct = first_characters(neighbours.distinct_followers(lexeme))
-        for rival in others:
-            if is_regular(rival.body):
-                overrun = automata.contest(lexeme.body, rival.body).overrun
-                culprits[rival] |= overrun & (distinct if rival.body is lexeme.body else upcoming)
-    return {
-        lexeme: members
-        for lexeme, members in culprits.items()
-        if members and not _must_stay_whole(lexeme, rivals[lexeme])
-    }
-
-
-def _must_stay_whole(lexeme: Lexeme, rivals: set[Lexeme]) -> bool:
-    """A greedy name would read on past each piece of a keyword, so there the longest wins."""
-    if lexeme.is_greedy:
-        return True
-    if not isinstance(lexeme.body, Terminal):
-        return False
-    greedy = first_characters({rival for rival in rivals if rival.is_greedy})
-    return bool(greedy & automata.first_characters(lexeme.body))
 
 
 def _split(body: Expression, culprits: int) -> Expression:
