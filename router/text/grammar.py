@@ -11,10 +11,11 @@ from dataclasses import replace
 import msgspec
 
 from router.errors import ApiError, ClientLeft
-from router.request import Answer, Constraint, Json, Schema, Thinking
+from router.request import Answer, Constraint, Json, Pattern, Schema, Thinking
 from router.text import grammar_trial, json_schema
 from router.text.formats import Format, Thoughts
 from router.text.lark import TEXT, Rules, choice_rule, json_rule
+from router.text.parser import BLANK_LINE
 from workers.vocabulary import GrammarCompiler, Vocabulary
 
 MAX_GRAMMAR_BYTES = 128 << 10
@@ -118,7 +119,13 @@ class GrammarWriter:
         body = rules.rule(" | ".join(options))
         if not thoughts or constraint.thinking is Thinking.OVER:
             return rules.grammar(body)
-        space = "" if form.boundary else rules.mark("~")
+        if form.boundary:
+            space = ""
+        elif isinstance(constraint.answer, Pattern):
+            # The answer's own white space counts, so it must be clear where the answer begins.
+            space = f"{rules.mark(BLANK_LINE, lazy=True)}?"
+        else:
+            space = rules.mark("~")
         rest = f"{rules.until(thoughts.closer)} {space} {body}" + f" | {TEXT}?" * is_free
         if constraint.thinking is Thinking.OPEN:
             return rules.grammar(rest)

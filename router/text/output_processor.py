@@ -6,7 +6,7 @@ import msgspec
 
 from router.errors import ApiError
 from router.events import Event, Finished, FinishReason, Parsed, PromptLogprobs, Sampled, Text
-from router.request import Constraint, GenerationRequest, Schema, Thinking
+from router.request import Constraint, GenerationRequest, Pattern, Schema, Thinking
 from router.text.detokenizer import Detokenizer, StopStrings
 from router.text.parser import Parser
 from router.text.preprocessor import PreparedPrompt
@@ -24,7 +24,10 @@ class OutputProcessor:
         functions = {name: each.definition for name, each in constraint.functions.items()}
         self._parser, kept = None, frozenset[int]()
         if functions or prepared.thinking is not Thinking.OVER:
-            self._parser = Parser(template.format, functions, template.thoughts, prepared.thinking)
+            is_verbatim = isinstance(constraint.answer, Pattern)
+            self._parser = Parser(
+                template.format, functions, template.thoughts, prepared.thinking, is_verbatim
+            )
             kept = tokenizer.all_marks if functions else tokenizer.thinking_marks
         # A completion continues its prompt's text, and a chat message starts afresh.
         before = [] if prepared.is_chat else prepared.prompt.tokens

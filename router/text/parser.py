@@ -12,6 +12,8 @@ from router.text import arguments
 from router.text.formats import Format, Thoughts
 from router.text.marks import Found, marks
 
+BLANK_LINE = "\n\n"
+
 
 class Parser:
     def __init__(
@@ -20,7 +22,10 @@ class Parser:
         functions: Mapping[str, Json],
         thoughts: Thoughts | None = None,
         thinking: Thinking = Thinking.OVER,
+        is_verbatim: bool = False,
     ) -> None:
+        """If the answer `is_verbatim`, only a blank line after the thinking is not a part of it."""
+        self._is_verbatim = is_verbatim
         self.calls = 0
         self._form = form
         self._functions = functions
@@ -97,11 +102,19 @@ class Parser:
         found = marks(closer).find(text) if closer[0] in text else Found(len(text))
         self._say(text[: found.start])
         if found.mark:
-            self._state = self._at_start
-            self._trims = True
+            has_blank_line = self._is_verbatim and not self._form.boundary
+            self._state = self._at_blank_line if has_blank_line else self._at_start
+            self._trims = not self._is_verbatim
             self._may_think = bool(self._form.boundary)
             self._spaces.clear()
         return self._rest(text, found)
+
+    def _at_blank_line(self, text: str) -> str:
+        if text != BLANK_LINE and BLANK_LINE.startswith(text):
+            self.held = text
+            return ""
+        self._state = self._at_start
+        return text.removeprefix(BLANK_LINE)
 
     def _in_text(self, text: str) -> str:
         is_plain = self._initials.isdisjoint(text)

@@ -15,6 +15,7 @@ from router.text.languages.expressions import BadGrammar
 from router.text.languages.gbnf import TokenNames
 from router.text.lark import Rules, choice_rule
 from tests.checkpoints import EOS
+from tests.router.test_formats import THINKER
 from tests.router.test_tools import MODELS, Model, formatted
 from tests.router.texts import accepts, matcher_of
 
@@ -250,6 +251,14 @@ def model(tmp_path_factory):
 def test_a_request_is_held_to_its_translated_constraint(model, body, valid, invalid):
     assert model.say(valid, **body) == (valid, [], "stop")
     assert model.say(invalid, **body) is None
+
+
+def test_an_answer_keeps_its_own_white_space_after_the_thinking(tmp_path):
+    thinker = Model(tmp_path, THINKER, ["<think>", "</think>"], [])
+    body = {"guided_choice": [" a", "\nb", "\n\nc"]}
+    for written, answer in [(" a", " a"), ("\n\n a", " a"), ("\nb", "\nb"), ("\n\n\n\nc", "\n\nc")]:
+        assert thinker.say(f"<think>x</think>{written}", **body) == (answer, [], "stop")
+    assert thinker.say("<think>x</think>\n\nc", **body) is None
 
 
 def test_a_pattern_means_the_same_in_a_call_that_is_not_json():
