@@ -43,6 +43,7 @@ class Trial:
 @dataclass(frozen=True)
 class Result:
     bytes_per_s: float  # of the median round
+    cpu_s: float  # of both processes, in the mean round
     available: list[str]  # UCX's transports, such as tcp/lo
     chosen: list[str]
 
@@ -56,16 +57,19 @@ def measure(trial: Trial) -> Result:
     ):
         _receive(sender)
         sender.send(_receive(receiver))
-        times_s = _receive(sender)
+        times_s, sender_cpu_s = _receive(sender)
         receiver.send(None)
-        if not _receive(receiver):
+        is_whole, receiver_cpu_s = _receive(receiver)
+        if not is_whole:
             raise Failed("the bytes that arrived are not those that were sent")
         # UCX tells what it found and what it chose only in its log.
         text = log.read_text(errors="replace")
     configurations = re.findall(r"INFO .*-node cfg#\d+ (.*)", text)
     available = sorted({*re.findall(r"created interface.* using (\S+) on worker", text)})
     chosen = sorted({*re.findall(r"\w+/[^\s)]+", " ".join(configurations))})
-    return Result(trial.pieces * trial.piece_bytes / statistics.median(times_s), available, chosen)
+    bytes_per_s = trial.pieces * trial.piece_bytes / statistics.median(times_s)
+    cpu_s = (sender_cpu_s + receiver_cpu_s) / (1 + trial.rounds)
+    return Result(bytes_per_s, cpu_s, available, chosen)
 
 
 @contextlib.contextmanager
@@ -101,10 +105,13 @@ def _run(pipe: Connection, trial: Trial, side: int, log: Path) -> None:
     try:
         end = _End(trial, is_sender=side == 0)
         pipe.send(end.port)
+        began_cpu_s = time.process_time()
         peer = pipe.recv()
-        outcome = end.send(peer) if peer else end.holds_what_was_sent()
+        times_s = end.send(peer) if peer else None
+        cpu_s = time.process_time() - began_cpu_s
+        outcome = times_s or end.holds_what_was_sent()
         ctypes.CDLL(None).fflush(None)  # UCX's log
-        pipe.send(outcome)
+        pipe.send((outcome, cpu_s))
     except Exception as error:
         pipe.send(Failed(str(error) or type(error).__name__))
     with contextlib.suppress(EOFError, ConnectionError, KeyboardInterrupt):
