@@ -108,7 +108,7 @@ class Worker:
             (KernelInterface, "__getitem__", lambda *_: self.device.launch),
             (ModelRunner, "warm_up", lambda *_: None),
             (assemble, "_open_gpu", lambda *_: self.device),
-            (assemble, "Transport", lambda *given: transport(*given[:-2], None, given[-1])),
+            (assemble, "Transport", lambda *given: transport(*given[:-3], None, *given[-2:])),
         ]:
             undo.enter_context(mock.patch.object(target, name, value))
         (self.rank,) = (rank,) = load(folder, settings, self._events.put)
