@@ -1,6 +1,7 @@
 """One incarnation of a worker on Ray: a placement group, with an actor for each rank."""
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -96,10 +97,14 @@ class Replica:
 
         A KV transfer within a machine runs inside the sending process, so only its exit stops one.
         """
-        _, exits = await asyncio.gather(
-            in_thread(ray.util.remove_placement_group, self._group), self._on_each_node(machine.end)
-        )
+        _, exits = await asyncio.gather(self._remove_group(), self._on_each_node(machine.end))
         self.has_exited = all(exits)
+
+    async def _remove_group(self) -> None:
+        """Ray's call times out after a minute, and its head may be away for longer."""
+        while True:
+            with contextlib.suppress(ray.exceptions.GetTimeoutError):
+                return await in_thread(ray.util.remove_placement_group, self._group)
 
     async def _watched(self, calls: Iterable[Any]) -> list[Any]:
         """A loading rank cannot answer pings. But unless it is frozen, it uses some CPU time."""

@@ -71,10 +71,13 @@ class ResourceManager:
             _check_memory(sum(each.ranks for each in settings))
         async with self._launching:
             placed = await self._place(settings)
-            replicas = [
-                await in_thread(Replica, name, role, nodes, self._options)
-                for (name, role), nodes in zip(workers.items(), placed, strict=True)
-            ]
+            replicas: list[Replica] = []
+            try:
+                for (name, role), nodes in zip(workers.items(), placed, strict=True):
+                    replicas.append(await in_thread(Replica, name, role, nodes, self._options))
+            except Exception:  # Ray's head has gone away, and those before would keep their room.
+                await asyncio.gather(*(replica.end() for replica in replicas))
+                raise
             self._replicas += replicas
         return replicas
 

@@ -88,16 +88,17 @@ class Supervisor:
         """
         while True:
             workers = self._cluster.registry.workers.values()
-            has_worker = any(worker.is_responsive for worker in workers)
+            are_all_dead = all(worker.dead for worker in workers)
+            does_any_answer = any(worker.is_responsive for worker in workers)
             exited = ray.exited()
             ray_failure = exited or ray.frozen(_LOOK_S)
             failure = ray_failure and f"{ray_failure}, so no worker can be started"
-            if failure and (exited or not has_worker):
+            if failure and (exited or are_all_dead):
                 self._give_up(failure)
             if self._routers.hopeless:
                 self._give_up(self._routers.hopeless)
             self._note_failure(self._last_words or failure)
-            if self._last_words and not has_worker:
+            if self._last_words and not does_any_answer:
                 self._routers.stop(at_once=True)
             await asyncio.sleep(_LOOK_S)
 
