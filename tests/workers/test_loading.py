@@ -1,6 +1,8 @@
 """Checkpoints load as they are published, and a wrong one is refused by name."""
 
+import contextlib
 import json
+import re
 import shutil
 
 import pytest
@@ -13,7 +15,8 @@ from tests.checkpoints import prompt, tiny
 from tests.rig import Rig
 from transceiver.layout import Shard
 from workers.models.catalog import identify
-from workers.settings import CheckpointError, SetupError, WorkerSettings
+from workers.settings import CheckpointError, RankResources, SetupError, WorkerSettings
+from workers.worker import RankProcess
 
 pytestmark = pytest.mark.server
 
@@ -199,12 +202,24 @@ def assert_not_finite(ask):
     assert (error.status, "NaN or infinite" in str(error)) == (500, True)
 
 
+@contextlib.contextmanager
+def with_a_nan_in_token_1(tmp_path, family, **settings):
+    """A checkpoint with a NaN would not load, so a marked value turns into one in memory."""
+    mark = 4096.0
+
+    def put_mark(weights):
+        next(weight for name, weight in weights.items() if "embed" in name)[1, 0] = mark
+
+    with Rig(edited(tmp_path, put_mark, family), **settings) as spoiled:
+        for (rank,) in spoiled.ranks.values():
+            table = rank.runner._model.embedding._table.matrix.data
+            table[table == mark] = torch.nan
+        yield spoiled
+
+
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe", "nemotron_h"])
 def test_a_nan_fails_the_requests_that_meet_it_and_no_other(tmp_path, family):
-    def spoil(weights):
-        next(weight for name, weight in weights.items() if "embed" in name)[1, 0] = torch.nan
-
-    with Rig(edited(tmp_path, spoil, family), cache_tokens=64) as pair:
+    with with_a_nan_in_token_1(tmp_path, family, cache_tokens=64) as pair:
         for options in ({}, {"temperature": 1.0, "top_p": 0.5, "n": 2}, {"prompt_logprobs": True}):
             healthy, spoiled = pair.ask(prompt(12)), pair.answer([1, *prompt(40)], **options)
             assert_not_finite(spoiled)
@@ -219,6 +234,48 @@ def test_an_overflow_in_float16_fails_the_request(tmp_path):
 
     with Rig(edited(tmp_path, swell), dtype="float16") as pair:
         assert_not_finite(pair.answer(prompt(20)))
+
+
+@pytest.mark.parametrize(
+    ("family", "pattern", "value", "settings"),
+    [
+        ("llama", r"model\.norm", torch.nan, {}),
+        ("llama", "embed_tokens", torch.nan, {}),
+        ("llama", "v_proj", -torch.inf, {"dtype": "bfloat16"}),
+        ("llama", "down_proj", 1e6, {"dtype": "float16"}),
+        ("llama", "up_proj", torch.nan, {"quantization": "int4"}),
+        ("llama", "up_proj", torch.inf, {"quantization": "fp8"}),
+        ("qwen2", r"k_proj\.bias", torch.inf, {}),
+        ("qwen3_moe", "experts.*down_proj", torch.nan, {}),
+        ("nemotron_h", "A_log", torch.nan, {}),
+    ],
+)
+def test_one_value_that_is_not_finite_is_refused_by_name(
+    tmp_path, family, pattern, value, settings
+):
+    def spoil(weights):
+        name = max(name for name in weights if re.search(pattern, name))
+        weights[name].view(-1)[-1] = value
+
+    name = pattern.removesuffix(r"\.bias")
+    with pytest.raises(CheckpointError, match=f"{name}.* holds a NaN or an infinity"):
+        load(edited(tmp_path, spoil, family), **settings)
+
+
+def overflow(weights):
+    """Every weight stays finite, but no logit does."""
+    for name, weight in weights.items():
+        if re.search(r"^\w+\.norm(_f)?\.weight", name):
+            weight.fill_(torch.finfo(weight.dtype).max)
+
+
+def test_a_worker_whose_probe_gets_no_token_does_not_load(tmp_path):
+    model = identify(edited(tmp_path, overflow))
+    process = RankProcess("127.0.0.1")
+    settings = WorkerSettings(cache_tokens=1024)
+    with pytest.raises(CheckpointError, match="answer a test prompt with logits that are NaN"):
+        process.load(model, settings, RankResources(1, 8 << 30), [process.contact])
+    process._rank.close()
 
 
 def test_a_cut_off_download_is_refused(tmp_path):

@@ -173,6 +173,9 @@ def test_the_fingerprint_covers_both_settings(settings, field):
         ("modelopt-nvfp4", "q_proj.weight_scale_2", None, "lacks the weight .*scale_2"),
         ("ct-nvfp4", "q_proj.weight_global_scale", lambda x: 0 * x, "cannot be 0"),
         ("ct-fp8-static", "k_scale", lambda x: 0 * x, "k_scale is not a positive"),
+        ("awq", "q_proj.scales", lambda x: x / 0, "a scale of the weight .*q_proj"),
+        ("ct-mxfp4", "q_proj.weight_scale", lambda x: x.fill_(255), "a scale of the weight"),
+        ("fp8-block", "q_proj.weight_scale_inv", lambda x: x * torch.nan, "a scale of the weight"),
         ("awq", "q_proj.qzeros", lambda x: x[:1], r"qzeros has shape \[1, "),
         (
             "fp8-block",

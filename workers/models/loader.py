@@ -1,6 +1,7 @@
 """Turns one rank's share of a checkpoint's weights into what the kernels take."""
 
 import logging
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -16,6 +17,7 @@ from workers.parallel.collectives import Collectives
 from workers.quantization import Code, matrices
 from workers.quantization.online import online_code, quantize
 from workers.quantization.stored import Projection, Weight
+from workers.settings import CheckpointError
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +73,8 @@ class Loader:
         self._fp8_inputs &= not model.scheme or model.scheme.fp8_inputs
 
     def vector(self, name: str, *shape: int) -> Tensor:
-        return self.checkpoint.read(name, *shape).to(self.device, torch.float32, copy=True)
+        values = self.checkpoint.read(name, *shape).to(self.device, torch.float32, copy=True)
+        return _finite(values, f"the weight {name}")
 
     def norm(self, name: str, size: int) -> Tensor:
         return self.vector(f"{name}.weight", size) + self.architecture.norm_offset
@@ -118,6 +121,7 @@ class Loader:
 
         def make() -> Matrix:
             stack = derive(self._floats(part, self.dtype)).contiguous().to(self.device)
+            _finite(stack, f"the weight {part.weight.name}")
             return _stacked(
                 len(stack), lambda n: self.kernels.pack(Matrix(stack[n], len(stack[n]), None))
             )
@@ -161,11 +165,14 @@ class Loader:
                 return self.kernels.pack(matrix)
             floats = [self._floats(part, dtype) for part in stack[number]]
             data = torch.cat(floats) if floats[1:] else floats[0]  # `cat` would copy a lone one.
-            return self.kernels.pack(Matrix(data.contiguous().to(self.device), len(data), None))
+            data = data.contiguous().to(self.device)
+            for part, rows in zip(stack[number], data.split(list(map(len, floats))), strict=True):
+                _finite(rows, f"the weight {part.weight.name}")
+            return self.kernels.pack(Matrix(data, len(data), None))
 
         matrix = self._keep(lambda: _stacked(len(stack), pack) if stacked else pack(0))
         if bias:
-            biases = [torch.cat([p.weight.bias()[p.rows] for p in parts]) for parts in stack]
+            biases = [torch.cat([_bias(part) for part in parts]) for parts in stack]
             added = torch.stack(biases).to(self.device, self.kernels.activation_dtype(dtype))
             matrix = replace(matrix, bias=added if stacked else added[0])
         return Linear(self.kernels, matrix)
@@ -188,10 +195,27 @@ class Loader:
         for rows in part.numbers(0).split(max(1, _AT_ONCE[self.device.type] // weight.shape[1])):
             if online is None:
                 codes = weight.codes(rows, columns, self.device)
+                _finite(codes.scales, f"a scale of the weight {weight.name}")
             else:
                 codes = quantize(weight.floats(), rows, columns, online, self.device)
+                # A value that is not finite makes its group's scale so.
+                _finite(codes.scales, f"the weight {weight.name}")
             fp8_inputs = self._fp8_inputs and codes.code is Code.FP8
             yield replace(matrices.compact(codes, self.dtype), fp8_inputs=fp8_inputs)
+
+
+def _finite(values: Tensor, what: str) -> Tensor:
+    """Refuse a NaN or an infinity as it loads: a probe would not meet a rare expert or token."""
+    # The two extremes take one pass and no memory, and a NaN makes both NaN.
+    if values.numel() and not all(map(math.isfinite, values.aminmax())):
+        is_narrow = values.dtype == torch.float16
+        advice = " If it is only too large for float16, use --dtype bfloat16." if is_narrow else ""
+        raise CheckpointError(f"{what} holds a NaN or an infinity.{advice}")
+    return values
+
+
+def _bias(part: _Part) -> Tensor:
+    return _finite(part.weight.bias()[part.rows], f"the bias of {part.weight.name}")
 
 
 def _stacked(count: int, make: Callable[[int], Matrix]) -> Matrix:
