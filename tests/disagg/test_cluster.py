@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import psutil
@@ -16,8 +17,9 @@ import pytest
 import disagg
 from tests import namespaces
 from tests.checkpoints import prompt, tiny
-from tests.live import Live, live, until
+from tests.live import Live, frozen, live, until
 from tests.namespaces import ADDRESSES
+from tests.workers.test_loading import edited, overflow
 
 pytestmark = [
     pytest.mark.server,
@@ -61,7 +63,9 @@ def nodes():
         yield names
 
 
-def test_a_pair_spans_two_nodes_outlives_a_partition_and_leaves_the_cluster_as_it_was(nodes):
+def test_a_pair_spans_two_nodes_outlives_a_partition_and_leaves_the_cluster_as_it_was(
+    nodes, tmp_path
+):
     config = {"recovery_config": {"suspect_after_ms": 2000, "replace_after_ms": 60_000}}
     config |= {"router_nodes": [ADDRESSES[1]], "cpus_per_rank": 1.5}  # A node holds one rank.
     with live(tiny("nemotron_h"), ray_address=HEAD, split="always", config=config) as server:
@@ -87,13 +91,25 @@ def test_a_pair_spans_two_nodes_outlives_a_partition_and_leaves_the_cluster_as_i
         assert server.total("bytes_received") > received
 
         remote = server.workers()["generation-0"]
-        os.kill(remote["pids"][0], signal.SIGKILL)
+        started = psutil.Process().children(recursive=True)
+        (head,) = (each for each in started if each.name() == "gcs_server")
+        with frozen(head.pid):  # The replacement waits for the head, and nothing else does.
+            os.kill(remote["pids"][0], signal.SIGKILL)
+            server.check(prompt(204))
+            assert server.http.get("/health/live").status_code == 200
         server.replaces(remote)
         server.check(prompt(202))
         assert server.total("bytes_received") > 0
         pids += server.workers()["generation-0"]["pids"]
 
         # With no room for a third worker, each is upgraded in its own place.
+        overflowing = edited(tmp_path, overflow, "nemotron_h")
+        with ThreadPoolExecutor(1) as client:
+            asked = client.submit(server.http.put, "/model", json={"model": str(overflowing)})
+            while not wait([asked], timeout=0.3).done:
+                server.check(prompt(20), max_tokens=4)
+        assert asked.result().status_code == 409 and "test prompt" in asked.result().text
+        assert server.is_whole()
         new, (_, remote) = tiny("nemotron_h", 1), server.http.get("/cluster_info").json()["routers"]
         assert namespaces.holds(nodes[1], remote["pid"])
         command = [sys.executable, "-m", "disagg", "upgrade", new, "--url", server.url]

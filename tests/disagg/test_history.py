@@ -10,6 +10,12 @@ from tests.router.test_dispatcher import worker
 from workers.protocol import Report, Role
 
 
+def events(server, who):
+    """What a live server lists as having happened to one worker or router, oldest first."""
+    listed = server.http.get("/cluster_info").json()["events"]
+    return [each["what"] for each in listed if each["who"] == who]
+
+
 def monitor(supervises=True):
     registry = WorkerRegistry(RouterSettings(suspect_after_s=1))
     return HealthMonitor(Dispatcher(registry), supervises=supervises), registry

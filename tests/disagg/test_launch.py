@@ -17,9 +17,13 @@ import psutil
 import pytest
 
 import disagg
+from disagg.config.merge import load
+from disagg.flags import Flags
+from disagg.routing.host import RouterHost, bind
 from tests.checkpoints import prompt, tiny
-from tests.live import Live, frozen, roomy, until
+from tests.live import Live, frozen, roomy, samples, until
 from tests.namespaces import can_isolate
+from workers.settings import SetupError
 
 pytestmark = pytest.mark.server
 
@@ -140,13 +144,79 @@ def test_a_lone_gpu_gets_one_worker_and_sigterm_lets_its_streams_finish(tmp_path
         assert "Traceback" not in process.stdout.read()
 
 
-def test_two_workers_share_a_pretended_gpu_and_one_is_replaced_at_once(tmp_path):
-    with on_a_pretended_gpu(tmp_path, "--split", "always") as (process, _):
+def test_a_worker_on_a_shared_gpu_is_replaced_at_once_and_the_server_exits_with_rays_agent(
+    tmp_path,
+):
+    with on_a_pretended_gpu(tmp_path, "--split", "always") as (process, descendants):
         server = serving(process)
         server.check(prompt(40))
         assert server.total("bytes_received")
         os.kill(server.workers()["context-0"]["pids"][0], signal.SIGKILL)
         assert read_until(process, "(Loaded|Cannot replace) context-0")[1] == "Loaded"
+        named("ray::RuntimeEnvAgent", descendants()).kill()
+        read_until(process, "^disagg: Ray's raylet, or one of its agents, has exited")
+        assert process.wait() == 1 and not descendants()
+
+
+def named(name, processes):
+    (found,) = (each for each in processes if each.name() == name)
+    return found
+
+
+def test_a_server_outlives_its_forker_and_finishes_its_streams_before_it_exits_with_ray(tmp_path):
+    (config := tmp_path / "config.yaml").write_text(
+        "{drain_timeout_ms: 300000, recovery_config: "
+        "{suspect_after_ms: 300000, replace_after_ms: 600000}}"
+    )
+    with launched("--context", "0", "-c", config) as (process, descendants):
+        server = serving(process)
+        (listed,) = server.http.get("/cluster_info").json()["routers"]
+        router = psutil.Process(listed["pid"])
+        router.parent().kill()
+        router.kill()
+        read_until(process, "Replacing router-0")
+        server = Live(server.url, server.model)
+        stream = server.stream(prompt(5), max_tokens=200, ignore_eos=True)
+        next(stream)
+        with frozen(*server.workers()["generation-0"]["pids"]):
+            named("gcs_server", descendants()).kill()
+            until(lambda: server.http.get("/health/live").status_code == 503)
+        assert sum(map(len, samples(stream).values())) == 199
+        read_until(process, "^disagg: Ray's gcs_server has exited")
+        assert process.wait() == 1 and not descendants()
+
+
+def test_a_frozen_forker_is_ended_rather_than_waited_for():
+    recovery = {"suspect_after_ms": 1000, "replace_after_ms": 1000}
+    config = load(Flags(tiny("llama"), port=0, config={"recovery_config": recovery}))
+    before = psutil.Process().children()
+    with bind("127.0.0.1", 0) as listener, contextlib.closing(RouterHost(config, listener)) as host:
+        host.start()
+        (forker,) = (each for each in psutil.Process().children() if each not in before)
+        forker.suspend()
+        with pytest.raises(SetupError, match="forks routers froze"):
+            host.describe()
+        assert forker.status() == psutil.STATUS_ZOMBIE
+
+
+def test_sigterm_ends_a_process_whose_main_thread_never_returns_from_native_code():
+    script = """
+import ctypes, signal
+from disagg import stop_deadline
+
+stop_deadline._CLEANING_UP_S = 0.1
+signal.signal(signal.SIGTERM, lambda *_: None)
+stop_deadline.StopDeadline(lambda: print("last act", flush=True))
+mutex = ctypes.create_string_buffer(64)
+ctypes.CDLL(None).pthread_mutex_lock(mutex)
+print("stuck", flush=True)
+ctypes.CDLL(None).pthread_mutex_lock(mutex)
+"""
+    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as process:
+        assert process.stdout.readline() == b"stuck\n"
+        process.terminate()
+        assert process.stdout.read() == b"last act\n"
+        assert process.wait() == 1
 
 
 def test_a_program_keeps_its_own_modules_beside_a_server(tmp_path):

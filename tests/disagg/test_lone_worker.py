@@ -1,12 +1,17 @@
-"""The only worker freezes, and then so does its replacement."""
+"""The only worker freezes, then so does its replacement, and at last so does Ray."""
 
 import contextlib
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import psutil
 import pytest
 
+from disagg.cluster import machine
 from tests.checkpoints import prompt
+from tests.disagg.test_history import events
 from tests.live import frozen, live, roomy, until
 
 pytestmark = pytest.mark.server
@@ -24,27 +29,61 @@ def starting(server):
     return pids
 
 
-def test_requests_wait_a_bounded_time_and_service_returns():
+@pytest.fixture(scope="module")
+def server():
     with live(roomy("llama"), context=0, config={"recovery_config": DEADLINES}) as server:
-        (worker,) = server.workers().values()
-        options = {"model": server.model, "prompt": prompt(9), "stream": True}
-        stream = server.openai.completions.create(
-            **options, max_tokens=4000, extra_body={"ignore_eos": True}
-        )
-        next(stream)
-        with frozen(*worker["pids"]):
-            with pytest.raises(openai.APIError, match="No worker could take this request in 1 s"):
-                list(stream)
-            assert server.http.get("/health").status_code == 503
-            with pytest.raises(openai.InternalServerError, match=r"503.*No worker became ready"):
-                server.openai.completions.create(**options)
-            (second,) = until(lambda: starting(server))
-            with frozen(second):
-                until(lambda: not psutil.pid_exists(second))
-                server.replaces(worker)
-        assert server.http.get("/health").status_code == 200
+        yield server
+
+
+def test_requests_wait_a_bounded_time_and_service_returns(server):
+    (worker,) = server.workers().values()
+    options = {"model": server.model, "prompt": prompt(9), "stream": True}
+    stream = server.openai.completions.create(
+        **options, max_tokens=4000, extra_body={"ignore_eos": True}
+    )
+    next(stream)
+    with frozen(*worker["pids"]):
+        with pytest.raises(openai.APIError, match="No worker could take this request in 1 s"):
+            list(stream)
+        assert server.http.get("/health").status_code == 503
+        with pytest.raises(openai.InternalServerError, match=r"503.*No worker became ready"):
+            server.openai.completions.create(**options)
+        (second,) = until(lambda: starting(server))
+        with frozen(second):
+            loading = server.http.get("/cluster_info").json()["loading"]
+            assert loading == [{"id": "generation-0", "role": "generation"}]
+            until(lambda: not psutil.pid_exists(second))
+            server.replaces(worker)
+    assert server.http.get("/health").status_code == 200
+    # It has answered its probe, which no figure counts.
+    until(lambda: server.total("blocks_total"))
+    assert server.total("tokens_computed") == server.total("prefill_token_s") == 0
+    server.check(prompt(30))
+    server.drains()
+    assert events(server, "generation-0")[2:7] == [
+        "went silent",
+        "died",
+        "began loading",
+        "failed to load",
+        "began loading",
+    ]
+
+
+def test_a_frozen_ray_fails_liveness_and_does_not_keep_sigterm_from_stopping_a_scaling(server):
+    """This ends the server."""
+    supervisor = psutil.Process(server.pid)
+    started = supervisor.children(recursive=True)
+    (head,) = (each for each in started if each.name() == "gcs_server")
+    with frozen(head.pid), ThreadPoolExecutor(1) as client:
+        scaling = client.submit(server.http.put, "/scale", json={"generation": 2})
+        until(lambda: server.http.get("/health/live").status_code == 503)
         server.check(prompt(30))
-        server.drains()
+        os.kill(server.pid, signal.SIGTERM)
+        refused = scaling.result()
+        assert refused.status_code == 409 and "gcs_server is frozen" in refused.text
+        # The fixture has yet to collect its exit status.
+        assert os.waitid(os.P_PID, server.pid, os.WEXITED | os.WNOWAIT).si_status == 0
+        assert not any(machine.is_running(each.pid, each.create_time()) for each in started)
 
 
 def test_the_wait_for_a_replacement_grows_only_while_workers_die_young():

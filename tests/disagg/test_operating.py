@@ -14,6 +14,7 @@ import psutil
 import pytest
 
 from tests.checkpoints import prompt
+from tests.disagg.test_history import events
 from tests.live import live, roomy, samples, until
 
 pytestmark = pytest.mark.server
@@ -74,6 +75,8 @@ def test_both_roles_scale_up_and_down_under_load(server):
         until(lambda: not any(map(psutil.pid_exists, leaving)))
     server.drains()
     assert not server.total("transfers_failed")
+    life = ["began loading", "became ready", "began draining", "left"]
+    assert events(server, "context-1") == events(server, "generation-1") == life
 
 
 @pytest.mark.skipif(psutil.virtual_memory().total > 256 << 30, reason="they might fit")

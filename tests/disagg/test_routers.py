@@ -10,13 +10,16 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import psutil
 import pytest
+import torch
 from playwright.sync_api import expect
 
 from disagg.cli import commands
 from tests import checkpoints
 from tests.browser import browser_page
 from tests.checkpoints import prompt
+from tests.disagg.test_history import events
 from tests.live import Live, frozen, live, roomy, samples, until
+from tests.workers.test_loading import edited
 
 pytestmark = pytest.mark.server
 
@@ -79,6 +82,29 @@ def test_what_one_router_serves_the_other_knows_even_without_the_supervisor_and_
     assert stranger.http.put("/scale", json={}).status_code == 403
 
 
+def test_a_response_is_on_every_router_or_on_none_as_soon_as_its_client_is_told(server):
+    (first, second), pids = each_router(server, "c")
+
+    def store():
+        # A long conversation takes longer to pass between routers than the next request takes.
+        body = {"input": "Hello", "max_output_tokens": 1, "metadata": {"padding": "x" * 500_000}}
+        return first.post("/v1/responses", **body)["id"]
+
+    def status(client, name):
+        return client.http.get(f"/v1/responses/{name}").status_code
+
+    for _ in range(10):
+        name = store()
+        assert second.http.delete(f"/v1/responses/{name}").status_code == 200
+        assert status(first, name) == 404
+    deleted = store()
+    with frozen(pids[1]):
+        assert first.http.delete(f"/v1/responses/{deleted}").status_code == 200
+        *_, stored = (store() for _ in range(10))
+    assert status(second, deleted) == 404
+    second.post("/v1/responses", input="And?", previous_response_id=stored, max_output_tokens=1)
+
+
 def test_the_dashboard_shows_both_routers_their_requests_and_a_loading_worker(server, capsys):
     clients, _ = each_router(server)
     expect.set_options(timeout=60_000)
@@ -119,6 +145,7 @@ def test_a_killed_router_costs_only_its_own_streams_and_its_successor_knows_all(
     successor.drains()
     assert successor.workers()["generation-0"]["pids"] == workers
     assert successor.http.get(f"/v1/responses/{stored['id']}").status_code == 200
+    assert events(successor, "router-0")[-2:] == ["died", "was replaced"]
     usage = successor.complete(prompt(40), max_tokens=1)["usage"]
     assert usage["prompt_tokens_details"]["cached_tokens"] == 32
 
@@ -153,6 +180,10 @@ def test_an_upgrade_fails_no_request_and_each_answer_has_one_version(server, tmp
     def upgrade(folder):
         return connect(server).http.put("/model", json={"model": str(folder)})
 
+    def spoil(weights):
+        weights["model.norm.weight"][0] = torch.nan
+
+    spoiled = edited(tmp_path / "spoiled", spoil, max_position_embeddings=4096)
     broken = shutil.copytree(new, tmp_path / "broken")
     next(broken.glob("*.safetensors")).write_bytes(b"cut short")
     before = server.workers()["generation-0"]["system_fingerprint"]
@@ -161,9 +192,12 @@ def test_an_upgrade_fails_no_request_and_each_answer_has_one_version(server, tmp
         stack.callback(done.set)
         refused = upgrade(broken)
         assert refused.status_code == 409 and "cannot read the weights" in refused.text
+        refused = upgrade(spoiled)
+        assert refused.status_code == 409 and "model.norm.weight holds a NaN" in refused.text
         (worker,) = upgrade(new).json()["workers"]
         until(lambda: worker["system_fingerprint"] in answers or asking.done())
     asking.result()
+    assert events(server, "upgrade") == ["began", "was refused"] * 2 + ["began", "ended"]
     for folder, version in ((old, before), (new, worker["system_fingerprint"])):
         tokens = LONG["prompt"] + answers[version][:20]
         assert checkpoints.logprobs(folder, tokens)[39:-1].argmax(1).tolist() == tokens[40:]
