@@ -116,6 +116,8 @@ async def _serve(
     from disagg.cluster.supervisor import Supervisor
     from disagg.routing.pool import RouterPool
 
+    signals = 0
+
     async def start() -> None:
         log.info("Loading %s", config.model)
         await supervisor.start(in_thread(routers.describe))
@@ -143,7 +145,6 @@ async def _serve(
 
     address = ray.util.get_node_ip_address()
     loop = asyncio.get_running_loop()
-    signals = 0
     with (
         contextlib.closing(routers),
         contextlib.closing(Cluster(config.router, address, dispatches=False)) as cluster,

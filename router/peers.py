@@ -20,8 +20,7 @@ from router.control import SUMMARY_S, ClusterEvent, LoadingWorker, Membership, R
 from router.dispatch.cluster import Cluster
 from router.errors import ApiError
 from router.observability.tracker import RequestTracker
-from router.response_store import ResponseStore
-from router.shared_responses import SharedResponses
+from router.shared_responses import SharedResponses, empty_store
 from workers.protocol import Role, encode
 from workers.sockets import Sockets
 
@@ -39,7 +38,7 @@ class Peers:
         self.loading: list[LoadingWorker] = []
         self.events: list[ClusterEvent] = []  # oldest first
         self.failure: str | None = None  # why the server cannot mend itself
-        self.responses = SharedResponses(ResponseStore(cluster.registry.settings))
+        self.responses = SharedResponses(empty_store(cluster.registry.settings))
         self.open_choices, self.open_elsewhere = Counter[str](), Counter[str]()  # by tenant
         self.has_joined = asyncio.Event()
         self._cluster, self._tracker = cluster, tracker

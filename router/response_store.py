@@ -8,8 +8,6 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from router.settings import RouterSettings
-
 MAX_RESPONSES = 10_000
 MAX_BYTES = 256 << 20
 
@@ -25,8 +23,7 @@ class _Part:
 
 
 class ResponseStore:
-    def __init__(self, settings: RouterSettings) -> None:
-        tenants = len(settings.tenants) + bool(settings.admin_key)
+    def __init__(self, tenants: int) -> None:
         self.part_bytes = MAX_BYTES // tenants
         self._part_responses = max(1, MAX_RESPONSES // tenants)
         self._parts = defaultdict[str, _Part](_Part)

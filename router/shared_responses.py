@@ -19,11 +19,17 @@ from dataclasses import dataclass, field
 from router import control
 from router.errors import ApiError
 from router.response_store import ResponseStore
+from router.settings import RouterSettings
 
 _PATIENCE_S = 2.0
 _LOOK_S = 0.05
 # If `tick` is this late, this router was paused, and what it knew of lagging peers is outdated.
 _PAUSED_S = 1.0
+
+
+def empty_store(settings: RouterSettings) -> ResponseStore:
+    """Requests with the admin key count as one more tenant's."""
+    return ResponseStore(len(settings.tenants) + bool(settings.admin_key))
 
 
 @dataclass

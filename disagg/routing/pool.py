@@ -33,7 +33,7 @@ from router.control import (
 from router.dispatch.cluster import Cluster
 from router.observability.timing import Timing
 from router.observability.tracker import KEPT_REQUESTS
-from router.response_store import ResponseStore
+from router.shared_responses import empty_store
 from workers.protocol import PING_S, Role, RouterGone, encode
 from workers.settings import SetupError
 from workers.sockets import Sockets
@@ -71,7 +71,7 @@ class RouterPool:
         self._remote: dict[str, Any] = {}  # a `RouterHost` actor, by node
         self._starting_hosts = asyncio.Lock()  # A node's routers share one.
         self._summaries, self._ended = dict[str, Summary](), deque[Timing](maxlen=KEPT_REQUESTS)
-        self._responses = ResponseStore(config.router)
+        self._responses = empty_store(config.router)
         self._published: Membership | None = None
         self._stops = 0  # how many `Stop` messages each router is due
         self._stop_by_s = math.inf

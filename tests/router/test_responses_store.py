@@ -7,9 +7,9 @@ import pytest
 
 from router import shared_responses
 from router.errors import ApiError
-from router.response_store import MAX_BYTES, MAX_RESPONSES, ResponseStore
+from router.response_store import MAX_BYTES, MAX_RESPONSES
 from router.settings import RouterSettings, Tenant
-from router.shared_responses import SharedResponses
+from router.shared_responses import SharedResponses, empty_store
 
 SETTINGS = RouterSettings(tenants=(Tenant("chat", "c"), Tenant("batch", "b")), admin_key="a")
 SUPERVISOR, FIRST, SECOND = "tcp://head:1 key", "tcp://head:2 key", "tcp://far:3 key"
@@ -17,7 +17,7 @@ SUPERVISOR, FIRST, SECOND = "tcp://head:1 key", "tcp://head:2 key", "tcp://far:3
 
 @pytest.mark.parametrize(("count", "size"), [(MAX_RESPONSES + 1, 1), (MAX_BYTES >> 19, 1 << 20)])
 def test_floods_push_out_only_their_own_tenants_oldest_and_the_whole_stays_bounded(count, size):
-    store = ResponseStore(SETTINGS)
+    store = empty_store(SETTINGS)
     data = bytes(size)
     store.put("chat", "precious", b"kept")
     for tenant in ("batch", "admin"):
@@ -33,7 +33,7 @@ def test_floods_push_out_only_their_own_tenants_oldest_and_the_whole_stays_bound
 
 
 def test_a_copy_that_comes_after_its_deletion_is_ignored():
-    store = ResponseStore(SETTINGS)
+    store = empty_store(SETTINGS)
     store.put("chat", "late", None)
     store.put("chat", "late", b"private")
     assert store.get("chat", "late") is None
@@ -45,7 +45,7 @@ class Network:
     def __init__(self):
         self.frozen = set()
         self.inboxes = {address: deque() for address in (SUPERVISOR, FIRST, SECOND)}
-        self.copies = {each: SharedResponses(ResponseStore(SETTINGS)) for each in self.inboxes}
+        self.copies = {each: SharedResponses(empty_store(SETTINGS)) for each in self.inboxes}
         for address, copy in self.copies.items():
             copy.connect(address, SUPERVISOR, self.send)
             copy.follow({FIRST, SECOND} - {address})
