@@ -14,7 +14,7 @@ from tests.gpu import streams
 from tests.gpu.hardware import REAL, needs_gpu, needs_no_gpu
 from tests.heads import served
 from tests.rig import BLOCK, Rig
-from tests.workers.test_loading import assert_not_finite, edited
+from tests.workers.test_loading import assert_not_finite, with_a_nan_in_token_1
 from tests.workers.test_quantized import FOLDER, NAMES, reported
 from transceiver.messages import Written
 from workers.cache.copies import Copy, Route
@@ -284,10 +284,8 @@ def test_graphs_go_up_to_the_largest_batch(graphs, expected):
 
 
 def test_a_row_with_no_token_feeds_no_bad_index_to_the_next_step(tmp_path, brief):
-    def spoil(weights):
-        weights["model.embed_tokens.weight"][1, 0] = torch.nan
-
-    with Rig(edited(tmp_path, spoil, "llama"), aggregated=True, device="cuda", graphs=None) as rig:
+    settings = {"aggregated": True, "device": "cuda", "graphs": None}
+    with with_a_nan_in_token_1(tmp_path, "llama", **settings) as rig:
         assert_not_finite(rig.answer([1]))
 
 
