@@ -1,4 +1,4 @@
-"""A server that starts in a second: real HTTP, ZeroMQ, gloo and UCX, but no Ray.
+"""A server that starts in a second: real HTTP, ZeroMQ and UCX, but no Ray.
 
 The router runs on a thread of the test's process. Each rank is a process, forked from one that has
 already imported torch.

@@ -36,7 +36,7 @@ _STUCK_S = 60
 
 
 def load(folder, settings, emit=lambda event: None, memory_bytes=8 << 30):
-    """A worker's ranks, joined by gloo as they would be in processes of their own."""
+    """A worker's ranks, joined by Unix sockets as they would be in processes of their own."""
     model, store = identify(folder), torch.distributed.HashStore()
     if (speculation := settings.speculation) and speculation.has_model:
         model = with_drafter(model, speculation.kind, Path(speculation.model or folder))

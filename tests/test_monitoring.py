@@ -25,7 +25,7 @@ TARGETS = [target for panel in GRAFANA["panels"] for target in panel["targets"]]
 
 
 def promtool(*arguments):
-    assert shutil.which("promtool"), "this needs promtool on the PATH, as .ci/run installs it"
+    assert shutil.which("promtool"), "this needs promtool on the PATH, which `make quick` fetches"
     done = subprocess.run(["promtool", *arguments], capture_output=True, text=True, cwd=DEPLOY)
     assert done.returncode == 0, done.stdout + done.stderr
 
