@@ -171,7 +171,9 @@ def test_steps_are_short_once_a_light_tenants_prompt_has_passed_a_flood(llama):
     cache, sizes = KVCacheManager(spec.layout, spec.sizes, spec.settings), []
     scheduler = Scheduler(cache, spec.settings)
     for order, length in (60_000_000, 30_000), (60_000_001, 30_000), (0, 3000):
-        request = Request(str(order), [order] * length, length, Sampling(1), order=order)
+        request = Request(
+            str(order), [order] * length, length, Sampling(1), order=order, has_rivals=True
+        )
         last = scheduler.submit(request, None, None)
         sizes.append(len(scheduler.schedule(False, 0).forward.tokens))
     assert sizes == [8192, 8192, 3000 + 1]  # The prompt that was passed still gets a token.
