@@ -4,6 +4,7 @@ import functools
 import logging
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import msgspec
@@ -17,9 +18,9 @@ from disagg.bench.workloads import Arrival
 from disagg.client import Refused
 from disagg.config import file, merge
 from disagg.flags import Flags
-from disagg.plan import processes, report
+from disagg.plan import processes, report, search
 from disagg.plan.estimated import Estimated
-from disagg.plan.layouts import UNUSED, Layout, Layouts
+from disagg.plan.layouts import GPU_PACE, UNUSED, Layout, Layouts
 from disagg.plan.measured import Measured
 from disagg.plan.options import Options
 from disagg.plan.trials import Judge, Verdict
@@ -48,25 +49,31 @@ def run(options: Options) -> None:
         hardware = Estimated(model, options.gpu, options.gpus or 1)
     else:
         hardware = Measured(keys | UNUSED, config, options.gpus)
-    layouts = Layouts(model, keys, hardware, workload, limits).promising()
+    layouts = Layouts(model, keys, hardware, workload, limits)
+    if hardware.device == "cuda":
+        layouts = replace(layouts, pace=GPU_PACE)
     rate = options.rate or trace.rate(workload.requests)
-    log.info("Layouts to simulate: %d", len(layouts))
-    verdicts = judge_all(Judge(workload, limits, rate, is_curve=bool(options.chart)), layouts)
-    verdicts.sort(key=lambda each: (-each.capacity_rps, each.trials[0].itl_ms))
+    verdicts = search.leaders(layouts, Judge(workload, limits, rate, is_curve=bool(options.chart)))
     weights = f"{model.scheme.bits} bits" if model.scheme else settings.quantization or model.dtype
     title = f"{options.model}, in {weights}, on {hardware.description}"
     advice = report.advice(verdicts, rate, hardware.device == "cuda")
-    print(title, "", *report.table(verdicts, limits, rate), "", *advice, sep="\n", flush=True)
+    served = yaml.safe_dump(dict(verdicts[0].layout.config), sort_keys=False)
+    lines = [title, "", *report.table(verdicts, limits, rate), "", *advice]
+    if verdicts[0].capacity_rps and not options.config:  # A user's config may hold secrets.
+        lines += ["", "The best layout, for `disagg serve -c FILE`:", "", served.rstrip()]
+    print(*lines, sep="\n", flush=True)
     try:
         if options.json:
             content: dict[str, object] = {"layouts": [report.facts(v, rate) for v in verdicts]}
             content |= {"costs": "measured" if options.measure else "estimate", "advice": advice}
             options.json.write_bytes(msgspec.json.format(msgspec.json.encode(content)) + b"\n")
-        if options.chart:
-            report.draw(verdicts, limits, title, options.chart)
         if options.write_config:
-            text = yaml.safe_dump(dict(verdicts[0].layout.config), sort_keys=False)
-            options.write_config.write_text(text)
+            options.write_config.write_text(served)
+        if options.chart:
+            from disagg.plan import chart  # It is slow to import.
+
+            gpus = hardware.units if hardware.device == "cuda" else None
+            chart.draw(search.frontiers(layouts), verdicts, limits, gpus, title, options.chart)
     except OSError as error:
         raise Refused(f"cannot write {error.filename}: {error.strerror}") from None
 

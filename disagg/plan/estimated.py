@@ -110,6 +110,8 @@ class _Weights(NamedTuple):
 
 class Estimated:
     device = "cuda"
+    largest_batch = 1024
+    longest_step = 8192  # in tokens. Their activations fit in `_STEP_BYTES`.
 
     def __init__(self, model: Model, name: str, gpus: int) -> None:
         self.units = gpus
@@ -140,12 +142,14 @@ class Estimated:
     def fit(self, settings: WorkerSettings, layout: Layout, longest: int) -> tuple[int, _Costs]:
         """The KV cache's quota in tokens, and the costs. Raises `SetupError` if it does not fit."""
         weights = self._weights(settings)
-        embedding_bytes = 0 if self._model.architecture.tied else 2 * self._table
+        shape = self._model.architecture
+        embedding_bytes = 0 if shape.tied else 2 * self._table
         weight_bytes = weights.dense_bytes + weights.routed_bytes + embedding_bytes
         budget = MemoryBudget(
             layout=Layout(layout.groups, layout.block_tokens, self._shard(settings)),
             settings=settings,
-            longest=longest,
+            # A worker sizes its KV cache for the longest that it may get, and not for a workload.
+            longest=settings.max_seq_len or shape.short_positions or shape.max_positions,
             memory_bytes=int(self._gpu.memory_gib * 2**30) - _STEP_BYTES,
             weight_bytes=int(weight_bytes / settings.ranks),
         )

@@ -1,14 +1,18 @@
-"""The layouts that are worth simulating, by a rough bound on what each kind of worker can serve."""
+"""The layouts that are worth simulating, and the changes to one that might relieve it."""
 
+import contextlib
 import itertools
 import math
-from collections.abc import Mapping
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from disagg.bench.stream import Limits
-from disagg.config.merge import load
+from disagg.config.merge import Config, load
 from disagg.flags import Flags
+from disagg.plan.bounds import Bound, Bounds
 from disagg.plan.estimated import Estimated
 from disagg.plan.measured import Measured
 from disagg.plan.simulation import Spec
@@ -20,20 +24,34 @@ from workers.models.catalog import Model
 from workers.protocol import Role
 from workers.settings import SetupError
 
-_AGGREGATED, _SPLIT = 2, 3  # layouts of each kind
+_SIMULATED = 2  # layouts that are aggregated, as many with `auto`, and as many that always split
+_RIVAL = 0.6  # of the best bound. A layout with less is not simulated.
 _CELL = 8  # workers, at most
 _LARGEST_BLOCK = 256
-_PACED = 0.8  # A step's time varies, so prefill is paced to this share of the longest ITL.
-_PACED_FOR_TPOT = 0.95  # A mean varies less.
+_BATCH_SIZES = 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024
+_STEP_TOKENS = 64, 128, 256, 512, 1024, 2048, 4096, 8192
+_AS_GOOD = 0.98  # of the best size's bound. A smaller size takes less memory and less time a step.
+# A step's time varies, so prefill is paced to a share of the goal.
+_PACE = 0.8
+GPU_PACE = 0.9  # A worker shares its GPUs with nothing.
+_PACE_FOR_TPOT = 0.95  # A mean varies less.
+_LOOSER = 1.15
 # The keys that a plan has no use for, and that need a cluster or secrets.
 UNUSED: dict[str, Any] = {"tenants": [], "router_nodes": []}
-_Size = tuple[int, int]  # tensor-parallel ranks, and pipeline stages
+_Parallel = tuple[int, int]  # tensor-parallel ranks, and pipeline stages
 
 
-class Bound(NamedTuple):
-    rate: float  # requests a second
-    lifetime_s: float  # of a request, at that rate
-    streams: float  # on each worker that decodes
+class Sizing(NamedTuple):
+    """One role's keys of the config. None leaves a key as it is."""
+
+    tensor_parallel_size: int
+    pipeline_parallel_size: int
+    max_batch_size: int | None = None
+    max_num_tokens: int | None = None
+
+    @property
+    def ranks(self) -> int:
+        return self.tensor_parallel_size * self.pipeline_parallel_size
 
 
 @dataclass(frozen=True)
@@ -51,10 +69,19 @@ class Layout:
         return sum(spec.count * spec.settings.ranks for spec in self.specs.values())
 
     @property
+    def kind(self) -> str:
+        return "split" if self.count(Role.CONTEXT) else "aggregated"
+
+    @property
+    def always_splits(self) -> bool:
+        return bool(self.count(Role.CONTEXT)) and self.router.max_local_prefill_tokens == 0
+
+    @property
     def name(self) -> str:
         if not self.count(Role.CONTEXT):
             return self._name_of(Role.GENERATION, "aggregated")
-        return " + ".join(self._name_of(role, role) for role in Role)
+        workers = " + ".join(self._name_of(role, role) for role in Role)
+        return f"{workers}, always split" if self.always_splits else workers
 
     def _name_of(self, role: Role, kind: str) -> str:
         settings = self.specs[role].settings
@@ -70,63 +97,143 @@ class Layouts:
     hardware: Estimated | Measured
     workload: Workload
     limits: Limits
+    pace: float = _PACE
 
     def promising(self) -> list[Layout]:
-        units, sizes = self.hardware.units, self._sizes_that_fit()
-        whole = [self.make(0, units // math.prod(size), size, size) for size in sizes]
+        """The aggregated layouts and then the split ones, each with the likeliest first."""
+        units = self.hardware.units
+        whole = [self.make(0, units // each.ranks, each, each) for each in self._sizings]
         if self.hardware.device == "cpu" and whole[0].count(Role.GENERATION) > 1:
-            whole.append(self.make(0, 1, sizes[0], sizes[0]))  # It has all the cores.
-        split = []
-        for pair in itertools.product(sizes, sizes):
-            one, (first, second) = self.make(1, 1, *pair), map(math.prod, pair)
-            prefills, decodes = self._rates(one.specs)
-            # A large layout is made of equal cells, so that one of them can be simulated for all.
-            cells = [(c, g) for c in range(1, _CELL) for g in range(1, _CELL + 1 - c)]
-            repeats = {(c, g): units // (c * first + g * second) for c, g in cells}
-            counts = sorted({(c * n, g * n) for (c, g), n in repeats.items() if n})
-            # A spare context worker can decode, so one too many costs less than one too few.
-            counts.sort(key=lambda each: -min(each[0] * prefills, 1.1 * each[1] * decodes))
-            split += [self.make(*each, *pair) for each in counts[:2]]
-        return _best(whole, _AGGREGATED) + _best(split, _SPLIT)
+            whole.append(self.make(0, 1, self._sizings[0], self._sizings[0]))  # It has every core.
+        split = self._splits()
+        if self._given.router.max_local_prefill_tokens is not None:  # The user has chosen a rule.
+            return _best(whole) + _best(split)
+        # Under `auto`, a context worker may decode too.
+        auto = _best([each for each in split if self._bounds.can_decode(each.specs[Role.CONTEXT])])
+        always = list(map(self._always_split, _best(split)))
+        # A hand-over is one long gap, which an ITL goal minds and a TPOT goal hardly does.
+        if self.limits.gap_s == math.inf:
+            return _best(whole) + always + auto
+        roomy = self._with_room_for_hand_over()
+        others = [each for each in always if all(each.config != one.config for one in roomy)]
+        return _best(whole) + auto + (roomy + others)[:_SIMULATED]
 
-    def make(self, context: int, generation: int, *sizes: _Size) -> Layout:
+    def quickest_step_s(self) -> float:
+        """Of a lone stream, on the worker that suits it best."""
+        sizings = [Sizing(*size, _BATCH_SIZES[0]) for size in self._sizes_that_fit()]
+        specs = [self.make(0, 1, each, each).specs[Role.GENERATION] for each in sizings]
+        return min(map(self._bounds.lone_step_s, specs))
+
+    def make(self, context: int, generation: int, *sizes: _Parallel | Sizing) -> Layout:
         """Raises `SetupError` if the model does not fit."""
-        pace_s = min(_PACED * self.limits.gap_s, _PACED_FOR_TPOT * self.limits.tpot_s)
-        keys = {"itl_goal_ms": round(1e3 * pace_s, 3), **self.config}
-        for role, count, (tensor, stages) in zip(Role, (context, generation), sizes, strict=True):
-            own = {"tensor_parallel_size": tensor, "pipeline_parallel_size": stages}
-            before = keys.get(f"{role}_servers") or {}
-            keys[f"{role}_servers"] = before | {"num_instances": count} | own
-        config, model, specs = load(Flags(config=keys | UNUSED)), self.model, {}
-        for role, count in config.counts.items():
-            settings = config.worker(role, self.hardware.device, model.has_fixed_state)
-            # Larger blocks waste a few percent of the cache, and are far quicker to simulate.
-            coarse = min(_LARGEST_BLOCK, 1 << int(self.workload.means[0] / 30).bit_length())
-            settings = replace(settings, tokens_per_block=max(settings.tokens_per_block, coarse))
-            dtype = model.dtype if settings.dtype == "auto" else settings.dtype
-            width = 1 if settings.fp8_cache else 4 if dtype == "float32" else 2
-            layout = model.layout(width, settings.tokens_per_block, Shard())
-            quota, costs = self.hardware.fit(settings, layout, self.workload.longest)
-            pools = size_pools(layout, settings, quota, self.workload.longest)
-            if pools.max_seq_len < self.workload.longest:
-                raise SetupError(
-                    f"its KV cache holds {pools.max_seq_len:,} tokens, and a request has "
-                    f"{self.workload.longest:,}."
-                )
-            specs[role] = Spec(count, settings, layout, quota, pools, costs)
-        return Layout(specs, config.router, keys, self._bound(specs))
+        keys = {**self.config}
+        keys.setdefault("itl_goal_ms", self._pace_ms(self.pace))
+        for role, count, size in zip(Role, (context, generation), sizes, strict=True):
+            keys = self._with(keys, role, num_instances=count, **Sizing(*size)._asdict())
+        return self._build(keys)
 
-    @property
-    def _step_goal_s(self) -> float:
-        return min(self.limits.gap_s, self.limits.tpot_s)
+    def remedies(self, layout: Layout, bottleneck: str) -> Iterator[Layout]:
+        """The same workers, each time with one setting that might relieve the bottleneck."""
+        for keys in self._changes(layout, bottleneck):
+            if keys != layout.config:
+                with contextlib.suppress(SetupError):
+                    yield self._build(keys)
 
-    def _sizes_that_fit(self) -> list[_Size]:
+    def _changes(self, layout: Layout, bottleneck: str) -> Iterator[dict[str, Any]]:
+        keys = layout.config
+        prefiller = Role.CONTEXT if layout.count(Role.CONTEXT) else Role.GENERATION
+        tokens = layout.specs[prefiller].settings.max_num_tokens
+        batch = layout.specs[Role.GENERATION].settings.max_batch_size
+        if bottleneck == "batch slots":
+            larger = min(2 * batch, self.hardware.largest_batch)
+            yield self._with(keys, Role.GENERATION, max_batch_size=larger)
+        if bottleneck in ("decode", "KV cache"):
+            smaller = max((size for size in _BATCH_SIZES if size < batch), default=batch)
+            yield self._with(keys, Role.GENERATION, max_batch_size=smaller)
+        if bottleneck in ("decode", "KV transfer"):
+            # Shorter steps hold up streams less, and leave less KV to send after the last one.
+            yield self._with(keys, prefiller, max_num_tokens=max(tokens // 4, _STEP_TOKENS[0]))
+        may_pace = "itl_goal_ms" not in self.config and not layout.always_splits
+        if bottleneck == "decode" and may_pace:
+            yield {**keys, "itl_goal_ms": self._pace_ms(_PACE)}
+        if bottleneck == "prefill" and may_pace:
+            # Not every step has prefill in it, so those that do may take longer than a TPOT goal.
+            most_ms = 1e3 * self.pace * self.limits.gap_s
+            yield {**keys, "itl_goal_ms": round(min(_LOOSER * keys["itl_goal_ms"], most_ms), 3)}
+        if bottleneck == "prefill":
+            yield self._with(keys, prefiller, max_num_tokens=self.hardware.longest_step)
+
+    def _splits(self) -> list[Layout]:
+        pairs = itertools.product(self._sizings, repeat=2)
+        return [self.make(*counts, *pair) for pair in pairs for counts in self._counts(*pair)]
+
+    def _always_split(self, layout: Layout) -> Layout:
+        rule = {"conditional_disagg_config": {"max_local_prefill_length": 0}}
+        return self._build({**layout.config, **rule})
+
+    def _with_room_for_hand_over(self) -> list[Layout]:
+        """The best split whose steps take half the ITL goal: a stream may wait one to join."""
+        config = {"itl_goal_ms": self._pace_ms(self.pace), **self.config}
+        limits = replace(self.limits, gap_s=self.limits.gap_s / 2)
+        halved = replace(self, config=config, limits=limits)
+        best = _best(halved._splits())[:1]
+        return [halved._always_split(each) for each in best if not each.bound.is_too_slow]
+
+    @cached_property
+    def _sizings(self) -> list[Sizing]:
+        return [self._sized(size) for size in self._sizes_that_fit()]
+
+    @cached_property
+    def _bounds(self) -> Bounds:
+        return Bounds(self.workload, self.limits)
+
+    @cached_property
+    def _given(self) -> Config:
+        return load(Flags(config={**self.config, **UNUSED}))
+
+    def _pace_ms(self, share: float) -> float:
+        return round(1e3 * min(share * self.limits.gap_s, _PACE_FOR_TPOT * self.limits.tpot_s), 3)
+
+    def _with(self, keys: Mapping[str, Any], role: Role, **changes: int | None) -> dict[str, Any]:
+        """A batch size or a step's tokens that the user's config has is left as it is."""
+        for key in "max_batch_size", "max_num_tokens":
+            if getattr(self._given.roles[role], key) or not changes.get(key):
+                changes.pop(key, None)
+        section = f"{role}_servers"
+        return {**keys, section: (keys.get(section) or {}) | changes}
+
+    def _build(self, keys: Mapping[str, Any]) -> Layout:
+        config = load(Flags(config={**keys, **UNUSED}))
+        specs = {role: self._spec(config, role) for role in Role}
+        return Layout(specs, config.router, keys, self._bounds.of(specs))
+
+    def _spec(self, config: Config, role: Role) -> Spec:
+        model = self.model
+        longest = self.workload.longest
+        settings = config.worker(role, self.hardware.device, model.has_fixed_state)
+        # Larger blocks waste a few percent of the cache, and are far quicker to simulate.
+        coarse = min(_LARGEST_BLOCK, 1 << int(self.workload.means[0] / 30).bit_length())
+        settings = replace(settings, tokens_per_block=max(settings.tokens_per_block, coarse))
+        dtype = model.dtype if settings.dtype == "auto" else settings.dtype
+        width = 1 if settings.fp8_cache else 4 if dtype == "float32" else 2
+        layout = model.layout(width, settings.tokens_per_block, Shard())
+        quota, costs = self.hardware.fit(settings, layout, longest)
+        pools = size_pools(layout, settings, quota, longest)
+        if pools.max_seq_len < longest:
+            raise SetupError(
+                f"its KV cache holds {pools.max_seq_len:,} tokens, and a request has {longest:,}."
+            )
+        return Spec(config.counts[role], settings, layout, quota, pools, costs)
+
+    def _sizes_that_fit(self) -> list[_Parallel]:
         """Stages are used only if no single machine holds the model."""
-        sizes, reasons = list[_Size](), dict[_Size, SetupError]()
+        sizes: list[_Parallel] = []
+        reasons: dict[_Parallel, SetupError] = {}
         for size in self.hardware.parallel_sizes():
             try:
                 if not sizes or size[1] == sizes[0][1]:
-                    self.make(0, 1, size, size)
+                    least = Sizing(*size, max_batch_size=_BATCH_SIZES[0])
+                    self.make(0, 1, least, least)
                     sizes.append(size)
             except SetupError as error:
                 reasons[size] = error
@@ -138,46 +245,65 @@ class Layouts:
             )
         return sizes
 
-    def _bound(self, specs: Mapping[Role, Spec]) -> Bound:
-        context, generation = specs[Role.CONTEXT], specs[Role.GENERATION]
-        busy = context.count + generation.count
-        rate, *others = self._decoding(generation, not context.count, busy)
-        rate *= generation.count
-        if context.count:
-            rate = min(rate, context.count * self._prefilling(context, busy))
-        return Bound(rate, *others)
+    def _sized(self, size: _Parallel) -> Sizing:
+        """With the smallest batch that decodes as much as any, and likewise a step for prefill."""
+        units = self.hardware.units
+        longest_step = self.hardware.longest_step
 
-    def _rates(self, specs: Mapping[Role, Spec]) -> tuple[float, float]:
-        decoding = self._decoding(specs[Role.GENERATION], False, self.hardware.units)
-        return self._prefilling(specs[Role.CONTEXT], self.hardware.units), decoding.rate
+        def decoding(batch: int) -> float:
+            sizing = Sizing(*size, batch, longest_step)
+            spec = self.make(0, 1, sizing, sizing).specs[Role.GENERATION]
+            return self._bounds.decoding(spec, units, also_prefills=False).rate
 
-    def _prefilling(self, spec: Spec, busy: int) -> float:
-        (prompt, new, _), tokens = self.workload.means, spec.settings.max_num_tokens
-        step_s = spec.costs.step_s(
-            max(1, tokens / new), tokens, 0, tokens * (prompt - new / 2), busy
-        )
-        rate = tokens / new / step_s * spec.settings.pipeline_parallel
-        return (
-            rate / max(1, 2 / rate / self.limits.first_token_s) ** 2
-        )  # It must have time to queue.
+        def prefilling(tokens: int) -> float:
+            sizing = Sizing(*size, batch, tokens)
+            spec = self.make(0, 1, sizing, sizing).specs[Role.CONTEXT]
+            return self._bounds.prefilling(spec, units)
 
-    def _decoding(self, spec: Spec, prefills: bool, busy: int) -> Bound:
-        """With the largest batch that meets the ITL goal. A step has its share of the prefill."""
-        (prompt, new, answer), settings = self.workload.means, spec.settings
-        stages, goal_s = settings.pipeline_parallel, settings.itl_goal_s or self._step_goal_s
-        most = min(settings.batch_slots, spec.quota_tokens / (prompt + answer))
-        for streams in (max(1, most * 0.9**n) for n in itertools.count()):
-            rows = max(1, streams / stages)
-            chunk = rows * new / answer * prefills
-            work = rows + chunk, rows * (prompt + answer / 2), chunk * (prompt - new / 2)
-            step_s = spec.costs.step_s(rows, *work, busy)
-            if step_s <= goal_s or streams == 1:
-                break
-        return Bound(streams / answer / step_s, answer * step_s, streams)
+        batch = _smallest_of_the_best(_BATCH_SIZES, self.hardware.largest_batch, decoding)
+        # A full batch must leave most of a step to prefill.
+        sizing = Sizing(*size, batch, longest_step)
+        slots = self.make(0, 1, sizing, sizing).specs[Role.GENERATION].settings.batch_slots
+        roomy = [tokens for tokens in _STEP_TOKENS if tokens >= 4 * slots]
+        return Sizing(*size, batch, _smallest_of_the_best(roomy, longest_step, prefilling))
+
+    def _counts(self, context: Sizing, generation: Sizing) -> list[tuple[int, int]]:
+        """The two numbers of each role's workers that best match their rates."""
+        units = self.hardware.units
+        specs = self.make(1, 1, context, generation).specs
+        prefills = self._bounds.prefilling(specs[Role.CONTEXT], units)
+        decodes = self._bounds.decoding(specs[Role.GENERATION], units, also_prefills=False).rate
+        # A large layout is made of equal cells, so that one of them can be simulated for all.
+        cells = [(c, g) for c in range(1, _CELL) for g in range(1, _CELL + 1 - c)]
+        repeats = {(c, g): units // (c * context.ranks + g * generation.ranks) for c, g in cells}
+        counts = sorted({(c * n, g * n) for (c, g), n in repeats.items() if n})
+        if self.hardware.device == "cuda":  # One more worker slows no other.
+            counts = [each for each in counts if not _is_part_of_another(each, counts)]
+        # A spare context worker can decode, so one too many costs less than one too few.
+        counts.sort(key=lambda each: -min(each[0] * prefills, 1.1 * each[1] * decodes))
+        return counts[:2]
 
 
-def _best(layouts: list[Layout], count: int) -> list[Layout]:
-    return sorted(layouts, key=lambda layout: -layout.bound.rate)[:count]
+def _is_part_of_another(counts: tuple[int, int], others: list[tuple[int, int]]) -> bool:
+    return any(each != counts and all(map(operator.le, counts, each)) for each in others)
+
+
+def _smallest_of_the_best(sizes: Sequence[int], most: int, rate: Callable[[int], float]) -> int:
+    rates = {}
+    for size in [*(size for size in sizes if size < most), most]:
+        # Batch slots may take memory, so a large batch may not fit.
+        with contextlib.suppress(SetupError):
+            rates[size] = rate(size)
+    return min(size for size in rates if rates[size] >= _AS_GOOD * max(rates.values()))
+
+
+def _best(layouts: list[Layout]) -> list[Layout]:
+    """If all are too slow, the quickest is kept, to show by how much."""
+    quick = [layout for layout in layouts if not layout.bound.is_too_slow]
+    if not quick:
+        return sorted(layouts, key=lambda layout: layout.bound.lifetime_s)[:1]
+    quick.sort(key=lambda layout: -layout.bound.rate)
+    return [each for each in quick[:_SIMULATED] if each.bound.rate >= _RIVAL * quick[0].bound.rate]
 
 
 def cell(layout: Layout, workers: int) -> tuple[dict[Role, Spec], float]:

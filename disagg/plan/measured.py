@@ -69,6 +69,9 @@ class Measured:
         self.device = "cuda" if torch.cuda.device_count() else "cpu"
         settings = config.worker(Role.GENERATION, self.device)
         self._size = settings.tensor_parallel, settings.pipeline_parallel
+        # Nothing larger is timed.
+        self.largest_batch = settings.max_batch_size
+        self.longest_step = settings.max_num_tokens
         cores = len(machine.physical_cores())
         if self.device == "cuda":
             self.units, most = gpus or torch.cuda.device_count(), 1

@@ -69,5 +69,5 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add("--quantization", choices=CHOICES["quantization"], help="as for serve")
     add("--kv-cache-dtype", choices=CHOICES["kv_cache_dtype"], help="as for serve")
     add("--json", type=output(), metavar="FILE", help="write the layouts, best first")
-    add("--chart", type=output(".svg", ".png"), metavar="FILE", help="draw an SVG or PNG")
+    add("--chart", type=output(".svg", ".png"), metavar="FILE", help="draw an SVG or PNG (slow)")
     add("--write-config", type=output(), metavar="FILE", help="write the best layout, for serve")

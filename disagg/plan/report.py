@@ -1,12 +1,7 @@
-"""A plan as text, as JSON and as a picture."""
+"""A plan as text and as JSON."""
 
 import math
-from pathlib import Path
 
-import matplotlib
-from matplotlib.figure import Figure
-
-from disagg.bench.chart import COLOURS, STYLE
 from disagg.bench.stream import Limits
 from disagg.client import aligned
 from disagg.plan.trials import IN_TIME, Verdict, short
@@ -21,6 +16,10 @@ def facts(verdict: Verdict, rate: float | None) -> dict[str, object]:
         **{str(role): spec.count for role, spec in specs.items()},
         **{f"{role}_tp": spec.settings.tensor_parallel for role, spec in specs.items()},
         **{f"{role}_pp": spec.settings.pipeline_parallel for role, spec in specs.items()},
+        **{f"{role}_max_batch_size": spec.settings.max_batch_size for role, spec in specs.items()},
+        **{f"{role}_max_num_tokens": spec.settings.max_num_tokens for role, spec in specs.items()},
+        "itl_goal_ms": _itl_goal_ms(verdict),
+        "always_splits": verdict.layout.always_splits,
         "goodput_rps": min(verdict.capacity_rps, rate or math.inf),
         "capacity_rps": verdict.capacity_rps,
         "output_tokens_per_s": shown.output_tokens_per_s,
@@ -33,18 +32,38 @@ def facts(verdict: Verdict, rate: float | None) -> dict[str, object]:
 
 
 def table(verdicts: list[Verdict], limits: Limits, rate: float | None) -> list[str]:
-    times = "TTFT, ms", "ITL, ms", "TPOT, ms"
-    rows = [["Layout", "Goodput, requests/s", "Tokens/s", *times, "Bottleneck"]]
-    for each in verdicts:
-        shown = each.shown
-        figures = shown.output_tokens_per_s, shown.ttft_ms, shown.itl_ms, shown.tpot_ms
-        rows.append([each.layout.name, *map(short, (each.capacity_rps, *figures)), each.bottleneck])
+    rows = [
+        ["", "Batch", "Tokens", "ITL goal,", "Goodput,", "", "TTFT,", "ITL,", "TPOT,", ""],
+        ["Layout", "size", "a step", "ms", "requests/s", "Tokens/s", *["ms"] * 3, "Bottleneck"],
+        *map(_row, verdicts),
+    ]
     at = f"{short(rate)} requests/s" if rate else "that rate"
     return [
         *aligned(rows),
         "",
         f"Goodput is the highest rate at which {IN_TIME:.0%} of requests have {limits}.",
         f"The rest is at {at}, and times are medians.",
+    ]
+
+
+def _itl_goal_ms(verdict: Verdict) -> float | None:
+    goal_s = verdict.layout.specs[Role.GENERATION].settings.itl_goal_s
+    return goal_s and round(1e3 * goal_s, 3)
+
+
+def _row(verdict: Verdict) -> list[str]:
+    layout = verdict.layout
+    shown = verdict.shown
+    roles = [spec.settings for spec in layout.specs.values() if spec.count]
+    goal_ms = _itl_goal_ms(verdict)
+    figures = shown.output_tokens_per_s, shown.ttft_ms, shown.itl_ms, shown.tpot_ms
+    return [
+        layout.name,
+        " + ".join(str(settings.max_batch_size) for settings in roles),
+        " + ".join(str(settings.max_num_tokens) for settings in roles),
+        f"{goal_ms:g}" if goal_ms else "-",
+        *map(short, (verdict.capacity_rps, *figures)),
+        verdict.bottleneck,
     ]
 
 
@@ -82,24 +101,3 @@ def advice(verdicts: list[Verdict], rate: float | None, counts_gpus: bool) -> li
             * (counts_gpus and needed != best.layout.ranks)
         )
     return lines
-
-
-def draw(verdicts: list[Verdict], limits: Limits, title: str, path: Path) -> None:
-    with matplotlib.rc_context(STYLE):
-        figure = Figure((9, 4), layout="constrained")
-        figure.suptitle(title, x=0.01, ha="left", wrap=True, fontsize=10)
-        panels = [("TTFT", "ttft_ms", limits.first_token_s), ("ITL", "itl_ms", limits.gap_s)]
-        if limits.tpot_s < limits.gap_s:
-            panels[1] = "TPOT", "tpot_ms", limits.tpot_s
-        for axes, (label, key, goal_s) in zip(figure.subplots(1, 2), panels, strict=True):
-            for each, colour in zip(verdicts, COLOURS, strict=False):
-                points = [(t.output_tokens_per_s, getattr(t, key)) for t in each.trials]
-                axes.plot(*zip(*points, strict=True), "o-", color=colour, label=each.layout.name)
-            axes.axhline(
-                1e3 * goal_s, color="black", linestyle=":", label="The goal, for the longest"
-            )
-            axes.set(xlabel="Output tokens/s", ylabel=f"Median {label}, ms", xlim=0, ylim=0)
-            axes.spines[["top", "right"]].set_visible(False)
-        legend = axes.get_legend_handles_labels()
-        figure.legend(*legend, loc="outside lower center", ncols=3, frameon=False)
-        figure.savefig(path, dpi=150, metadata={"Date": None})

@@ -4,7 +4,7 @@ import functools
 import gc
 import random
 from collections import Counter, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
@@ -19,7 +19,7 @@ from transceiver.layout import Layout
 from transceiver.messages import Fingerprint, Opened, Port, Write, Written
 from workers.cache.copies import Copied, Copy
 from workers.cache.sizing import Sizes
-from workers.engine.cost import work_in
+from workers.engine.cost import CostModel, work_in
 from workers.engine.loop import Engine, Event
 from workers.engine.sequence import SequenceStatus
 from workers.engine.steps import Forward, Sample, Sampled
@@ -29,6 +29,9 @@ from workers.settings import WorkerSettings
 
 _LATENCY_S = 2e-5  # The network stretches a few messages to 30 times this.
 _SLICE_S = 0.02  # Workers that share a machine look at how many of them are busy this often.
+_LOOK_EVERY = 4  # arrivals, for what the workers lack
+_FORESEEN = 0.02  # the error within which a step's time is no news
+_MOST_UNSEEN = 15  # steps in a row
 
 
 class Costs(Protocol):
@@ -83,8 +86,10 @@ class Simulation:
         self.clock, self.busy = Clock(), 0
         self.network = Network(self.clock, random.Random(0), _LATENCY_S)
         self.shortages = Counter[str]()  # how often some worker was seen to lack each
-        self.ticks = self._open = self._idle_ticks = 0
+        self.looks = 0
+        self._ticks = self._open = self._idle_ticks = 0
         self._due_s = deque[float]()
+        self._ended = deque[Answer]()
         self._dispatcher = Dispatcher(WorkerRegistry(settings))
         self.health = HealthMonitor(self._dispatcher, "router")
         self._workers: dict[str, _Worker] = {}
@@ -93,7 +98,10 @@ class Simulation:
                 worker = self._workers[name] = _Worker(self, name, spec)
                 self.send("router", self.health.join(WorkerHandle(name, role, worker.info)))
 
-    def run(self, arrivals: Sequence[Arrival]) -> list[Answer]:
+    def run(
+        self, arrivals: Sequence[Arrival], is_enough: Callable[[Answer], bool] | None = None
+    ) -> list[Answer]:
+        """`is_enough` sees each answer as it ends, and may stop the run there."""
         answers, blocks = list(map(Answer, arrivals)), dict[object, int]()
         for answer in answers:
             self.clock.at(answer.arrival.at_s, self._submit, answer, blocks)
@@ -103,6 +111,9 @@ class Simulation:
         try:
             while self._open:
                 self.clock.step()
+                while is_enough and self._ended:
+                    if is_enough(self._ended.popleft()):
+                        return answers
         finally:
             gc.enable()
         return answers
@@ -117,29 +128,55 @@ class Simulation:
         _, shape, names, size = answer.arrival
         prompt = list[int]()
         self._due_s.popleft()
+        if not len(self._due_s) % _LOOK_EVERY:
+            self._look()
         for name, count in (*((name, size) for name in names), (object(), shape.prompt_tokens)):
             count = min(count, shape.prompt_tokens - len(prompt))
             prompt += [blocks.setdefault(name, len(blocks) + 1)] * count
-        deliver = functools.partial(self._deliver, answer.times_s)
+        deliver = functools.partial(self._deliver, answer)
         job = Job(prompt, Sampling(shape.answer_tokens), 1, deliver)
         self.send("router", self._dispatcher.submit(job, [0]))
 
-    def _deliver(self, times_s: list[float], item: Token | ApiError) -> None:
+    def _look(self) -> None:
+        self.looks += 1
+        self.shortages.update({worker.shortage() for worker in self._workers.values()} - {""})
+
+    def _deliver(self, answer: Answer, item: Token | ApiError) -> None:
         if isinstance(item, ApiError):
             raise item
-        times_s.append(self.clock.now)
-        self._open -= item.finish is not None
+        answer.times_s.append(self.clock.now)
+        if item.finish is not None:
+            self._ended.append(answer)
+            self._open -= 1
 
     def _tick(self) -> None:
-        self.ticks += 1
-        self.shortages.update({worker.shortage() for worker in self._workers.values()} - {""})
+        self._ticks += 1
         for worker in self._workers.values():
-            worker.receive(Tick(self.ticks))
+            worker.receive(Tick(self._ticks))
         self.send("router", self.health.tick())
         # Ticks between sparse requests would cost more than the requests do.
         self._idle_ticks = 0 if self._open > len(self._due_s) else self._idle_ticks + 1
         next_s = self._due_s[0] if self._idle_ticks > 2 and self._due_s else 0
         self.clock.at(max(self.clock.now + PING_S, next_s), self._tick)
+
+
+class _ThriftyCostModel(CostModel):
+    """Sees few of the steps with prefill whose time it foresaw.
+
+    A real worker fits its model again after each, which would take a third of a simulation's time.
+    """
+
+    _unseen = 0
+
+    def observe(self, step: Forward, took_s: float) -> None:
+        has_prefill = len(step.tokens) > len(step.rows)
+        if has_prefill and self._unseen < _MOST_UNSEEN:
+            foreseen_s = self.cost.step_s(*work_in(step))
+            if abs(foreseen_s - took_s) < _FORESEEN * took_s:
+                self._unseen += 1
+                return
+        self._unseen = 0
+        super().observe(step, took_s)
 
 
 class _Worker:
@@ -149,6 +186,7 @@ class _Worker:
         settings = replace(spec.settings, speculation=None)  # Its gain depends on the text.
         self.info = WorkerInfo(Peer(name, name, spec.sizes.max_seq_len), fingerprint, (), settings)
         self._name, self._engine = name, Engine(self.info, layout, spec.sizes)
+        self._engine.scheduler.costs = _ThriftyCostModel(settings.itl_goal_s)
         self._events, self._samples = list[Event](), deque[Sample]()
         self._stages = [deque[Forward]() for _ in range(settings.pipeline_parallel)]
         self._running = self._unsampled = 0
@@ -168,9 +206,9 @@ class _Worker:
         if self._link_free_s > self._clock.now + PING_S / 5:
             return "KV transfer"
         streams = sum(sequence.position > 0 for sequence in scheduler.running)
-        return (
-            "batch slots" if scheduler.waiting and streams >= 0.95 * scheduler.batch_slots else ""
-        )
+        # Slots that prompts fill are no shortage, but a full batch has the next prompt in it too.
+        is_full = streams >= max(1, int(0.95 * scheduler.batch_slots) - 1)
+        return "batch slots" if scheduler.waiting and is_full else ""
 
     def _turn(self) -> None:
         events, self._events, world = self._events, [], self._world

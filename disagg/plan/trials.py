@@ -5,11 +5,13 @@ import logging
 import math
 import statistics
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from disagg.bench.endpoint import Shape
 from disagg.bench.stream import Limits
+from disagg.bench.workloads import Arrival
 from disagg.plan.layouts import Layout, cell
 from disagg.plan.simulation import Answer, Simulation, Spec
 from disagg.plan.workload import Workload
@@ -20,7 +22,11 @@ log = logging.getLogger(__name__)
 IN_TIME = 0.9
 _LIFETIMES = 3  # of a request, in a trial. The first only fills the batches.
 _FEWEST = 240  # requests in a trial
+_FEWEST_IF_IDLE = 30
+_HOPELESS = 0.5  # of requests in time, when idle
 _MOST_TRIALS = 12
+_START = 0.85  # of the bound: the first rate that is tried
+_FIRST_LEAP = 1.15
 _IDLE = 0.003  # of the bound: a rate at which requests hardly meet
 _KEPT_UP = 0.88  # of the offered rate. Below it, only the trial's end saved it from its queue.
 
@@ -51,6 +57,53 @@ class Verdict:
     bottleneck: str
     trials: list[Trial]
 
+    @property
+    def fails_at_rps(self) -> float:
+        """The rate that another layout must pass to be better."""
+        failed = (trial.offered_rps for trial in self.trials if not trial.passes)
+        return min(failed, default=self.trials[-1].offered_rps)
+
+
+class _Outcome(NamedTuple):
+    """Of one request."""
+
+    answer: Answer
+    ttft_s: float
+    itls_s: np.ndarray
+    tpot_s: float
+    began_in_time: bool
+    kept_pace: bool
+
+
+class _Tally:
+    """The outcomes of a trial's requests, less those that only filled the batches."""
+
+    def __init__(self, limits: Limits, arrivals: list[Arrival], whole: list[Arrival]) -> None:
+        """`whole` has the same requests, with the answers' true lengths."""
+        self.outcomes: list[_Outcome] = []
+        self._limits = limits
+        self._misses = 0
+        counted = list(zip(arrivals, whole, strict=True))[len(arrivals) // _LIFETIMES :]
+        # Two requests of a trace may be equal.
+        self._lengths = {id(each): true.shape.answer_tokens for each, true in counted}
+
+    def note(self, answer: Answer) -> None:
+        if (tokens := self._lengths.get(id(answer.arrival))) is None:
+            return
+        limits = self._limits
+        ttft_s = answer.times_s[0] - answer.arrival.at_s
+        itls_s = np.diff(answer.times_s)
+        tpot_s = _tpot_s(itls_s, tokens)
+        began_in_time = ttft_s <= limits.first_token_s
+        kept_pace = itls_s.max(initial=0) <= limits.gap_s and tpot_s <= limits.tpot_s
+        self.outcomes.append(_Outcome(answer, ttft_s, itls_s, tpot_s, began_in_time, kept_pace))
+        self._misses += not (began_in_time and kept_pace)
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether the trial fails even if all its other requests are in time."""
+        return 1 - self._misses / len(self._lengths) < IN_TIME
+
 
 @dataclass(frozen=True)
 class Judge:
@@ -63,89 +116,147 @@ class Judge:
     tokens: float = 60_000  # about how many a trial generates
 
     def __call__(self, layout: Layout) -> Verdict:
-        trials, rate = list[Trial](), 0.85 * layout.bound.rate
-        low, high = 0.0, math.inf
-        while len(trials) < _MOST_TRIALS and high > self.precision * low:
-            trials.append(trial := self.trial(layout, rate))
-            low, high = (rate, high) if trial.passes else (low, rate)
-            leap = 1.15**2 ** (len(trials) - 1)
-            if low and high < math.inf:
-                rate = math.sqrt(low * high)
-            elif rate < _IDLE * layout.bound.rate and not low:
-                break
-            else:
-                rate = low * min(leap, 3) if low else high / min(leap, 10)
-        trials += [self.trial(layout, low * share) for share in (0.2, 0.5) if self.is_curve and low]
-        trials.sort(key=lambda trial: trial.offered_rps)
-        passed = [trial for trial in trials if trial.passes]
-        best = max(passed, key=lambda trial: trial.served_rps, default=trials[0])
-        failed = next((trial for trial in trials if not trial.passes), trials[-1])
-        shown = self.trial(layout, self.rate) if self.rate else best
-        return Verdict(layout, best.served_rps * bool(passed), shown, failed.bottleneck, trials)
+        return self.complete(self.search(layout))
 
-    def trial(self, layout: Layout, rate: float) -> Trial:
+    def search(self, layout: Layout, first: Trial | None = None) -> Verdict:
+        """`first` is a trial that has been made already."""
+        trials = [first] if first else []
+        while len(trials) < _MOST_TRIALS and (rate := self._next_rate(layout, trials)):
+            # Low rates are slow to simulate, so a few requests show whether any could pass.
+            has_none_passed = not any(trial.passes for trial in trials)
+            if has_none_passed and len(trials) == (0 if layout.bound.is_too_slow else 2):
+                idle = self.trial(layout, _IDLE * layout.bound.rate, requests=_FEWEST_IF_IDLE)
+                if idle.in_time < _HOPELESS:
+                    return _verdict(layout, [idle, *trials])
+            trials.append(self.trial(layout, rate, stops_early=True))
+        return _verdict(layout, trials)
+
+    def _next_rate(self, layout: Layout, trials: list[Trial]) -> float | None:
+        """Leap until one rate passes and another fails, and then halve the range between them."""
+        if not trials:
+            return _START * layout.bound.rate
+        low = max((each.offered_rps for each in trials if each.passes), default=0)
+        high = min((each.offered_rps for each in trials if not each.passes), default=math.inf)
+        if high <= max(self.precision * low, _IDLE * layout.bound.rate):
+            return None
+        leap = _FIRST_LEAP**2 ** (len(trials) - 1)
+        if high == math.inf:
+            return low * min(leap, 3)
+        if not low:
+            # What was served of too high a rate is a nearer guess, if it was far less.
+            return max(high / 10, min(high / leap, trials[-1].served_rps))
+        return math.sqrt(low * high)
+
+    def challenge(self, layout: Layout, best: Verdict) -> Verdict | None:
+        """None if it is no better. One trial shows that, at the rate where the best one failed."""
+        first = None
+        if best.capacity_rps:
+            first = self.trial(layout, best.fails_at_rps, stops_early=True)
+            if not first.passes:
+                return None
+        verdict = self.search(layout, first)
+        return verdict if verdict.capacity_rps > best.capacity_rps else None
+
+    def complete(self, verdict: Verdict) -> Verdict:
+        """Add the trials that are only for the report."""
+        layout = verdict.layout
+        trials = verdict.trials
+        if self.is_curve and verdict.capacity_rps:
+            low = [self.trial(layout, share * verdict.capacity_rps) for share in (0.2, 0.5)]
+            trials = sorted([*low, *trials], key=lambda trial: trial.offered_rps)
+        shown = self.trial(layout, self.rate) if self.rate else verdict.shown
+        return replace(verdict, shown=shown, trials=trials)
+
+    def trial(
+        self, layout: Layout, rate: float, stops_early: bool = False, requests: int = 0
+    ) -> Trial:
+        """One that stops early does so once it cannot pass, and has the figures so far."""
         disabled = logging.root.manager.disable
         logging.disable(logging.WARNING)  # A trial past the limit is expected to preempt.
         try:
-            trial = self._simulate(layout, rate)
+            trial = self._simulate(layout, rate, stops_early, requests)
         finally:
             logging.disable(disabled)
         outcome = "passes" if trial.passes else "fails"
         log.info("%s: %s at %s requests/s", layout.name, outcome, short(rate))
         return trial
 
-    def _simulate(self, layout: Layout, rate: float) -> Trial:
+    def _simulate(self, layout: Layout, rate: float, stops_early: bool, requests: int) -> Trial:
         is_shared = layout.specs[Role.GENERATION].costs.is_shared
         specs, cells = cell(layout, layout.ranks if is_shared else self.workers)
+        prompt, _, answer = self.workload.means
+        count, stride = self._size(layout, rate, cells)
+        specs = {role: _strided(spec, stride, prompt, answer) for role, spec in specs.items()}
+        whole = self.workload.arrivals(rate / cells, requests or count, round(cells))
+        arrivals = [_shortened(each, stride) for each in whole]
+        tally = _Tally(self.limits, arrivals, whole)
+
+        def is_enough(ended: Answer) -> bool:
+            tally.note(ended)
+            return stops_early and tally.has_failed
+
+        simulation = Simulation(specs, layout.router)
+        simulation.run(arrivals, is_enough)
+        outcomes = sorted(tally.outcomes, key=lambda each: each.answer.arrival.at_s)
+        began = np.array([each.began_in_time for each in outcomes])
+        kept_pace = np.array([each.kept_pace for each in outcomes])
+        # The first ITL has any KV transfer in it. Of the others, only one in `stride` was seen.
+        smooth = np.mean([each.itls_s[1:].max(initial=0) <= self.limits.gap_s for each in outcomes])
+        unseen_smooth = smooth ** (stride - 1)
+        is_prefill_worse = began.mean() <= kept_pace.mean() * unseen_smooth
+        served = rate * _kept_up([each.answer for each in outcomes])
+        return Trial(
+            offered_rps=rate,
+            served_rps=served,
+            in_time=float(np.mean(began & kept_pace) * unseen_smooth),
+            output_tokens_per_s=served * answer,
+            ttft_ms=1e3 * statistics.median(each.ttft_s for each in outcomes),
+            itl_ms=1e3 * _steady_itl_s(outcomes, arrivals[-1].at_s),
+            tpot_ms=1e3 * statistics.median(each.tpot_s for each in outcomes),
+            bottleneck=self._shortage(simulation, layout)
+            or ("prefill" if is_prefill_worse else "decode"),
+        )
+
+    def _size(self, layout: Layout, rate: float, cells: float) -> tuple[int, int]:
+        """A trial's requests, and how many streams each one stands for."""
         prompt, _, answer = self.workload.means
         count = min(rate, 1.5 * layout.bound.rate) / cells * _LIFETIMES * layout.bound.lifetime_s
         wanted = max(math.sqrt(count * answer / self.tokens), _FEWEST * answer / self.tokens)
         stride = max(1, int(min(wanted + 0.5, layout.bound.streams / 12, answer / 24)))
-        specs = {role: _strided(spec, stride, prompt, answer) for role, spec in specs.items()}
-        count = max(
-            _FEWEST, count / stride, min(count, self.tokens / (answer / stride + prompt / 12))
-        )
-        whole = self.workload.arrivals(rate / cells, int(count), round(cells))
-        arrivals = [
-            each._replace(
-                shape=Shape(each.shape.prompt_tokens, -(-each.shape.answer_tokens // stride))
-            )
-            for each in whole
-        ]
-        simulation = Simulation(specs, layout.router)
-        answers = simulation.run(arrivals)[len(arrivals) // _LIFETIMES :]
-        ttfts_s = np.array([each.times_s[0] - each.arrival.at_s for each in answers])
-        itls_s = [np.diff(each.times_s) for each in answers]
-        # Once the last request has come, the batches only empty.
-        steady = [bisect.bisect(each.times_s, arrivals[-1].at_s) for each in answers]
-        seen_s = np.concatenate([each[: max(1, n)] for each, n in zip(itls_s, steady, strict=True)])
-        lengths = [each.shape.answer_tokens for each in whole[-len(answers) :]]
-        tpots_s = np.array(list(map(_tpot_s, itls_s, lengths)))
-        began = ttfts_s <= self.limits.first_token_s
-        kept_pace = np.array([each.max(initial=0) <= self.limits.gap_s for each in itls_s])
-        kept_pace &= tpots_s <= self.limits.tpot_s
-        # The first ITL has any KV transfer in it. Of the others, only one in `stride` was seen.
-        smooth = np.mean([each[1:].max(initial=0) <= self.limits.gap_s for each in itls_s])
-        unseen_smooth = smooth ** (stride - 1)
-        late = 1 - np.mean(began)
-        rough = 1 - np.mean(kept_pace) * unseen_smooth
-        served = rate * _kept_up(answers)
-        slots = layout.specs[Role.GENERATION].settings.batch_slots
-        (lacking, ticks), *_ = *simulation.shortages.most_common(1), ("", 0)
-        if ticks <= simulation.ticks / 8:
-            lacking = "prefill" if late >= rough else "decode"
-        elif specs[Role.GENERATION].quota_tokens < (prompt + answer) * slots:
-            lacking = lacking.replace("batch slots", "KV cache")
-        return Trial(
-            rate,
-            served,
-            float(np.mean(began & kept_pace) * unseen_smooth),
-            served * answer,
-            1e3 * float(np.median(ttfts_s)),
-            1e3 * float(np.median(seen_s)) if len(seen_s) else 0.0,
-            1e3 * float(np.median(tpots_s)),
-            lacking,
-        )
+        affordable = self.tokens / (answer / stride + prompt / 12)
+        return int(max(_FEWEST, count / stride, min(count, affordable))), stride
+
+    def _shortage(self, simulation: Simulation, layout: Layout) -> str | None:
+        """What some worker lacked for much of the time."""
+        prompt, _, answer = self.workload.means
+        spec = layout.specs[Role.GENERATION]
+        for lacking, looks in simulation.shortages.most_common(1):
+            if looks > simulation.looks / 8:
+                # Where a stream stands for several, batch slots stand for the KV cache too.
+                is_cache_less = spec.quota_tokens < (prompt + answer) * spec.settings.batch_slots
+                return "KV cache" if lacking == "batch slots" and is_cache_less else lacking
+        return None
+
+
+def _verdict(layout: Layout, trials: list[Trial]) -> Verdict:
+    trials = sorted(trials, key=lambda trial: trial.offered_rps)
+    passed = [trial for trial in trials if trial.passes]
+    best = max(passed, key=lambda trial: trial.served_rps, default=trials[0])
+    failed = next((trial for trial in trials if not trial.passes), trials[-1])
+    return Verdict(layout, best.served_rps if passed else 0, best, failed.bottleneck, trials)
+
+
+def _shortened(arrival: Arrival, stride: int) -> Arrival:
+    prompt, answer = arrival.shape.prompt_tokens, arrival.shape.answer_tokens
+    return arrival._replace(shape=Shape(prompt, math.ceil(answer / stride)))
+
+
+def _steady_itl_s(outcomes: list[_Outcome], last_arrival_s: float) -> float:
+    """The median until the last request has come. After that, the batches only empty."""
+    counts = [bisect.bisect(each.answer.times_s, last_arrival_s) for each in outcomes]
+    pairs = zip(outcomes, counts, strict=True)
+    seen_s = np.concatenate([each.itls_s[: max(1, count)] for each, count in pairs])
+    return float(np.median(seen_s)) if len(seen_s) else 0.0
 
 
 def _strided(spec: Spec, stride: int, prompt: float, answer: float) -> Spec:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import signal
 import statistics
 import subprocess
@@ -23,8 +24,9 @@ from disagg.cli import main
 from disagg.client import Refused
 from disagg.config.merge import load
 from disagg.flags import Flags
+from disagg.plan import search
 from disagg.plan.estimated import Estimated
-from disagg.plan.layouts import Layouts, cell
+from disagg.plan.layouts import Layouts, Sizing, cell
 from disagg.plan.simulation import Simulation
 from disagg.plan.trials import Judge
 from disagg.plan.workload import Workload
@@ -38,6 +40,7 @@ from workers.protocol import Request, Role, Sampling
 from workers.settings import SetupError
 
 ONE = (1, 1)
+GOALS = Limits(1, 0.05)
 LINES = [
     {"timestamp": 500, "input_length": 40, "output_length": 3, "hash_ids": [7, 8, 9]},
     {"timestamp": 0, "input_length": 33, "output_length": 2, "hash_ids": [7, 8, 10]},
@@ -63,11 +66,10 @@ def run(monkeypatch, capsys):
     return run
 
 
-def layouts(folder, requests, gpus=8):
-    model, limits = identify(folder), Limits(1, 0.05)
-    return Layouts(
-        model, {"model": "m"}, Estimated(model, "h100", gpus), Workload(requests), limits
-    )
+def layouts(folder, requests, gpus=8, limits=GOALS, **keys):
+    model = identify(folder)
+    hardware = Estimated(model, "h100", gpus)
+    return Layouts(model, {"model": "m", **keys}, hardware, Workload(requests), limits)
 
 
 def write(path, lines, ending="\n", encoding="utf-8"):
@@ -75,7 +77,11 @@ def write(path, lines, ending="\n", encoding="utf-8"):
     return path
 
 
-def test_a_plan_needs_only_a_config_and_writes_one_that_serve_takes(llama, run, tmp_path):
+def test_a_plan_needs_only_a_config_and_writes_one_that_serve_takes(
+    llama, run, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("disagg.plan.search._SPEEDS", 2)
+    monkeypatch.setattr("disagg.plan.trials._FEWEST", 90)
     files = {"--json": "plan.json", "--chart": "plan.svg", "--write-config": "serve.yaml"}
     outputs = [word for flag, name in files.items() for word in (flag, tmp_path / name)]
     lengths = "--input-tokens", 2000, "--output-tokens", 8, "--rate", 5
@@ -89,8 +95,18 @@ def test_a_plan_needs_only_a_config_and_writes_one_that_serve_takes(llama, run, 
     # No GPU beats its stated speeds: 7 billion weights to multiply by, and to read.
     assert best["ttft_ms"] * best["generation_tp"] > 2 * 7e9 * 2000 / 362e9
     assert best["itl_ms"] * best["generation_tp"] > 2 * 7e9 / 864e6
-    assert load(Flags(config=tmp_path / "serve.yaml")).counts == {r: best[r] for r in Role}
-    assert "Median TTFT, ms" in ElementTree.parse(tmp_path / "plan.svg").getroot().itertext()
+    served = load(Flags(config=tmp_path / "serve.yaml"))
+    assert served.counts == {r: best[r] for r in Role}
+    assert (served.router.max_local_prefill_tokens == 0) is best["always_splits"]
+    for role in Role:
+        settings = served.worker(role, "cuda")
+        sizes = settings.tensor_parallel, settings.max_batch_size, settings.max_num_tokens
+        assert sizes == tuple(
+            best[f"{role}_{k}"] for k in ("tp", "max_batch_size", "max_num_tokens")
+        )
+    assert text.endswith((tmp_path / "serve.yaml").read_text())
+    drawn = set(ElementTree.parse(tmp_path / "plan.svg").getroot().itertext())
+    assert {"Median TTFT, ms", "Output tokens/s for each GPU", "Aggregated", "Split"} <= drawn
 
 
 @pytest.mark.parametrize(
@@ -205,6 +221,76 @@ def test_a_hand_over_breaks_an_itl_goal_and_counts_once_in_a_tpot(llama, monkeyp
     loose = trial(None, 12)
     assert loose.in_time == 1 and loose.tpot_ms == pytest.approx(loose.itl_ms, rel=0.05)
     assert trial(12, 12).in_time == trial(None, 5).in_time == 0
+
+
+def test_each_role_is_sized_for_its_own_work(llama):
+    """A step of one GPU is too slow for the goal, but prefill wastes least on one."""
+    planner = layouts(llama, [Arrival(0, Shape(4000, 100))], limits=Limits(1, math.inf, 0.006))
+    split = next(layout for layout in planner.promising() if layout.kind == "split")
+    context, generation = (split.specs[role].settings for role in Role)
+    assert split.always_splits and context.tensor_parallel == 1 < generation.tensor_parallel
+    assert context.max_batch_size < generation.max_batch_size < 256
+
+
+def test_a_loose_goal_gets_a_batch_beyond_the_default(llama):
+    best = layouts(llama, [Arrival(0, Shape(100, 300))], gpus=1).promising()[0]
+    assert best.specs[Role.GENERATION].settings.max_batch_size > 256
+
+
+def test_a_small_batch_keeps_the_kv_cache_that_a_server_would_have(llama):
+    small = Sizing(1, 1, max_batch_size=8)
+    layout = layouts(llama, [Arrival(0, Shape(100, 10))]).make(0, 1, small, small)
+    assert layout.specs[Role.GENERATION].quota_tokens == 8 * 32_768
+
+
+def test_what_the_config_sets_is_not_searched(llama):
+    keys = {
+        "max_batch_size": 20,
+        "context_servers": {"max_num_tokens": 300},
+        "itl_goal_ms": 33,
+        "conditional_disagg_config": {"max_local_prefill_length": 70},
+    }
+    planner = layouts(llama, [Arrival(0, Shape(1000, 100))], **keys)
+    found = planner.promising()
+    bottlenecks = "prefill", "decode", "batch slots", "KV cache", "KV transfer"
+    found += [each for name in bottlenecks for each in planner.remedies(found[-1], name)]
+    for layout in found:
+        context, generation = (layout.specs[role].settings for role in Role)
+        assert (generation.max_batch_size, generation.itl_goal_s) == (20, 0.033)
+        assert (context.max_num_tokens, layout.router.max_local_prefill_tokens) == (300, 70)
+
+
+def test_the_search_relieves_a_bottleneck(llama, monkeypatch):
+    monkeypatch.setattr("disagg.plan.trials._FEWEST", 60)
+    monkeypatch.setattr("disagg.plan.search._MOST_REMEDIES", 1)
+    planner = layouts(llama, [Arrival(0, Shape(50, 20))], 1, Limits(0.05, 0.05))
+    cramped = Sizing(1, 1, max_batch_size=8)
+    monkeypatch.setattr(Layouts, "promising", lambda self: [self.make(0, 1, cramped, cramped)])
+    best, first = search.leaders(
+        planner, Judge(planner.workload, planner.limits, None, tokens=3000)
+    )
+    assert first.bottleneck == "batch slots" and best.capacity_rps > 1.5 * first.capacity_rps
+    assert best.layout.config["generation_servers"]["max_batch_size"] == 16
+
+
+def test_a_goal_that_nothing_meets_takes_one_small_trial_of_each_kind(llama):
+    planner = layouts(llama, [Arrival(0, Shape(100, 10))], 2, Limits(1, 0.001))
+    verdicts = search.leaders(planner, Judge(planner.workload, planner.limits, None))
+    assert [(each.capacity_rps, len(each.trials)) for each in verdicts] == [(0, 1)] * 2
+
+
+def test_shortcuts_change_no_trials_outcome(llama, monkeypatch):
+    monkeypatch.setattr("disagg.plan.trials._FEWEST", 90)
+    planner = layouts(llama, [Arrival(0, Shape(2000, 12))], limits=Limits(0.3, 0.02))
+    layout = planner.make(0, 1, ONE, ONE)
+    judge = Judge(planner.workload, planner.limits, None)
+    rates = 0.3 * layout.bound.rate, 1.2 * layout.bound.rate
+    quick = [judge.trial(layout, rate, stops_early=True) for rate in rates]
+    monkeypatch.setattr("disagg.plan.simulation._MOST_UNSEEN", 0)
+    whole = [judge.trial(layout, rate) for rate in rates]
+    assert [each.passes for each in quick] == [each.passes for each in whole] == [True, False]
+    assert quick[0].ttft_ms == pytest.approx(whole[0].ttft_ms, rel=0.03)
+    assert quick[0].tpot_ms == pytest.approx(whole[0].tpot_ms, rel=0.03)
 
 
 def test_a_large_layout_is_simulated_by_a_few_workers_in_its_proportions(llama):
