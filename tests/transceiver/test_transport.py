@@ -18,6 +18,7 @@ from transceiver.transport import Transport
 
 PAGE, PAGES = 1 << 20, 32
 ALL = range(PAGES)
+NOBODY = 65534
 LAYOUT = Layout((Group((0,), (Part("kv", 1, PAGE),)),), 1)
 
 pytestmark = pytest.mark.parametrize("backend", Backend)
@@ -62,6 +63,9 @@ class End:
 
     def reopen(self):
         self.transport.submit(Reopen())
+
+    def become(self, user):
+        os.setuid(user)
 
     def fill(self, values):
         self.pages[:] = np.array(values)[:, None]
@@ -269,6 +273,14 @@ def test_a_local_agent_has_no_port_and_no_memory_that_others_may_open(pair):
         assert not process.net_connections("inet")
         assert {*map(stat.S_IMODE, segments(process).values())} == {0o600}
         assert not [each for each in process.memory_maps() if "SYSV" in each.path]
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")
+def test_another_users_transport_writes_nothing_even_if_it_is_told_the_port(pair):
+    sender, receiver, port = pair
+    sender.become(NOBODY)
+    assert "another user" in sender.copy(port, ALL, ALL).error
+    assert receiver.read() == [0] * PAGES
 
 
 def test_a_new_agent_frees_the_old_ones_segments_and_takes_none_of_their_names(pair):
