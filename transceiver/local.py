@@ -8,6 +8,10 @@ Without TCP, UCX does not notice that a peer's agent has gone, and a peer that d
 moment keeps it from ever sleeping. So each agent has a bell, which is a pipe. A sender rings the
 receiver's bell for as long as it has writes under way. That wakes the receiver, and fails once the
 receiver has died or replaced its agent.
+
+Peers put their messages into one queue, and a peer that dies in mid-message blocks it for good. If
+that was a sender, the engine replaces this agent. If it was a receiver, its write fails, and later
+writes leave by a new agent of the back end.
 """
 
 import contextlib
@@ -16,6 +20,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 import msgspec
 from msgspec.structs import replace
@@ -47,18 +52,28 @@ class _Address(msgspec.Struct, frozen=True):
     metadata: bytes  # of the back end's agent
 
 
+@dataclass(frozen=True)
+class _Flight:
+    """A write under way."""
+
+    backend: DrivenAgent
+    peer: str
+
+
 class LocalAgent:
     def __init__(self, open_backend: Callable[[], DrivenAgent]) -> None:
-        with _process_lock, _ucx_environment():
-            self._backend = open_backend()
+        self._open_backend = open_backend
+        self._backends: list[DrivenAgent] = []
+        self._inbound = self._open()
+        self._outbound: DrivenAgent | None = self._inbound  # None once a write of it has failed
         # We keep a writing end, since a pipe that has none is always readable.
         self._bell, self._bell_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._peer_bells: dict[str, int] = {}  # by name, while we have writes to that peer
-        self._peers: dict[int, str] = {}  # by the handle of each write under way
+        self._flights: dict[int, _Flight] = {}  # by handle
 
     def metadata(self) -> bytes:
         path = f"/proc/{os.getpid()}/fd/{self._bell}"
-        address = _Address(path, os.fstat(self._bell).st_ino, self._backend.metadata())
+        address = _Address(path, os.fstat(self._bell).st_ino, self._inbound.metadata())
         return msgspec.msgpack.encode(address)
 
     def write(self, peer: Port, pieces: Integers) -> int:
@@ -70,22 +85,26 @@ class LocalAgent:
             self._peer_bells[peer.name] = _open_bell(address)
         if not self._ring(peer.name):
             raise TransportError(_GONE)
-        handle = self._backend.write(replace(peer, metadata=address.metadata), pieces)
-        self._peers[handle] = peer.name
+        self._outbound = self._outbound or self._open()
+        with self._watching(self._outbound):
+            handle = self._outbound.write(replace(peer, metadata=address.metadata), pieces)
+        self._flights[handle] = _Flight(self._outbound, peer.name)
         return handle
 
     def landed(self, handle: int) -> bool:
-        peer = self._peers.pop(handle)
-        if self._backend.landed(handle):
-            return True
-        if peer not in self._peer_bells:
-            self._backend.abandon(handle)
-            raise TransportError(_GONE)
-        self._peers[handle] = peer
+        flight = self._flights.pop(handle)
+        with self._watching(flight.backend):
+            if flight.backend.landed(handle):
+                return True
+            if flight.peer not in self._peer_bells:
+                flight.backend.abandon(handle)
+                raise TransportError(_GONE)
+        self._flights[handle] = flight
         return False
 
     def wait(self, doorbell: int) -> None:
-        receivers = set(self._peers.values())
+        self._close_unused_backends()
+        receivers = {flight.peer for flight in self._flights.values()}
         for peer in list(self._peer_bells):
             if peer in receivers:
                 self._ring(peer)
@@ -97,14 +116,41 @@ class LocalAgent:
             time.sleep(_POLL_S)  # A wait for the doorbell takes whole milliseconds.
         with contextlib.suppress(BlockingIOError):
             os.read(self._bell, _PIPE_BYTES)
-        self._backend.progress()
+        for backend in self._backends:
+            backend.progress()
 
     def close(self) -> None:
-        with _process_lock, _retiring_segments():
-            self._backend.close()
+        for backend in list(self._backends):
+            self._close(backend)
         # The bell goes last, so a sender that finds it gone will get no further reply from us.
         for descriptor in (*self._peer_bells.values(), self._bell, self._bell_writer):
             os.close(descriptor)
+
+    def _open(self) -> DrivenAgent:
+        with _process_lock, _ucx_environment():
+            backend = self._open_backend()
+        self._backends.append(backend)
+        return backend
+
+    def _close(self, backend: DrivenAgent) -> None:
+        self._backends.remove(backend)
+        with _process_lock, _retiring_segments():
+            backend.close()
+
+    def _close_unused_backends(self) -> None:
+        writing = {flight.backend for flight in self._flights.values()}
+        for backend in set(self._backends) - writing - {self._inbound, self._outbound}:
+            self._close(backend)
+
+    @contextlib.contextmanager
+    def _watching(self, backend: DrivenAgent) -> Iterator[None]:
+        """Give no more writes to a back end that fails one, since its queue may be blocked."""
+        try:
+            yield
+        except TransportError:
+            if backend is self._outbound:
+                self._outbound = None
+            raise
 
     def _ring(self, peer: str) -> bool:
         """Returns whether the peer's agent is still there."""

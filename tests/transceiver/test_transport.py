@@ -292,6 +292,21 @@ def test_a_new_agent_frees_the_old_ones_segments_and_takes_none_of_their_names(p
     assert {os.readlink(link) for link in old} == {os.devnull}
 
 
+@over("local without cma")
+def test_a_sender_leaves_the_queue_that_a_dying_receiver_may_have_blocked(pair, start):
+    sender, receiver, port = pair
+    successor = start()
+    sender.copy(port, [0], [0])
+    before = segments(sender.process)
+    receiver.process.suspend()
+    sender.write(port, ALL, ALL)
+    sender.copy(port, [], [])  # This ends at once, so the write before it has been posted.
+    receiver.kill()
+    assert sender.next().error
+    assert not sender.copy(successor.port(), [7], [0]).error
+    assert segments(sender.process).keys() > before.keys()
+
+
 @over("local", "cluster")
 def test_idle_agents_do_not_spin_and_keep_to_loopback(pair):
     sender, receiver, port = pair
