@@ -90,16 +90,22 @@ def local_ray() -> Iterator[str]:
     # Unix sockets live in here, and their paths must be short.
     folder = tempfile.mkdtemp(prefix="disagg-", dir="/tmp" if os.access("/tmp", os.W_OK) else None)
     with _cleaned_up(folder) as note_children:
-        context = ray.init(
-            address="local",
-            job_config=_job(),
-            include_dashboard=False,
-            num_cpus=0,  # Ray would start an idle process for each, and we place by core ourselves.
-            object_store_memory=_SMALLEST_OBJECT_STORE_BYTES,
-            logging_level=logging.ERROR,
-            # Ray opens the folder that it is given to every user, so ours lies around it.
-            _temp_dir=f"{folder}/ray",
-        )
+        try:
+            context = ray.init(
+                address="local",
+                job_config=_job(),
+                include_dashboard=False,
+                # Ray would start an idle process for each CPU, and we place by core ourselves.
+                num_cpus=0,
+                object_store_memory=_SMALLEST_OBJECT_STORE_BYTES,
+                logging_level=logging.ERROR,
+                # Ray opens the folder that it is given to every user, so ours lies around it.
+                _temp_dir=f"{folder}/ray",
+            )
+        except Exception as error:  # Each of its processes fails in its own way.
+            reason = str(error).strip().partition("\n")[0] or type(error).__name__
+            advice = machine.address_space_advice()
+            raise SetupError(f"Ray did not start: {reason} {advice}".strip()) from None
         note_children()
         yield context.address_info["raylet_socket_name"]
 
