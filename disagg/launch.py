@@ -137,6 +137,11 @@ async def _serve(
         supervisor.fatal_error.cancel()
         stop(at_once=signals > 1)
 
+    def on_fatal_error(error: asyncio.Future[SetupError]) -> None:
+        if not error.cancelled():
+            deadline.begin()
+        stop(at_once=False)
+
     async def until_stopped() -> None:
         await asyncio.wait([starting])
         if not starting.cancelled():
@@ -151,7 +156,7 @@ async def _serve(
         contextlib.closing(RouterPool(config, cluster, routers, address)) as pool,
     ):
         supervisor = Supervisor(config, cluster, pool)
-        supervisor.fatal_error.add_done_callback(lambda _: stop(at_once=False))
+        supervisor.fatal_error.add_done_callback(on_fatal_error)
         _repeat_a_lost_interrupt()
         deadline.listen()
         _on_stop_signal(lambda *_: loop.call_soon_threadsafe(on_signal))

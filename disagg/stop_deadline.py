@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _CLEANING_UP_S = 20.0
+_LAST_ACT_S = 5.0
 
 
 class StopDeadline:
@@ -34,6 +35,10 @@ class StopDeadline:
         """Call this again from within an event loop, which takes the descriptor for itself."""
         signal.set_wakeup_fd(self._writing)
 
+    def begin(self) -> None:
+        """Start the clock as a signal would, for a stop that the server decides on itself."""
+        os.write(self._writing, bytes([signal.SIGTERM]))
+
     def _watch(self) -> None:
         poller = select.poll()
         poller.register(self._reading, select.POLLIN)
@@ -45,8 +50,12 @@ class StopDeadline:
             if os.read(self._reading, 1)[0] in STOP_SIGNALS:
                 allowed_s = _CLEANING_UP_S + (self.drain_s if is_first else 0)
                 deadline_s = min(deadline_s, time.monotonic() + allowed_s)
-        try:
-            log.error("The server is stuck, probably in a call to Ray, and is ended by force.")
-            self._last_act()
-        finally:
-            os._exit(1)
+        # The last act may be stuck too, if only on a full standard error.
+        last_act = threading.Thread(target=self._say_why_and_act, daemon=True)
+        last_act.start()
+        last_act.join(_LAST_ACT_S)
+        os._exit(1)
+
+    def _say_why_and_act(self) -> None:
+        log.error("The server is stuck, probably in a call to Ray, and is ended by force.")
+        self._last_act()

@@ -14,36 +14,42 @@ import psutil
 
 from workers.settings import SetupError
 
-# A pid and its process's start time, since pids are reused.
-ProcessId = tuple[int, float]
+# A pid and its process's start time, since pids are reused. The time is in ticks since boot:
+# psutil's `create_time` would change whenever the clock is set, as after a laptop's sleep.
+ProcessId = tuple[int, int]
+_START_FIELD = 19  # in /proc/PID/stat, counted from after the command's name
 
 
 def identify(pid: int) -> ProcessId:
-    return pid, psutil.Process(pid).create_time()
+    try:
+        stat = Path(f"/proc/{pid}/stat").read_bytes()
+    except (FileNotFoundError, ProcessLookupError):
+        raise psutil.NoSuchProcess(pid) from None
+    return pid, int(stat.rpartition(b")")[2].split()[_START_FIELD])
 
 
-def end(pid: int, began: float) -> Literal[True]:
+def end(pid: int, began: int) -> Literal[True]:
     """Kill a process, and return only once none of its threads can run.
 
     The result tells this from a call to a node that is lost, which gives None.
     """
     with contextlib.suppress(psutil.NoSuchProcess):
         process = psutil.Process(pid)
-        if process.create_time() == began:
+        if identify(pid) == (pid, began):
             process.kill()
             while process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1:
                 time.sleep(0.01)
     return True
 
 
-def is_running(pid: int, began: float) -> bool:
+def is_running(pid: int, began: int) -> bool:
     with contextlib.suppress(psutil.NoSuchProcess):
         process = psutil.Process(pid)
-        return process.create_time() == began and process.status() != psutil.STATUS_ZOMBIE
+        return identify(pid) == (pid, began) and process.status() != psutil.STATUS_ZOMBIE
     return False
 
 
-def cpu_time_ns(pid: int, began: float) -> int | None:
+def cpu_time_ns(pid: int, began: int) -> int | None:
     """None if it has exited. psutil's figure is too coarse to tell idle from frozen."""
     clock = ctypes.c_int()
     with contextlib.suppress(psutil.NoSuchProcess, OSError):

@@ -8,6 +8,7 @@ import contextlib
 import logging
 import os
 import secrets
+import shutil
 import socket
 import subprocess
 import tempfile
@@ -120,24 +121,28 @@ def _cleaned_up(folder: str) -> Iterator[Callable[[], None]]:
     """
     # Ranks start later. They are known by their standard error, which is a log in our folder.
     ranks = 'find /proc/[0-9]*/fd/2 -maxdepth 0 -lname "$0/*" | cut -d/ -f3'
-    script = "exec 2>/dev/null; while read line; do pids=$line; done; "
+    # A service manager may signal every process of ours at once, and the shell must outlive that.
+    script = "trap '' TERM HUP INT; exec 2>/dev/null; while read line; do pids=$line; done; "
     script += f'kill -9 $pids; kill -9 $({ranks}); rm -rf "$0"'
     command = ["sh", "-c", script, folder]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, text=True, process_group=0) as reaper:
+    with subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, process_group=0) as reaper:
 
         def children() -> list[psutil.Process]:
             found = psutil.Process().children(recursive=True)
             return [child for child in found if child.pid != reaper.pid]
 
         def tell(processes: list[psutil.Process]) -> None:
+            assert reaper.stdin is not None
+            line = " ".join(str(process.pid) for process in processes) + "\n"
             with contextlib.suppress(BrokenPipeError):
-                print(*(process.pid for process in processes), file=reaper.stdin, flush=True)
+                reaper.stdin.write(line.encode())
 
         try:
             yield lambda: tell(children())
         finally:
             _end_all(children())
             tell([])  # Those pids are free for other programs.
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def _end_all(processes: list[psutil.Process]) -> None:
@@ -145,7 +150,7 @@ def _end_all(processes: list[psutil.Process]) -> None:
     killed = []
     for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess):
-            killed.append((process.pid, process.create_time()))
+            killed.append(machine.identify(process.pid))
             process.kill()
     deadline_s = time.monotonic() + _LONGEST_EXIT_S
     while any(machine.is_running(*each) for each in killed) and time.monotonic() < deadline_s:

@@ -64,7 +64,7 @@ class Supervisor:
         self._routers = routers
         self._entries: dict[str, _Entry] = {}
         self._changing = asyncio.Lock()
-        self._last_words: str | None = None  # why it has given up
+        self._why_given_up: str | None = None
         # Says why, once the server cannot recover.
         self.fatal_error: asyncio.Future[SetupError] = asyncio.get_running_loop().create_future()
 
@@ -97,13 +97,13 @@ class Supervisor:
                 self._give_up(failure)
             if self._routers.hopeless:
                 self._give_up(self._routers.hopeless)
-            self._note_failure(self._last_words or failure)
-            if self._last_words and not does_any_answer:
+            self._note_failure(self._why_given_up or failure)
+            if self._why_given_up and not does_any_answer:
                 self._routers.stop(at_once=True)
             await asyncio.sleep(_LOOK_S)
 
     def _give_up(self, why: str) -> None:
-        self._last_words = self._last_words or why
+        self._why_given_up = self._why_given_up or why
         if not self.fatal_error.done():
             self.fatal_error.set_result(SetupError(why))
 
@@ -329,7 +329,7 @@ class Supervisor:
 
 
 async def _describe(config: Config) -> Description:
-    """Of another checkpoint, by a forker that forks nothing."""
+    """Read another checkpoint in a process of its own, as the routers' forker would."""
     with socket.socket() as unused, contextlib.closing(RouterHost(config, unused)) as host:
         host.start()
         return await in_thread(host.describe)

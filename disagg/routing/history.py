@@ -12,7 +12,7 @@ _LONGEST_REASON = 300
 
 
 class History:
-    """Every tenant may get to read it, so no reason may quote a request or a tenant."""
+    """Every tenant reads the events. Only the admin reads their reasons, which may quote errors."""
 
     def __init__(self) -> None:
         self.events: deque[ClusterEvent] = deque(maxlen=KEPT_EVENTS)

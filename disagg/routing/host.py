@@ -92,17 +92,14 @@ class RouterHost:
             return router
 
     def _receive(self) -> Any:
-        """The forker's answer. It may take long, but unless it is frozen it uses some CPU time."""
+        """The forker's answer. It may take any time, as when it waits for a download."""
         assert self._forker is not None
-        forker = machine.identify(self._forker.pid)
+        forker = psutil.Process(self._forker.pid)
         period_s = self._config.router.replace_after_s
-        cpu_time_ns = machine.cpu_time_ns(*forker)
         while not self._channel.poll(period_s):
-            earlier_ns = cpu_time_ns
-            cpu_time_ns = machine.cpu_time_ns(*forker)
-            if cpu_time_ns is not None and cpu_time_ns == earlier_ns:
-                machine.end(*forker)
-                raise SetupError(f"the process that forks routers froze for {period_s:g} s.")
+            if forker.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
+                machine.end(*machine.identify(forker.pid))
+                raise SetupError("the process that forks routers froze.")
         return self._channel.recv()
 
     def is_running(self, router: machine.ProcessId) -> bool:

@@ -174,7 +174,7 @@ class RouterPool:
         self._sockets.close()
 
     def _keep(self, stored: control.Stored) -> None:
-        """Pass it on as we now have it: its deletion may have come first."""
+        """Keep a response, and tell the routers that lack it. If it was deleted first, say that."""
         self._responses.put(stored.tenant, stored.id, stored.data)
         latest = replace(stored, data=self._responses.get(stored.tenant, stored.id))
         for address in {router.info.address for router in self._routers} - stored.told - {""}:

@@ -386,3 +386,16 @@ def test_a_frozen_rank_that_began_after_ray_is_ended_when_we_are_killed(tmp_path
     with contextlib.suppress(psutil.NoSuchProcess):
         rank = psutil.Process(int(result.stdout))
         until(lambda: rank.status() == psutil.STATUS_ZOMBIE, timeout_s=20)
+
+
+def test_a_signal_to_every_process_leaves_no_folder_and_no_error(tmp_path):
+    script = (
+        "import psutil, sys\n"
+        "from disagg.cluster.ray_session import _cleaned_up as guarded\n"
+        "with guarded(sys.argv[1]):\n"
+        "    (reaper,) = psutil.Process().children()\n"
+        "    reaper.kill()\n"
+        "    reaper.wait()\n"
+    )
+    subprocess.run([sys.executable, "-c", script, tmp_path], check=True)
+    assert not tmp_path.exists()

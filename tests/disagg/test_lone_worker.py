@@ -9,7 +9,6 @@ import openai
 import psutil
 import pytest
 
-from disagg.cluster import machine
 from tests.checkpoints import prompt
 from tests.disagg.test_history import events
 from tests.live import frozen, live, roomy, until
@@ -69,6 +68,12 @@ def test_requests_wait_a_bounded_time_and_service_returns(server):
     ]
 
 
+def is_alive(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
 def test_a_frozen_ray_fails_liveness_and_does_not_keep_sigterm_from_stopping_a_scaling(server):
     """This ends the server."""
     supervisor = psutil.Process(server.pid)
@@ -83,7 +88,7 @@ def test_a_frozen_ray_fails_liveness_and_does_not_keep_sigterm_from_stopping_a_s
         assert refused.status_code == 409 and "gcs_server is frozen" in refused.text
         # The fixture has yet to collect its exit status.
         assert os.waitid(os.P_PID, server.pid, os.WEXITED | os.WNOWAIT).si_status == 0
-        assert not any(machine.is_running(each.pid, each.create_time()) for each in started)
+        assert not any(map(is_alive, started))
 
 
 def test_the_wait_for_a_replacement_grows_only_while_workers_die_young():

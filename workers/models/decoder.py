@@ -106,5 +106,5 @@ def _load(sublayer: Sublayer, loader: Loader) -> _Loaded:
         sublayer.mixer.load(loader),
         loader.norm(sublayer.post_norm, hidden)[None] if sublayer.post_norm else None,
         sublayer.scale,
-        float(loader.checkpoint.read(stream_scale, 1)) if stream_scale else 1.0,
+        float(loader.vector(stream_scale, 1)) if stream_scale else 1.0,
     )

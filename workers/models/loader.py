@@ -172,8 +172,9 @@ class Loader:
 
         matrix = self._keep(lambda: _stacked(len(stack), pack) if stacked else pack(0))
         if bias:
-            biases = [torch.cat([_bias(part) for part in parts]) for parts in stack]
-            added = torch.stack(biases).to(self.device, self.kernels.activation_dtype(dtype))
+            bias_dtype = self.kernels.activation_dtype(dtype)
+            biases = [torch.cat([_bias(part, bias_dtype) for part in parts]) for parts in stack]
+            added = torch.stack(biases).to(self.device)
             matrix = replace(matrix, bias=added if stacked else added[0])
         return Linear(self.kernels, matrix)
 
@@ -214,8 +215,8 @@ def _finite(values: Tensor, what: str) -> Tensor:
     return values
 
 
-def _bias(part: _Part) -> Tensor:
-    return _finite(part.weight.bias()[part.rows], f"the bias of {part.weight.name}")
+def _bias(part: _Part, dtype: torch.dtype) -> Tensor:
+    return _finite(part.weight.bias()[part.rows].to(dtype), f"the bias of {part.weight.name}")
 
 
 def _stacked(count: int, make: Callable[[int], Matrix]) -> Matrix:
