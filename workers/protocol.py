@@ -110,7 +110,8 @@ class Request(Struct, frozen=True):
     samples: tuple[int, ...] = (0,)
     order: int = 0  # of arrival at the router; a request that is submitted again keeps it
     salt: bytes = b""  # where its chain of block hashes starts
-    # Whether another tenant has work. If not, an early `order` is only a priority's or a retry's.
+    # Whether another tenant has work. A request that goes ahead of a rival's makes later steps
+    # short. One that goes ahead of its own tenant's, as an urgent one does, changes nothing.
     has_rivals: bool = False
 
     def with_rules(self, rules: TokenRules) -> "Request":

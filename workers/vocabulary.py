@@ -16,6 +16,7 @@ _SPECIAL = b"\xff"
 class Vocabulary(Struct, frozen=True):
     tokens: list[bytes]
     special: frozenset[int]
+    marks: frozenset[int] = frozenset()  # of thinking and tool calls, special or not
 
 
 class GrammarCompiler:

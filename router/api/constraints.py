@@ -13,6 +13,8 @@ from router.settings import Tenant
 from router.text import answer_check
 from router.text.grammar import GrammarWriter
 
+_THREADS = 4  # A costly schema takes seconds, and must not hold up other tenants meanwhile.
+
 
 @dataclasses.dataclass(frozen=True)
 class Enforcement:
@@ -23,9 +25,9 @@ class Enforcement:
 class Constraints:
     def __init__(self, grammars: GrammarWriter) -> None:
         self._grammars = grammars
-        # Each kind of work has a thread of its own, so that it cannot starve tokenizing.
-        self._grammar_thread = FairThreads("grammar", 1, 1)
-        self._check_thread = FairThreads("answer check", 1, 1)
+        # Each kind of work has threads of its own, so that it cannot starve tokenizing.
+        self._grammar_threads = FairThreads("grammar", _THREADS, threads_per_tenant=1)
+        self._check_threads = FairThreads("answer check", _THREADS, threads_per_tenant=1)
 
     async def enforce(
         self, constraint: Constraint, tenant: Tenant, abandoned: threading.Event
@@ -48,10 +50,10 @@ class Constraints:
         if grammar := self._grammars.known(constraint):
             return grammar
         write = partial(self._grammars.write, constraint, abandoned)
-        return await self._grammar_thread.run(tenant, write)
+        return await self._grammar_threads.run(tenant, write)
 
     async def _check(self, schema: Schema, field: str, tenant: Tenant, answer: str) -> None:
         check = partial(answer_check.violation, schema.definition, answer)
-        if reason := await self._check_thread.run(tenant, check):
+        if reason := await self._check_threads.run(tenant, check):
             message = f"{field}: the answer is refused, since {reason}. No grammar can enforce "
             raise ApiError(message + "all of this schema, so try again or simplify it.", field)

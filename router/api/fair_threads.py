@@ -1,7 +1,8 @@
 """Threads for the router's slow work on requests, such as tokenizing, shared fairly by tenants.
 
-A free thread goes to the waiting tenant that has had the least thread time for its weight. So one
-tenant's backlog delays another's request by no more than the work that is already under way.
+A free thread goes to the waiting tenant that holds the fewest threads for its weight. Among equals,
+it goes to the one that has had the least thread time. So one tenant's backlog delays another's
+request by no more than the work that is already under way.
 """
 
 import asyncio

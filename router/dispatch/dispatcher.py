@@ -271,7 +271,7 @@ class Dispatcher:
         return [Post(decoder.peer, Submit(request, prefiller.peer if prefiller else None))]
 
     def _has_rules(self, worker: WorkerHandle, request: Request) -> bool:
-        """Whether the worker is still at another prompt with the same rules."""
+        """Whether the worker has these rules, from another prompt that it has not finished."""
         return bool(request.sampling.rules.key) and any(
             attempt.decoder is worker and request.shares_rules_with(attempt.request)
             for attempt in self._attempts.values()

@@ -4,14 +4,16 @@ The check runs in a process of its own, since a client's patterns and references
 amount of time.
 """
 
-import contextlib
 import json
+import re
 import signal
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from decimal import Decimal
 from typing import Any
+
+import regex
 
 _CPU_S = 1.0
 _LONGEST_REASON = 300
@@ -28,11 +30,14 @@ def violation(schema: dict[str, Any], answer: str) -> str | None:
 
 
 def _first_violation(schema: dict[str, Any], answer: object) -> str | None:
-    from jsonschema import Draft202012Validator, validators
+    from jsonschema import Draft7Validator, Draft202012Validator, validators
     from referencing import Registry
 
     usual = validators.validator_for(schema, default=Draft202012Validator)
-    keywords = {name: _unless_malformed(check) for name, check in usual.VALIDATORS.items()}
+    # Schemas often use this older keyword without naming their draft.
+    older = {"dependencies": Draft7Validator.VALIDATORS["dependencies"]}
+    checks = older | dict(usual.VALIDATORS) | {"pattern": _check_pattern}
+    keywords = {name: _unless_malformed(check) for name, check in checks.items()}
     # With an empty registry, no reference is fetched from the network.
     validator = validators.extend(usual, keywords)(schema, registry=Registry())
     meta = usual(usual.META_SCHEMA)
@@ -44,12 +49,25 @@ def _first_violation(schema: dict[str, Any], answer: object) -> str | None:
     return None
 
 
+def _check_pattern(validator: Any, pattern: str, text: object, schema: object) -> Iterator[Any]:
+    r"""`regex` reads `\p{L}` and named groups. Validators differ on whether `\w` is ASCII."""
+    from jsonschema import ValidationError
+
+    flags = regex.ASCII, regex.UNICODE
+    if isinstance(text, str) and not any(regex.search(pattern, text, each) for each in flags):
+        yield ValidationError("no match")
+
+
 def _unless_malformed(check: Callable[..., Any]) -> Callable[..., Iterator[Any]]:
     """A keyword that is written wrongly means nothing, and the grammar ignores it too."""
 
     def tolerant(*arguments: object) -> Iterator[Any]:
-        with contextlib.suppress(Exception):
+        try:
             yield from check(*arguments) or ()
+        except (re.error, regex.error):
+            raise  # The pattern may be right in another dialect, so the answer is not known to be.
+        except Exception:
+            return
 
     return tolerant
 

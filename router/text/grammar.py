@@ -1,6 +1,7 @@
 """Structured output: writes a constraint as one grammar, and checks that workers can afford it."""
 
 import contextlib
+import os
 import re
 import threading
 import time
@@ -25,12 +26,13 @@ MAX_COMPILE_S = 0.1
 _MAX_WRITTEN_BYTES = 8 * MAX_GRAMMAR_BYTES
 _REMEMBERED = 256
 _MOST_BISECTIONS = 32
+_MOST_BISECTING_S = 4.0  # of the trial processes' CPU time
 
 _OBJECT = {"type": "object"}
 
 
 class GrammarWriter:
-    """Any thread may ask what is `known`, but only one at a time may `write`."""
+    """Any thread may use it."""
 
     def __init__(
         self,
@@ -49,7 +51,8 @@ class GrammarWriter:
             if text.startswith(b"<") and text.endswith(b">")
         }
         self._known: dict[bytes, str] = {}
-        self._abandoned = threading.Event()
+        self._known_lock = threading.Lock()
+        self._writing = threading.local()  # has the `abandoned` of this thread's `write`
 
     def known(self, constraint: Constraint) -> str | None:
         return self._known.get(constraint.key)
@@ -58,7 +61,8 @@ class GrammarWriter:
         """A new constraint takes a tenth of a second or more, unless it is `abandoned`."""
         if grammar := self.known(constraint):
             return grammar
-        self._abandoned, answer = abandoned or threading.Event(), None
+        self._writing.abandoned = abandoned or threading.Event()
+        answer = None
         if constraint.answer:
             kind = "schema" if isinstance(constraint.answer, Schema) else constraint.answer.kind
             with _blamed_on(constraint.field, kind):
@@ -68,9 +72,10 @@ class GrammarWriter:
             with _blamed_on("tools", "schema"):
                 grammar = self._compile_calls(constraint, answer)
         assert grammar is not None
-        if len(self._known) == _REMEMBERED:
-            del self._known[next(iter(self._known))]
-        self._known[constraint.key] = grammar
+        with self._known_lock:
+            if len(self._known) >= _REMEMBERED:
+                del self._known[next(iter(self._known))]
+            self._known[constraint.key] = grammar
         return grammar
 
     def _compile_calls(self, constraint: Constraint, answer: str | None) -> str:
@@ -90,8 +95,9 @@ class GrammarWriter:
             if loose:
                 return compile_with(loose)
         grammar, kept, doubtful = compile_with([]), list[str](), deque(_halves(loose))
+        began_s = _children_cpu_s()
         for _ in range(_MOST_BISECTIONS):
-            if not doubtful:
+            if not doubtful or _children_cpu_s() - began_s > _MOST_BISECTING_S:
                 break
             some = doubtful.popleft()
             try:
@@ -194,7 +200,7 @@ class GrammarWriter:
 
     @contextlib.contextmanager
     def _trial(self) -> Iterator[None]:
-        if self._abandoned.is_set():
+        if self._writing.abandoned.is_set():
             raise ClientLeft
         try:
             yield
@@ -219,6 +225,11 @@ def _blamed_on(field: str, kind: str) -> Iterator[None]:
 def _check_size(text: bytes) -> None:
     if len(text) > MAX_GRAMMAR_BYTES:
         raise json_schema.Unenforceable(f"it is over {MAX_GRAMMAR_BYTES >> 10} KiB.")
+
+
+def _children_cpu_s() -> float:
+    times = os.times()
+    return times.children_user + times.children_system
 
 
 def _halves(names: list[str]) -> list[list[str]]:

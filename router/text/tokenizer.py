@@ -71,7 +71,11 @@ class Tokenizer:
         self.all_marks = frozenset((marks := within(*turns, *form.texts)).values())
         self.thinking_closer = self.encode(thoughts.closer, False).tokens if thoughts else []
         count = max(self._fast.get_vocab().values()) + 1
-        self.vocabulary = Vocabulary(list(map(self._spell, range(count))), self._skipped)
+        written = "\0".join([*turns, *form.texts])
+        tags = {each.content: token for token, each in self._added.items() if each.content.strip()}
+        mark_tokens = frozenset(token for tag, token in tags.items() if tag in written)
+        spellings = list(map(self._spell, range(count)))
+        self.vocabulary = Vocabulary(spellings, self._skipped, mark_tokens)
         self.grammars = GrammarWriter(self.vocabulary, form, thoughts, marks)
 
     def encode(self, text: str, add_special_tokens: bool, offsets: bool = False) -> Prompt:

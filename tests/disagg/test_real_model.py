@@ -154,6 +154,15 @@ def test_a_constraint_that_cannot_be_met_is_an_error(server, fields, message, st
     assert streams or response.status_code == 400
 
 
+def test_a_grammar_that_failed_one_request_still_serves_the_next(server):
+    def ask(text):
+        body = {"prompt": text, "max_tokens": 80, "temperature": 0}
+        body["guided_regex"] = "[0-9]{3}|[a-z ]*[aeiou][a-z ]{200}#"
+        return server.http.post("/v1/completions", json=body).status_code
+
+    assert [ask(text) for text in (STORY, "100 + 123 = ")] == [400, 200]
+
+
 def test_banned_white_space_is_in_no_token_of_the_answer(server):
     def text(**fields):
         return server.complete("a\tb\tc\td", max_tokens=6, **fields)["choices"][0]["text"]

@@ -10,7 +10,11 @@ SLOPPY = {"type": "list", "required": "a", "$ref": "#/nowhere", "items": {"multi
     [
         ({"items": {"uniqueItems": True}}, "[[1, 1]]", "it breaks items/uniqueItems"),
         (SLOPPY, "[0.3]", None),
-        ({"pattern": "^(?=(a+)+$)"}, f'"{"a" * 60}b"', "it could not be checked"),
+        ({"pattern": r"^(?!\s)\p{Nd}+$"}, '"Hello"', "it breaks pattern"),
+        ({"pattern": r"^\W$"}, '"é"', None),
+        ({"dependencies": {"a": ["b"]}}, '{"a": 1}', "it breaks dependencies"),
+        ({"pattern": "(?<"}, '"a"', "it could not be checked"),
+        ({"pattern": "^(?=(a|aa)+$)"}, f'"{"a" * 90}b"', "it could not be checked"),
     ],
 )
 def test_an_answer_is_checked_against_what_a_schema_means(schema, answer, reason):

@@ -3,6 +3,7 @@
 import json
 import re
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from hypothesis import given, settings
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 
 from disagg.client import EventParser
 from router.request import SamplingParams
+from router.text import grammar_trial
 from router.text.tokenizer import Tokenizer
 from tests.checkpoints import EOS, VOCABULARY, prompt, tiny, vocabulary
 from tests.live import Live, samples, until
@@ -164,3 +166,25 @@ def test_an_answer_that_breaks_what_no_grammar_can_enforce_is_an_error(server, s
     ((_, reason),), _ = ask([{"const": 1}, {"const": 2}])
     _, error = ask([{"const": 1}, {"const": 1}])
     assert reason == "stop" and "it breaks uniqueItems" in error["message"]
+
+
+def test_one_tenants_slow_grammar_does_not_hold_up_anothers(server, monkeypatch):
+    real, began, gate = grammar_trial.compiles, threading.Event(), threading.Event()
+
+    def compiles(grammars):
+        if "slow" in grammars[0]:
+            began.set()
+            gate.wait()
+        return real(grammars)
+
+    monkeypatch.setattr(grammar_trial, "compiles", compiles)
+    second = Live(server.url, server.model, None, "2")
+    with ThreadPoolExecutor(2) as clients:
+        slow = clients.submit(second.complete, "a", guided_choice=["slow"])
+        began.wait()
+        quick = clients.submit(server.complete, "a", guided_choice=["quick"])
+        try:
+            assert quick.result(60)["choices"][0]["text"] == "quick"
+        finally:
+            gate.set()
+    assert slow.result()["choices"][0]["text"] == "slow"

@@ -84,6 +84,13 @@ def test_where_no_token_is_left_not_even_a_stop_is_allowed(compiler, output, rul
     assert raised.value.finish is Finish.NO_TOKEN_LEFT
 
 
+def test_only_a_word_that_has_a_whole_control_token_bans_it(compiler):
+    assert EOS in allowed(compiler, bad_words=[b"eos", b"<", b">"])
+    assert EOS not in allowed(compiler, bad_words=[b"<eos>"])
+    assert EOS not in allowed(compiler, tokens("a"), bad_words=[b"a<eos>"])
+    assert tokens("a")[0] not in allowed(compiler, [PAD], bad_words=[b"<pad>a"])
+
+
 def test_a_complete_answer_may_end_whatever_the_allowlist_says(compiler):
     assert allowed(compiler, tokens("a"), grammar='start: "a"', allowed_tokens=tokens("a")) == [EOS]
 

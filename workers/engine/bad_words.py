@@ -6,6 +6,9 @@ in the tokens for two tabs, and for a newline and a tab.
 One kind of occurrence is let through. A single token may go on with the word's letters or digits,
 before or after it, since that token is another word. So a ban on "cat" forbids " cat", "cat," and
 "c" followed by "at", and allows the token " category".
+
+A control token, such as `<|im_end|>` or `</think>`, is no text of the answer. Only a word that has
+the whole of it bans it, so a ban on "end" still lets the answer end.
 """
 
 import bisect
@@ -40,8 +43,12 @@ class TokenIndex:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.vocabulary = vocabulary
-        texts = vocabulary.tokens
-        self.longest = max(map(len, texts))
+        self.longest = max(map(len, vocabulary.tokens))
+        self.controls = vocabulary.special | vocabulary.marks
+        self._control_by_text = {vocabulary.tokens[token]: token for token in self.controls}
+        texts = [
+            b"" if token in self.controls else text for token, text in enumerate(vocabulary.tokens)
+        ]
         order = sorted(range(len(texts)), key=texts.__getitem__)
         self._ordered_tokens = np.array(order, np.int32)
         self._ordered_texts = [texts[token] for token in order]
@@ -69,16 +76,22 @@ class TokenIndex:
                     break
             ends = ends[self._is_edge[ends]]
             found.append(np.searchsorted(self._token_ends, ends, side="right").astype(np.int32))
+            found += self._control(text)
         return found
 
     def starting_with(self, text: bytes) -> list[Tokens]:
         if not _has_prefix(self._ordered_texts, text):
-            return []
+            return self._control(text)
         followers = _NOT_ALPHANUMERIC if text[-1:].isalnum() else _ANYTHING
-        return [
+        return self._control(text) + [
             self._ordered_tokens[_between(self._ordered_texts, text + low, text + high)]
             for low, high in followers
         ]
+
+    def _control(self, text: bytes) -> list[Tokens]:
+        """The control token that is this very text, if there is one."""
+        token = self._control_by_text.get(text)
+        return [] if token is None else [np.array([token], np.int32)]
 
 
 class BadWords:
@@ -96,10 +109,12 @@ class BadWords:
         if token >= len(vocabulary.tokens):
             return begun  # The model has more tokens than its tokenizer, and these write nothing.
         text = vocabulary.tokens[token]
-        endings = [beginning + text for beginning in begun] + _tails(text)
+        is_control = token in self._index.controls
+        endings = [beginning + text for beginning in begun]
+        endings += [text] if is_control else _tails(text)
         after = frozenset(ending for ending in endings if _has_prefix(self._words, ending))
-        # A special token may be left out of the answer, so a word could go on across it.
-        return after | begun if token in vocabulary.special else after
+        # A control token may be left out of the answer, so a word could go on across it.
+        return after | begun if is_control else after
 
     def _completing(self, beginning: bytes) -> Tokens:
         """The tokens that would end a word, after this beginning of it."""

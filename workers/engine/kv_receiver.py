@@ -128,7 +128,7 @@ class KVReceiver:
         return commands
 
     def _has_rules(self, sender: Peer, request: Request) -> bool:
-        """Whether that worker is still at another prompt of ours with the same rules."""
+        """Whether the sender has these rules, from another prompt that it is prefilling for us."""
         return bool(request.sampling.rules.key) and any(
             each.sender == sender
             and each.ungranted is None

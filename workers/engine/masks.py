@@ -37,14 +37,36 @@ class Unsatisfiable(Exception):
         self.finish = finish
 
 
+class SharedGrammar:
+    """A compiled grammar, from which each row takes a matcher.
+
+    llguidance's matchers share the lexer states that any of them has built, up to a limit. After
+    that all of them fail, so a grammar can wear out through other requests' use.
+    """
+
+    def __init__(self, compiler: GrammarCompiler, text: str) -> None:
+        self._compile = functools.partial(compiler.compile, text)
+        self._matcher = self._compile()
+        self.renewals = 0
+
+    def new_matcher(self) -> "LLMatcher":
+        return self._matcher.deep_copy()
+
+    def renew(self, seen_renewals: int) -> None:
+        """Compile it again, unless another row has done so since the caller took its matcher."""
+        if seen_renewals == self.renewals:
+            self._matcher = self._compile()
+            self.renewals += 1
+
+
 @dataclass(frozen=True, slots=True)
 class CompiledRules:
-    """What all the rows with the same `TokenRules` share. Nothing in it changes."""
+    """What all the rows with the same `TokenRules` share."""
 
     listed: Mask  # the tokens of the allowlist, less those that hold a whole bad word
     stops: Mask
     unwritable: Mask  # the tokens that a grammar must not take for a part of its text
-    matcher: "LLMatcher | None"
+    grammar: SharedGrammar | None
     bad_words: BadWords | None
 
 
@@ -55,7 +77,7 @@ class RulesCompiler:
         self._width = width
         self._grammars = GrammarCompiler(vocabulary)
         self._index = TokenIndex(vocabulary)
-        self._matcher = functools.lru_cache(_COMPILED_GRAMMARS)(self._new_matcher)
+        self._grammar = functools.lru_cache(_COMPILED_GRAMMARS)(self._new_grammar)
 
     def compile(self, rules: TokenRules, salt: bytes = b"") -> CompiledRules:
         listed = np.full(self._width, not rules.allowed_tokens)
@@ -70,13 +92,13 @@ class RulesCompiler:
             listed=_packed(listed),
             stops=self._mask_of(list(rules.stop_tokens)),
             unwritable=self._mask_of(unwritable),
-            matcher=self._matcher(rules.grammar, salt) if rules.grammar else None,
+            grammar=self._grammar(rules.grammar, salt) if rules.grammar else None,
             bad_words=bad_words,
         )
 
-    def _new_matcher(self, grammar: str, salt: bytes) -> "LLMatcher":
+    def _new_grammar(self, text: str, salt: bytes) -> SharedGrammar:
         """The salt keeps tenants apart in the cache, since a hit shows in a request's TTFT."""
-        return self._grammars.compile(grammar)
+        return SharedGrammar(self._grammars, text)
 
     def _mask_of(self, tokens: list[int]) -> Mask:
         flags = np.zeros(self._width, bool)
@@ -93,7 +115,7 @@ class MaskedOutput:
     def __init__(self, rules: CompiledRules, min_tokens: int, output: list[int]) -> None:
         self._rules = rules
         self._min_tokens = min_tokens
-        self._matcher = rules.matcher.deep_copy() if rules.matcher else None
+        self._parse = _Parse(rules.grammar) if rules.grammar else None
         self._begun_words: frozenset[bytes] = frozenset()
         self._length = 0
         self._allowance = _Allowance(_FREE_S + _PER_TOKEN_S * len(output))
@@ -101,8 +123,8 @@ class MaskedOutput:
 
     def extend(self, tokens: list[int]) -> None:
         self._length += len(tokens)
-        if self._matcher:
-            self._matcher.consume_tokens(tokens)
+        if self._parse:
+            self._parse.extend(tokens)
         if bad_words := self._rules.bad_words:
             for token in tokens:
                 self._begun_words = bad_words.advance(self._begun_words, token)
@@ -110,7 +132,7 @@ class MaskedOutput:
     def fork(self) -> "MaskedOutput":
         """A copy to follow a draft with. Its masks' time is charged to the same allowance."""
         twin = copy.copy(self)
-        twin._matcher = self._matcher.deep_copy() if self._matcher else None
+        twin._parse = self._parse.fork() if self._parse else None
         return twin
 
     def mask(self) -> Mask:
@@ -121,9 +143,9 @@ class MaskedOutput:
         if rules.bad_words:
             for beginning in self._begun_words:
                 _forbid(allowed, rules.bad_words.completing(beginning))
-        if self._matcher:
-            allowed &= self._grammar_mask(self._matcher)
-            if self._matcher.is_accepting():
+        if self._parse:
+            allowed &= self._parse.mask(len(allowed)) & ~rules.unwritable
+            if self._parse.is_complete:
                 allowed |= rules.stops  # A complete answer may end, whatever the lists say.
         if self._length < self._min_tokens:
             allowed &= ~rules.stops
@@ -132,13 +154,46 @@ class MaskedOutput:
             raise Unsatisfiable(Finish.NO_TOKEN_LEFT)
         return allowed
 
-    def _grammar_mask(self, matcher: "LLMatcher") -> Mask:
-        allowed = np.zeros_like(self._rules.listed)
-        bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)[: len(allowed)]
-        if matcher.is_error():
-            raise Unsatisfiable(Finish.TOO_COMPLEX)
-        allowed[: len(bits)] = bits
-        return allowed & ~self._rules.unwritable
+
+class _Parse:
+    """One row's place in a grammar."""
+
+    def __init__(self, grammar: SharedGrammar) -> None:
+        self._grammar = grammar
+        self._output: list[int] = []
+        self._has_failed_before = False
+        self._replay()
+
+    @property
+    def is_complete(self) -> bool:
+        return self._matcher.is_accepting()
+
+    def extend(self, tokens: list[int]) -> None:
+        self._output += tokens
+        self._matcher.consume_tokens(tokens)
+
+    def fork(self) -> "_Parse":
+        twin = copy.copy(self)
+        twin._output = self._output.copy()
+        twin._matcher = self._matcher.deep_copy()
+        return twin
+
+    def mask(self, size: int) -> Mask:
+        bits = self._matcher.compute_bitmask()
+        while self._matcher.is_error():
+            # Others may have worn the grammar out, so the row gets one more try, with a new one.
+            self._grammar.renew(self._seen_renewals)
+            if self._has_failed_before:
+                raise Unsatisfiable(Finish.TOO_COMPLEX)
+            self._has_failed_before = True
+            self._replay()
+            bits = self._matcher.compute_bitmask()
+        return np.frombuffer(bits[:size].ljust(size, b"\0"), np.uint8)
+
+    def _replay(self) -> None:
+        self._seen_renewals = self._grammar.renewals
+        self._matcher = self._grammar.new_matcher()
+        self._matcher.consume_tokens(self._output)
 
 
 @dataclass(slots=True)

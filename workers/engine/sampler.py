@@ -37,7 +37,8 @@ _Columns = tuple[np.ndarray, np.ndarray]  # of one row of a table, and their val
 class Prepared:
     """What the host works out for a step's draws."""
 
-    draws: np.ndarray  # as `Kernels.sample` takes them, and so is the next
+    # `draws` and `masks` are as `Kernels.sample` takes them.
+    draws: np.ndarray
     masks: np.ndarray = field(default_factory=lambda: np.zeros((0, 1), np.int32))
     counted: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int32))  # `counts` to raise
     failures: dict[int, Finish] = field(default_factory=dict)  # by draw. Its token is thrown away.
