@@ -125,7 +125,7 @@ class Replica:
         finally:
             work.cancel()
 
-    async def _on_each_node(self, function: Callable[[int, float], Any]) -> list[Any]:
+    async def _on_each_node(self, function: Callable[[int, int], Any]) -> list[Any]:
         """Call it on each rank's machine, with its process. A node that is lost gives None."""
 
         async def call(node: str, process: machine.ProcessId) -> Any:

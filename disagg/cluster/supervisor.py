@@ -64,7 +64,7 @@ class Supervisor:
         self._routers = routers
         self._entries: dict[str, _Entry] = {}
         self._changing = asyncio.Lock()
-        self._why_given_up: str | None = None
+        self._fatal_reason: str | None = None
         # Says why, once the server cannot recover.
         self.fatal_error: asyncio.Future[SetupError] = asyncio.get_running_loop().create_future()
 
@@ -97,13 +97,13 @@ class Supervisor:
                 self._give_up(failure)
             if self._routers.hopeless:
                 self._give_up(self._routers.hopeless)
-            self._note_failure(self._why_given_up or failure)
-            if self._why_given_up and not does_any_answer:
+            self._note_failure(self._fatal_reason or failure)
+            if self._fatal_reason and not does_any_answer:
                 self._routers.stop(at_once=True)
             await asyncio.sleep(_LOOK_S)
 
     def _give_up(self, why: str) -> None:
-        self._why_given_up = self._why_given_up or why
+        self._fatal_reason = self._fatal_reason or why
         if not self.fatal_error.done():
             self.fatal_error.set_result(SetupError(why))
 
