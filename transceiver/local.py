@@ -12,9 +12,13 @@ receiver has died or replaced its agent.
 Peers put their messages into one queue, and a peer that dies in mid-message blocks it for good. If
 that was a sender, the engine replaces this agent. If it was a receiver, its write fails, and later
 writes leave by a new agent of the back end.
+
+A back end's agent keeps the shared memory of every receiver that it has written to, even of one
+that has gone. So before it takes on a new receiver, it makes way if any of its old ones has gone.
 """
 
 import contextlib
+import ctypes
 import fcntl
 import os
 import threading
@@ -38,6 +42,7 @@ _ENVIRONMENT = {
     "UCX_WARN_INVALID_CONFIG": "n",
 }
 _SEGMENT_PREFIX = "/dev/shm/ucx_shm_posix_"
+_PR_SET_DUMPABLE = 4
 _POLL_S = 0.0002
 _PIPE_BYTES = 1 << 16
 _GONE = "the receiver has died or replaced its agent, or belongs to another user or machine"
@@ -62,7 +67,10 @@ class _Flight:
 
 class LocalAgent:
     def __init__(self, open_backend: Callable[[], DrivenAgent]) -> None:
+        # A Python that has a capability, as for port 80, hides its descriptors even from its peers.
+        ctypes.CDLL(None).prctl(_PR_SET_DUMPABLE, 1, 0, 0, 0)
         self._open_backend = open_backend
+        self._receivers: dict[str, _Address] = {}  # that `_outbound` has written to, by name
         self._backends: list[DrivenAgent] = []
         self._inbound = self._open()
         self._outbound: DrivenAgent | None = self._inbound  # None once a write of it has failed
@@ -85,10 +93,10 @@ class LocalAgent:
             self._peer_bells[peer.name] = _open_bell(address)
         if not self._ring(peer.name):
             raise TransportError(_GONE)
-        self._outbound = self._outbound or self._open()
-        with self._watching(self._outbound):
-            handle = self._outbound.write(replace(peer, metadata=address.metadata), pieces)
-        self._flights[handle] = _Flight(self._outbound, peer.name)
+        backend = self._backend_for(peer.name, address)
+        with self._watching(backend):
+            handle = backend.write(replace(peer, metadata=address.metadata), pieces)
+        self._flights[handle] = _Flight(backend, peer.name)
         return handle
 
     def landed(self, handle: int) -> bool:
@@ -125,6 +133,15 @@ class LocalAgent:
         # The bell goes last, so a sender that finds it gone will get no further reply from us.
         for descriptor in (*self._peer_bells.values(), self._bell, self._bell_writer):
             os.close(descriptor)
+
+    def _backend_for(self, peer: str, address: _Address) -> DrivenAgent:
+        is_new = peer not in self._receivers
+        holds_the_dead = is_new and any(map(_has_gone, self._receivers.values()))
+        if self._outbound is None or holds_the_dead:
+            self._outbound = self._open()
+            self._receivers.clear()
+        self._receivers[peer] = address
+        return self._outbound
 
     def _open(self) -> DrivenAgent:
         with _process_lock, _ucx_environment():
@@ -184,6 +201,13 @@ def _open_bell(address: _Address) -> int:
         os.close(descriptor)
         raise TransportError(_GONE)
     return descriptor
+
+
+def _has_gone(address: _Address) -> bool:
+    try:
+        return os.stat(address.bell_path).st_ino != address.bell_inode
+    except OSError:
+        return True
 
 
 @contextlib.contextmanager

@@ -283,6 +283,19 @@ def test_another_users_transport_writes_nothing_even_if_it_is_told_the_port(pair
     assert receiver.read() == [0] * PAGES
 
 
+def test_a_sender_does_not_keep_the_shared_memory_of_every_receiver_that_has_gone(pair):
+    sender, receiver, port = pair
+    mapped = []
+    for _ in range(5):
+        assert not sender.copy(port, [0], [0]).error
+        assert not sender.copy(port, [0], [0]).error  # By now it has closed what it does not use.
+        lines = Path(f"/proc/{sender.process.pid}/maps").read_text().splitlines()
+        mapped.append(sum("ucx_shm" in line for line in lines))
+        receiver.reopen()
+        port = receiver.port()
+    assert mapped[-1] == mapped[2]
+
+
 def test_a_new_agent_frees_the_old_ones_segments_and_takes_none_of_their_names(pair):
     sender, receiver, port = pair
     sender.copy(port, ALL, ALL)
