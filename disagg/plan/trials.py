@@ -4,6 +4,7 @@ import bisect
 import logging
 import math
 import statistics
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -24,6 +25,7 @@ _LIFETIMES = 3  # of a request, in a trial. The first only fills the batches.
 _FEWEST = 240  # requests in a trial
 _FEWEST_IF_IDLE = 30
 _HOPELESS = 0.5  # of requests in time, when idle
+_PROBE = Shape(32, 4)
 _MOST_TRIALS = 12
 _START = 0.85  # of the bound: the first rate that is tried
 _FIRST_LEAP = 1.15
@@ -188,7 +190,8 @@ class Judge:
         count, stride = self._size(layout, rate, cells)
         specs = {role: _strided(spec, stride, prompt, answer) for role, spec in specs.items()}
         whole = self.workload.arrivals(rate / cells, requests or count, round(cells))
-        arrivals = [_shortened(each, stride) for each in whole]
+        probes, start_s = _probes(specs, whole[0].shape)
+        arrivals = [_shortened(each, stride)._replace(at_s=each.at_s + start_s) for each in whole]
         tally = _Tally(self.limits, arrivals, whole)
 
         def is_enough(ended: Answer) -> bool:
@@ -196,7 +199,7 @@ class Judge:
             return stops_early and tally.has_failed
 
         simulation = Simulation(specs, layout.router)
-        simulation.run(arrivals, is_enough)
+        simulation.run(probes + arrivals, is_enough)
         outcomes = sorted(tally.outcomes, key=lambda each: each.answer.arrival.at_s)
         began = np.array([each.began_in_time for each in outcomes])
         kept_pace = np.array([each.kept_pace for each in outcomes])
@@ -244,6 +247,19 @@ def _verdict(layout: Layout, trials: list[Trial]) -> Verdict:
     best = max(passed, key=lambda trial: trial.served_rps, default=trials[0])
     failed = next((trial for trial in trials if not trial.passes), trials[-1])
     return Verdict(layout, best.served_rps if passed else 0, best, failed.bottleneck, trials)
+
+
+def _probes(specs: Mapping[Role, Spec], longest: Shape) -> tuple[list[Arrival], float]:
+    """A small request for each worker, and a time by which they have ended.
+
+    A worker prefills in tiny chunks until it has timed a step that only decodes. A plan is for
+    workers that have.
+    """
+    prompt = min(_PROBE.prompt_tokens, longest.prompt_tokens)
+    answer = min(_PROBE.answer_tokens, longest.answer_tokens)
+    workers = sum(spec.count for spec in specs.values())
+    step_s = max(spec.costs.step_s(1, prompt, 0, 0, workers) for spec in specs.values())
+    return [Arrival(0, Shape(prompt, answer))] * workers, 2 * (answer + workers) * step_s
 
 
 def _shortened(arrival: Arrival, stride: int) -> Arrival:

@@ -279,6 +279,13 @@ def test_a_goal_that_nothing_meets_takes_one_small_trial_of_each_kind(llama):
     assert [(each.capacity_rps, len(each.trials)) for each in verdicts] == [(0, 1)] * 2
 
 
+def test_a_trial_that_opens_with_a_burst_is_of_workers_that_know_their_costs(llama):
+    bursts = [Arrival(n // 3, Shape(9000, 100)) for n in range(30)]
+    planner = layouts(llama, bursts, gpus=1, limits=Limits(2, 0.05))
+    judge = Judge(planner.workload, planner.limits, None)
+    assert judge.trial(planner.make(0, 1, ONE, ONE), 2, requests=30).passes
+
+
 def test_shortcuts_change_no_trials_outcome(llama, monkeypatch):
     monkeypatch.setattr("disagg.plan.trials._FEWEST", 90)
     planner = layouts(llama, [Arrival(0, Shape(2000, 12))], limits=Limits(0.3, 0.02))
