@@ -8,8 +8,6 @@ import torch
 from cuda.bindings import driver as cu
 
 from disagg.cluster.actor import probe_gpus
-from disagg.config import merge
-from disagg.flags import Flags
 from tests.checkpoints import prompt, tiny
 from tests.gpu.hardware import needs_gpu, needs_no_gpu
 from tests.gpu.simulated import GRANULE
@@ -96,6 +94,9 @@ def test_what_does_not_fit_is_refused_in_one_line(quick, monkeypatch):
 @needs_no_gpu
 @pytest.mark.parametrize("asked", [True, "auto", False])
 def test_fabric_memory_is_taken_in_whole_granules_and_only_when_asked_for(asked, quick, caplog):
+    from disagg.config import merge  # A GPU's tests import this file without pydantic.
+    from disagg.flags import Flags
+
     quick.driver.fabric = True
     config = merge.load(Flags("model", config={"kv_cache_config": {"use_fabric_memory": asked}}))
     taken = held(quick, fabric_memory=config.workers[Role.GENERATION].fabric_memory)

@@ -16,7 +16,6 @@ from tests.rig import Rig
 from transceiver.layout import Shard
 from workers.models.catalog import identify
 from workers.settings import CheckpointError, RankResources, SetupError, WorkerSettings
-from workers.worker import RankProcess
 
 pytestmark = pytest.mark.server
 
@@ -270,6 +269,8 @@ def overflow(weights):
 
 
 def test_a_worker_whose_probe_gets_no_token_does_not_load(tmp_path):
+    from workers.worker import RankProcess  # The GPU's tests import this file without ZeroMQ.
+
     model = identify(edited(tmp_path, overflow))
     process = RankProcess("127.0.0.1")
     settings = WorkerSettings(cache_tokens=1024)
