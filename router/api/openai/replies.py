@@ -145,6 +145,7 @@ class Reply:
         # Most of a choice's chunks differ only in their text. These are the bytes around it.
         frames: dict[int, tuple[bytes, bytes, bytes]] = {}
         unsent: list[bytes] = []
+        begun = 0  # how many choices have had a chunk
         try:
             with (generation := self._generation):
                 while generation.unfinished:
@@ -159,6 +160,10 @@ class Reply:
                         if frame and len(added) == 2 and type(last) is events.Text and last.text:
                             unsent.append(frame[0] + _encode(last.text) + frame[2])
                             continue
+                        # OpenAI's client needs a chat's choices to begin in their order.
+                        for earlier in range(begun, index if self._options.is_chat else 0):
+                            unsent.append(await self._chunk(chunk, earlier, [], counts_each))
+                        begun = max(begun, index + 1)
                         unsent.append(await self._chunk(chunk, index, added, counts_each))
                         if is_plain and not frame:
                             blank = await self._chunk(chunk, index, [events.Text("\0")], False)
