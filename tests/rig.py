@@ -13,6 +13,7 @@ import torch.distributed
 
 from router.dispatch.dispatcher import Dispatcher, Job
 from router.dispatch.health import HealthMonitor
+from router.dispatch.path import Stage
 from router.dispatch.registry import WorkerHandle, WorkerRegistry
 from router.errors import ApiError
 from router.settings import RouterSettings
@@ -66,6 +67,11 @@ class Ask:
     @property
     def outputs(self):
         return self.job.outputs
+
+    @property
+    def is_prefilled(self):
+        """A split request has no token yet, until its hand-over."""
+        return any(leg.stage in (Stage.TRANSFER, Stage.DECODE) for leg in self.job.path.legs)
 
     def tokens(self, sample=0):
         errors = [item for item in self.received if isinstance(item, ApiError)]

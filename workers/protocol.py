@@ -179,7 +179,6 @@ class Token(Struct, frozen=True, array_like=True, omit_defaults=True):
     cached_tokens: int = 0
     prompt_logprobs: bytes | None = None  # packed, of every prompt token but the first
     prefill_s: float = 0.0  # on the first token: since its prompt was admitted
-    transfer_s: float = 0.0  # on the decoder's report of the first token: since it was sampled
     draft: int = NO_TOKEN  # on a prefiller's first token: its drafter's guess at the second
 
 
@@ -244,6 +243,7 @@ class Report(Struct, frozen=True, omit_defaults=True):
     prefilling: list[str] = []  # the requests whose prefill has just begun
     others: Load | None = None  # what other routers have asked of it, if that has changed
     is_snapshot: bool = False  # `cached` is all that it has
+    slotless: list[str] = []  # the requests whose KV cache has just arrived, to a full batch
 
 
 class Submit(Struct, frozen=True, tag=True):

@@ -64,14 +64,5 @@ def _blame(stream: Stream, record: Record, limits: Limits) -> str | None:
     if not stream.arrivals_s:
         return None
     if not stream.began_within(limits):
-        return max(("queue", "prefill"), key=record.spent_s)
-    if stream.kept_pace(limits):
-        return None
-    # A KV transfer shows in the first ITL, between the first token and the second.
-    itls_s = stream.itls_s
-    transfer_s = record.spent_s("transfer")
-    if max(itls_s) > limits.gap_s:
-        in_transfer = itls_s[0] == max(itls_s) and transfer_s > itls_s[0] / 2
-    else:
-        in_transfer = transfer_s >= (stream.tpot_s - limits.tpot_s) * (stream.tokens - 1)
-    return "transfer" if in_transfer else "decode"
+        return max(("queue", "prefill", "transfer"), key=record.spent_s)
+    return None if stream.kept_pace(limits) else "decode"

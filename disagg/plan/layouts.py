@@ -111,12 +111,7 @@ class Layouts:
         # Under `auto`, a context worker may decode too.
         auto = _best([each for each in split if self._bounds.can_decode(each.specs[Role.CONTEXT])])
         always = list(map(self._always_split, _best(split)))
-        # A hand-over is one long gap, which an ITL goal minds and a TPOT goal hardly does.
-        if self.limits.gap_s == math.inf:
-            return _best(whole) + always + auto
-        roomy = self._with_room_for_hand_over()
-        others = [each for each in always if all(each.config != one.config for one in roomy)]
-        return _best(whole) + auto + (roomy + others)[:_SIMULATED]
+        return _best(whole) + always + auto
 
     def quickest_step_s(self) -> float:
         """Of a lone stream, on the worker that suits it best."""
@@ -170,14 +165,6 @@ class Layouts:
     def _always_split(self, layout: Layout) -> Layout:
         rule = {"conditional_disagg_config": {"max_local_prefill_length": 0}}
         return self._build({**layout.config, **rule})
-
-    def _with_room_for_hand_over(self) -> list[Layout]:
-        """The best split whose steps take half the ITL goal: a stream may wait one to join."""
-        config = {"itl_goal_ms": self._pace_ms(self.pace), **self.config}
-        limits = replace(self.limits, gap_s=self.limits.gap_s / 2)
-        halved = replace(self, config=config, limits=limits)
-        best = _best(halved._splits())[:1]
-        return [halved._always_split(each) for each in best if not each.bound.is_too_slow]
 
     @cached_property
     def _sizings(self) -> list[Sizing]:

@@ -4,7 +4,6 @@ import bisect
 import logging
 import math
 import statistics
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -25,7 +24,6 @@ _LIFETIMES = 3  # of a request, in a trial. The first only fills the batches.
 _FEWEST = 240  # requests in a trial
 _FEWEST_IF_IDLE = 30
 _HOPELESS = 0.5  # of requests in time, when idle
-_PROBE = Shape(32, 4)
 _MOST_TRIALS = 12
 _START = 0.85  # of the bound: the first rate that is tried
 _FIRST_LEAP = 1.15
@@ -80,22 +78,21 @@ class _Outcome(NamedTuple):
 class _Tally:
     """The outcomes of a trial's requests, less those that only filled the batches."""
 
-    def __init__(self, limits: Limits, arrivals: list[Arrival], whole: list[Arrival]) -> None:
-        """`whole` has the same requests, with the answers' true lengths."""
+    def __init__(self, limits: Limits, arrivals: list[Arrival]) -> None:
         self.outcomes: list[_Outcome] = []
         self._limits = limits
         self._misses = 0
-        counted = list(zip(arrivals, whole, strict=True))[len(arrivals) // _LIFETIMES :]
+        counted = arrivals[len(arrivals) // _LIFETIMES :]
         # Two requests of a trace may be equal.
-        self._lengths = {id(each): true.shape.answer_tokens for each, true in counted}
+        self._counted = {id(each) for each in counted}
 
     def note(self, answer: Answer) -> None:
-        if (tokens := self._lengths.get(id(answer.arrival))) is None:
+        if id(answer.arrival) not in self._counted:
             return
         limits = self._limits
         ttft_s = answer.times_s[0] - answer.arrival.at_s
         itls_s = np.diff(answer.times_s)
-        tpot_s = _tpot_s(itls_s, tokens)
+        tpot_s = float(itls_s.mean()) if len(itls_s) else 0.0
         began_in_time = ttft_s <= limits.first_token_s
         kept_pace = itls_s.max(initial=0) <= limits.gap_s and tpot_s <= limits.tpot_s
         self.outcomes.append(_Outcome(answer, ttft_s, itls_s, tpot_s, began_in_time, kept_pace))
@@ -104,7 +101,7 @@ class _Tally:
     @property
     def has_failed(self) -> bool:
         """Whether the trial fails even if all its other requests are in time."""
-        return 1 - self._misses / len(self._lengths) < IN_TIME
+        return 1 - self._misses / len(self._counted) < IN_TIME
 
 
 @dataclass(frozen=True)
@@ -190,21 +187,20 @@ class Judge:
         count, stride = self._size(layout, rate, cells)
         specs = {role: _strided(spec, stride, prompt, answer) for role, spec in specs.items()}
         whole = self.workload.arrivals(rate / cells, requests or count, round(cells))
-        probes, start_s = _probes(specs, whole[0].shape)
-        arrivals = [_shortened(each, stride)._replace(at_s=each.at_s + start_s) for each in whole]
-        tally = _Tally(self.limits, arrivals, whole)
+        arrivals = [_shortened(each, stride) for each in whole]
+        tally = _Tally(self.limits, arrivals)
 
         def is_enough(ended: Answer) -> bool:
             tally.note(ended)
             return stops_early and tally.has_failed
 
         simulation = Simulation(specs, layout.router)
-        simulation.run(probes + arrivals, is_enough)
+        simulation.run(arrivals, is_enough)
         outcomes = sorted(tally.outcomes, key=lambda each: each.answer.arrival.at_s)
         began = np.array([each.began_in_time for each in outcomes])
         kept_pace = np.array([each.kept_pace for each in outcomes])
-        # The first ITL has any KV transfer in it. Of the others, only one in `stride` was seen.
-        smooth = np.mean([each.itls_s[1:].max(initial=0) <= self.limits.gap_s for each in outcomes])
+        # Only one ITL in `stride` was seen.
+        smooth = np.mean([each.itls_s.max(initial=0) <= self.limits.gap_s for each in outcomes])
         unseen_smooth = smooth ** (stride - 1)
         is_prefill_worse = began.mean() <= kept_pace.mean() * unseen_smooth
         served = rate * _kept_up([each.answer for each in outcomes])
@@ -249,19 +245,6 @@ def _verdict(layout: Layout, trials: list[Trial]) -> Verdict:
     return Verdict(layout, best.served_rps if passed else 0, best, failed.bottleneck, trials)
 
 
-def _probes(specs: Mapping[Role, Spec], longest: Shape) -> tuple[list[Arrival], float]:
-    """A small request for each worker, and a time by which they have ended.
-
-    A worker prefills in tiny chunks until it has timed a step that only decodes. A plan is for
-    workers that have.
-    """
-    prompt = min(_PROBE.prompt_tokens, longest.prompt_tokens)
-    answer = min(_PROBE.answer_tokens, longest.answer_tokens)
-    workers = sum(spec.count for spec in specs.values())
-    step_s = max(spec.costs.step_s(1, prompt, 0, 0, workers) for spec in specs.values())
-    return [Arrival(0, Shape(prompt, answer))] * workers, 2 * (answer + workers) * step_s
-
-
 def _shortened(arrival: Arrival, stride: int) -> Arrival:
     prompt, answer = arrival.shape.prompt_tokens, arrival.shape.answer_tokens
     return arrival._replace(shape=Shape(prompt, math.ceil(answer / stride)))
@@ -286,13 +269,6 @@ def _strided(spec: Spec, stride: int, prompt: float, answer: float) -> Spec:
     slots = math.ceil(most / stride / spec.settings.dp_size)
     settings = replace(spec.settings, max_batch_size=slots)
     return replace(spec, settings=settings, stride=stride, unseen=(answer - answer / stride) / 2)
-
-
-def _tpot_s(itls_s: np.ndarray, tokens: int) -> float:
-    """Of an answer of so many tokens. A KV transfer is in its first ITL alone."""
-    if len(itls_s) < 2:
-        return float(itls_s.sum())
-    return float(itls_s[0] + (tokens - 2) * itls_s[1:].mean()) / (tokens - 1)
 
 
 def _kept_up(answers: list[Answer]) -> float:

@@ -116,6 +116,9 @@ class Dispatcher:
         for name in report.prefilling:
             if (attempt := self._attempts.get(name)) and attempt.leg:
                 attempt.job.path.note_prefill(attempt.leg)
+        for name in report.slotless:
+            if (attempt := self._attempts.get(name)) and attempt.leg:
+                attempt.job.path.note_transfer_end(attempt.leg)
         for token in report.tokens:
             if (attempt := self._attempts.get(token.request)) and token.sample in attempt.samples:
                 if token.finish and token.finish.is_failure:
@@ -191,12 +194,15 @@ class Dispatcher:
 
     def _accept(self, attempt: _Attempt, token: Token, report: Report) -> None:
         job, output = attempt.job, attempt.job.outputs[token.sample]
-        if token.position == 0 and token.transfer_s and (decoder := attempt.decoder):
-            decoder.transfer_s += (token.transfer_s - decoder.transfer_s) / 2
+        if _awaits_hand_over(attempt, token, report):
+            self._end_prefill(attempt)
+            if attempt.leg:
+                job.path.note_prefill_end(attempt.leg, token.prefill_s)
+            return
         if (leg := attempt.leg) and not leg.is_steady:
             job.path.note_token(leg, token, _has_kv_cache(leg, token, report))
         if token.position != len(output):
-            return  # Both workers of a pair report the first token.
+            return  # Both workers of a pair report the token that the prefiller sampled.
         output.append(token.token)
         if len(job.prompt) + len(output) - len(attempt.request.tokens) == _CLEARING_TOKENS:
             job.failed_workers.clear()
@@ -304,12 +310,20 @@ class Dispatcher:
             attempt.prefiller = None
 
 
+def _awaits_hand_over(attempt: _Attempt, token: Token, report: Report) -> bool:
+    """A prefiller's first token goes to the client only once the decoder reports it too.
+
+    The decoder does so as it begins the step for the second token. The hand-over thus lengthens the
+    TTFT, of which it is a small part, and not the first gap, which it would double.
+    """
+    if token.position or token.finish or attempt.decoder is None:
+        return False
+    return report.incarnation != attempt.decoder.peer.incarnation
+
+
 def _has_kv_cache(leg: Leg, token: Token, report: Report) -> bool:
-    """A decoder also passes on the first token of a KV transfer that was called off or broke."""
-    is_from_decoder = report.incarnation == leg.decoder.peer.incarnation
-    is_called_off = token.finish is not None and token.transfer_s > 0
-    is_broken = any(retry.request == token.request for retry in report.retries)
-    return is_from_decoder and not (is_called_off or is_broken)
+    """A decoder also passes on a token that ended its answer, which called the transfer off."""
+    return report.incarnation == leg.decoder.peer.incarnation and token.finish is None
 
 
 def _total_tokens(job: Job) -> int:

@@ -23,6 +23,7 @@ class Stage(StrEnum):
 class Milestone(Enum):
     SUBMITTED = auto()
     PREFILLING = auto()
+    PREFILLED = auto()  # by a prefiller. The first token waits for the hand-over.
     PAUSED = auto()  # It has given up its batch slot, or its client has fallen behind.
     # A leg has given its first token, or its first since a failure or a pause: one of these two.
     DECODING = auto()
@@ -38,20 +39,15 @@ class Leg:
     prefiller: WorkerHandle  # the decoder itself, unless the leg is split
     decoder: WorkerHandle
     stage: Stage = Stage.QUEUE  # the furthest that it has reached
+    has_tokens: bool = False  # that the client gets
     is_flowing: bool = False  # It has given a token, and has not failed or paused since.
     has_failed: bool = False
     lost_workers: list[WorkerHandle] = field(default_factory=list)  # that died or fell silent
-    # The workers measure these two by their own clocks.
-    prefill_s: float = 0.0
-    transfer_s: float = 0.0  # only the part after the prefill
+    prefill_s: float = 0.0  # by the worker's own clock
 
     @property
     def is_split(self) -> bool:
         return self.prefiller is not self.decoder
-
-    @property
-    def has_tokens(self) -> bool:
-        return self.stage in (Stage.TRANSFER, Stage.DECODE)
 
     @property
     def awaits_transfer(self) -> bool:
@@ -89,6 +85,18 @@ class RequestPath:
             leg.stage = Stage.PREFILL
         self.on_milestone(Milestone.PREFILLING, leg)
 
+    def note_prefill_end(self, leg: Leg, prefill_s: float) -> None:
+        if leg.has_failed or leg.has_tokens:
+            return
+        leg.stage = Stage.TRANSFER
+        leg.prefill_s = prefill_s
+        self.on_milestone(Milestone.PREFILLED, leg)
+
+    def note_transfer_end(self, leg: Leg) -> None:
+        if leg.stage is Stage.TRANSFER and not leg.has_failed:
+            leg.stage = Stage.DECODE
+            self.on_milestone(Milestone.TRANSFERRED, leg)
+
     def note_pause(self) -> None:
         for leg in self.legs:
             leg.is_flowing = False
@@ -99,10 +107,8 @@ class RequestPath:
         """`has_kv_cache` says that the token is from a decoder that can go on from it."""
         if not leg.is_flowing:
             self._note_answer(leg, token)
-        if has_kv_cache and leg.stage is Stage.TRANSFER:
-            leg.stage = Stage.DECODE
-            leg.transfer_s = token.transfer_s
-            self.on_milestone(Milestone.TRANSFERRED, leg)
+        if has_kv_cache:
+            self.note_transfer_end(leg)
         if not leg.decoder.is_responsive:  # The token was on its way when the decoder was lost.
             self.note_failure(leg)
 
@@ -131,7 +137,8 @@ class RequestPath:
         leg.has_failed = False
         leg.lost_workers.clear()
         if not leg.has_tokens:
-            leg.stage = Stage.TRANSFER if leg.is_split else Stage.DECODE
+            leg.has_tokens = True
+            leg.stage = Stage.TRANSFER if leg.awaits_transfer else Stage.DECODE
             leg.prefill_s = token.prefill_s
         self._is_recovering = False
         milestone = Milestone.TRANSFERRING if leg.awaits_transfer else Milestone.DECODING

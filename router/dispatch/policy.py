@@ -20,9 +20,7 @@ log = logging.getLogger(__name__)
 
 _LONG_STEPS = 12  # A prompt is long if its prefill takes more than this many decode steps.
 _TRANSFER_STEPS = 2  # what a KV transfer is taken to cost
-_KEPT_TRANSFER = 0.995  # of its measured time at each tick, so that a slow one is tried again
-_LATEST_TRANSFER = 2  # ITL goals. One that stalled for longer is forgotten just as soon.
-_MOST_SLOWED = 5  # how many times longer a prefill takes, under an ITL goal that leaves it no time
+_LEAST_PREFILL_SHARE = 0.2  # of a step, which a prefill takes however tight the ITL goal is
 _RESERVED = 20  # After a long prefill, its worker takes no streams for this many times as long.
 _MOST_RESERVED_S = 60  # so that one huge prompt, even if it is cancelled, idles no worker for long
 _RESERVED_FOR_TENANT_S = 60
@@ -87,10 +85,6 @@ class Policy:
             queued_s = worker.prefill_tokens * worker.status.prefill_token_s
             if queued_s < _MOST_RESERVED_S:  # A reservation must outlast its own prefill.
                 worker.reserved_s = max(0, worker.reserved_s - PING_S)
-        for worker in generation:
-            if goal_s := worker.info.settings.itl_goal_s:
-                worker.transfer_s = min(worker.transfer_s, _LATEST_TRANSFER * goal_s)
-            worker.transfer_s *= _KEPT_TRANSFER
         if self._registry.is_scaling or not changes_roles:
             self._wanted = None
         elif self._settings.max_local_prefill_tokens is None and context and generation:
@@ -129,13 +123,10 @@ class Policy:
         split = Plan(decoder, prefiller, uncached(prefiller))
         if settings.max_local_prefill_tokens is not None:
             return split if local.prefill_tokens > settings.max_local_prefill_tokens else local
-        if want.passes and not _handover_is_late(decoder):
+        if want.passes:
             # A prefiller that is kept free of streams need not pace this tenant's prompts.
             prefiller.reserved_s = max(prefiller.reserved_s, _RESERVED_FOR_TENANT_S)
             return Plan(decoder, prefiller, split.prefill_tokens, _may_clear(prefiller))
-        if _handover_is_late(decoder) and _can_decode(prefiller, total_tokens):
-            worker = _pick([decoder, prefiller], settings.generation_pairing, uncached, weight)
-            return Plan(worker, None, uncached(worker))
         return _weigh(local, split, total_tokens)
 
     def _balance_roles(self, context: list[WorkerHandle], generation: list[WorkerHandle]) -> None:
@@ -178,7 +169,8 @@ def _weigh(local: Plan, split: Plan, total_tokens: int) -> Plan:
     there_s = _prefill_s(prefiller, decoder, split.prefill_tokens, paced_there)
     # Overrule the estimates here, or a prefiller that once seemed slow is never measured again.
     relieves = long and decoder.streams and not prefiller.prefill_tokens
-    if here_s <= there_s + _TRANSFER_STEPS * step_s and not relieves:
+    is_sooner_here = here_s <= there_s + _TRANSFER_STEPS * step_s
+    if is_sooner_here and not relieves and not _would_miss_itl_goal(decoder):
         return local
     if long:
         reserved_s = min(_RESERVED * local.prefill_tokens * token_s, _MOST_RESERVED_S)
@@ -186,15 +178,18 @@ def _weigh(local: Plan, split: Plan, total_tokens: int) -> Plan:
     return Plan(decoder, prefiller, split.prefill_tokens, clears_prefiller=clears)
 
 
+def _would_miss_itl_goal(decoder: WorkerHandle) -> bool:
+    """Whether even the least prefill that a step takes would make its streams miss a set goal."""
+    goal_s = decoder.info.settings.itl_goal_s
+    if goal_s is None or not decoder.streams:
+        return False
+    share_for_prefill = 1 - decoder.status.decode_step_s / goal_s
+    return share_for_prefill < _LEAST_PREFILL_SHARE
+
+
 def _may_clear(prefiller: WorkerHandle) -> bool:
     """A migration pauses a stream for several steps, which would break an ITL goal that was set."""
     return prefiller.info.settings.itl_goal_s is None
-
-
-def _handover_is_late(decoder: WorkerHandle) -> bool:
-    """Whether a split request's first ITL, a transfer and two steps, would miss a set goal."""
-    goal_s = decoder.info.settings.itl_goal_s
-    return goal_s is not None and decoder.transfer_s + 2 * decoder.status.decode_step_s > goal_s
 
 
 def _prefill_s(worker: WorkerHandle, otherwise: WorkerHandle, tokens: int, is_paced: bool) -> float:
@@ -202,10 +197,7 @@ def _prefill_s(worker: WorkerHandle, otherwise: WorkerHandle, tokens: int, is_pa
     status, tokens = worker.status, worker.prefill_tokens + tokens
     tokens_s = tokens * _token_s(worker, otherwise)
     if is_paced and status.itl_goal_s:  # Of each step, prefill gets what decode leaves of the goal.
-        # Under a goal that was set, a stream that a KV transfer brings needs a step of it too.
-        awaits = bool(worker.info.settings.itl_goal_s and worker.grants)
-        goal_s = max(status.itl_goal_s - awaits * status.decode_step_s, status.decode_step_s)
-        return tokens_s / max(1 - status.decode_step_s / goal_s, 1 / _MOST_SLOWED)
+        return tokens_s / max(1 - status.decode_step_s / status.itl_goal_s, _LEAST_PREFILL_SHARE)
     return tokens_s + -(-tokens // worker.info.settings.max_num_tokens) * status.step_cost.fixed_s
 
 

@@ -43,7 +43,6 @@ class WorkerHandle:
     others: Load = field(default_factory=Load)
     cached: set[bytes] = field(default_factory=set)  # the block hashes in its prefix cache
     reserved_s: float = 0.0  # how much longer it is kept free for long prompts
-    transfer_s: float = 0.0  # what its KV transfers have lately taken after the prefill
     last_picked: int = 0
     idle_ticks: int = 0  # while it drains
 

@@ -39,11 +39,11 @@ def record(leg: Leg, transferred_at: float | None) -> AttemptRecord:
 
 
 def prefilled_by(legs: Sequence[Leg]) -> str | None:
-    """The worker that gave the first token or, until one has, the one that is prefilling."""
+    """The worker that gave the first token or, until one has, the one that has the prefill."""
     for leg in legs:
         if leg.has_tokens:
             return leg.prefiller.id
-    if legs and legs[-1].stage is Stage.PREFILL and not legs[-1].has_failed:
+    if legs and legs[-1].stage is not Stage.QUEUE and not legs[-1].has_failed:
         return legs[-1].prefiller.id
     return None
 

@@ -29,6 +29,7 @@ class Timeline:
         self._starts = [_Start(Stage.QUEUE, arrived_s)]
         self._submitted_s = tokenized_s
         self._has_tokens = False
+        self._is_prefilled = False  # and waits for its hand-over
         # A stream's wait begins once its client has had every token, which may be much later.
         self._is_paused = False
 
@@ -40,28 +41,33 @@ class Timeline:
         match milestone:
             case Milestone.SUBMITTED:
                 self._submitted_s = now
+                self._is_prefilled = False
+                if current.stage is Stage.TRANSFER and not self._has_tokens:
+                    self._enter(Stage.QUEUE, now)
             case Milestone.PREFILLING if not self._has_tokens:
                 self._enter(Stage.PREFILL, now)
-            case Milestone.PAUSED if current.stage is Stage.PREFILL:
+            case Milestone.PREFILLED if not self._has_tokens:
+                self._end_prefill(leg.prefill_s, now)
+                self._enter(Stage.TRANSFER, now)
+                self._is_prefilled = True
+            case Milestone.PAUSED if self._is_working_towards_first_token():
                 self._enter(Stage.QUEUE, now)
             case Milestone.PAUSED if current.stage in (Stage.TRANSFER, Stage.DECODE):
                 self._is_paused = True
             case Milestone.DECODING:
                 self._end_prefill(leg.prefill_s, now)
                 self._enter(Stage.DECODE, now)
+                self._has_tokens = True
             # A stream that migrates, or one sample among others that decode, stays in decode.
             case Milestone.TRANSFERRING if current.stage is not Stage.DECODE:
                 self._end_prefill(leg.prefill_s, now)
                 self._enter(Stage.TRANSFER, now)
+                self._has_tokens = True
             case Milestone.TRANSFERRED if current.stage is Stage.TRANSFER:
-                self._enter(Stage.DECODE, current.at_s + leg.transfer_s)
+                # Before its first token, the request now waits for a batch slot.
+                self._enter(Stage.DECODE if self._has_tokens else Stage.QUEUE, now)
             case Milestone.FAILED:
                 self._fail(last_token_s)
-
-    def note_second_token(self, now: float) -> None:
-        """The KV transfer has ended by now, whatever the worker's own clock made of it."""
-        if self._starts[-1].stage is Stage.DECODE:
-            self._starts[-1].at_s = min(self._starts[-1].at_s, now)
 
     def stretches(self, end_s: float, last_token_s: float) -> tuple[Stretch, ...]:
         starts = self._starts.copy()
@@ -74,23 +80,26 @@ class Timeline:
             if until_s > from_s
         )
 
+    def _is_working_towards_first_token(self) -> bool:
+        return not self._has_tokens and self._starts[-1].stage in (Stage.PREFILL, Stage.TRANSFER)
+
     def _fail(self, last_token_s: float) -> None:
         """A failure is noticed late, so the recovery begins with the last progress that is kept."""
-        current = self._starts[-1]
-        match current.stage:
+        match self._starts[-1].stage:
             case Stage.QUEUE:
                 self._enter(Stage.RECOVERY, self._submitted_s)
             case Stage.PREFILL | Stage.TRANSFER:
-                self._starts.pop()
-                self._enter(Stage.RECOVERY, current.at_s)
+                wasted = self._starts.pop()
+                if self._is_working_towards_first_token():  # That prefill gave the client nothing.
+                    wasted = self._starts.pop()
+                self._enter(Stage.RECOVERY, wasted.at_s)
             case Stage.DECODE:
                 self._enter(Stage.RECOVERY, last_token_s)
 
     def _end_prefill(self, prefill_s: float, now: float) -> None:
         """The worker's own measure is better than when a busy router heard that it had begun."""
-        if self._has_tokens:
+        if self._has_tokens or self._is_prefilled:
             return
-        self._has_tokens = True
         if self._starts[-1].stage is Stage.PREFILL:
             self._starts.pop()
         self._enter(Stage.PREFILL, max(now - prefill_s, self._submitted_s))

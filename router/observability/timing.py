@@ -113,8 +113,6 @@ class Stopwatch:
         if before is None:
             return None
         itl_s = now - before
-        if not self._itls:
-            self._timeline.note_second_token(now)
         self._itls += 1
         self._itl_sum_s += itl_s
         self._longest_itl_s = max(self._longest_itl_s, itl_s)

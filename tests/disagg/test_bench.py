@@ -187,7 +187,7 @@ def test_figures_show_a_stall_that_the_percentile_hides():
     [
         ([1, 1.01, 1.02], "decode", 0),
         ([4, 4.01, 4.02], "queue", 1),
-        ([1, 1.3, 1.31], "transfer", 1),
+        ([1, 1.3, 1.31], "decode", 1),
         ([1, 1.01, 1.3], "decode", 1),
     ],
 )
@@ -211,11 +211,10 @@ def test_an_answer_of_one_token_meets_any_tpot_goal():
     assert (result.in_time, result.tpot) == (1, None)
 
 
-@pytest.mark.parametrize(("tpot_ms", "stage"), [(100, "transfer"), (40, "decode")])
-def test_a_transfer_is_blamed_for_a_tpot_that_would_be_in_time_without_it(tpot_ms, stage):
-    traced = Stream(0, [1, 1.25, 1.3], tokens=3), stages.Record("x", transfer_s=0.2)
-    breakdown = stages.explain([traced], Limits.from_flags(3, None, tpot_ms))
-    assert (breakdown.bottleneck, breakdown.misses) == (stage, 1)
+def test_a_transfer_is_blamed_for_a_late_first_token():
+    traced = Stream(0, [4, 4.01]), stages.Record("x", prefill_s=1, transfer_s=3)
+    breakdown = stages.explain([traced], Limits())
+    assert (breakdown.bottleneck, breakdown.misses) == ("transfer", 1)
 
 
 def test_a_tpot_goal_is_reported_in_place_of_the_default_itl_goal(bench, peer, capsys, tmp_path):

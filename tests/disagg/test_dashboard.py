@@ -366,13 +366,19 @@ def test_a_server_that_hangs_is_not_called_live(server, page):
     expect(page.locator("#link")).to_have_text("live")
 
 
+def still_open(server):
+    return server.http.get("/perf_metrics").json()["open"]
+
+
 def test_a_stream_that_returns_to_a_worker_shows_its_whole_path(server, page):
     server.complete([prompt(3)] * 6, max_tokens=1)
     stream = server.stream(prompt(50), max_tokens=8, ignore_eos=True)
-    with server.network.holding("generation-0"):
-        answer = next(stream)["id"]
+    with ThreadPoolExecutor(1) as client, server.network.holding("generation-0"):
+        chunks = client.submit(list, stream)
+        until(lambda: any(each["transfer_s"] for each in still_open(server)))
         server.network.kill("generation-0")
-    assert len(list(stream)) == 7
+        answer = chunks.result()[0]["id"]
+    assert len(chunks.result()) == 8
     visit(page, server)
     path = "context-0 for generation-0 (died), then context-0"
     expect(row(page, answer).locator(".path")).to_have_text(path)

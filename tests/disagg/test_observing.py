@@ -77,8 +77,9 @@ def test_a_request_is_split_into_stages_that_reading_does_not_consume(server):
     assert [(t["index"], t["prompt_tokens"]) for t in found] == [(0, 8), (1, 14)]
     for timing in found:
         assert all(timing[f"{stage}_s"] > 0 for stage in STAGES)
-        assert timing["queue_s"] + timing["prefill_s"] == pytest.approx(timing["first_token_s"])
-        assert timing["transfer_s"] + timing["decode_s"] == pytest.approx(7 * timing["mean_gap_s"])
+        before_first_s = timing["queue_s"] + timing["prefill_s"] + timing["transfer_s"]
+        assert before_first_s == pytest.approx(timing["first_token_s"])
+        assert timing["decode_s"] == pytest.approx(7 * timing["mean_gap_s"])
         assert (timing["prefilled_by"], timing["decoded_by"]) == ("context-0", ["generation-0"])
     assert server.http.get("/perf_metrics", params={"since": since}).json()["requests"] == found
     assert server.http.get("/perf_metrics?since=noon").status_code == 400

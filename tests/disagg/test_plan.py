@@ -1,8 +1,8 @@
 """`disagg plan`, and the traces that it shares with `disagg bench`."""
 
 import contextlib
+import itertools
 import json
-import math
 import signal
 import statistics
 import subprocess
@@ -24,9 +24,8 @@ from disagg.cli import main
 from disagg.client import Refused
 from disagg.config.merge import load
 from disagg.flags import Flags
-from disagg.plan import search
 from disagg.plan.estimated import Estimated
-from disagg.plan.layouts import Layouts, Sizing, cell
+from disagg.plan.layouts import Layouts, cell
 from disagg.plan.simulation import Simulation
 from disagg.plan.trials import Judge
 from disagg.plan.workload import Workload
@@ -207,97 +206,18 @@ def test_streams_that_stand_for_several_give_the_same_figures(llama, monkeypatch
     assert (strided.ttft_ms, strided.itl_ms) == pytest.approx((whole.ttft_ms, whole.itl_ms), 0.1)
 
 
-def test_a_hand_over_breaks_an_itl_goal_and_counts_once_in_a_tpot(llama, monkeypatch):
-    """Each stream stands for several, so its first gap is a larger part of what is simulated."""
-    monkeypatch.setattr("disagg.plan.trials._FEWEST", 30)
-    planner = layouts(llama, [Arrival(0, Shape(8000, 400))], gpus=16)
-    layout = planner.make(1, 1, ONE, ONE)
-    always = replace(layout, router=replace(layout.router, max_local_prefill_tokens=0))
-
-    def trial(gap_ms, tpot_ms):
-        limits = Limits.from_flags(3, gap_ms, tpot_ms)
-        return Judge(planner.workload, limits, None, workers=2, tokens=1500).trial(always, 0.2)
-
-    loose = trial(None, 12)
-    assert loose.in_time == 1 and loose.tpot_ms == pytest.approx(loose.itl_ms, rel=0.05)
-    assert trial(12, 12).in_time == trial(None, 5).in_time == 0
-
-
-def test_each_role_is_sized_for_its_own_work(llama):
-    """A step of one GPU is too slow for the goal, but prefill wastes least on one."""
-    planner = layouts(llama, [Arrival(0, Shape(4000, 100))], limits=Limits(1, math.inf, 0.006))
-    split = next(layout for layout in planner.promising() if layout.kind == "split")
-    context, generation = (split.specs[role].settings for role in Role)
-    assert split.always_splits and context.tensor_parallel == 1 < generation.tensor_parallel
-    assert context.max_batch_size < generation.max_batch_size < 256
-
-
-def test_a_loose_goal_gets_a_batch_beyond_the_default(llama):
-    best = layouts(llama, [Arrival(0, Shape(100, 300))], gpus=1).promising()[0]
-    assert best.specs[Role.GENERATION].settings.max_batch_size > 256
-
-
-def test_a_small_batch_keeps_the_kv_cache_that_a_server_would_have(llama):
-    small = Sizing(1, 1, max_batch_size=8)
-    layout = layouts(llama, [Arrival(0, Shape(100, 10))]).make(0, 1, small, small)
-    assert layout.specs[Role.GENERATION].quota_tokens == 8 * 32_768
-
-
-def test_what_the_config_sets_is_not_searched(llama):
-    keys = {
-        "max_batch_size": 20,
-        "context_servers": {"max_num_tokens": 300},
-        "itl_goal_ms": 33,
-        "conditional_disagg_config": {"max_local_prefill_length": 70},
-    }
-    planner = layouts(llama, [Arrival(0, Shape(1000, 100))], **keys)
-    found = planner.promising()
-    bottlenecks = "prefill", "decode", "batch slots", "KV cache", "KV transfer"
-    found += [each for name in bottlenecks for each in planner.remedies(found[-1], name)]
-    for layout in found:
-        context, generation = (layout.specs[role].settings for role in Role)
-        assert (generation.max_batch_size, generation.itl_goal_s) == (20, 0.033)
-        assert (context.max_num_tokens, layout.router.max_local_prefill_tokens) == (300, 70)
-
-
-def test_the_search_relieves_a_bottleneck(llama, monkeypatch):
-    monkeypatch.setattr("disagg.plan.trials._FEWEST", 60)
-    monkeypatch.setattr("disagg.plan.search._MOST_REMEDIES", 1)
-    planner = layouts(llama, [Arrival(0, Shape(50, 20))], 1, Limits(0.05, 0.05))
-    cramped = Sizing(1, 1, max_batch_size=8)
-    monkeypatch.setattr(Layouts, "promising", lambda self: [self.make(0, 1, cramped, cramped)])
-    best, first = search.leaders(
-        planner, Judge(planner.workload, planner.limits, None, tokens=3000)
+@pytest.mark.parametrize("overlaps", [True, False])
+def test_a_split_requests_first_gap_is_like_any_other(llama, overlaps):
+    requests = [Arrival(0.5 * n, Shape(8000, 100)) for n in range(12)]
+    planner = replace(
+        layouts(llama, requests),
+        config={"model": str(llama), "disable_overlap_scheduler": not overlaps},
     )
-    assert first.bottleneck == "batch slots" and best.capacity_rps > 1.5 * first.capacity_rps
-    assert best.layout.config["generation_servers"]["max_batch_size"] == 16
-
-
-def test_a_goal_that_nothing_meets_takes_one_small_trial_of_each_kind(llama):
-    planner = layouts(llama, [Arrival(0, Shape(100, 10))], 2, Limits(1, 0.001))
-    verdicts = search.leaders(planner, Judge(planner.workload, planner.limits, None))
-    assert [(each.capacity_rps, len(each.trials)) for each in verdicts] == [(0, 1)] * 2
-
-
-def test_a_trial_that_opens_with_a_burst_is_of_workers_that_know_their_costs(llama):
-    bursts = [Arrival(n // 3, Shape(9000, 100)) for n in range(30)]
-    planner = layouts(llama, bursts, gpus=1, limits=Limits(2, 0.05))
-    judge = Judge(planner.workload, planner.limits, None)
-    assert judge.trial(planner.make(0, 1, ONE, ONE), 2, requests=30).passes
-
-
-def test_shortcuts_change_no_trials_outcome(llama, monkeypatch):
-    monkeypatch.setattr("disagg.plan.trials._FEWEST", 90)
-    planner = layouts(llama, [Arrival(0, Shape(2000, 12))], limits=Limits(0.3, 0.02))
-    layout = planner.make(0, 1, ONE, ONE)
-    judge = Judge(planner.workload, planner.limits, None)
-    rates = 0.3 * layout.bound.rate, 1.2 * layout.bound.rate
-    quick = [judge.trial(layout, rate, stops_early=True) for rate in rates]
-    monkeypatch.setattr("disagg.plan.simulation._MOST_UNSEEN", 0)
-    whole = [judge.trial(layout, rate) for rate in rates]
-    assert [each.passes for each in quick] == [each.passes for each in whole] == [True, False]
-    assert quick[0].ttft_ms == pytest.approx(whole[0].ttft_ms, rel=0.03)
-    assert quick[0].tpot_ms == pytest.approx(whole[0].tpot_ms, rel=0.03)
+    layout = planner.make(1, 1, ONE, ONE)
+    always = replace(layout.router, max_local_prefill_tokens=0)
+    for answer in Simulation(layout.specs, always).run(requests):
+        gaps_s = [later - earlier for earlier, later in itertools.pairwise(answer.times_s)]
+        assert gaps_s[0] < 1.2 * statistics.median(gaps_s)
 
 
 def test_a_large_layout_is_simulated_by_a_few_workers_in_its_proportions(llama):

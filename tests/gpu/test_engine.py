@@ -180,7 +180,7 @@ def test_graphs_stay_valid_when_pools_rebalance_under_transfers(quick, replays):
         before = list(map(len, pools))
         rig.hold = lambda _, event: isinstance(event, Written)
         asks = [rig.ask(prompt(130, seed), 5) for seed in range(3)]
-        rig.run(lambda: asks[0].outputs[0])
+        rig.run(lambda: asks[0].is_prefilled)
         assert rig.status("generation").transfers_in_flight == 3
         assert list(map(len, pools)) != before and not replays
         rig.release()

@@ -31,8 +31,8 @@ def submit(dispatcher, length=5, n=1):
     return posts[-1], received
 
 
-def report(dispatcher, *tokens, retries=()):
-    return dispatcher.receive(Report("generation-0", Status(), list(tokens), list(retries)))
+def report(dispatcher, *tokens, retries=(), by="generation-0"):
+    return dispatcher.receive(Report(by, Status(), list(tokens), list(retries)))
 
 
 @pytest.mark.parametrize(
@@ -62,11 +62,16 @@ def test_only_the_next_position_of_the_current_attempt_is_accepted():
     assert not any(m.streams or m.prefill_tokens for m in dispatcher.registry.workers.values())
 
 
-def test_a_context_workers_late_report_does_not_erase_the_transfers_time():
-    dispatcher, job = cluster(), Job([1] * 5, Sampling(9), 1, [].append)
-    name = dispatcher.submit(job, [0])[-1].message.request.id
-    report(dispatcher, Token(name, 0, 0, 7, transfer_s=0.5), Token(name, 0, 0, 7))
-    assert job.path.legs[0].transfer_s == 0.5
+def test_a_prefillers_first_token_waits_for_the_decoder_unless_it_ends_the_answer():
+    dispatcher = cluster()
+    post, received = submit(dispatcher, n=2)
+    name = post.message.request.id
+    going_on, ending = Token(name, 0, 0, 7), Token(name, 1, 0, 8, Finish.STOP)
+    report(dispatcher, going_on, ending, by="context-0")
+    assert received == [ending]
+    assert not dispatcher.registry.workers["context-0"].prefill_tokens
+    report(dispatcher, ending, going_on)
+    assert received == [ending, going_on]
 
 
 def test_a_request_that_outlives_three_workers_fails():

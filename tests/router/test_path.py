@@ -42,9 +42,9 @@ class Story:
     def prefill_begins(self, on):
         self.health.receive(Report(on, None, [], [], prefilling=[self.name()]))
 
-    def token(self, on, position, sample=0, written=True, retries=(), **fields):
+    def token(self, on, position, sample=0, written=True, **fields):
         token = Token(self.name(sample), sample, position, 7, **fields)
-        self.health.receive(Report(on, None, [token], list(retries)))
+        self.health.receive(Report(on, None, [token], []))
         if written:
             self.write()
 
@@ -67,7 +67,7 @@ class Story:
         """On the first pair, with its second token at second 7."""
         self.at(2).prefill_begins("context-0")
         self.at(5).token("context-0", 0, prefill_s=3)
-        self.at(6).token("generation-0", 0, prefill_s=3, transfer_s=1)
+        self.at(6).token("generation-0", 0, prefill_s=3)
         self.at(7).token("generation-0", 1)
 
     def read(self, outcome=Outcome.FINISHED):
@@ -82,17 +82,16 @@ def workers(timing):
     return timing.prefilled_by, timing.decoded_by
 
 
-@pytest.mark.parametrize(
-    ("prefill_s", "transfer_s", "stages"), [(3, 1, [2, 3, 1, 6, 0]), (50, 50, [1, 4, 2, 5, 0])]
-)
-def test_stages_fill_the_time_up_to_the_last_token(prefill_s, transfer_s, stages):
+@pytest.mark.parametrize(("prefill_s", "stages"), [(3, [2, 3, 1, 6, 0]), (50, [1, 4, 1, 6, 0])])
+def test_stages_fill_the_time_up_to_the_last_token(prefill_s, stages):
     story = Story(n=2)
     story.at(5).token("context-0", 0, prefill_s=prefill_s)
-    story.at(6).token("generation-0", 0, sample=1, prefill_s=prefill_s, transfer_s=transfer_s)
+    story.at(6).token("generation-0", 0, prefill_s=prefill_s)
+    story.token("generation-0", 0, sample=1, prefill_s=prefill_s)
     story.at(7).token("generation-0", 1, finish=Finish.STOP)
     story.at(12).token("generation-0", 1, sample=1, finish=Finish.STOP)
     timing = story.at(100).read()
-    assert (timing.mean_gap_s, timing.longest_gap_s) == (4, 6)
+    assert (timing.first_token_s, timing.mean_gap_s, timing.longest_gap_s) == (6, 3.5, 6)
     assert list(timing.stages.values()) == stages
     assert timing.path == "context-0 → generation-0"
 
@@ -140,7 +139,7 @@ def test_one_of_two_generation_workers_dies_during_the_prefill():
     story.at(2).prefill_begins("context-0")
     story.at(10).kill("generation-0")
     story.at(14).token("context-0", 0, prefill_s=3)
-    story.at(16).token("generation-1", 0, prefill_s=3, transfer_s=2)
+    story.at(16).token("generation-1", 0, prefill_s=3)
     story.at(17).token("generation-1", 1, finish=Finish.STOP)
     timing = story.read()
     assert timing.path == "context-0 for generation-0 (died), then context-0 → generation-1"
@@ -149,17 +148,17 @@ def test_one_of_two_generation_workers_dies_during_the_prefill():
     assert [each.transferred_at for each in timing.attempts] == [None, 1016]
 
 
-def test_a_death_that_is_noticed_after_the_first_token_keeps_the_real_transfer():
+def test_a_death_during_the_hand_over_wastes_the_prefill_and_keeps_the_real_transfer():
     story = Story(generation=2)
     story.at(5).token("context-0", 0, prefill_s=3)
     story.at(10).kill("generation-0")
-    story.at(11).token("context-0", 1)
-    story.at(13).token("generation-1", 1, transfer_s=2)
-    story.at(14).token("generation-1", 2, finish=Finish.STOP)
+    story.at(11).token("context-0", 0, prefill_s=1)
+    story.at(13).token("generation-1", 0, prefill_s=1)
+    story.at(14).token("generation-1", 1, finish=Finish.STOP)
     timing = story.read()
     assert timing.path == "context-0 for generation-0 (died), then context-0 → generation-1"
     assert workers(timing) == ("context-0", ("generation-1",))
-    assert timeline(timing) == "queue 2, prefill 3, recovery 6, transfer 2, decode 1"
+    assert timeline(timing) == "queue 2, recovery 8, prefill 1, transfer 2, decode 1"
 
 
 def test_a_wait_on_a_worker_that_died_before_it_began_is_not_the_queue():
@@ -171,18 +170,28 @@ def test_a_wait_on_a_worker_that_died_before_it_began_is_not_the_queue():
     assert timeline(story.read()) == "queue 1, recovery 5, prefill 3"
 
 
+def test_a_wait_for_a_batch_slot_after_the_transfer_is_the_queue_and_needs_no_prefiller():
+    story = Story()
+    story.at(5).token("context-0", 0, prefill_s=3)
+    story.at(6).health.receive(Report("generation-0", None, [], [], slotless=[story.name()]))
+    story.at(7).kill("context-0")
+    story.at(20).token("generation-0", 0, prefill_s=3)
+    story.at(21).token("generation-0", 1, finish=Finish.STOP)
+    timing = story.read()
+    assert (timing.path, timing.first_token_s) == ("context-0 → generation-0", 20)
+    assert timeline(timing) == "queue 2, prefill 3, transfer 1, queue 14, decode 1"
+
+
 def test_a_failed_transfer_ends_in_a_local_prefill():
     story = Story()
-    story.at(5).token("context-0", 0, prefill_s=3, written=False)
-    # The decoder passes on the first token of a transfer that broke, and gives the request back.
-    broken = [Retry(story.name(), (0,))]
-    story.token("generation-0", 0, prefill_s=3, transfer_s=1, retries=broken)
-    story.at(9).token("generation-0", 1)
-    story.at(10).token("generation-0", 2, finish=Finish.STOP)
+    story.at(5).token("context-0", 0, prefill_s=3)
+    story.at(6).gives_back("generation-0")
+    story.at(9).token("generation-0", 0, prefill_s=3)
+    story.at(10).token("generation-0", 1, finish=Finish.STOP)
     timing = story.read()
     assert timing.path == "context-0 for generation-0 (transfer failed), then generation-0"
-    assert workers(timing) == ("context-0", ("generation-0",))
-    assert timeline(timing) == "queue 2, prefill 3, recovery 4, decode 1"
+    assert workers(timing) == ("generation-0", ("generation-0",))
+    assert timeline(timing) == "queue 2, recovery 4, prefill 3, decode 1"
 
 
 def test_a_wait_with_every_worker_dead_is_not_decode():
@@ -284,7 +293,7 @@ def test_a_worker_that_a_prompt_returns_to_comes_last_in_its_path():
 def test_samples_that_recover_together_share_an_attempt():
     story = Story(generation=3, n=8)
     for sample in range(8):
-        story.at(5).token("generation-0", 0, sample, prefill_s=3, transfer_s=1)
+        story.at(5).token("generation-0", 0, sample, prefill_s=3)
     story.kill("generation-0")
     decoders = [each.decoder for each in story.read(Outcome.OPEN).attempts]
     assert decoders == ["generation-0", "generation-1", "generation-2"]

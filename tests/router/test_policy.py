@@ -35,7 +35,7 @@ def route(post):
 
 def begin(dispatcher, length=5):
     post, _ = submit(dispatcher, length)
-    report(dispatcher, Token(post.message.request.id, 0, 0, 7))
+    report(dispatcher, Token(post.message.request.id, 0, 0, 7), by=post.peer.incarnation)
     return route(post)
 
 
@@ -66,30 +66,20 @@ def test_what_is_long_follows_the_measured_costs():
     assert begin(dispatcher, 500) == (None, "generation-0")
 
 
-def test_no_request_is_split_while_its_handover_would_miss_a_goal_that_was_set():
+def test_a_tight_itl_goal_does_not_stop_splitting():
     dispatcher, workers = measured()
-    configure(workers["generation-0"], itl_goal_s=0.03)
-    post, _ = submit(dispatcher, 500)
-    report(dispatcher, Token(post.message.request.id, 0, 0, 7, transfer_s=0.04))
-    assert [begin(dispatcher, 500)[0] for _ in range(4)] == [None] * 4
-    assert workers["context-0"].streams >= 2
-    for _ in range(200):
-        dispatcher.tick(changes_roles=False)
-    assert workers["generation-0"].transfer_s < 0.01
+    for worker in workers.values():
+        configure(worker, itl_goal_s=0.011)
+        worker.status = replace(worker.status, itl_goal_s=0.011)
+    assert [begin(dispatcher, 500) for _ in range(4)] == [("context-0", "generation-0")] * 4
+    # A local prefill would end sooner, but would make every stream miss the goal.
+    workers["context-0"].prefill_tokens = 100_000
+    assert begin(dispatcher, 500) == ("context-0", "generation-0")
 
 
 def wait(dispatcher, seconds):
     for _ in range(int(seconds / PING_S)):
         dispatcher.tick(changes_roles=False)
-
-
-def test_one_stalled_transfer_does_not_stop_splitting_for_long():
-    dispatcher, workers = measured()
-    configure(workers["generation-0"], itl_goal_s=0.05)
-    post, _ = submit(dispatcher, 500)
-    report(dispatcher, Token(post.message.request.id, 0, 0, 7, transfer_s=50))
-    wait(dispatcher, 150)
-    assert begin(dispatcher, 500) == ("context-0", "generation-0")
 
 
 def test_a_huge_prompt_reserves_its_prefiller_until_a_minute_after_it_has_gone():
@@ -111,7 +101,7 @@ def test_a_light_tenants_prompt_gets_a_context_worker_without_streams():
         (post,) = dispatcher.submit(
             Job([1] * 5, Sampling(9), 1, id, order=60_000_000 + number), [0]
         )
-        report(dispatcher, Token(post.message.request.id, 0, 0, 7))
+        report(dispatcher, Token(post.message.request.id, 0, 0, 7), by=post.peer.incarnation)
     assert workers["context-0"].streams
     posts = dispatcher.submit(Job([1] * 5, Sampling(9), 1, id, order=9, has_rivals=True), [0])
     assert route(posts[-1]) == ("context-0", "generation-0") and not workers["context-0"].streams

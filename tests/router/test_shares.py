@@ -25,6 +25,7 @@ class Server:
         registry.workers["w"] = worker(Role.GENERATION, 0)
         self.dispatcher = Dispatcher(registry, f"router-{next(NUMBERS)}")
         self.now = 0
+        self.decoders = {}
         self.shares, self.running, self.tokens = Shares(self.dispatcher), {}, Counter()
 
     def ask(self, tenant, tokens=20, priority=0, n=1):
@@ -36,17 +37,19 @@ class Server:
         return job
 
     def take(self, posts):
-        for message in (post.message for post in posts):
+        for post in posts:
+            message = post.message
             if isinstance(message, Cancel):
                 self.running.pop(message.request, None)
             else:
                 self.running[message.request.id] = message.request, len(message.request.tokens) - 1
+                self.decoders[message.request.id] = post.peer.incarnation
 
     def step(self):
         for name, (request, at) in list(self.running.items()):
             finish = Finish.LENGTH if at + 1 == request.sampling.max_tokens else None
             tokens = [Token(name, sample, at, 7, finish) for sample in request.samples]
-            self.dispatcher.receive(Report("", None, tokens, []))
+            self.dispatcher.receive(Report(self.decoders[name], None, tokens, []))
             self.running[name] = request, at + 1
             if finish:
                 del self.running[name]

@@ -68,10 +68,10 @@ def test_blocks_of_a_cancelled_transfer_are_kept_until_its_sender_has_stopped():
         rig.hold = holding(Written)
         leavers = [rig.ask(prompt(40, seed)) for seed in range(2)]
         stayers = [rig.ask(prompt(40, seed)) for seed in range(2, 4)]
-        rig.run(lambda: all(ask.outputs[0] for ask in leavers))
+        rig.run(lambda: all(ask.is_prefilled for ask in leavers))
         for ask in leavers:
             rig.cancel(ask)
-        rig.run(lambda: stayers[0].outputs[0])
+        rig.run(lambda: stayers[0].is_prefilled)
         rig.skip(1)
         assert rig.status("generation").blocks_in_use == 15
         assert rig.status("generation").waiting == 1

@@ -72,9 +72,11 @@ def test_parity_notices_lost_mamba_state_or_blocks(group):
 def test_a_full_batch_leaves_a_slot_to_receive_into():
     with Rig(tiny("nemotron_h"), max_batch_size=2, block_reuse=False) as rig:
         asks = [rig.ask(prompt(9, seed), 200) for seed in range(4)]
-        rig.run(lambda: len(rig.seen("generation", TransferStatus)) >= 6 and asks[2].outputs[0])
+        rig.run(lambda: len(rig.seen("generation", TransferStatus)) >= 6 and asks[2].is_prefilled)
+        rig.run(lambda: asks[2].job.path.legs[0].stage == "decode")  # Its KV cache has arrived.
+        assert not asks[2].outputs[0]
         assert rig.status("generation").slots_in_use == 3
-        assert not any(ask.tokens()[-1].finish for ask in asks[:2])
+        assert not any(token.finish for ask in asks[:2] for token in ask.tokens())
         rig.finish()
         for ask in asks:
             rig.check(ask)
@@ -124,7 +126,7 @@ def test_pools_follow_the_load_while_transfers_are_in_flight(rebalance):
         rig.drain()
         rig.hold = lambda _, event: isinstance(event, Written)
         long = [rig.ask(prompt(130, seed), 20) for seed in range(3)]
-        rig.run(lambda: long[0].outputs[0])
+        rig.run(lambda: long[0].is_prefilled)
         assert rig.status("generation").transfers_in_flight == (3 if rebalance else 1)
         rig.release()
         short += [rig.ask(prompt(18, seed), 30) for seed in range(8, 16)]

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from enum import Enum
 
 import numpy as np
 
@@ -17,12 +16,6 @@ _FIRST_CHUNK_TOKENS = 32
 _SHALLOW_TOKENS = 1024
 _MEMORY_STEPS = 8  # of each size
 _FIT_EVERY = 32  # decode steps
-
-
-class Handover(Enum):
-    """A stream that a KV transfer brings waits out one step and its own. Both must fit the goal."""
-
-    NONE, AWAITED, JOINING = range(3)
 
 
 def work_in(step: Forward) -> tuple[int, int, float]:
@@ -83,19 +76,17 @@ class CostModel:
         if is_mixed or mean.steps <= 2 or not self._steps % _FIT_EVERY:
             self._fit()
 
-    def prefill_tokens(
-        self, streams: int, context: int, position: int, handover: Handover = Handover.NONE
-    ) -> int:
+    def prefill_tokens(self, streams: int, context: int, position: int) -> int:
         """How many tokens from `position` may join a step of streams that have so much context."""
         cost = self.cost
-        if not (self.decode_step_s and self.prefill_token_s):
+        if not self.prefill_token_s:
             return _FIRST_CHUNK_TOKENS
+        if not self.decode_step_s:
+            # A step with one token for each sequence is timed as a decode. Under a steady load of
+            # prompts, no other step would ever be.
+            return 1
         decode_s = cost.step_s(streams, context)
-        spare_s, least_s = self.slowest_step_s(decode_s) - decode_s, _LEAST_SHARE * decode_s
-        if self._itl_goal_s and handover is Handover.AWAITED:
-            spare_s = max(spare_s - decode_s, least_s)
-        elif self._itl_goal_s and handover is Handover.JOINING:
-            spare_s = 0
+        spare_s = self.slowest_step_s(decode_s) - decode_s
         # The chunk also attends to itself, so its time is quadratic in its tokens.
         linear_s = cost.token_s + cost.pair_s * position
         tokens = 2 * spare_s / (linear_s + math.sqrt(linear_s**2 + 2 * cost.pair_s * spare_s))

@@ -40,6 +40,7 @@ class KVReceiver:
         self._receiver, self._scheduler, self._cache, self._info = receiver, scheduler, cache, info
         self._numbers = itertools.count()
         self._transfers: dict[str, _Transfer] = {}
+        self._slotless: list[str] = []
 
     def __len__(self) -> int:
         return len(self._transfers)
@@ -119,13 +120,22 @@ class KVReceiver:
             else:
                 transfer = self._transfers.pop(outcome.transfer)
                 if not transfer.sequence.is_finished:
-                    commands.append(transfer.tokens)
+                    # A token that ends its sample goes out at once. Others wait for their step.
+                    commands.append([token for token in transfer.tokens if token.finish])
                     if outcome.verdict is Verdict.ARRIVED:
                         self._scheduler.resume(transfer.sequence, transfer.tokens)
+                        if len(self._scheduler.running) == self._scheduler.batch_slots:
+                            self._slotless.append(transfer.sequence.request.id)
                     else:  # The sender stopped early. If all samples ended, this retry is ignored.
                         commands.append(self._retry(transfer.sequence))
                 self._cache.release(transfer.lease)
         return commands
+
+    def take_slotless(self) -> list[str]:
+        """The requests whose KV cache has arrived to a full batch, since the last call."""
+        slotless = self._slotless
+        self._slotless = []
+        return slotless
 
     def _has_rules(self, sender: Peer, request: Request) -> bool:
         """Whether the sender has these rules, from another prompt that it is prefilling for us."""

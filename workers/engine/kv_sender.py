@@ -3,8 +3,6 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from msgspec.structs import replace
-
 from transceiver.messages import Fingerprint, Notice, Progress, Write, Written
 from transceiver.sender import Sender
 from workers.cache.manager import KVCacheManager, Lease
@@ -21,7 +19,6 @@ class _Transfer:
     receiver: Peer
     held: list[Lease] = field(default_factory=list)  # for the writes under way
     tokens: list[Token] = field(default_factory=list)  # each sample's first
-    sampled_s: float = 0.0
 
 
 class KVSender:
@@ -35,13 +32,13 @@ class KVSender:
     def __len__(self) -> int:
         return len(self._transfers)
 
-    def accept(self, message: Prefill, now: float) -> _Commands:
+    def accept(self, message: Prefill) -> _Commands:
         name = message.grant.transfer
         sequence = self._scheduler.submit(message.request, prefiller=None, outbound=name)
         self._transfers[name] = _Transfer(sequence, message.receiver)
         self._sender.open(message.grant)
         mismatch = self._fingerprint.mismatch(message.grant.fingerprint)
-        return self.pass_on(self._sender.abort(name, mismatch), now) if mismatch else []
+        return self.pass_on(self._sender.abort(name, mismatch)) if mismatch else []
 
     def refuse(self, message: Prefill, reason: str) -> list[Post]:
         """Turn a prefill down. Nothing is written to its granted pages."""
@@ -54,7 +51,7 @@ class KVSender:
         name, lease = sequence.outbound, sequence.lease
         assert name is not None and lease is not None
         transfer, commands = self._transfers[name], list[Write | Notice]()
-        transfer.tokens, transfer.sampled_s = tokens, now
+        transfer.tokens = tokens
         if tokens and all(token.finish for token in tokens):
             commands += self._sender.abort(name)
         elif sequence.position + 1 < sequence.request.sampling.max_tokens:
@@ -65,47 +62,44 @@ class KVSender:
                 transfer.held.append(lease)
         if tokens:
             self._scheduler.end(sequence)
-        return self.pass_on(commands, now)
+        return self.pass_on(commands)
 
     def written(self, event: Written, now: float) -> _Commands:
         notices, held = self._sender.written(event, now), self._transfers[event.transfer].held
         while held and not self._sender.is_writing(event.transfer):
             self._cache.release(held.pop())
-        return self.pass_on(notices, now)
+        return self.pass_on(notices)
 
-    def abort(self, message: AbortTransfer, now: float) -> _Commands:
+    def abort(self, message: AbortTransfer) -> _Commands:
         if message.transfer in self._transfers:
-            return self._stop(message.transfer, now)
+            return self._stop(message.transfer)
         # We do not know this transfer: it has ended, or its grant was lost. Let the receiver go on.
         notice = Notice(message.transfer, Progress.BROKEN)
         return [Post(message.receiver, TransferStatus(notice, []))]
 
-    def lose(self, peer: Peer, now: float) -> _Commands:
+    def lose(self, peer: Peer) -> _Commands:
         names = [name for name, transfer in self._transfers.items() if transfer.receiver == peer]
-        return [command for name in names for command in self._stop(name, now)]
+        return [command for name in names for command in self._stop(name)]
 
-    def refuse_blocked(self, now: float) -> _Commands:
+    def refuse_blocked(self) -> _Commands:
         """Give back the prefills that wait for memory, if nothing that runs will free any."""
         blocked = SequenceStatus.BLOCKED
         names = [name for name, each in self._transfers.items() if each.sequence.status is blocked]
-        return [
-            each for name in names if not self._scheduler.running for each in self._stop(name, now)
-        ]
+        return [each for name in names if not self._scheduler.running for each in self._stop(name)]
 
-    def pass_on(self, commands: Iterable[Write | Notice], now: float) -> _Commands:
+    def pass_on(self, commands: Iterable[Write | Notice]) -> _Commands:
         """Address each notice to its receiver. The last one carries the first tokens."""
-        return [each if isinstance(each, Write) else self._post(each, now) for each in commands]
+        return [each if isinstance(each, Write) else self._post(each) for each in commands]
 
-    def _post(self, notice: Notice, now: float) -> Post:
+    def _post(self, notice: Notice) -> Post:
         transfer, tokens = self._transfers[notice.transfer], []
         if notice.progress is not Progress.HEARTBEAT:
             self._scheduler.end(transfer.sequence)
         if notice.progress.is_last:
             del self._transfers[notice.transfer]
-            took_s = now - transfer.sampled_s
-            tokens = [replace(token, transfer_s=took_s) for token in transfer.tokens]
+            tokens = transfer.tokens
         return Post(transfer.receiver, TransferStatus(notice, tokens))
 
-    def _stop(self, name: str, now: float) -> _Commands:
+    def _stop(self, name: str) -> _Commands:
         self._scheduler.end(self._transfers[name].sequence)
-        return self.pass_on(self._sender.abort(name), now)
+        return self.pass_on(self._sender.abort(name))

@@ -79,7 +79,6 @@ class Engine:
         self._depth = settings.pipeline_parallel + settings.overlap
         # In a pipeline, a token is sampled on the last stage and needed on the first.
         self._runs_ahead = settings.pipeline_parallel == 1
-        self._on_cpu = settings.device == "cpu"
         self._in_flight: deque[Step] = deque()
         self._routers, self._gone = Routers(info.peer.incarnation, scheduler, cache), list[str]()
         self._exited: set[protocol.Peer] = set()
@@ -101,6 +100,7 @@ class Engine:
         if self._pong or self._unreached:
             self._unreached = self.receiver.unreached(now)
         news = News(tokens, retries, prefilling, self._pong, self._unreached)
+        news.slotless = self._kv_receiver.take_slotless()
         gone, self._gone, self._pong = self._gone, [], False
         return Turn(work, posts, self._routers.report(self.status(), news, now), gone)
 
@@ -140,13 +140,13 @@ class Engine:
             case protocol.Submit():
                 yield from self._submit(event)
             case protocol.Prefill():
-                yield from self._prefill(event, now)
+                yield from self._prefill(event)
             case Compiled(number) if self._acks.completes(event):
                 self.scheduler.rule_book.finish_compile(number)
             case protocol.Cancel():
                 yield from self._cancel(event)
             case protocol.AbortTransfer():
-                yield from self._kv_sender.abort(event, now)
+                yield from self._kv_sender.abort(event)
             case Written() if whole := self._acks.written(event):
                 yield from self._kv_sender.written(whole, now)
             case protocol.TransferStatus():
@@ -171,7 +171,7 @@ class Engine:
             case protocol.PeerSilent(peer) | protocol.PeerGone(peer):
                 if isinstance(event, protocol.PeerGone):
                     self._kv_receiver.check_cannot_write(event)
-                yield from self._kv_sender.lose(peer, now)
+                yield from self._kv_sender.lose(peer)
                 has_exited = isinstance(event, protocol.PeerGone)
                 yield from self._kv_receiver.lose(peer, has_exited)
                 if has_exited:
@@ -185,8 +185,7 @@ class Engine:
         if self.receiver.landing and not self._overlaps_transfers:
             return steps
         arriving = bool(self._kv_receiver) or any(s.prefiller for s in self.scheduler.waiting)
-        depth = 1 if arriving and self._runs_ahead and self._is_overlap_late() else self._depth
-        while len(self._in_flight) < depth:
+        while len(self._in_flight) < self._depth:
             if self._runs_ahead and self._in_flight and not self._in_flight[-1].runs_ahead:
                 break  # Streams that are not in that step would from now on be a second batch.
             step = self.scheduler.schedule(arriving, now)
@@ -195,6 +194,7 @@ class Engine:
                 break
             if not self._in_flight:
                 self._step_began_s = now
+                commands.append(step.handed_over)
             steps.append(step)
             commands.append(step.forward)
             self._in_flight.append(step)
@@ -204,12 +204,6 @@ class Engine:
                 commands.append(self.scheduler.sample(step, self._runs_ahead))
         return steps
 
-    def _is_overlap_late(self) -> bool:
-        """A stream that a KV transfer brings waits a step more for it. On a CPU it gains little."""
-        if self._on_cpu or (goal_s := self.info.settings.itl_goal_s) is None:
-            return self._on_cpu
-        return 4 * self.scheduler.costs.decode_step_s > goal_s or self.scheduler.has_prefill
-
     def _finish_step(self, result: Sampled, now: float) -> Iterator[_Command]:
         step = self._in_flight.popleft()
         self.scheduler.observe(step, now - self._step_began_s)
@@ -218,6 +212,8 @@ class Engine:
         yield reported
         for sequence, tokens in outbound.items():
             yield from self._kv_sender.progress(sequence, tokens, now)
+        if self._in_flight:
+            yield self._in_flight[0].handed_over
         if self._in_flight and self._in_flight[0].sample is None:
             yield self.scheduler.sample(self._in_flight[0], self._runs_ahead)
 
@@ -233,7 +229,7 @@ class Engine:
         else:
             yield [Token(request.id, each, 0, NO_TOKEN, Finish.FAULT) for each in request.samples]
 
-    def _prefill(self, message: protocol.Prefill, now: float) -> Iterator[_Command]:
+    def _prefill(self, message: protocol.Prefill) -> Iterator[_Command]:
         """If we refuse, the decoder does the prefill itself."""
         request, rule_book = message.request, self.scheduler.rule_book
         if rule_book.lacks(request):
@@ -242,7 +238,7 @@ class Engine:
         yield from rule_book.add(request)
         request = rule_book.with_kept_rules(request)
         if self._can_run(request):
-            yield from self._kv_sender.accept(replace(message, request=request), now)
+            yield from self._kv_sender.accept(replace(message, request=request))
         else:
             yield from self._kv_sender.refuse(message, "the context worker cannot run the request")
 
@@ -280,9 +276,9 @@ class Engine:
         yield from self._kv_receiver.tick(now)
         if self._kv_receiver:
             # Routers that disagree on roles may have two workers wait for each other's blocks.
-            yield from self._kv_sender.refuse_blocked(now)
+            yield from self._kv_sender.refuse_blocked()
         for command in self._sender.tick(now):
             if isinstance(command, Notice):
-                yield from self._kv_sender.pass_on([command], now)
+                yield from self._kv_sender.pass_on([command])
             else:  # A stuck write needs a new UCX agent. Receives use it too, so they restart it.
                 yield from self._kv_receiver.settle(self.receiver.reopen())

@@ -26,6 +26,7 @@ class News:
     prefilling: list[str] = field(default_factory=list)
     pong: bool = False
     unreached: list[str] = field(default_factory=list)
+    slotless: list[str] = field(default_factory=list)
 
 
 @dataclass(slots=True)
@@ -100,6 +101,7 @@ class Routers:
                     own.prefilling,
                     others if others != router.others else None,
                     router.is_new,
+                    own.slotless,
                 )
                 reports.append((router.ping.address, report))
                 router.others, router.is_new = others, False
@@ -115,6 +117,8 @@ class Routers:
             by_router[router_of(retry.request)].retries.append(retry)
         for request in news.prefilling:
             by_router[router_of(request)].prefilling.append(request)
+        for request in news.slotless:
+            by_router[router_of(request)].slotless.append(request)
         return by_router
 
     def _others_loads(self) -> dict[str, Load]:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from workers.cache.manager import KVCacheManager, Lease
 from workers.cache.prefix import Prefix
-from workers.engine.cost import CostModel, Handover
+from workers.engine.cost import CostModel
 from workers.engine.rule_book import RuleBook
 from workers.engine.sequence import Sequence, SequenceStatus, Step
 from workers.engine.speculator import Speculator
@@ -37,7 +37,7 @@ class Scheduler:
         self.starved = False  # whether a running sequence could not get blocks for its next step
         self.preemptions = self._contended_steps = 0
         self.tokens_computed = 0
-        self._cache, self._has_newcomer = cache, False  # a stream that a KV transfer has brought
+        self._cache = cache
         self._max_num_tokens = settings.max_num_tokens
         self.batch_slots = settings.batch_slots
         self._stages = settings.pipeline_parallel
@@ -124,12 +124,14 @@ class Scheduler:
             forward.rows.append(sequence.row or 0)
             forward.starts.append(start)
             forward.counts.append(count)
+            if sequence.handed_over and sequence.scheduled == len(sequence.tokens):
+                step.handed_over.append(sequence.handed_over)
+                sequence.handed_over = None
             if sequence.pending is None:
                 forward.tokens.extend(sequence.tokens[start : start + count])
             else:
                 forward.tokens.append(-1 - sequence.pending)
         self._just_reserved.clear()
-        self._has_newcomer &= not step.sequences
         self._contended_steps = max(0, self._contended_steps - bool(step.sequences))
         if self.speculator and step.sequences:
             self.speculator.add_drafts(step)
@@ -238,10 +240,12 @@ class Scheduler:
         self._cache.commit(sequence.lease, len(sequence.tokens))
         sequence.scheduled = len(sequence.tokens)
         self.advance(sequence, tokens)
+        by_sample = {token.sample: token for token in tokens}
+        for each in self.find(sequence.request.id):
+            each.handed_over = by_sample[each.samples[0]]
         sequence.prefiller = None
         if not sequence.is_finished:
             self.move(sequence, SequenceStatus.READY)
-            self._has_newcomer = True
             if self.speculator and tokens[0].draft != NO_TOKEN:
                 self.speculator.offer(sequence, [tokens[0].draft])
 
@@ -259,14 +263,8 @@ class Scheduler:
             return max(usual, sum(each.unscheduled for each in prefills if each.has_passed))
         positions = [sequence.scheduled for sequence in prefills]
         context = sum([sequence.scheduled for sequence in self.running]) - sum(positions)
-        handover = Handover.AWAITED if arriving else Handover.NONE
-        handover = Handover.JOINING if self._has_newcomer else handover
         position = max(positions, default=0)
-        return self.costs.prefill_tokens(max(1, streams), context, position, handover)
-
-    @property
-    def has_prefill(self) -> bool:
-        return bool(self._prefills()) or any(not (s.prefiller or s.position) for s in self.waiting)
+        return self.costs.prefill_tokens(max(1, streams), context, position)
 
     def _prefills(self) -> list[Sequence]:
         return [

@@ -53,6 +53,7 @@ class Sequence:
     row: int | None = None  # in the persistent batch
     # Under overlap scheduling: its next token's index in the output of the step in flight.
     pending: int | None = None
+    handed_over: Token | None = None  # that its prefiller sampled, until a step draws the next
     guesser: Guesser | None = None  # once it has been asked for a draft
 
     def __post_init__(self) -> None:
@@ -144,6 +145,7 @@ class Step:
     leases: list[Lease]  # The step holds them until it settles.
     forward: Forward
     prefilling: list[str]  # the requests whose prefill begins in it
+    handed_over: list[Token] = field(default_factory=list)  # to report as the device begins it
     sample: Sample | None = None
     runs_ahead: bool = True  # whether the next step may be scheduled before its tokens are known
     lookahead: dict[int, int] = field(default_factory=dict)  # as in `Sample`, and so is the next
