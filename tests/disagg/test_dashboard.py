@@ -445,10 +445,8 @@ def test_the_path_names_each_role_that_dies_during_a_prefill(browser):
         second = server.complete(prompt(4000, 1), max_tokens=2, ignore_eos=True)["id"]
         path = "context-0 (died), then generation-1"
         expect(row(page, second).locator(".path")).to_have_text(path)
-        stages = (
-            row(page, second).locator(".bar i").evaluate_all("bars => bars.map(b => b.className)")
-        )
-        assert stages == ["queue", "recovery", "prefill", "decode"]
+        stages = ["queue", "recovery", "prefill", "decode"]
+        expect(row(page, second).locator(".bar i")).to_have_class(stages)
         assert page.locator("#wires path, .pair").count() == 0
 
         stream = server.stream(prompt(5), max_tokens=4000, ignore_eos=True)
