@@ -200,7 +200,7 @@ def test_a_long_prompt_makes_way_for_a_stream_whose_first_token_is_still_being_s
         rig.finish()
         steps = rig.seen("generation", Forward)
         queued = next(step for step in steps if step.starts[0] == 260)
-        assert queued.counts == [1, 32]
+        assert queued.counts == [1, 1]  # A new worker first times a step as a decode.
 
 
 def test_steps_are_short_while_a_stream_is_on_its_way():
