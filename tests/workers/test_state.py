@@ -10,7 +10,7 @@ from tests.rig import BLOCK, Rig
 from transceiver.messages import Write, Written
 from workers.cache.copies import Copy, Route
 from workers.engine.model_runner import ModelRunner
-from workers.engine.steps import Forward
+from workers.engine.steps import Forward, Sampled
 from workers.protocol import Prefill, Role, TransferStatus
 
 pytestmark = pytest.mark.server
@@ -70,15 +70,26 @@ def test_parity_notices_lost_mamba_state_or_blocks(group):
 
 
 def test_a_full_batch_leaves_a_slot_to_receive_into():
+    def is_decode_step(role, event):
+        return role == "generation" and isinstance(event, Sampled)
+
     with Rig(tiny("nemotron_h"), max_batch_size=2, block_reuse=False) as rig:
-        asks = [rig.ask(prompt(9, seed), 200) for seed in range(4)]
-        rig.run(lambda: len(rig.seen("generation", TransferStatus)) >= 6 and asks[2].is_prefilled)
-        rig.run(lambda: asks[2].job.path.legs[0].stage == "decode")  # Its KV cache has arrived.
-        assert not asks[2].outputs[0]
+        # Transfers end in any order, so the batch is filled before the later requests are sent.
+        # Its steps are held meanwhile, or a stream could end and leave its slot.
+        rig.hold = is_decode_step
+        streams = [rig.ask(prompt(9, seed), 20) for seed in range(2)]
+        rig.run(lambda: all(ask.is_prefilled for ask in streams))
+        rig.run(lambda: not rig.status("generation").transfers_in_flight)
+        rig.release()
+        rig.run(lambda: rig.status("generation").running == 2)
+        rig.hold = is_decode_step
+        third, fourth = (rig.ask(prompt(9, seed), 20) for seed in (2, 3))
+        rig.run(lambda: third.job.path.legs[0].stage == "decode")  # Its KV cache has arrived.
+        assert not third.outputs[0] and not fourth.is_prefilled
         assert rig.status("generation").slots_in_use == 3
-        assert not any(token.finish for ask in asks[:2] for token in ask.tokens())
+        rig.release()
         rig.finish()
-        for ask in asks:
+        for ask in (*streams, third, fourth):
             rig.check(ask)
 
 
