@@ -39,6 +39,7 @@ class RouterSettings:
     # A prompt with at most this many uncached tokens is prefilled by its own decoder.
     # None decides for each request, from measured costs.
     max_local_prefill_tokens: int | None = None
+    ttft_goal_s: float | None = None
     suspect_after_s: float = 5.0  # A worker that is silent for this long loses its requests.
     replace_after_s: float = 20.0  # One that is silent for this long is killed and replaced.
     wait_for_worker_s: float = 120.0  # how long a request waits while no worker can take it

@@ -210,6 +210,7 @@ class File(WorkerKeys):
     metrics_without_key: bool = False
     log_level: Annotated[Literal["debug", "info", "warning", "error"] | None, Lower] = None
     log_format: Annotated[Literal["text", "json"], Lower] = "text"
+    ttft_goal_ms: float | None = Field(default=None, gt=0)
     max_open_choices: PositiveInt = 1024
     drain_timeout_ms: NonNegativeInt = 30_000
     allow_special_tokens_in_messages: bool = False

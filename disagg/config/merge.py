@@ -107,6 +107,7 @@ def load(flags: Flags) -> Config:
         context_pairing=Pairing(context.router.type),
         generation_pairing=Pairing(generation.router.type),
         max_local_prefill_tokens={"always": 0, "auto": None, None: local_tokens}[flags.split],
+        ttft_goal_s=file.ttft_goal_ms / 1000 if file.ttft_goal_ms else None,
         suspect_after_s=file.recovery_config.suspect_after_ms / 1000,
         replace_after_s=file.recovery_config.replace_after_ms / 1000,
         wait_for_worker_s=file.recovery_config.wait_for_worker_ms / 1000,

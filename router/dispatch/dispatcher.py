@@ -273,7 +273,7 @@ class Dispatcher:
         decoder.streams += len(samples)
         decoder.grants += prefiller is not None
         legs_in_use = {each.leg for each in job.attempts.values() if each.leg}
-        attempt.leg = job.path.begin(attempt.prefiller, decoder, legs_in_use)
+        attempt.leg = job.path.begin(attempt.prefiller, decoder, plan.reason, legs_in_use)
         return [Post(decoder.peer, Submit(request, prefiller.peer if prefiller else None))]
 
     def _has_rules(self, worker: WorkerHandle, request: Request) -> bool:

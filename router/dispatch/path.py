@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, StrEnum, auto
 
+from router.dispatch.reasons import Reason
 from router.dispatch.registry import WorkerHandle
 from workers.protocol import Token
 
@@ -38,6 +39,7 @@ class Leg:
 
     prefiller: WorkerHandle  # the decoder itself, unless the leg is split
     decoder: WorkerHandle
+    reason: Reason  # why it is split, or is not
     stage: Stage = Stage.QUEUE  # the furthest that it has reached
     has_tokens: bool = False  # that the client gets
     is_flowing: bool = False  # It has given a token, and has not failed or paused since.
@@ -69,11 +71,13 @@ class RequestPath:
         self.on_milestone: Callable[[Milestone, Leg], None] = lambda milestone, leg: None
         self._is_recovering = False
 
-    def begin(self, prefiller: WorkerHandle, decoder: WorkerHandle, in_use: set[Leg]) -> Leg:
+    def begin(
+        self, prefiller: WorkerHandle, decoder: WorkerHandle, reason: Reason, in_use: set[Leg]
+    ) -> Leg:
         """`in_use` has the legs that the prompt's other samples are on."""
         leg = self._leg_to_join(prefiller, decoder, in_use)
         if leg is None:
-            leg = Leg(prefiller, decoder)
+            leg = Leg(prefiller, decoder, reason)
             self.legs.append(leg)
         self.on_milestone(Milestone.SUBMITTED, leg)
         return leg

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from router.dispatch.reasons import Reason
 from router.dispatch.registry import WorkerHandle, WorkerRegistry
 from router.settings import Pairing
 from workers.protocol import PING_S, Role, WorkerInfo, block_hash, snapshot_hash
@@ -46,6 +47,7 @@ class Plan:
     decoder: WorkerHandle
     prefiller: WorkerHandle | None  # None if the decoder does its own prefill
     prefill_tokens: int
+    reason: Reason
     clears_prefiller: bool = False  # The prefiller's own streams should first migrate away.
 
 
@@ -75,7 +77,7 @@ class Policy:
         # Take the blocks off its status now: more streams may migrate before its next report.
         target.status = replace(target.status, free_tokens=target.status.free_tokens - needed)
         prefiller = None if target.role is Role.CONTEXT else holder
-        return self._note(Plan(target, prefiller, uncached(prefiller or target)))
+        return self._note(Plan(target, prefiller, uncached(prefiller or target), Reason.MIGRATION))
 
     def tick(self, changes_roles: bool = True) -> None:
         """Call this every `PING_S`."""
@@ -109,25 +111,33 @@ class Policy:
         unsent, uncached = _cache_misses(want, decoders[0].info)
         weight = min(total_tokens - len(tokens), _STREAM_TOKENS)
         decoder = _pick(decoders, settings.generation_pairing, unsent, weight)
-        local = Plan(decoder, None, uncached(decoder))
-        if decoder.role is Role.CONTEXT or not may_split:
-            return local
+
+        def local(reason: Reason) -> Plan:
+            return Plan(decoder, None, uncached(decoder), reason)
+
+        if not may_split:
+            return local(Reason.RETRY)
+        if decoder.role is Role.CONTEXT:
+            return local(Reason.NO_GENERATION_WORKER)
         # Two workers that each granted blocks for the other to fill could deadlock.
         prefillers = registry.serving(decoder.version, Role.CONTEXT, len(tokens) + 1)
         prefillers = [
             w for w in prefillers if not (w.grants or w.peer.incarnation in decoder.unreached)
         ]
         if not prefillers:
-            return local
+            return local(Reason.NO_CONTEXT_WORKER)
         prefiller = _pick(prefillers, settings.context_pairing, uncached, weight)
-        split = Plan(decoder, prefiller, uncached(prefiller))
+        split = Plan(decoder, prefiller, uncached(prefiller), Reason.SPLIT)
         if settings.max_local_prefill_tokens is not None:
-            return split if local.prefill_tokens > settings.max_local_prefill_tokens else local
+            is_long = uncached(decoder) > settings.max_local_prefill_tokens
+            return split if is_long else local(Reason.BELOW_THRESHOLD)
         if want.passes:
             # A prefiller that is kept free of streams need not pace this tenant's prompts.
             prefiller.reserved_s = max(prefiller.reserved_s, _RESERVED_FOR_TENANT_S)
-            return Plan(decoder, prefiller, split.prefill_tokens, _may_clear(prefiller))
-        return _weigh(local, split, total_tokens)
+            return Plan(
+                decoder, prefiller, split.prefill_tokens, split.reason, _may_clear(prefiller)
+            )
+        return _weigh(local(Reason.SHORT_PROMPT), split, total_tokens)
 
     def _balance_roles(self, context: list[WorkerHandle], generation: list[WorkerHandle]) -> None:
         """Move a worker to the role that is short. The two thresholds lie apart, so none flaps."""
@@ -160,7 +170,7 @@ def _weigh(local: Plan, split: Plan, total_tokens: int) -> Plan:
     long = local.prefill_tokens * token_s > _LONG_STEPS * step_s
     spare = not (long or prefiller.reserved_s) and _can_decode(prefiller, total_tokens)
     if spare and decoder.streams >= max(_crowd(decoder, prefiller), prefiller.streams + 1):
-        return Plan(prefiller, None, split.prefill_tokens)
+        return Plan(prefiller, None, split.prefill_tokens, Reason.GENERATION_BUSY)
     # A long local prefill will be paced, since streams arrive meanwhile. A long remote one will
     # not, since the prefiller first migrates its streams away.
     clears = long and _may_clear(prefiller)
@@ -171,11 +181,12 @@ def _weigh(local: Plan, split: Plan, total_tokens: int) -> Plan:
     relieves = long and decoder.streams and not prefiller.prefill_tokens
     is_sooner_here = here_s <= there_s + _TRANSFER_STEPS * step_s
     if is_sooner_here and not relieves and not _would_miss_itl_goal(decoder):
-        return local
+        reason = Reason.CONTEXT_BUSY if prefiller.prefill_tokens else Reason.SHORT_PROMPT
+        return Plan(decoder, None, local.prefill_tokens, reason)
     if long:
         reserved_s = min(_RESERVED * local.prefill_tokens * token_s, _MOST_RESERVED_S)
         prefiller.reserved_s = max(prefiller.reserved_s, reserved_s)
-    return Plan(decoder, prefiller, split.prefill_tokens, clears_prefiller=clears)
+    return Plan(decoder, prefiller, split.prefill_tokens, split.reason, clears_prefiller=clears)
 
 
 def _would_miss_itl_goal(decoder: WorkerHandle) -> bool:
