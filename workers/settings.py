@@ -1,9 +1,13 @@
-"""What can be chosen about a worker."""
+"""What can be chosen about a worker. `disagg/config/keys.py` says which key sets each field."""
 
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import Literal
 
 LONGEST_DRAFT = 16
+
+DtypeName = Literal["auto", "float32", "bfloat16", "float16"]
+QuantizationName = Literal["int8", "int4", "fp8"]
 
 
 class SetupError(Exception):
@@ -61,8 +65,8 @@ class Speculation:
 @dataclass(frozen=True)
 class WorkerSettings:
     device: str = "cpu"
-    dtype: str = "auto"
-    quantization: str | None = None  # "int8", "int4" or "fp8", for an ordinary checkpoint
+    dtype: DtypeName = "auto"
+    quantization: QuantizationName | None = None  # to apply to an ordinary checkpoint as it loads
     fp8_cache: bool = False
     max_batch_size: int = 64
     max_num_tokens: int = 256

@@ -1,1 +1,4 @@
-"""The config file's keys, and how they merge with the flags and the environment."""
+"""The settings, and how the config file, the environment and the flags merge into them.
+
+Start with `keys.py`, which declares every setting. `merge.load` turns them into a `Config`.
+"""

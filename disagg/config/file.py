@@ -2,7 +2,6 @@
 
 import difflib
 import logging
-import typing
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,17 +9,25 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from disagg.config.keys import IDLE_VALUES, MEANINGLESS, STAND_INS, File, Section
+from disagg.config.foreign import IDLE_VALUES, MEANINGLESS, STAND_INS
+from disagg.config.keys import File
+from disagg.config.marks import Section, subsection
 from workers.settings import SetupError
 
 log = logging.getLogger(__name__)
 
+# Any other key that has no value counts as left out.
+_OFF_WHEN_EMPTY = ("cuda_graph_config", "speculative_config")
+# What these hold may be an API key, which must stay out of logs.
+_SECRET_KEYS = ("tenants", "admin")
 
-class _Loader(yaml.SafeLoader):
+
+class _StrictLoader(yaml.SafeLoader):
     """PyYAML would let the second of two equal keys silently win."""
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        node, seen = super().compose_mapping_node(anchor), set()
+        node = super().compose_mapping_node(anchor)
+        seen = set()
         for key, _ in node.value:
             if str(key.value) in seen:
                 raise yaml.MarkedYAMLError(None, None, f"{key.value} is set twice", key.start_mark)
@@ -31,81 +38,103 @@ class _Loader(yaml.SafeLoader):
 def read(path: Path) -> object:
     try:
         # Given bytes, PyYAML follows the byte order mark.
-        return yaml.load(path.read_bytes(), _Loader)
+        return yaml.load(path.read_bytes(), _StrictLoader)
     except OSError as error:
         raise SetupError(f"cannot read {path}: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        hint = " (YAML is indented with spaces)" if "'\\t'" in str(error.problem) else ""
-        if error.problem_mark and "\xa0" in (error.problem_mark.buffer or ""):
-            hint += " (the file has no-break spaces, which YAML does not take for spaces)"
-        problem = " ".join(filter(None, (error.context, error.problem)))
-        raise SetupError(f"{path}{line}: {problem}{hint}") from None
+        raise SetupError(_syntax_error(path, error)) from None
     except yaml.reader.ReaderError as error:
         raise SetupError(f"{path} is not UTF-8 text, at byte {error.position}.") from None
     except ValueError as error:
         raise SetupError(f"{path}: {error}") from None
 
 
+def _syntax_error(path: Path, error: yaml.MarkedYAMLError) -> str:
+    mark = error.problem_mark
+    place = f"{path}, line {mark.line + 1}" if mark else str(path)
+    problem = " ".join(part for part in (error.context, error.problem) if part)
+    if "'\\t'" in str(error.problem):
+        problem += " (YAML is indented with spaces)"
+    if mark and "\xa0" in (mark.buffer or ""):
+        problem += " (the file has no-break spaces, which YAML does not take for spaces)"
+    return f"{place}: {problem}"
+
+
 def check(content: object, source: str) -> File:
-    """An empty key counts as left out, except that it switches graphs or speculation off."""
+    """`source` is what an error or a warning calls the content, such as the file's path."""
     if not isinstance(content, Mapping | None):
         raise SetupError(f"{source} should hold keys and values, such as `model: NAME`.")
-    ignored: list[str] = []
-    known = _known(content or {}, File, "", ignored, source)
-    if ignored:
-        log.warning("%s: ignoring what has no meaning here: %s", source, ", ".join(ignored))
+    sieve = _Sieve(source)
+    known = sieve.known_keys(content or {}, File, at="")
+    if sieve.ignored:
+        log.warning("%s: ignoring what has no meaning here: %s", source, ", ".join(sieve.ignored))
     try:
         return File.model_validate(known)
     except ValidationError as invalid:
-        error = invalid.errors()[0]
-        key = ".".join(str(part) for part in error["loc"] if "[" not in str(part))
-        wanted = "It should hold keys and values" if error["type"] == "model_type" else error["msg"]
-        # It may hold an API key, which must stay out of logs.
-        given = "what it is" if key.startswith(("tenants", "admin")) else repr(error["input"])
-        raise SetupError(f"{source}: {key} cannot be {given}. {wanted}.") from None
+        raise SetupError(f"{source}: {_wrong_value(invalid)}") from None
 
 
-def _known(
-    content: Mapping[Any, object], section: type[Section], at: str, ignored: list[str], source: str
-) -> dict[str, object]:
-    known = {}
-    for key, value in content.items():
-        key = section.OTHER_NAMES.get(key, key)
-        if key in section.model_fields:
-            inner = _subsection(section, key)
-            if inner and isinstance(value, Mapping):
-                value = _known(value, inner, f"{at}{key}.", ignored, source)
-            elif stand_in := STAND_INS.get((key, str(value).lower())):
-                ignored.append(f"{at}{key} {value} (read as {stand_in})")
-                value = stand_in
-            if key in ("cuda_graph_config", "speculative_config"):
-                known[key] = None if value == "None" else value
-            elif value is not None:
-                known[key] = value
-        elif key in MEANINGLESS or value in IDLE_VALUES.get(key, ()):
-            ignored.append(f"{at}{key}")
-        else:
-            # Of several keys with one name, suggest the one closest to this section.
-            paths = {p.rpartition(".")[2]: p for p in reversed(list(_paths(File, "")))}
-            paths |= {p.rpartition(".")[2]: p for p in reversed(list(_paths(section, at)))}
-            near = difflib.get_close_matches(str(key), paths, 1, cutoff=0.75)
-            hint = f" The nearest is {paths[near[0]]}." if near else ""
-            raise SetupError(f"{source}: {at + str(key)!r} is not a supported key.{hint}")
-    return known
+def _wrong_value(invalid: ValidationError) -> str:
+    error = invalid.errors()[0]
+    # In a union, pydantic adds the member that it tried to the path, as "literal['auto']".
+    key = ".".join(str(part) for part in error["loc"] if "[" not in str(part))
+    wanted = "It should hold keys and values" if error["type"] == "model_type" else error["msg"]
+    given = "what it is" if key.startswith(_SECRET_KEYS) else repr(error["input"])
+    return f"{key} cannot be {given}. {wanted}."
 
 
-def _subsection(section: type[Section], key: str) -> type[Section] | None:
-    annotation = section.model_fields[key].annotation
-    kinds = (
-        () if typing.get_origin(annotation) is list else (annotation, *typing.get_args(annotation))
-    )
-    return next((k for k in kinds if isinstance(k, type) and issubclass(k, Section)), None)
+class _Sieve:
+    """Keeps the keys that we declare, notes those that mean nothing here, and refuses any other."""
+
+    def __init__(self, source: str) -> None:
+        self.ignored: list[str] = []
+        self._source = source
+
+    def known_keys(
+        self, content: Mapping[Any, object], section: type[Section], at: str
+    ) -> dict[str, object]:
+        """`at` is the section's path, such as "context_servers.", or empty at the top."""
+        known = {}
+        for spelling, written in content.items():
+            key = section.OTHER_NAMES.get(spelling, spelling)
+            if key in section.model_fields:
+                value = self._known_value(section, at, key, written)
+                if key in _OFF_WHEN_EMPTY:
+                    known[key] = None if value == "None" else value
+                elif value is not None:
+                    known[key] = value
+            elif key in MEANINGLESS or written in IDLE_VALUES.get(key, ()):
+                self.ignored.append(f"{at}{key}")
+            else:
+                path = f"{at}{key}"
+                hint = _nearest(str(key), section, at)
+                raise SetupError(f"{self._source}: {path!r} is not a supported key.{hint}")
+        return known
+
+    def _known_value(self, section: type[Section], at: str, key: str, written: object) -> object:
+        inner = subsection(section.model_fields[key])
+        if inner and isinstance(written, Mapping):
+            return self.known_keys(written, inner, f"{at}{key}.")
+        if stand_in := STAND_INS.get((key, str(written).lower())):
+            self.ignored.append(f"{at}{key} {written} (read as {stand_in})")
+            return stand_in
+        return written
+
+
+def _nearest(unknown: str, section: type[Section], at: str) -> str:
+    """A sentence that suggests a key, or nothing. One in this section comes before any other."""
+    path_by_name: dict[str, str] = {}
+    for path in (*_paths(section, at), *_paths(File, "")):
+        name = path.rpartition(".")[2]
+        path_by_name.setdefault(name, path)
+    matches = difflib.get_close_matches(unknown, path_by_name, n=1, cutoff=0.75)
+    return f" The nearest is {path_by_name[matches[0]]}." if matches else ""
 
 
 def _paths(section: type[Section], at: str) -> Iterator[str]:
     """Every key in a section. Each level comes before those inside it."""
-    yield from (at + key for key in section.model_fields)
     for key in section.model_fields:
-        if inner := _subsection(section, key):
+        yield at + key
+    for key, field in section.model_fields.items():
+        if inner := subsection(field):
             yield from _paths(inner, f"{at}{key}.")

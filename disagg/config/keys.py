@@ -1,222 +1,415 @@
-"""The keys of the config file. They follow TensorRT-LLM's disaggregated server."""
+"""Every setting, declared once. The keys follow TensorRT-LLM's disaggregated server.
 
-import re
-from collections.abc import Callable
-from typing import Annotated, ClassVar, Literal
+    tokens_per_block: Annotated[                            the key, in its section's class
+        int,                                                its type
+        Field(ge=1, le=1024),                               its bounds
+        Flag("--block-size", "tokens in a KV block", "N"),  its flag and help, if it has a flag
+        WorkerField("tokens_per_block"),                    the field that the code reads it from
+    ] = WorkerSettings.tokens_per_block                     that field's default
 
-import pydantic
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, PositiveInt
+The command line, the options of `disagg.serve`, the checks and the merging all follow from this.
+The field itself is in a plain dataclass, since the engine must run without pydantic.
 
-from router.request import listed
+A key that names no field is one of several that decide something together, in `merge.py`,
+`worker.py` or `tenants.py`.
+"""
 
-# TensorRT-LLM's keys that cannot change an answer, and have nothing to tune here.
-MEANINGLESS = set(
-    """
-    agent_bounce_buffer_enable agent_bounce_params allow_request_chat_template allreduce_strategy
-    attention_dp_config attention_dp_events_gather_period_ms attn_backend backend build_config
-    copy_on_partial_reuse cp_config disable_flashinfer_sampling enable_autotuner
-    enable_cache_transceiver enable_chunked_prefill enable_client_io_during_gpu_wait
-    enable_iter_perf_stats enable_lm_head_tp_in_adp enable_partial_reuse enable_trtllm_sampler
-    env_overrides event_buffer_max_size gather_generation_logits gen_prompt_tail_tokens
-    gen_strip_message_history gen_tokids_ctxbytes gpus_per_node guided_decoding_backend
-    kv_cache_bounce_size_mb kv_transfer_sender_future_timeout_ms max_beam_width max_input_len
-    max_retries max_tokens_in_buffer max_util_for_resume moe_backend moe_config
-    moe_expert_parallel_size moe_tensor_parallel_size node_id num_postprocess_workers num_workers
-    onboard_blocks perf_metrics_max_requests perf_metrics_output_dir print_iter_log
-    pytorch_backend_config return_perf_metrics sampler_type schedule_style scheduler_config
-    secondary_offload_min_priority stream_interval torch_compile_config track_routed_blocks
-    transceiver_runtime trust_remote_code urls use_kv_cache_manager_v2 use_tokens use_torch_sampler
-    use_uvm
-    """.split()
+import operator
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveInt
+
+from disagg.config import values
+from disagg.config.marks import (
+    ConfigField,
+    Flag,
+    RouterField,
+    Section,
+    TextField,
+    Variable,
+    WorkerField,
 )
-# Its and vLLM's tuning of speculation. Here every draft is checked exactly, and sized by its cost.
-MEANINGLESS |= set(
-    """
-    acceptance_rate_threshold acceptance_rate_window_size allow_advanced_sampling attention_backend
-    disable_by_batch_size disable_padded_drafter_batch draft_len_schedule draft_sample_method
-    draft_tensor_parallel_size dynamic_tree_max_topK eagle3_one_model eagle_choices enforce_eager
-    is_keep_all is_public_pool is_use_oldest max_concurrency max_matching_ngram_size
-    max_total_draft_tokens mtp_eagle_one_model num_speculative_tokens_per_batch_size
-    prompt_lookup_max prompt_lookup_min rejection_sample_method relaxed_delta relaxed_topk
-    speculative_token_tree use_dynamic_tree use_mtp_vanilla use_rejection_sampling
-    use_relaxed_acceptance_for_thinking
-    """.split()
-)
+from disagg.config.values import to_milliseconds, to_seconds
+from router.settings import RouterSettings, Tenant, TextSettings
+from workers.settings import DtypeName, Graphs, QuantizationName, TransferMode, WorkerSettings
 
-# TensorRT-LLM's keys for features that we lack, with the values that ask for nothing.
-IDLE_VALUES: dict[str, tuple[object, ...]] = {
-    "context_parallel_size": (1,),
-    "mamba_ssm_cache_dtype": ("auto", "float32"),
-}
+API_KEY_VARIABLE = "DISAGG_API_KEY"
+ADMIN_KEY_VARIABLE = "DISAGG_ADMIN_KEY"
 
-# TensorRT-LLM's choices that are not built here, and the nearest that is. None changes an answer.
-STAND_INS = {
-    ("backend", "mooncake"): "default",
-    ("backend", "mpi"): "default",
-    ("backend", "v2"): "default",
-    ("decoding_type", "suffix"): "NGram",
-    ("type", "conversation"): "kv_cache_aware",
-}
-
-Fraction = Annotated[float, Field(gt=0, le=1)]
-Lower = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+_MOST_INSTANCES = 1024
+_LAST_PORT = 65535
+_IN_EITHER_CASE = BeforeValidator(values.lowered)
+_ONE_OR_A_LIST = BeforeValidator(values.listed)
 
 
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False)
-    OTHER_NAMES: ClassVar[dict[str, str]] = {}  # vLLM's, and TensorRT-LLM's older ones
+class KvCacheKeys(Section):
+    max_tokens: Annotated[PositiveInt | None, WorkerField("cache_tokens")] = None
+    tokens_per_block: Annotated[
+        int,
+        Field(ge=1, le=1024),
+        Flag("--block-size", "tokens in a KV block", "N"),
+        WorkerField("tokens_per_block"),
+    ] = WorkerSettings.tokens_per_block
+    # This wins over the worker key of the same name.
+    free_gpu_memory_fraction: Annotated[
+        float | None,
+        Field(gt=0, le=1),
+        Flag(
+            "--gpu-memory-utilization",
+            "the KV cache's share of what the weights leave "
+            f"({WorkerSettings.gpu_memory_fraction})",
+            "F",
+        ),
+        WorkerField("gpu_memory_fraction"),
+    ] = None
+    enable_block_reuse: Annotated[
+        bool,
+        Flag("--enable-prefix-caching", "on by default"),
+        WorkerField("block_reuse"),
+    ] = WorkerSettings.block_reuse
+    host_cache_size: Annotated[
+        NonNegativeInt,
+        WorkerField("host_cache_bytes"),
+    ] = WorkerSettings.host_cache_bytes
+    enable_kv_pool_rebalance: Annotated[bool, WorkerField("rebalance")] = WorkerSettings.rebalance
+    use_fabric_memory: Annotated[
+        Literal["auto"] | bool,
+        Variable("TRTLLM_KVCACHE_POOL_USE_FABRIC_MEMORY", True),
+        WorkerField("fabric_memory", lambda asked: asked is True),
+    ] = "auto"
+    dtype: Annotated[
+        Literal["auto", "fp8", "fp8_e4m3"],
+        _IN_EITHER_CASE,
+        Flag("--kv-cache-dtype", "fp8 doubles the tokens that the KV cache holds"),
+        WorkerField("fp8_cache", lambda name: name != "auto"),
+    ] = "auto"
 
-    @pydantic.field_validator("*", mode="wrap")
-    @classmethod
-    def _no_bool_for_a_number(cls, value: object, convert: Callable[[object], object]) -> object:
-        """YAML reads `no` and `off` as false, which must not pass for 0."""
-        converted = convert(value)
-        if isinstance(value, bool) and not isinstance(converted, bool):
-            raise ValueError("it should be a number")
-        return converted
+
+class TransceiverKeys(Section):
+    backend: Annotated[
+        Literal["default", "nixl", "ucx"],
+        _IN_EITHER_CASE,
+        WorkerField(
+            "transfer_backend",
+            lambda name: WorkerSettings.transfer_backend if name == "default" else name,
+        ),
+    ] = "default"
+    mode: Annotated[
+        Literal["async", "sync"],
+        _IN_EITHER_CASE,
+        Flag("--transfer", "async overlaps the KV transfer with the prefill; sync sends after it"),
+        Variable("TRTLLM_DISABLE_KV_CACHE_TRANSFER_OVERLAP", "sync"),
+        WorkerField("transfer_mode", TransferMode),
+    ] = WorkerSettings.transfer_mode.value
+    kv_transfer_timeout_ms: Annotated[
+        PositiveInt,
+        WorkerField("transfer_timeout_s", to_seconds),
+    ] = to_milliseconds(WorkerSettings.transfer_timeout_s)
 
 
-class KvCache(Section):
-    max_tokens: PositiveInt | None = None
-    tokens_per_block: int = Field(default=32, ge=1, le=1024)
-    free_gpu_memory_fraction: Fraction | None = None
-    enable_block_reuse: bool = True
-    host_cache_size: NonNegativeInt = 0
-    enable_kv_pool_rebalance: bool = False
-    use_fabric_memory: Literal["auto"] | bool = "auto"
-    dtype: Annotated[Literal["auto", "fp8", "fp8_e4m3"], Lower] = "auto"
-
-
-class Transceiver(Section):
-    backend: Annotated[Literal["default", "nixl", "ucx"], Lower] = "default"
-    mode: Annotated[Literal["async", "sync"], Lower] = "async"
-    kv_transfer_timeout_ms: PositiveInt = 60_000
-
-
-class CudaGraphs(Section):
-    enable_padding: bool = True
+class CudaGraphKeys(Section):
+    enable_padding: bool = Graphs.padding
     batch_sizes: list[PositiveInt] | None = None
-    max_batch_size: NonNegativeInt = 0
+    max_batch_size: NonNegativeInt = Graphs.max_batch_size
     max_num_tokens: NonNegativeInt | None = None
 
 
-def _drafter(name: object) -> object:
-    word = str(name).lower().replace("_", "").strip("[]")
-    kinds: dict[str, str | tuple[str, ...]] = {
-        "NGram": ("ngram", "auto"),
-        "DraftTarget": "draft",
-        "Eagle3": "eagle",
-    }
-    return (
-        "MTP"
-        if word.endswith("mtp")
-        else next((k for k in kinds if word.startswith(kinds[k])), name)
-    )
-
-
-class Speculative(Section):
+class SpeculationKeys(Section):
     OTHER_NAMES: ClassVar = {
         "method": "decoding_type",
-        **dict.fromkeys(("num_speculative_tokens", "num_nextn_predict_layers"), "max_draft_len"),
+        "num_speculative_tokens": "max_draft_len",
+        "num_nextn_predict_layers": "max_draft_len",
         "prompt_lookup_num_tokens": "max_draft_len",
-        **dict.fromkeys(("model", "speculative_model_dir"), "speculative_model"),
+        "model": "speculative_model",
+        "speculative_model_dir": "speculative_model",
         "pytorch_weights_path": "speculative_model",
     }
 
     decoding_type: Annotated[
-        Literal["NGram", "DraftTarget", "MTP", "Eagle3"] | None, BeforeValidator(_drafter)
+        Literal["NGram", "DraftTarget", "MTP", "Eagle3"] | None,
+        BeforeValidator(values.decoding_type),
     ] = None
     max_draft_len: NonNegativeInt | None = None
     speculative_model: str | None = None
 
 
-class Router(Section):
-    type: Literal["load_balancing", "round_robin", "kv_cache_aware"] = "kv_cache_aware"
+class PairingKeys(Section):
+    type: Literal["load_balancing", "round_robin", "kv_cache_aware"] = (
+        RouterSettings.context_pairing.value
+    )
 
 
 class WorkerKeys(Section):
-    """These stand at the top for both roles, or under one role, which wins."""
+    """These keys stand at the top for both roles, or under one role, where they win."""
 
-    router: Router = Router()
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    quantization: Annotated[Literal["int8", "int4", "fp8"] | None, Lower] = None
-    tensor_parallel_size: int = Field(default=1, ge=1, le=1024)
-    pipeline_parallel_size: int = Field(default=1, ge=1, le=1024)
-    enable_attention_dp: bool = False
-    max_batch_size: PositiveInt | None = None
-    max_num_tokens: PositiveInt | None = None
-    itl_goal_ms: float | None = Field(default=None, gt=0)
-    batch_invariant: bool = False
-    max_seq_len: int | None = Field(default=None, ge=2)
-    disable_overlap_scheduler: bool = False
-    free_gpu_memory_fraction: Fraction = 0.9
-    cuda_graph_config: CudaGraphs | None = CudaGraphs()
-    use_cuda_graph: bool = True
-    speculative_config: Speculative | None = Speculative()
-    kv_cache_config: KvCache = KvCache()
-    cache_transceiver_config: Transceiver = Transceiver()
+    router: PairingKeys = PairingKeys()
+    dtype: Annotated[
+        DtypeName,
+        Flag("--dtype", "of the weights and the KV cache; auto is the checkpoint's own"),
+        WorkerField("dtype"),
+    ] = WorkerSettings.dtype
+    quantization: Annotated[
+        QuantizationName | None,
+        _IN_EITHER_CASE,
+        Flag("--quantization", "quantize an ordinary checkpoint as it loads"),
+        WorkerField("quantization"),
+    ] = None
+    tensor_parallel_size: Annotated[
+        int,
+        Field(ge=1, le=1024),
+        Flag("--tensor-parallel-size", "ranks that share each layer", "N"),
+        WorkerField("tensor_parallel"),
+    ] = WorkerSettings.tensor_parallel
+    pipeline_parallel_size: Annotated[
+        int,
+        Field(ge=1, le=1024),
+        Flag("--pipeline-parallel-size", "stages of layers", "N"),
+        WorkerField("pipeline_parallel"),
+    ] = WorkerSettings.pipeline_parallel
+    enable_attention_dp: Annotated[bool, WorkerField("attention_dp")] = WorkerSettings.attention_dp
+    max_batch_size: Annotated[
+        int | None,
+        Field(gt=0),
+        Flag("--max-num-seqs", "sequences in a step", "N"),
+        WorkerField("max_batch_size"),
+    ] = None
+    max_num_tokens: Annotated[
+        int | None,
+        Field(gt=0),
+        Flag("--max-num-batched-tokens", "tokens in a step", "N", parse=values.count),
+        WorkerField("max_num_tokens"),
+    ] = None
+    itl_goal_ms: Annotated[float | None, Field(gt=0), WorkerField("itl_goal_s", to_seconds)] = None
+    batch_invariant: Annotated[
+        bool,
+        WorkerField("batch_invariant"),
+    ] = WorkerSettings.batch_invariant
+    max_seq_len: Annotated[
+        int | None,
+        Field(ge=2),
+        Flag("--max-model-len", "tokens of a prompt and its answer", "N", parse=values.count),
+        WorkerField("max_seq_len"),
+    ] = None
+    disable_overlap_scheduler: Annotated[
+        bool,
+        WorkerField("overlap", operator.not_),
+    ] = not WorkerSettings.overlap
+    free_gpu_memory_fraction: Annotated[
+        float,
+        Field(gt=0, le=1),
+        WorkerField("gpu_memory_fraction"),
+    ] = WorkerSettings.gpu_memory_fraction
+    cuda_graph_config: CudaGraphKeys | None = CudaGraphKeys()
+    use_cuda_graph: Annotated[
+        bool,
+        Flag("--enforce-eager", "use no CUDA graphs", convert=operator.not_),
+    ] = True
+    speculative_config: Annotated[
+        SpeculationKeys | None,
+        Flag("--speculative-config", "the drafter (NGram); null for none", "JSON", takes_json=True),
+    ] = SpeculationKeys()
+    kv_cache_config: KvCacheKeys = KvCacheKeys()
+    cache_transceiver_config: TransceiverKeys = TransceiverKeys()
 
 
 class Servers(WorkerKeys):
+    """The keys of one role."""
+
     num_instances: NonNegativeInt = 1
 
 
-class Conditional(Section):
-    max_local_prefill_length: NonNegativeInt | None = None
+class FixedSplitKeys(Section):
+    max_local_prefill_length: Annotated[
+        NonNegativeInt | None,
+        RouterField("max_local_prefill_tokens"),
+    ] = None
 
 
-class Recovery(Section):
-    suspect_after_ms: int = Field(default=5000, ge=1000)
-    replace_after_ms: int = Field(default=20_000, ge=1000)
-    wait_for_worker_ms: NonNegativeInt = 120_000
+class RecoveryKeys(Section):
+    suspect_after_ms: Annotated[
+        int,
+        Field(ge=1000),
+        RouterField("suspect_after_s", to_seconds),
+    ] = to_milliseconds(RouterSettings.suspect_after_s)
+    replace_after_ms: Annotated[
+        int,
+        Field(ge=1000),
+        RouterField("replace_after_s", to_seconds),
+    ] = to_milliseconds(RouterSettings.replace_after_s)
+    wait_for_worker_ms: Annotated[
+        NonNegativeInt,
+        RouterField("wait_for_worker_s", to_seconds),
+    ] = to_milliseconds(RouterSettings.wait_for_worker_s)
 
 
-class Otlp(Section):
-    otlp_traces_endpoint: str | None = None
+class OtlpKeys(Section):
+    otlp_traces_endpoint: Annotated[str | None, RouterField("otlp_traces_endpoint")] = None
 
 
 class TenantKeys(Section):
-    name: str = Field(pattern=r"^[\w.@-]{1,64}$")
+    name: Annotated[str, Field(pattern=r"^[\w.@-]{1,64}$")]
     api_key: str | None = None
     api_key_env: str | None = None
-    weight: float = Field(default=1, ge=0.001, le=1000)
-    private_cache: bool = True
+    weight: Annotated[float, Field(ge=0.001, le=1000)] = Tenant.weight
+    private_cache: bool = Tenant.private_cache
 
 
-def _host(text: str) -> str:
-    if not re.fullmatch(r"([\w.-]+|\[[0-9a-f:]+\])(:\d+)?", text.lower(), re.ASCII):
-        raise ValueError("it should be NAME or NAME:PORT, with no scheme, path or wildcard")
-    return text.lower()
-
-
-Host = Annotated[str, pydantic.AfterValidator(_host)]
+def _instances_flag(name: str, help_: str) -> Flag:
+    """A flag that stands on a role's whole section, and sets its `num_instances`."""
+    return Flag(
+        name,
+        f"{help_} ({Servers().num_instances})",
+        "N",
+        parse=int,
+        most=_MOST_INSTANCES,
+        convert=lambda count: {"num_instances": count},
+    )
 
 
 class File(WorkerKeys):
-    model: str | None = None
-    revision: str | None = None
-    served_model_name: Annotated[list[str] | None, BeforeValidator(listed)] = None
-    tokenizer: str | None = None
-    chat_template: str | None = None
-    default_chat_template_kwargs: dict[str, object] | None = None
-    reasoning_parser: str | None = None
-    hostname: str = "127.0.0.1"
-    allowed_hosts: Annotated[list[Host], BeforeValidator(listed)] = []
-    port: int = Field(8000, ge=0, le=65535)
-    routers: int | None = Field(default=None, ge=1, le=64)
-    router_nodes: list[str] = []
-    admin_key: str | None = None
+    """The top of the config file."""
+
+    model: Annotated[
+        str | None,
+        Flag("--model", "the same as MODEL", "MODEL"),
+        ConfigField("model"),
+    ] = None
+    revision: Annotated[
+        str | None,
+        Flag("--revision", "the model's branch, tag or commit on the hub", "R"),
+        ConfigField("revision"),
+    ] = None
+    served_model_name: Annotated[
+        list[str] | None,
+        _ONE_OR_A_LIST,
+        Flag("--served-model-name", "what clients call the model", "NAME"),
+    ] = None
+    tokenizer: Annotated[
+        str | None,
+        Flag("--tokenizer", "a hub name or a folder, if not the model's own", "T"),
+        TextField("tokenizer"),
+    ] = None
+    chat_template: Annotated[
+        str | None,
+        Flag("--chat-template", "a Jinja template, in place of the tokenizer's", "FILE"),
+        TextField("chat_template"),
+    ] = None
+    default_chat_template_kwargs: Annotated[
+        dict[str, object] | None,
+        Flag(
+            "--default-chat-template-kwargs",
+            "variables for the chat template",
+            "JSON",
+            takes_json=True,
+        ),
+        TextField("template_kwargs"),
+    ] = None
+    reasoning_parser: Annotated[
+        str | None,
+        Flag("--reasoning-parser", "any name: assume <think> if the template has no marks", "NAME"),
+        TextField("assumes_thinking", bool),
+    ] = None
+    hostname: Annotated[
+        str,
+        Flag("--host", "the address to listen on", "H"),
+        ConfigField("host"),
+        RouterField("host"),
+    ] = RouterSettings.host
+    allowed_hosts: Annotated[
+        list[Annotated[str, AfterValidator(values.host)]],
+        _ONE_OR_A_LIST,
+        Flag("--allowed-hosts", "a keyless server's names at a proxy", "HOST"),
+        RouterField("allowed_hosts", tuple),
+    ] = []
+    port: Annotated[
+        int,
+        Field(ge=0, le=_LAST_PORT),
+        Flag("--port", "the port to listen on; 0 takes any free one", "P", most=_LAST_PORT),
+        ConfigField("port"),
+    ] = 8000
+    routers: Annotated[
+        int | None,
+        Field(ge=1, le=64),
+        Flag("--routers", "HTTP processes on the one port", "N"),
+        ConfigField("routers"),
+    ] = None
+    router_nodes: Annotated[list[str], ConfigField("router_nodes", tuple)] = []
+    admin_key: Annotated[
+        str | None,
+        Flag("--admin-key", f"for scale and upgrade; or set {ADMIN_KEY_VARIABLE}", "K"),
+    ] = None
     tenants: list[TenantKeys] = []
-    metrics_without_key: bool = False
-    log_level: Annotated[Literal["debug", "info", "warning", "error"] | None, Lower] = None
-    log_format: Annotated[Literal["text", "json"], Lower] = "text"
-    ttft_goal_ms: float | None = Field(default=None, gt=0)
-    max_open_choices: PositiveInt = 1024
-    drain_timeout_ms: NonNegativeInt = 30_000
-    allow_special_tokens_in_messages: bool = False
-    cpus_per_rank: float = Field(default=1, ge=0.01)
-    otlp_config: Otlp = Otlp()
-    recovery_config: Recovery = Recovery()
-    conditional_disagg_config: Conditional = Conditional()
-    context_servers: Servers = Servers()
-    generation_servers: Servers = Servers()
+    metrics_without_key: Annotated[
+        bool,
+        RouterField("metrics_without_key"),
+    ] = RouterSettings.metrics_without_key
+    log_level: Annotated[
+        Literal["debug", "info", "warning", "error"] | None,
+        _IN_EITHER_CASE,
+        Flag("--log-level", "info by default, which has a line for each request"),
+        ConfigField("log_level"),
+    ] = None
+    log_format: Annotated[
+        Literal["text", "json"],
+        _IN_EITHER_CASE,
+        Flag("--log-format", "json gives one object a line"),
+        ConfigField("log_format"),
+    ] = "text"
+    ttft_goal_ms: Annotated[
+        float | None,
+        Field(gt=0),
+        RouterField("ttft_goal_s", to_seconds),
+    ] = None
+    max_open_choices: Annotated[
+        PositiveInt,
+        RouterField("max_open_choices"),
+    ] = RouterSettings.max_open_choices
+    drain_timeout_ms: Annotated[
+        NonNegativeInt,
+        RouterField("drain_timeout_s", to_seconds),
+    ] = to_milliseconds(RouterSettings.drain_timeout_s)
+    allow_special_tokens_in_messages: Annotated[
+        bool,
+        TextField("trust_messages"),
+    ] = TextSettings.trust_messages
+    cpus_per_rank: Annotated[float, Field(ge=0.01), ConfigField("cpus_per_rank")] = 1
+    otlp_config: OtlpKeys = OtlpKeys()
+    recovery_config: RecoveryKeys = RecoveryKeys()
+    conditional_disagg_config: FixedSplitKeys = FixedSplitKeys()
+    context_servers: Annotated[
+        Servers,
+        _instances_flag("--context", "context workers, or 0 for none"),
+    ] = Servers()
+    generation_servers: Annotated[
+        Servers,
+        _instances_flag("--generation", "generation workers"),
+    ] = Servers()
+
+
+class KeylessFlags(Section):
+    """The few settings that only a flag can give."""
+
+    config: Annotated[
+        str | Path | Mapping[str, Any] | None,
+        Flag("--config", "a YAML file; flags override it", "FILE", short="-c"),
+    ] = None
+    device: Annotated[
+        Literal["auto", "cpu", "cuda"],
+        Flag("--device", "where the model runs"),
+        ConfigField("device"),
+    ] = "auto"
+    split: Annotated[
+        Literal["auto", "always"] | None,
+        Flag("--split", "always sends every request through a context and a generation worker"),
+    ] = None
+    ray_address: Annotated[
+        str | None,
+        Flag("--ray-address", "a Ray cluster: HOST:PORT, or auto", "A"),
+        ConfigField("ray_address"),
+    ] = None
+    api_key: Annotated[
+        str | None,
+        Flag("--api-key", f"that clients must send; or set {API_KEY_VARIABLE}", "K"),
+    ] = None

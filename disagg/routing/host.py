@@ -21,7 +21,7 @@ _UNREAD_MS = 300_000
 _FORKER = """
 import contextlib, sys
 from multiprocessing.connection import Connection
-from disagg.__main__ import prefer_own_packages
+from disagg.import_path import prefer_own_packages
 prefer_own_packages()
 from disagg.routing.forker import run
 with contextlib.suppress(EOFError, ConnectionError):

@@ -2,12 +2,13 @@ import shlex
 
 import pytest
 
-from disagg.cli import main, vllm
+import disagg
+from disagg.cli import main, serving
 from disagg.config.merge import load
 from disagg.flags import Flags
-from router.settings import Pairing
+from router.settings import Pairing, RouterSettings, TextSettings
 from workers.protocol import Role
-from workers.settings import SetupError, Speculation, TransferMode
+from workers.settings import SetupError, Speculation, TransferMode, WorkerSettings
 
 FILE = """\
 # A café's server
@@ -203,9 +204,7 @@ def test_use_cuda_graph_is_honoured(read):
 
 
 def from_line(line):
-    options = vars(main._parser().parse_args(vllm.translate(["serve", *shlex.split(line)])))
-    options["model"] = options.pop("model_flag") or options["model"]
-    return load(Flags(**{key: value for key, value in options.items() if key != "command"}))
+    return load(serving.flags_of(main.parse(["serve", *shlex.split(line)])))
 
 
 def test_a_vllm_line_means_what_the_keys_do(read, caplog):
@@ -232,3 +231,31 @@ def test_a_vllm_line_means_what_the_keys_do(read, caplog):
 def test_a_vllm_flag_that_would_change_the_answer_is_refused(flag):
     with pytest.raises(SetupError, match="would change the answers"):
         from_line(f"m {flag}")
+
+
+def test_with_nothing_set_each_package_gets_its_own_defaults(monkeypatch):
+    monkeypatch.delenv("DISAGG_API_KEY", raising=False)
+    monkeypatch.delenv("DISAGG_ADMIN_KEY", raising=False)
+    config = load(Flags("m"))
+    assert config.router == RouterSettings()
+    assert config.text == TextSettings()
+    assert config.workers[Role.CONTEXT] == WorkerSettings(speculation=Speculation("NGram", 8))
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [
+        ({"kv_cache_dtype": "int4"}, "kv_cache_dtype cannot be 'int4'. Choose from auto, fp8, "),
+        ({"context": -1}, "context cannot be -1. Choose from 0 to 1024."),
+        ({"block_size": 0}, "the flags: kv_cache_config.tokens_per_block cannot be 0"),
+        ({"speculative_config": "{"}, "--speculative-config is not JSON"),
+    ],
+)
+def test_a_wrong_option_is_refused_with_what_would_work(option, message):
+    with pytest.raises(SetupError, match=message):
+        load(Flags("m", **option))
+
+
+def test_a_misspelled_option_of_serve_is_a_type_error():
+    with pytest.raises(TypeError, match="'prot'"), disagg.serve("m", prot=None):
+        pass

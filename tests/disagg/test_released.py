@@ -9,8 +9,8 @@ import pytest
 
 import disagg
 from disagg.bench import figures
-from disagg.config import keys
-from disagg.flags import Flags
+from disagg.config import foreign, keys
+from disagg.config.options import OPTIONS
 from router.api.openai import schema
 from tests.checkpoints import tiny
 from tests.disagg.test_manual import flags_in, help_of, leaves  # noqa: F401
@@ -30,11 +30,12 @@ def paths(value, at):
 
 def offered_in_code(help_of):  # noqa: F811
     names = {f"disagg.{name}" for name in disagg.__all__}
-    for kind in (disagg.Server, Flags, figures.Result, figures.Figures, figures.Goodput):
+    for kind in (disagg.Server, figures.Result, figures.Figures, figures.Goodput):
         names |= {f"{kind.__name__}.{field.name}" for field in dataclasses.fields(kind)}
+    names |= {f"Flags.{name}" for name in OPTIONS}
     for command in re.search(r"\{(.+?)\}", help_of())[1].split(","):
         names |= {f"{command} {flag}" for flag in ["", *flags_in(help_of(command))]}
-    names |= {f"key {key}" for key in [*dict(leaves(keys.File)), *keys.MEANINGLESS]}
+    names |= {f"key {key}" for key in [*dict(leaves(keys.File)), *foreign.MEANINGLESS]}
     for body in (schema.Completion, schema.Chat, schema.Tokenize, schema.Detokenize, schema.Counts):
         names |= {f"{body.__name__}.{field}" for field in body.model_fields}
     return names

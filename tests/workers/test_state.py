@@ -11,7 +11,7 @@ from transceiver.messages import Write, Written
 from workers.cache.copies import Copy, Route
 from workers.engine.model_runner import ModelRunner
 from workers.engine.steps import Forward, Sampled
-from workers.protocol import Prefill, Role, TransferStatus
+from workers.protocol import Prefill, Role
 
 pytestmark = pytest.mark.server
 

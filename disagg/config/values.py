@@ -1,0 +1,49 @@
+"""Small conversions between what a user writes for a setting, and what the code reads."""
+
+import re
+
+_UNITS = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
+
+
+def count(text: str) -> int:
+    """As vLLM reads it: 32k is 32,000, and 32K is 32,768."""
+    if unit := _UNITS.get(text[-1:]):
+        return int(float(text[:-1]) * unit)
+    return int(text)
+
+
+def to_seconds(milliseconds: float) -> float:
+    return milliseconds / 1000
+
+
+def to_milliseconds(seconds: float) -> int:
+    return round(seconds * 1000)
+
+
+def lowered(value: object) -> object:
+    return value.lower() if isinstance(value, str) else value
+
+
+def listed(value: object) -> object:
+    """Lets one name stand for a list of one."""
+    return [value] if isinstance(value, str) else value
+
+
+def host(text: str) -> str:
+    if not re.fullmatch(r"([\w.-]+|\[[0-9a-f:]+\])(:\d+)?", text.lower(), re.ASCII):
+        raise ValueError("it should be NAME or NAME:PORT, with no scheme, path or wildcard")
+    return text.lower()
+
+
+def decoding_type(name: object) -> object:
+    """Reads the names that vLLM and TensorRT-LLM have for a drafter, such as `qwen3_next_mtp`."""
+    word = str(name).lower().replace("_", "").strip("[]")
+    if word.endswith("mtp"):
+        return "MTP"
+    if word.startswith(("ngram", "auto")):
+        return "NGram"
+    if word.startswith("draft"):
+        return "DraftTarget"
+    if word.startswith("eagle"):
+        return "Eagle3"
+    return name
