@@ -7,6 +7,7 @@ from enum import StrEnum
 from msgspec import Struct
 
 from router.dispatch.path import Leg, Stage
+from router.dispatch.reasons import Reason
 from router.dispatch.registry import State
 
 
@@ -21,6 +22,7 @@ class Failure(StrEnum):
 class AttemptRecord(Struct, frozen=True):
     prefiller: str
     decoder: str
+    reason: Reason  # why it was split, or was not
     reached: Stage
     transferred_at: float | None  # the Unix time at which the decoder had the KV cache
     failure: Failure | None
@@ -31,6 +33,7 @@ def record(leg: Leg, transferred_at: float | None) -> AttemptRecord:
     return AttemptRecord(
         prefiller=leg.prefiller.id,
         decoder=leg.decoder.id,
+        reason=leg.reason,
         reached=leg.stage,
         transferred_at=transferred_at,
         failure=_failure(leg),

@@ -2,9 +2,12 @@
 
 import base64
 import hashlib
+import json
 from importlib import resources
 
 from starlette.responses import HTMLResponse
+
+from router.observability.explanations import EXPLANATIONS
 
 # They become one module, since a browser could not send the key to import them.
 _SCRIPTS = (
@@ -13,6 +16,7 @@ _SCRIPTS = (
     "figures",
     "cluster",
     "transfers",
+    "splits",
     "events",
     "charts",
     "search",
@@ -26,7 +30,8 @@ class Dashboard:
     def __init__(self) -> None:
         folder = resources.files("router.observability") / "page"
         page, style = ((folder / f"dashboard.{end}").read_text("utf-8") for end in ("html", "css"))
-        script = "".join((folder / f"{name}.js").read_text("utf-8") for name in _SCRIPTS)
+        script = f"const EXPLANATIONS = {json.dumps(EXPLANATIONS)};\n"
+        script += "".join((folder / f"{name}.js").read_text("utf-8") for name in _SCRIPTS)
         page = page.replace("<style></style>", f"<style>{style}</style>")
         self._page = page.replace("<script></script>", f'<script type="module">{script}</script>')
         policy = (

@@ -18,6 +18,7 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from router.dispatch.cluster import Cluster
+from router.dispatch.reasons import Reason
 from router.observability import worker_metrics
 from router.observability.timing import Outcome
 from router.observability.viewer import EVERYTHING, Viewer
@@ -29,6 +30,8 @@ Sample = tuple[str, str, _Labels, float]  # its family, its own name, its labels
 _WAITS_S = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 3, 5, 10, 30, 60, 120, 300)
 _ITL_S = (0.002, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 5, math.inf)
 _ENDINGS = (Outcome.FINISHED, Outcome.CANCELLED, Outcome.FAILED)
+# A request counts by its first leg, which is never a retry or a migration.
+_FIRST_REASONS = [reason for reason in Reason if reason not in (Reason.RETRY, Reason.MIGRATION)]
 # The families whose series keep the label `tenant` when they are exported.
 _NAMING_TENANTS = ("disagg_tenant_requests", "disagg_tenant_tokens")
 
@@ -42,6 +45,7 @@ class TenantCounts:
     cached_tokens: int = 0
     completion_tokens: int = 0
     outcomes: Counter[Outcome] = field(default_factory=Counter)
+    reasons: Counter[Reason] = field(default_factory=Counter)  # of each request's first leg
     ended_tokens: Counter[str] = field(default_factory=Counter)  # of ended requests, by kind
     errors: Counter[int] = field(default_factory=Counter)  # by HTTP status
 
@@ -131,6 +135,7 @@ class Metrics:
         meaning = "Requests in progress."
         still_open = GaugeMetricFamily("disagg_open_requests", meaning, labels=["tenant"])
         requests = counter("requests", "Requests that have ended.", "outcome")
+        splits = counter("split_decisions", "Requests, by why they were split or not.", "reason")
         errors = counter("http_errors", "Answers with an error's status.", "status")
         prompt = counter("prompt_tokens", "Tokens of the prompts that were prefilled.")
         cached = counter("cached_tokens", "Prompt tokens found by prefix caching.")
@@ -146,13 +151,16 @@ class Metrics:
             recoveries.add_metric([tenant], self._cluster.dispatcher.recoveries_by_tenant[tenant])
             for outcome in _ENDINGS:
                 requests.add_metric([outcome.value, tenant], counts.outcomes[outcome])
+            for reason in _FIRST_REASONS:
+                splits.add_metric([reason.value, tenant], counts.reasons[reason])
             for status, count in counts.errors.items():
                 errors.add_metric([str(status), tenant], count)
             if counts.outcomes:
                 ended.add_metric([tenant], counts.outcomes.total())
             for kind, count in counts.ended_tokens.items():
                 tokens.add_metric([kind, tenant], count)
-        return [still_open, requests, errors, prompt, cached, completion, recoveries, ended, tokens]
+        of_requests = [still_open, requests, splits, errors, recoveries, ended]
+        return [*of_requests, prompt, cached, completion, tokens]
 
     def _of_router(self) -> Iterator[Metric]:
         """These mix all tenants."""

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from router.dispatch.dispatcher import Job
 from router.dispatch.path import Leg, Milestone, Stage
+from router.dispatch.reasons import Reason
 from router.observability import attempts
 from router.observability.attempts import AttemptRecord
 from router.observability.ids import listable
@@ -75,6 +76,7 @@ class Stopwatch:
     def __init__(self, job: Job, index: int, arrival: Arrival, now: float) -> None:
         self.arrival, self.terms = arrival, job.terms
         self.prompt_tokens = len(job.prompt)
+        self.reason: Reason | None = None  # of its first leg
         self.ttft_s: float | None = None
         self.completion_tokens = 0
         self.unfinished = job.n
@@ -90,6 +92,8 @@ class Stopwatch:
         self._itl_sum_s = self._longest_itl_s = 0.0
 
     def note(self, milestone: Milestone, leg: Leg, now: float) -> None:
+        if self.reason is None:
+            self.reason = leg.reason
         has_token = milestone in (Milestone.DECODING, Milestone.TRANSFERRING)
         if self.ttft_s is None and (has_token or self._postponed):
             self._postponed.append((milestone, leg))

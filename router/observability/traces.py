@@ -31,6 +31,7 @@ class Traces:
 
     def send(self, timing: Timing, arrival: Arrival) -> None:
         headers = {"traceparent": arrival.traceparent, "tracestate": arrival.tracestate}
+        reasons = [attempt.reason.value for attempt in timing.attempts]
         at_ns = round(timing.arrived_at * 1e9)
         request = self._tracer.start_span(
             "llm_request",
@@ -47,6 +48,8 @@ class Traces:
                 "disagg.prefilled_by": timing.prefilled_by or "",
                 "disagg.decoded_by": timing.decoded_by,
                 "disagg.path": timing.path,
+                "disagg.split_reason": reasons[0] if reasons else "",
+                "disagg.attempt_reasons": reasons,
                 "disagg.recoveries": timing.recoveries,
             },
             start_time=at_ns,

@@ -1,5 +1,6 @@
 """Times every prompt, and tells the metrics, the recent requests, the log and the traces."""
 
+import functools
 import itertools
 import logging
 import time
@@ -10,6 +11,7 @@ from msgspec import Struct
 
 from router.dispatch.cluster import Cluster
 from router.dispatch.dispatcher import Job
+from router.dispatch.path import Leg, Milestone
 from router.errors import ApiError, ClientLeft
 from router.observability.ids import listable
 from router.observability.metrics import Metrics
@@ -49,7 +51,7 @@ class RequestTracker:
         """Call this before the job is submitted, since the workers log its label too."""
         job.label = listable(job.label)
         stopwatch = Stopwatch(job, index, arrival, time.monotonic())
-        job.path.on_milestone = lambda reached, leg: stopwatch.note(reached, leg, time.monotonic())
+        job.path.on_milestone = functools.partial(self._note_milestone, stopwatch)
         self._open[stopwatch] = None
         self.metrics.tenants[job.terms.tenant.name].open_requests += 1
         return stopwatch
@@ -125,6 +127,12 @@ class RequestTracker:
         every = sorted(self.still_open() + self.open_elsewhere, key=lambda each: each.arrived_at)
         still_open = [timing for timing in every if viewer.sees(timing.tenant)]
         return Recent(ended, _oldest_and_newest(still_open), time.time())
+
+    def _note_milestone(self, stopwatch: Stopwatch, milestone: Milestone, leg: Leg) -> None:
+        is_first_decision = stopwatch.reason is None
+        if is_first_decision:
+            self.metrics.tenants[stopwatch.terms.tenant.name].reasons[leg.reason] += 1
+        stopwatch.note(milestone, leg, time.monotonic())
 
     def _count(self, timing: Timing) -> None:
         counts = self.metrics.tenants[timing.tenant]

@@ -144,7 +144,7 @@ def test_an_idle_server_says_what_each_panel_shows_and_why_it_is_empty(server, p
     expect(page.locator(".card:visible").filter(has_not=page.locator(".note"))).to_have_count(0)
     for name in ("TTFT", "ITL", "Prefix cache hits", "Drafts accepted"):
         expect(figure(page, name)).to_contain_text(re.compile("–.*No"))
-    for panel in ("#pairs", "#firsts", "#gaps", "#listed"):
+    for panel in ("#pairs", "#split-note", "#reasons", "#firsts", "#gaps", "#listed"):
         expect(page.locator(panel)).to_contain_text("No")
     expect(figure(page, "Drafts accepted")).to_contain_text("NGram")
     version = server.workers()["context-0"]["system_fingerprint"]
@@ -383,6 +383,13 @@ def test_a_stream_that_returns_to_a_worker_shows_its_whole_path(server, page):
     path = "context-0 for generation-0 (died), then context-0"
     expect(row(page, answer).locator(".path")).to_have_text(path)
     expect(page.locator("#link")).to_have_text("degraded")
+    no_worker = "because no generation worker could take the request"
+    expect(row(page, answer).locator("dl")).to_contain_text(f"Splityes; then no, {no_worker}")
+    expect(page.locator("#split-share")).to_have_text("100%")
+    expect(page.locator("#reasons")).to_have_text("Every request was split.")
+    server.complete([prompt(3)] * 2, max_tokens=1)
+    expect(page.locator("#reasons li")).to_contain_text([f"%2 {no_worker} (no_generation_worker)"])
+    expect(page.locator("#split-share")).to_have_text(re.compile(r"^\d\d(\.\d)?%$"))
     expect(page.locator("#warning")).to_have_text("generation-0 is dead.")
 
     page.set_viewport_size({"width": 1280, "height": 300})

@@ -63,6 +63,7 @@ def test_metrics_count_what_the_answers_report(server):
     assert rise["disagg_gap_seconds_count"] == rise["disagg_gap_seconds_bucket +Inf"] == 20
     assert rise["disagg_first_token_seconds_count"] == rise["disagg_requests_total finished"] == 2
     assert rise["disagg_stage_seconds_count transfer"] == 2
+    assert rise["disagg_split_decisions_total split"] == 2
     assert rise["disagg_http_errors_total 400"] == 1
     sent = after["disagg_worker_bytes_sent_total context context-0"]
     assert sent == server.total("bytes_received") > 0
@@ -81,6 +82,7 @@ def test_a_request_is_split_into_stages_that_reading_does_not_consume(server):
         assert before_first_s == pytest.approx(timing["first_token_s"])
         assert timing["decode_s"] == pytest.approx(7 * timing["mean_gap_s"])
         assert (timing["prefilled_by"], timing["decoded_by"]) == ("context-0", ["generation-0"])
+        assert [attempt["reason"] for attempt in timing["attempts"]] == ["split"]
     assert server.http.get("/perf_metrics", params={"since": since}).json()["requests"] == found
     assert server.http.get("/perf_metrics?since=noon").status_code == 400
     assert not any("secret" in server.http.get(r).text for r in ("/metrics", "/perf_metrics"))

@@ -1,17 +1,22 @@
 import contextlib
+import re
+from pathlib import Path
 
 import pytest
 
 from router.dispatch.cluster import Cluster
 from router.dispatch.dispatcher import Job, Terms
+from router.dispatch.reasons import Reason
 from router.errors import ApiError
+from router.observability.explanations import EXPLANATIONS
 from router.observability.timing import Arrival, Outcome, Stopwatch
 from router.observability.traces import Traces
 from router.observability.tracker import KEPT_REQUESTS, RequestTracker
 from router.observability.viewer import EVERYTHING, Viewer, viewer_for
 from router.settings import ADMIN, ANONYMOUS, RouterSettings, Tenant
 from tests.collector import http_collector
-from workers.protocol import Sampling
+from tests.router.test_dispatcher import worker
+from workers.protocol import Report, Retry, Role, Sampling
 
 ARRIVAL = Arrival(100.0, 1_700_000_000.0)
 
@@ -21,9 +26,35 @@ def job(label="cmpl-1", n=1):
 
 
 @pytest.fixture
-def tracker():
-    with contextlib.closing(Cluster(RouterSettings(), "127.0.0.1")) as cluster:
-        yield RequestTracker(cluster, "model", None)
+def cluster():
+    """It splits every prompt of more than 4 tokens, once it has workers."""
+    settings = RouterSettings(max_local_prefill_tokens=4)
+    with contextlib.closing(Cluster(settings, "127.0.0.1")) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def tracker(cluster):
+    return RequestTracker(cluster, "model", None)
+
+
+def add_a_pair(cluster):
+    for role in (Role.CONTEXT, Role.GENERATION):
+        cluster.health.join(worker(role, 0))
+
+
+def submit(cluster, tracker, prompt_tokens, tenant="chat", n=1):
+    asked = Job([1] * prompt_tokens, Sampling(8), n, print, terms=Terms(Tenant(tenant)))
+    stopwatch = tracker.start(asked, 0, ARRIVAL)
+    cluster.dispatcher.submit(asked, range(n))
+    return asked, stopwatch
+
+
+def split_decisions(tracker, viewer=EVERYTHING):
+    """The series that are above zero, by reason."""
+    text = tracker.metrics.render(viewer).decode()
+    series = re.findall(r'disagg_split_decisions_total\{reason="(\w+)"\} (\S+)', text)
+    return {reason: float(value) for reason, value in series if float(value)}
 
 
 def test_only_the_latest_requests_are_kept_oldest_first(tracker):
@@ -75,6 +106,52 @@ def test_another_routers_counts_are_shown_only_as_far_as_the_viewer_sees(tracker
     assert f"{finished}2.0" in own and "chat" not in own
     keyless = tracker.metrics.render(viewer_for(ANONYMOUS, False, RouterSettings())).decode()
     assert f"{finished}6.0" in keyless and "tenant=" not in keyless
+
+
+def test_a_request_has_no_reason_until_it_has_a_worker(cluster, tracker):
+    submit(cluster, tracker, prompt_tokens=9)
+    assert split_decisions(tracker) == {}
+    cluster.health.join(worker(Role.GENERATION, 0))
+    assert split_decisions(tracker) == {"no_context_worker": 1}
+
+
+def test_a_request_counts_once_by_the_reason_of_its_first_attempt(cluster, tracker):
+    add_a_pair(cluster)
+    asked, stopwatch = submit(cluster, tracker, prompt_tokens=9, n=2)
+    assert split_decisions(tracker) == {"split": 1}
+
+    retry = Retry(asked.attempts[0].request.id, (0, 1))
+    cluster.health.receive(Report("generation-0", None, [], [retry]))
+    timing = tracker.stop(stopwatch, None)
+    assert [attempt.reason for attempt in timing.attempts] == ["split", "retry"]
+    assert split_decisions(tracker) == {"split": 1}
+
+    with http_collector() as collector:
+        traces = Traces(f"http://{collector.address}", "model")
+        traces.send(timing, ARRIVAL)
+        traces.close()
+    attributes = {each.key: each.value for each in collector.spans[-1].attributes}
+    of_attempts = attributes["disagg.attempt_reasons"].array_value.values
+    assert attributes["disagg.split_reason"].string_value == "split"
+    assert [each.string_value for each in of_attempts] == ["split", "retry"]
+
+
+def test_reasons_add_up_over_routers_and_a_tenant_sees_only_its_own(cluster, tracker):
+    add_a_pair(cluster)
+    submit(cluster, tracker, prompt_tokens=9, tenant="chat")
+    submit(cluster, tracker, prompt_tokens=9, tenant="batch")
+    submit(cluster, tracker, prompt_tokens=2, tenant="batch")
+    samples = tracker.metrics.samples()
+    tracker.metrics.elsewhere = [(samples, True), (samples, False)]  # One lives, and one has died.
+    assert split_decisions(tracker) == {"split": 6, "below_threshold": 3}
+    assert split_decisions(tracker, Viewer(sees_names=False)) == split_decisions(tracker)
+    assert split_decisions(tracker, Viewer(only_tenant="chat")) == {"split": 3}
+
+
+def test_every_reason_has_plain_words_and_a_row_in_the_manual():
+    page = (Path(__file__).parents[2] / "docs" / "observability.md").read_text()
+    assert set(EXPLANATIONS) == set(Reason) - {Reason.SPLIT}
+    assert set(Reason) <= set(re.findall(r"^\| `(\w+)` \|", page, re.MULTILINE))
 
 
 def test_requests_wait_in_the_router_while_there_is_no_worker(tracker):

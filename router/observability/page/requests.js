@@ -51,6 +51,7 @@ function requestRow(request, longest, isMine) {
     Tenant: request.tenant,
     Arrived: `${clock(request.arrived_at)}, ${outcome}`,
     Stages: stageTimes(request),
+    Split: describeSplit(request),
     "Prefilled by": request.prefilled_by ?? "no worker",
     TTFT: time(request.first_token_s),
     ITL: `mean ${time(request.mean_gap_s)}, longest ${time(request.longest_gap_s)}`,
