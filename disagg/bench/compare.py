@@ -10,6 +10,7 @@ from disagg.bench import stages
 from disagg.bench.endpoint import Endpoint, Shape
 from disagg.bench.figures import Goodput, Result, Trial, reduce
 from disagg.bench.search import FEWEST, Search, spare
+from disagg.bench.splits import Splits, count_splits
 from disagg.bench.stream import Limits, Stream
 from disagg.bench.workloads import Workload, on_schedule, poisson
 
@@ -60,7 +61,8 @@ async def alternate(
     for server, its_runs, its_traced in zip(servers, runs, traced, strict=True):
         figures, by_round = reduce(its_runs, limits), [reduce([run], limits) for run in its_runs]
         breakdown = stages.explain(its_traced, limits)
-        results.append(Result(name, server.label, figures, by_round, breakdown))
+        splits = count_splits((record for _, record in its_traced), figures.requests)
+        results.append(Result(name, server.label, figures, by_round, breakdown, splits))
     return results
 
 
@@ -78,6 +80,7 @@ class _GoodputSearch:
         self._search = Search(start=round(trials.duration_s))
         self._done: dict[int, Trial] = {}
         self._stages: dict[int, stages.Breakdown | None] = {}
+        self._splits: dict[int, Splits | None] = {}
 
     async def step(self) -> None:
         if (count := self._search.next()) is None:
@@ -98,16 +101,20 @@ class _GoodputSearch:
         _log_outcome(server, f"goodput at {count / trials.duration_s:.3g}/s", verdict, streams)
         # Wait for the server to drop the abandoned requests before the next trial.
         await server.attempt(_WARM_UP)
-        self._stages[count] = stages.explain(stages.fetch(server, streams), limits)
+        traced = stages.fetch(server, streams)
+        self._stages[count] = stages.explain(traced, limits)
+        self._splits[count] = count_splits((record for _, record in traced), len(streams))
 
     def result(self) -> Result:
         passed, failed = self._search.passed, self._search.failed
         rate = passed / self._trials.duration_s
         fails_at = self._done[failed].requests_per_s if failed else None
-        figures = self._done[passed or min(self._done)].figures
+        shown = passed or min(self._done)
+        figures = self._done[shown].figures
+        splits = self._splits[shown]
         breakdown = self._stages[failed or passed]
         goodput = Goodput(rate, fails_at, list(self._done.values()))
-        return Result("goodput", self._server.label, figures, [], breakdown, goodput)
+        return Result("goodput", self._server.label, figures, [], breakdown, splits, goodput)
 
 
 def _alternating(count: int, round_: int) -> range:

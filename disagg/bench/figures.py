@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from disagg.bench.splits import Splits
 from disagg.bench.stages import Breakdown
 from disagg.bench.stream import Limits, Stream, throughput
 
@@ -51,6 +52,7 @@ class Result:
     figures: Figures
     rounds: list[Figures]
     stages: Breakdown | None
+    splits: Splits | None  # of the requests in `figures`
     goodput: Goodput | None = None
 
 

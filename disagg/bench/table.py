@@ -5,8 +5,10 @@ from collections.abc import Iterator, Sequence
 
 from disagg import client
 from disagg.bench.figures import Goodput, Result, Spread
+from disagg.bench.splits import Splits
 from disagg.bench.stages import Breakdown
 from disagg.bench.stream import Limits
+from router.observability.explanations import EXPLANATIONS
 
 _HEAD = [
     ["", "", "TTFT, ms", "ITL, ms", "TPOT, ms", "TOKENS/S", "", "", "", "GOODPUT,"],
@@ -15,7 +17,11 @@ _HEAD = [
 
 
 def lines(results: Sequence[Result], limits: Limits) -> Iterator[str]:
-    yield from client.aligned([*_HEAD, *map(_row, results)])
+    rows = [*_HEAD, *map(_row, results)]
+    if any(result.splits for result in results):
+        column = ["", "SPLIT", *(_share_split(result.splits) for result in results)]
+        rows = [[*row, cell] for row, cell in zip(rows, column, strict=True)]
+    yield from client.aligned(rows)
     yield ""
     yield f"In time: {limits}."
     for result in results:
@@ -24,6 +30,9 @@ def lines(results: Sequence[Result], limits: Limits) -> Iterator[str]:
     for result in results:
         if result.stages:
             yield f"{result.workload}, {result.server}: {_bottleneck(result.stages)}."
+        if result.splits:
+            for sentence in _why_not_split(result.splits):
+                yield f"{result.workload}, {result.server}: {sentence}."
 
 
 def _row(result: Result) -> list[str]:
@@ -46,6 +55,19 @@ def _times(spread: Spread | None) -> str:
     if spread is None:
         return "-"
     return " / ".join(f"{ms:.{int(ms < 100)}f}" for ms in dataclasses.astuple(spread))
+
+
+def _share_split(splits: Splits | None) -> str:
+    return f"{splits.split}/{splits.known}" if splits else "-"
+
+
+def _why_not_split(splits: Splits) -> Iterator[str]:
+    for reason, requests in splits.not_split.items():
+        # A server of another version may have a reason that this one has no words for.
+        because = f" because {EXPLANATIONS[reason]}" if reason in EXPLANATIONS else ""
+        yield f"{requests} not split{because} ({reason})"
+    if splits.unknown:
+        yield f"SPLIT leaves out {splits.unknown} that the server gave no reason for"
 
 
 def _bounds(goodput: Goodput) -> str:

@@ -9,13 +9,15 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from xml.etree import ElementTree
 
+import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from disagg.bench import compare, figures, stages
+from disagg.bench import compare, figures, stages, table
 from disagg.bench.endpoint import Endpoint, Shape
 from disagg.bench.search import FEWEST, Search
+from disagg.bench.splits import count_splits
 from disagg.bench.stream import Limits, Stream
 from disagg.bench.workloads import GOODPUT_MIX, on_schedule, poisson
 from disagg.cli import main
@@ -86,8 +88,9 @@ def bench(monkeypatch, tmp_path):
 
 
 @pytest.mark.server
-def test_our_server_is_measured_with_exact_lengths(bench):
-    with local(tiny("llama"), api_key="secret") as server:
+def test_our_server_is_measured_with_exact_lengths_and_says_what_it_split(bench, peer, capsys):
+    config = {"conditional_disagg_config": {"max_local_prefill_length": 40}}
+    with local(tiny("llama"), api_key="secret", split=None, config=config) as server:
         with pytest.raises(SystemExit, match="answered 401"):
             bench(server.url)
         ours = (f"ours={server.url}", "--api-key", "secret")
@@ -95,8 +98,17 @@ def test_our_server_is_measured_with_exact_lengths(bench):
             bench(*ours, "--model", "other")
         lengths = ("--input-tokens", "70", "--output-tokens", "9", "--requests", "5")
         (result,) = bench(*ours, *lengths, "--rates", "50", "--rounds", "2", *PATIENT)
+        capsys.readouterr()
+        short = ("--input-tokens", "20", "--output-tokens", "2", "-w", "goodput", "--trials", "1")
+        theirs, unsplit = bench(peer("theirs"), *ours, *short, "--trial-s", "0.1", *PATIENT)
     counts = [result["figures"][key] for key in ("in_time", "prompt_tokens", "answer_tokens")]
     assert counts == [10, 700, 90]
+    assert result["splits"] == {"split": 10, "not_split": {}, "unknown": 0}
+    assert unsplit["splits"] == {"split": 0, "not_split": {"below_threshold": 5}, "unknown": 0}
+    assert theirs["splits"] is None
+    lines = capsys.readouterr().out.splitlines()
+    assert [line.split()[-1] for line in lines[1:4]] == ["SPLIT", "-", "0/5"]
+    assert lines[-1].startswith("goodput, ours: 5 not split because the uncached prompt")
 
 
 @pytest.mark.parametrize("opening", [{"text": ""}, {"delta": {"role": "assistant", "content": ""}}])
@@ -217,12 +229,53 @@ def test_a_transfer_is_blamed_for_a_late_first_token():
     assert (breakdown.bottleneck, breakdown.misses) == ("transfer", 1)
 
 
+def listed(**fields):
+    """A request as /perf_metrics gives it."""
+    return msgspec.convert({"id": "x", **fields}, stages.Record)
+
+
+@pytest.mark.parametrize(
+    ("arrivals_s", "timeline", "blamed"),
+    [
+        ([6, 6.01], [("recovery", 5), ("prefill", 1), ("decode", 0.01)], "recovery"),
+        ([1, 6], [("prefill", 1), ("recovery", 5)], "recovery"),
+        ([4, 13], [("prefill", 4), ("recovery", 9)], "prefill"),
+        ([2, 2.2], [("recovery", 1), ("prefill", 1), ("decode", 0.2)], "decode"),
+    ],
+)
+def test_a_recovery_is_blamed_only_for_the_wait_that_it_fell_in(arrivals_s, timeline, blamed):
+    record = listed(
+        first_token_s=arrivals_s[0],
+        timeline=[{"stage": stage, "took_s": took_s} for stage, took_s in timeline],
+        **{f"{stage}_s": took_s for stage, took_s in timeline},
+    )
+    breakdown = stages.explain([(Stream(0, arrivals_s), record)], Limits())
+    assert (breakdown.bottleneck, breakdown.misses) == (blamed, 1)
+    assert sum(breakdown.mean_s.values()) == pytest.approx(arrivals_s[-1])
+
+
+def test_the_table_counts_first_attempts_and_owns_up_to_requests_with_no_reason():
+    paths = [["split", "retry"], ["newer"], ["context_busy"], ["context_busy", "split"], []]
+    records = [listed(attempts=[{"reason": reason} for reason in path]) for path in paths]
+    totals = figures.reduce([[Stream(0, [1], tokens=1)] * 6], Limits())
+    result = figures.Result("batch", "ours", totals, [], None, count_splits(records, 6))
+    lines = list(table.lines([result], Limits()))
+    assert lines[2].endswith(" 1/4")
+    assert lines[-3:] == [
+        "batch, ours: 2 not split because the context workers were busy (context_busy).",
+        "batch, ours: 1 not split (newer).",
+        "batch, ours: SPLIT leaves out 2 that the server gave no reason for.",
+    ]
+
+
 def test_a_tpot_goal_is_reported_in_place_of_the_default_itl_goal(bench, peer, capsys, tmp_path):
     (result,) = bench(peer("a"), "-w", "single", "--rounds", "1", "--tpot-ms", "80")
     limits = json.loads((tmp_path / "bench.json").read_text())["limits"]
     assert limits == {"first_token_s": 3, "gap_s": None, "tpot_s": 0.08}
     assert "median_ms" in result["figures"]["tpot"]
-    assert "In time: TTFT within 3 s, TPOT within 80 ms." in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "In time: TTFT within 3 s, TPOT within 80 ms." in printed
+    assert "split" not in printed.lower()  # Only a disagg server says what it split.
 
 
 @pytest.mark.parametrize(
