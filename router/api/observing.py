@@ -38,7 +38,8 @@ class ObservingRoutes:
 
     async def _metrics(self, http: Request) -> Response:
         metrics = self._tracker.metrics
-        return Response(metrics.render(self._viewer(http)), media_type=metrics.CONTENT_TYPE)
+        text = metrics.render(self._viewer(http))
+        return Response(text, media_type=metrics.CONTENT_TYPE)
 
     async def _perf_metrics(self, http: Request) -> Response:
         try:
@@ -52,14 +53,18 @@ class ObservingRoutes:
         return viewer_for(ticket.tenant, ticket.is_admin, self._registry.settings)
 
     def _routers(self) -> list[Json]:
-        """This router knows its own state before the supervisor's list does."""
-        latest = {(each.id, each.pid): each for each in (*self._peers.routers, self._peers.me)}
-        return [{"id": each.id, "state": each.state, "pid": each.pid} for each in latest.values()]
+        routers = {(each.id, each.pid): each for each in self._peers.routers}
+        # This router knows its own state before the supervisor's list does.
+        me = self._peers.me
+        routers[me.id, me.pid] = me
+        return [{"id": each.id, "state": each.state, "pid": each.pid} for each in routers.values()]
 
     def _events(self, viewer: Viewer) -> list[Json]:
-        """A reason may quote any error, and nobody can say whose request that speaks of."""
         events = [msgspec.structs.asdict(event) for event in self._peers.events]
-        return events if viewer.sees_totals else [event | {"why": None} for event in events]
+        if viewer.sees_totals:
+            return events
+        # An event's `why` may quote an error that speaks of another tenant's request.
+        return [event | {"why": None} for event in events]
 
     def _tenants(self, viewer: Viewer) -> list[Json]:
         choices = self._peers.open_choices + self._peers.open_elsewhere
@@ -72,8 +77,10 @@ class ObservingRoutes:
 
 def _worker(worker: WorkerHandle, viewer: Viewer) -> Json:
     status = msgspec.structs.asdict(worker.status)
-    if not viewer.sees_totals:  # Even the measured times of its steps tell of its load.
-        status = dict.fromkeys(status) | {"blocks_total": worker.status.blocks_total}
+    if not viewer.sees_totals:
+        # All but the cache's size tell of other tenants' load, even the measured times of steps.
+        status = dict.fromkeys(status, None)
+        status["blocks_total"] = worker.status.blocks_total
     speculation = worker.info.settings.speculation
     return {
         "id": worker.id,
@@ -81,6 +88,6 @@ def _worker(worker: WorkerHandle, viewer: Viewer) -> Json:
         "state": worker.state,
         "pids": worker.info.pids,
         "system_fingerprint": f"fp_{worker.version}",
-        "drafter": speculation and speculation.kind,
+        "drafter": speculation.kind if speculation else None,
         **status,
     }

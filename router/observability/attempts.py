@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from router.dispatch.path import Leg, Stage
 from router.dispatch.reasons import Reason
-from router.dispatch.registry import State
+from router.dispatch.registry import State, WorkerHandle
 
 
 class Failure(StrEnum):
@@ -20,6 +20,8 @@ class Failure(StrEnum):
 
 
 class AttemptRecord(Struct, frozen=True):
+    """A leg, as /perf_metrics lists it."""
+
     prefiller: str
     decoder: str
     reason: Reason  # why it was split, or was not
@@ -42,19 +44,20 @@ def record(leg: Leg, transferred_at: float | None) -> AttemptRecord:
 
 
 def prefilled_by(legs: Sequence[Leg]) -> str | None:
-    """The worker that gave the first token or, until one has, the one that has the prefill."""
+    """The worker that gave the first token or, until one has, the one that is prefilling."""
+    if not legs:
+        return None
     for leg in legs:
         if leg.has_tokens:
             return leg.prefiller.id
-    if legs and legs[-1].stage is not Stage.QUEUE and not legs[-1].has_failed:
-        return legs[-1].prefiller.id
-    return None
+    latest = legs[-1]
+    is_under_way = latest.stage is not Stage.QUEUE and not latest.has_failed
+    return latest.prefiller.id if is_under_way else None
 
 
 def decoded_by(legs: Sequence[Leg]) -> tuple[str, ...]:
-    """A decoder that never got the KV cache, because of a failure, has decoded nothing."""
-    answering = (leg for leg in legs if leg.has_tokens)
-    decoders = (leg.decoder.id for leg in answering if not (leg.has_failed and leg.awaits_transfer))
+    """The decoders in their order. One that has two legs in a row is named once."""
+    decoders = [leg.decoder.id for leg in legs if _has_decoded(leg)]
     return tuple(decoder for decoder, _ in itertools.groupby(decoders))
 
 
@@ -63,27 +66,49 @@ def describe(legs: Sequence[Leg], is_open: bool) -> str:
 
     An arrow is a KV transfer that was completed, and "for" one that was not.
     """
-    return ", then ".join(_describe(leg, is_open) for leg in legs) or "no worker"
+    if not legs:
+        return "no worker"
+    return ", then ".join(_describe_leg(leg, is_open) for leg in legs)
 
 
-def _describe(leg: Leg, is_open: bool) -> str:
-    prefiller, decoder = leg.prefiller.id, leg.decoder.id
-    if leg.prefiller in leg.lost_workers:
-        prefiller += f" ({_failure(leg)})"
-    if leg.decoder in leg.lost_workers:
-        decoder += f" ({_failure(leg)})"
-    cause = f" ({_failure(leg)})" if leg.has_failed and not leg.lost_workers else ""
-    if leg.stage is Stage.DECODE:
-        return (f"{prefiller} → {decoder}" if leg.is_split else decoder) + cause
-    decoder_matters = leg.decoder in leg.lost_workers or cause or (is_open and not leg.has_failed)
-    workers = f"{prefiller} for {decoder}" if leg.is_split and decoder_matters else prefiller
-    return ("sent to " if leg.stage is Stage.QUEUE else "") + workers + cause
+def _has_decoded(leg: Leg) -> bool:
+    never_got_kv_cache = leg.has_failed and leg.awaits_transfer
+    return leg.has_tokens and not never_got_kv_cache
+
+
+def _describe_leg(leg: Leg, is_open: bool) -> str:
+    prefiller = _describe_worker(leg.prefiller, leg)
+    decoder = _describe_worker(leg.decoder, leg)
+    failed_without_loss = leg.has_failed and not leg.lost_workers
+    may_yet_decode = is_open and not leg.has_failed
+    decoder_matters = leg.decoder in leg.lost_workers or failed_without_loss or may_yet_decode
+
+    if not leg.is_split:
+        text = decoder
+    elif leg.stage is Stage.DECODE:
+        text = f"{prefiller} → {decoder}"
+    elif decoder_matters:
+        text = f"{prefiller} for {decoder}"
+    else:
+        text = prefiller
+
+    if leg.stage is Stage.QUEUE:
+        text = f"sent to {text}"
+    if failed_without_loss:
+        text = f"{text} ({_failure(leg)})"
+    return text
+
+
+def _describe_worker(worker: WorkerHandle, leg: Leg) -> str:
+    return f"{worker.id} ({_failure(leg)})" if worker in leg.lost_workers else worker.id
 
 
 def _failure(leg: Leg) -> Failure | None:
-    states = {worker.state for worker in leg.lost_workers if worker.dead}
-    if states:
-        return Failure.DIED if State.DEAD in states else Failure.LEFT
+    exited = [worker for worker in leg.lost_workers if worker.dead]
+    if any(worker.state is State.DEAD for worker in exited):
+        return Failure.DIED
+    if exited:
+        return Failure.LEFT
     if leg.lost_workers:
         return Failure.SILENT
     if not leg.has_failed:

@@ -2,10 +2,10 @@
 
 import re
 
-# Twelve digits tell requests apart. The twenty that are left out hold 74 random bits.
+# The first 12 digits tell requests apart. The other 20 hold 74 random bits, too many to guess.
 _RESPONSE_ID = re.compile(r"(resp_[0-9a-f]{12})[0-9a-f]+")
 
 
 def listable(text: str) -> str:
-    """The text, with each response's id cut to its start. Other answers' ids open nothing."""
+    """Cuts each response's id in the text to its start. Other ids open nothing, so they stay."""
     return _RESPONSE_ID.sub(r"\1", text)

@@ -45,11 +45,11 @@ class Timing(Struct, frozen=True):
     transfer_s: float
     decode_s: float
     recovery_s: float
-    timeline: tuple[Stretch, ...]  # the stages in their order, in which one may come again
+    timeline: tuple[Stretch, ...]  # the stages in their order; a stage may come more than once
     intake_s: float  # the start of `queue_s`: reading, checking and tokenizing
     first_token_s: float | None  # TTFT
-    mean_gap_s: float | None  # inter-token latency (ITL), as is the next
-    longest_gap_s: float | None
+    mean_gap_s: float | None  # the mean inter-token latency (ITL)
+    longest_gap_s: float | None  # the longest ITL
     prompt_tokens: int
     cached_tokens: int
     completion_tokens: int
@@ -73,29 +73,37 @@ class Timing(Struct, frozen=True):
 
 
 class Stopwatch:
+    """Hears of a prompt's milestones from the dispatcher, and of its tokens as they are written."""
+
     def __init__(self, job: Job, index: int, arrival: Arrival, now: float) -> None:
-        self.arrival, self.terms = arrival, job.terms
+        self.arrival = arrival
+        self.terms = job.terms
+        self.tenant = job.terms.tenant.name
         self.prompt_tokens = len(job.prompt)
         self.reason: Reason | None = None  # of its first leg
         self.ttft_s: float | None = None
         self.completion_tokens = 0
-        self.unfinished = job.n
+        self.unfinished = job.n  # samples
         self._cached_tokens = 0
-        self._job, self._index = job, index
-        self._preprocess_s = now - arrival.monotonic_s
+        self._job = job
+        self._index = index
+        self._intake_s = now - arrival.monotonic_s
         self._timeline = Timeline(arrival.monotonic_s, now)
-        # The first token is timed when it is written, so the milestones from then on wait for that.
+        # The first token is timed when it is written to the client. Its milestone, and any later
+        # one, waits here until then, so that the stages before it add up to the TTFT.
         self._postponed: list[tuple[Milestone, Leg]] = []
         self._transferred_at: dict[Leg, float] = {}
-        self._latest_s: dict[int, float] = {}  # by sample
-        self._itls = 0
-        self._itl_sum_s = self._longest_itl_s = 0.0
+        self._written_s: dict[int, float] = {}  # when each sample's last token was written
+        self._itl_count = 0
+        self._itl_sum_s = 0.0
+        self._longest_itl_s = 0.0
 
     def note(self, milestone: Milestone, leg: Leg, now: float) -> None:
         if self.reason is None:
             self.reason = leg.reason
-        has_token = milestone in (Milestone.DECODING, Milestone.TRANSFERRING)
-        if self.ttft_s is None and (has_token or self._postponed):
+        brings_token = milestone in (Milestone.DECODING, Milestone.TRANSFERRING)
+        first_token_has_come = brings_token or bool(self._postponed)
+        if first_token_has_come and self.ttft_s is None:
             self._postponed.append((milestone, leg))
         else:
             self._timeline.note(milestone, leg, now, self._last_token_s(now))
@@ -103,7 +111,7 @@ class Stopwatch:
             self._transferred_at[leg] = self.arrival.unix_s + now - self.arrival.monotonic_s
 
     def mark_first(self, cached_tokens: int, now: float) -> float:
-        """The first token has come. Returns the TTFT."""
+        """The first token is being written. Returns the TTFT."""
         self.ttft_s = now - self.arrival.monotonic_s
         self._cached_tokens = cached_tokens
         for milestone, leg in self._postponed:
@@ -111,19 +119,20 @@ class Stopwatch:
         return self.ttft_s
 
     def mark(self, sample: int, now: float) -> float | None:
-        """A token has come. Returns its ITL, unless it is the sample's first."""
-        before = self._latest_s.get(sample)
-        self._latest_s[sample] = now
-        if before is None:
+        """A token is being written. Returns its ITL, unless it is the sample's first."""
+        previous_s = self._written_s.get(sample)
+        self._written_s[sample] = now
+        if previous_s is None:
             return None
-        itl_s = now - before
-        self._itls += 1
+        itl_s = now - previous_s
+        self._itl_count += 1
         self._itl_sum_s += itl_s
         self._longest_itl_s = max(self._longest_itl_s, itl_s)
         return itl_s
 
     def read(self, outcome: Outcome, now: float) -> Timing:
-        job, legs = self._job, self._job.path.legs
+        job = self._job
+        legs = job.path.legs
         end_s = now if self.unfinished else self._last_written_s
         timeline = self._timeline.stretches(end_s, self._last_token_s(now))
         stages_s = dict.fromkeys(Stage, 0.0)
@@ -141,28 +150,30 @@ class Stopwatch:
             decode_s=stages_s[Stage.DECODE],
             recovery_s=stages_s[Stage.RECOVERY],
             timeline=timeline,
-            intake_s=self._preprocess_s,
+            intake_s=self._intake_s,
             first_token_s=self.ttft_s,
-            mean_gap_s=self._itl_sum_s / self._itls if self._itls else None,
-            longest_gap_s=self._longest_itl_s if self._itls else None,
+            mean_gap_s=self._itl_sum_s / self._itl_count if self._itl_count else None,
+            longest_gap_s=self._longest_itl_s if self._itl_count else None,
             prompt_tokens=self.prompt_tokens,
             cached_tokens=self._cached_tokens,
             completion_tokens=self.completion_tokens,
             prefilled_by=attempts.prefilled_by(legs),
             decoded_by=attempts.decoded_by(legs),
-            path=attempts.describe(legs, outcome is Outcome.OPEN),
+            path=attempts.describe(legs, is_open=outcome is Outcome.OPEN),
             attempts=tuple(attempts.record(leg, self._transferred_at.get(leg)) for leg in legs),
             recoveries=job.path.recoveries,
-            tenant=job.terms.tenant.name,
-            client_request_id=client_request_id and listable(client_request_id),
+            tenant=self.tenant,
+            client_request_id=None if client_request_id is None else listable(client_request_id),
         )
 
     @property
     def _last_written_s(self) -> float:
-        return max(self._latest_s.values())
+        return max(self._written_s.values())
 
     def _last_token_s(self, now: float) -> float:
-        """While tokens wait for a slow client, it is not known when the last of them came."""
-        written = len(self._latest_s) + self._itls
-        is_up_to_date = written > 0 and written >= sum(map(len, self._job.outputs))
+        """When the last token came, or `now` if tokens still wait for a slow client."""
+        first_tokens = len(self._written_s)
+        written = first_tokens + self._itl_count
+        received = sum(len(output) for output in self._job.outputs)
+        is_up_to_date = written > 0 and written >= received
         return self._last_written_s if is_up_to_date else now

@@ -1,11 +1,11 @@
-"""Times every prompt, and tells the metrics, the recent requests, the log and the traces."""
+"""Times every prompt, and gives the result to the metrics, /perf_metrics, the log and traces."""
 
 import functools
 import itertools
 import logging
 import time
 from collections import defaultdict, deque
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from msgspec import Struct
 
@@ -25,15 +25,21 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 KEPT_REQUESTS = 4096
-_SHOWN_OPEN = 100  # of the oldest, and as many of the newest
-_COUNTS = ("prompt_tokens", "cached_tokens", "completion_tokens")
+_SHOWN_OPEN = 100  # A listing has this many of the oldest open requests, and as many of the newest.
 _Item = TypeVar("_Item")
 
 
 class Recent(Struct, frozen=True):
+    """The body of /perf_metrics."""
+
     requests: list[Timing]  # in the order that they ended
     open: list[Timing]
     now: float
+
+
+class _EndedRequest(NamedTuple):
+    heard_at: float  # the Unix time at which this router learned that it had ended
+    timing: Timing
 
 
 class RequestTracker:
@@ -41,106 +47,108 @@ class RequestTracker:
 
     def __init__(self, cluster: Cluster, model_name: str, traces: "Traces | None") -> None:
         self.metrics = Metrics(cluster, model_name)
+        self.open_elsewhere: list[Timing] = []  # on the other routers
         self._traces = traces
-        self._open: dict[Stopwatch, None] = {}
-        self._ended: deque[tuple[float, Timing]] = deque(maxlen=KEPT_REQUESTS)
-        self._untold: deque[Timing] = deque(maxlen=KEPT_REQUESTS)  # to the other routers
-        self.open_elsewhere: list[Timing] = []
+        self._open: dict[Stopwatch, None] = {}  # a set that keeps the order of arrival
+        self._ended: deque[_EndedRequest] = deque(maxlen=KEPT_REQUESTS)  # on any router
+        self._for_other_routers: deque[Timing] = deque(maxlen=KEPT_REQUESTS)
 
     def start(self, job: Job, index: int, arrival: Arrival) -> Stopwatch:
-        """Call this before the job is submitted, since the workers log its label too."""
+        """Call this before the job is submitted: it shortens the label that workers will log."""
         job.label = listable(job.label)
         stopwatch = Stopwatch(job, index, arrival, time.monotonic())
         job.path.on_milestone = functools.partial(self._note_milestone, stopwatch)
         self._open[stopwatch] = None
-        self.metrics.tenants[job.terms.tenant.name].open_requests += 1
+        self.metrics.tenants[stopwatch.tenant].open_requests += 1
         return stopwatch
 
     def mark(self, stopwatch: Stopwatch, token: Token, is_wanted: bool) -> None:
-        """A token is not wanted if its request asked only for the prompt's logprobs."""
+        """Time a token. It is not wanted if its request asked only for the prompt's logprobs."""
         now = time.monotonic()
-        counts = self.metrics.tenants[stopwatch.terms.tenant.name]
+        counts = self.metrics.tenants[stopwatch.tenant]
         if stopwatch.ttft_s is None:
-            self.metrics.ttft.observe(stopwatch.mark_first(token.cached_tokens, now))
+            ttft_s = stopwatch.mark_first(token.cached_tokens, now)
+            self.metrics.ttft.observe(ttft_s)
             counts.prompt_tokens += stopwatch.prompt_tokens
             counts.cached_tokens += token.cached_tokens
-        if (itl_s := stopwatch.mark(token.sample, now)) is not None:
+        itl_s = stopwatch.mark(token.sample, now)
+        if itl_s is not None:
             self.metrics.observe_itl(itl_s)
-        stopwatch.completion_tokens += is_wanted
-        counts.completion_tokens += is_wanted
+        if is_wanted:
+            stopwatch.completion_tokens += 1
+            counts.completion_tokens += 1
 
     def stop_all(self, stopwatches: list[Stopwatch], error: BaseException | None) -> None:
-        """They are one request's, which gets one line in the log."""
-        timings = list(filter(None, [self.stop(each, error) for each in stopwatches]))
+        """Stop the prompts of one HTTP request, which gets one line in the log."""
+        stopped = [self.stop(stopwatch, error) for stopwatch in stopwatches]
+        timings = [timing for timing in stopped if timing is not None]
         if timings and log.isEnabledFor(logging.INFO):
-            first = timings[0]
-            facts = {key: getattr(first, key) for key in ("id", "client_request_id", "tenant")}
-            facts |= {key: sum(getattr(each, key) for each in timings) for key in _COUNTS}
-            facts["ttft_s"] = first.first_token_s and round(first.first_token_s, 3)
-            facts["took_s"] = round(max(sum(each.stages.values()) for each in timings), 3)
-            log.info("request %s", first.outcome, extra={"facts": facts})
+            _log_end(timings)
 
     def stop(self, stopwatch: Stopwatch, error: BaseException | None) -> Timing | None:
-        """Only the first call for a stopwatch counts."""
+        """Returns None, and does nothing, if the stopwatch has been stopped before."""
         if stopwatch not in self._open:
             return None
         del self._open[stopwatch]
         timing = stopwatch.read(_outcome(error), time.monotonic())
         self.add_ended([timing])
-        self._untold.append(timing)
-        self._count(timing)
-        if timing.outcome is Outcome.FAILED and timing.index == 0:
-            # The text of an error that is not ours might quote the prompt.
-            reason = error if isinstance(error, ApiError) else type(error).__name__
-            log.warning("request %s failed: %s", timing.id, reason, extra=_losses(timing))
-        elif timing.recoveries and timing.outcome is not Outcome.FAILED:
-            what = "was recovered" if timing.outcome is Outcome.FINISHED else "met a failure"
-            log.warning("request %s %s", timing.id, what, extra=_losses(timing))
+        self._for_other_routers.append(timing)
+        self._count_end(timing)
+        _log_any_failure(timing, error)
         if self._traces:
             self._traces.send(timing, stopwatch.arrival)
         return timing
 
     def add_ended(self, timings: list[Timing]) -> None:
-        self._ended.extend((time.time(), timing) for timing in timings)
+        for timing in timings:
+            self._ended.append(_EndedRequest(time.time(), timing))
 
     def take_ended(self) -> list[Timing]:
-        """This router's own, since the last call."""
-        return [self._untold.popleft() for _ in range(len(self._untold))]
+        """The requests that have ended on this router since the last call."""
+        timings = list(self._for_other_routers)
+        self._for_other_routers.clear()
+        return timings
 
     def still_open(self) -> list[Timing]:
-        """Each tenant's are chosen apart, so that one's flood does not hide another's."""
+        """Each tenant's oldest and newest, so that one tenant's flood does not hide another's."""
         by_tenant = defaultdict[str, list[Stopwatch]](list)
         for stopwatch in self._open:
-            by_tenant[stopwatch.terms.tenant.name].append(stopwatch)
+            by_tenant[stopwatch.tenant].append(stopwatch)
         now = time.monotonic()
-        shown = (each for own in by_tenant.values() for each in _oldest_and_newest(own))
-        return [stopwatch.read(Outcome.OPEN, now) for stopwatch in shown]
+        return [
+            stopwatch.read(Outcome.OPEN, now)
+            for stopwatches in by_tenant.values()
+            for stopwatch in _oldest_and_newest(stopwatches)
+        ]
 
     def versions(self) -> set[str]:
-        """Of the weights, that open requests need."""
+        """The versions of the weights that open requests need."""
         return {each.terms.version for each in self._open if each.terms.version}
 
     def recent(self, since: float, viewer: Viewer = EVERYTHING) -> Recent:
-        """What has ended after that Unix time, and what is still open."""
-        newest = itertools.takewhile(lambda ended: ended[0] > since, reversed(self._ended))
-        ended = [timing for _, timing in newest if viewer.sees(timing.tenant)][::-1]
-        every = sorted(self.still_open() + self.open_elsewhere, key=lambda each: each.arrived_at)
-        still_open = [timing for timing in every if viewer.sees(timing.tenant)]
-        return Recent(ended, _oldest_and_newest(still_open), time.time())
+        """What has ended after the Unix time `since`, and what is still open."""
+        newest_first = itertools.takewhile(lambda e: e.heard_at > since, reversed(self._ended))
+        ended = [each.timing for each in newest_first if viewer.sees(each.timing.tenant)]
+        ended.reverse()
+        open_anywhere = self.still_open() + self.open_elsewhere
+        still_open = [timing for timing in open_anywhere if viewer.sees(timing.tenant)]
+        still_open.sort(key=lambda timing: timing.arrived_at)
+        return Recent(requests=ended, open=_oldest_and_newest(still_open), now=time.time())
 
     def _note_milestone(self, stopwatch: Stopwatch, milestone: Milestone, leg: Leg) -> None:
         is_first_decision = stopwatch.reason is None
         if is_first_decision:
-            self.metrics.tenants[stopwatch.terms.tenant.name].reasons[leg.reason] += 1
+            self.metrics.tenants[stopwatch.tenant].reasons[leg.reason] += 1
         stopwatch.note(milestone, leg, time.monotonic())
 
-    def _count(self, timing: Timing) -> None:
+    def _count_end(self, timing: Timing) -> None:
         counts = self.metrics.tenants[timing.tenant]
         counts.open_requests -= 1
         counts.outcomes[timing.outcome] += 1
-        was_served = timing.first_token_s is not None
-        for key in _COUNTS:
-            counts.ended_tokens[key.removesuffix("_tokens")] += getattr(timing, key) * was_served
+        was_prefilled = timing.first_token_s is not None
+        counts.ended_tokens["prompt"] += timing.prompt_tokens if was_prefilled else 0
+        counts.ended_tokens["cached"] += timing.cached_tokens
+        counts.ended_tokens["completion"] += timing.completion_tokens
         if timing.outcome is Outcome.FINISHED:
             for stage, seconds in timing.stages.items():
                 self.metrics.stage.labels(stage).observe(seconds)
@@ -148,12 +156,9 @@ class RequestTracker:
 
 def _oldest_and_newest(in_order: list[_Item]) -> list[_Item]:
     """The oldest may be stuck, and the newest is the one that someone has just sent."""
-    return in_order[:_SHOWN_OPEN] + in_order[_SHOWN_OPEN:][-_SHOWN_OPEN:]
-
-
-def _losses(timing: Timing) -> dict[str, object]:
-    facts = {"index": timing.index, "path": timing.path, "recovery_s": round(timing.recovery_s, 3)}
-    return {"facts": facts}
+    oldest = in_order[:_SHOWN_OPEN]
+    rest = in_order[_SHOWN_OPEN:]
+    return oldest + rest[-_SHOWN_OPEN:]
 
 
 def _outcome(error: BaseException | None) -> Outcome:
@@ -161,3 +166,37 @@ def _outcome(error: BaseException | None) -> Outcome:
         return Outcome.FINISHED
     is_fault = isinstance(error, Exception) and not isinstance(error, ClientLeft)
     return Outcome.FAILED if is_fault else Outcome.CANCELLED
+
+
+def _log_end(timings: list[Timing]) -> None:
+    """One line for all the prompts of an HTTP request."""
+    first = timings[0]
+    longest_s = max(sum(timing.stages.values()) for timing in timings)
+    facts = {
+        "id": first.id,
+        "client_request_id": first.client_request_id,
+        "tenant": first.tenant,
+        "prompt_tokens": sum(timing.prompt_tokens for timing in timings),
+        "cached_tokens": sum(timing.cached_tokens for timing in timings),
+        "completion_tokens": sum(timing.completion_tokens for timing in timings),
+        "ttft_s": None if first.first_token_s is None else round(first.first_token_s, 3),
+        "took_s": round(longest_s, 3),
+    }
+    log.info("request %s", first.outcome, extra={"facts": facts})
+
+
+def _log_any_failure(timing: Timing, error: BaseException | None) -> None:
+    if timing.outcome is Outcome.FAILED:
+        if timing.index > 0:
+            return  # An HTTP request's prompts all fail with one error, which is logged once.
+        # The text of an error that is not ours might quote the prompt.
+        cause = error if isinstance(error, ApiError) else type(error).__name__
+        what = f"failed: {cause}"
+    elif not timing.recoveries:
+        return
+    elif timing.outcome is Outcome.FINISHED:
+        what = "was recovered"
+    else:
+        what = "met a failure"
+    facts = {"index": timing.index, "path": timing.path, "recovery_s": round(timing.recovery_s, 3)}
+    log.warning("request %s %s", timing.id, what, extra={"facts": facts})

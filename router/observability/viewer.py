@@ -11,11 +11,11 @@ from router.settings import ANONYMOUS, RouterSettings, Tenant
 
 @dataclass(frozen=True)
 class Viewer:
-    only_tenant: str | None = None  # None if it sees the whole server's use
-    sees_names: bool = True  # of tenants
+    only_tenant: str | None = None  # None for a viewer that sees the whole server's use
+    sees_names: bool = True  # whether /metrics may name tenants
 
     def sees(self, tenant: str) -> bool:
-        return self.only_tenant in (None, tenant)
+        return self.sees_totals or tenant == self.only_tenant
 
     @property
     def sees_totals(self) -> bool:
@@ -26,7 +26,8 @@ EVERYTHING = Viewer()
 
 
 def viewer_for(tenant: Tenant, is_admin: bool, settings: RouterSettings) -> Viewer:
-    if tenant is ANONYMOUS:  # It gets only to /metrics, and only by `metrics_without_key`.
+    # A caller with no key gets this far only for /metrics, under `metrics_without_key`.
+    if tenant is ANONYMOUS:
         return Viewer(sees_names=False)
     if is_admin or len(settings.tenants) == 1:
         return EVERYTHING
