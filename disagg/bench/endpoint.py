@@ -13,7 +13,7 @@ from disagg import client
 from disagg.bench import wire
 from disagg.bench.stream import Stream
 
-_ALWAYS = {
+_IN_EVERY_REQUEST = {
     "temperature": 0,
     "ignore_eos": True,
     "stream": True,
@@ -34,6 +34,8 @@ _WORDS = (
 
 @dataclass(frozen=True)
 class Shape:
+    """A request's lengths."""
+
     prompt_tokens: int
     answer_tokens: int
 
@@ -43,7 +45,7 @@ class Endpoint:
     label: str
     url: str
     model: str
-    ours: bool
+    is_disagg: bool
     word_tokens: Sequence[int] = field(repr=False)  # empty if the server has no /tokenize
     api_key: str | None = field(repr=False)
     timeout_s: float
@@ -57,6 +59,7 @@ class Endpoint:
         model: str | None = None,
         timeout_s: float = 600,
     ) -> "Endpoint":
+        """Ask the server for its model, and for the tokens to make prompts of."""
         try:
             with client.connect(url, api_key) as http:
                 http.timeout = httpx.Timeout(30, connect=5)
@@ -64,44 +67,62 @@ class Endpoint:
                 word_tokens = _tokenize(http, model_card["id"])
         except (httpx.TransportError, httpx.InvalidURL) as error:
             raise client.Refused(f"no answer from {url} ({error}). Is it running?") from None
-        url = str(http.base_url.copy_with(userinfo=b"")).rstrip("/")
-        label = label or url.partition("://")[2]
-        ours = model_card.get("owned_by") == "disagg"
-        return cls(label, url, model_card["id"], ours, word_tokens, api_key, timeout_s)
+        without_password = http.base_url.copy_with(userinfo=b"")
+        url = str(without_password).rstrip("/")
+        return cls(
+            label=label or url.partition("://")[2],
+            url=url,
+            model=model_card["id"],
+            is_disagg=model_card.get("owned_by") == "disagg",
+            word_tokens=word_tokens,
+            api_key=api_key,
+            timeout_s=timeout_s,
+        )
 
-    def prompt(self, length: int, seeds: Sequence[str] = (), each: int = 0) -> list[int] | str:
-        """Random, to defeat prefix caching, but for `each` tokens at the start for each seed.
+    def prompt(
+        self, length: int, block_seeds: Sequence[str] = (), block_tokens: int = 0
+    ) -> list[int] | str:
+        """Random words, so that no prefix cache helps. llama.cpp can fail on arbitrary tokens.
 
-        They are words, as llama.cpp can fail on arbitrary tokens.
+        The prompt begins with a block for each seed, so prompts with equal seeds share a prefix.
         """
         words: Sequence[Any] = self.word_tokens or _WORDS.split()
-        chosen = [word for seed in seeds for word in random.Random(seed).choices(words, k=each)]
-        chosen = chosen[:length] + random.choices(words, k=max(0, length - len(chosen)))
-        return chosen if self.word_tokens else "".join(f" {word}" for word in chosen)
+        chosen = []
+        for seed in block_seeds:
+            chosen += random.Random(seed).choices(words, k=block_tokens)
+        del chosen[length:]
+        chosen += random.choices(words, k=length - len(chosen))
+        if self.word_tokens:
+            return chosen
+        return "".join(f" {word}" for word in chosen)
 
     async def fill(
         self, stream: Stream, prompt: list[int] | str, tokens: int, fields: Mapping[str, object]
     ) -> None:
         """Ask for an answer, and note it in `stream` as it comes. A failure is noted too."""
-        body = {"model": self.model, "prompt": prompt, "max_tokens": tokens, **_ALWAYS, **fields}
+        asked = {"model": self.model, "prompt": prompt, "max_tokens": tokens}
+        body = msgspec.json.encode({**asked, **_IN_EVERY_REQUEST, **fields})
         headers = {"Authorization": f"Bearer {self.api_key.strip()}"} if self.api_key else {}
-        url, content = httpx.URL(f"{self.url}/v1/completions"), msgspec.json.encode(body)
+        url = httpx.URL(f"{self.url}/v1/completions")
         stream.asked_tokens = tokens
         try:
             async with asyncio.timeout(self.timeout_s):
-                stream.end(await wire.post(url, headers, content, stream.read))
+                status = await wire.post(url, headers, body, stream.read)
+                stream.end(status)
         except TimeoutError:
             stream.error = f"no whole answer within {self.timeout_s:g} s"
         except OSError as error:
             stream.error = str(error)
 
     async def attempt(self, shape: Shape) -> Stream:
-        prompt, stream = self.prompt(shape.prompt_tokens), Stream()
+        """Send a random prompt. If the request fails, the stream has its error."""
+        prompt = self.prompt(shape.prompt_tokens)
+        stream = Stream()  # Its clock starts now, so the prompt is made first.
         await self.fill(stream, prompt, shape.answer_tokens, {})
         return stream
 
     async def stream(self, prompt: list[int] | str, tokens: int, **fields: object) -> Stream:
-        """Unlike `attempt`, this raises if the request fails."""
+        """Send this prompt. Raises `Refused` if the request fails."""
         stream = Stream()
         await self.fill(stream, prompt, tokens, fields)
         if stream.error:
@@ -110,23 +131,31 @@ class Endpoint:
 
 
 def _model_card(http: httpx.Client, model: str | None) -> dict[str, Any]:
+    """The entry of /v1/models for this model or, with none named, the first."""
     response = http.get("/v1/models")
     if not response.is_success:
         reason = client.error_message(response.content)
         raise client.Refused(f"{response.url} answered {response.status_code}: {reason}")
     try:
         listed = {entry["id"]: entry for entry in response.json()["data"]}
-        return listed.get(model, {"id": model}) if model else next(iter(listed.values()))
+        if model:
+            return listed.get(
+                model, {"id": model}
+            )  # A server may answer to a name it does not list.
+        return next(iter(listed.values()))
     except (ValueError, KeyError, TypeError, StopIteration):
         raise client.Refused(f"{response.url} lists no model. Is it an OpenAI API?") from None
 
 
 def _tokenize(http: httpx.Client, model: str) -> list[int]:
-    ours_and_vllm = {"model": model, "prompt": f" {_WORDS}", "add_special_tokens": False}
-    for body in (ours_and_vllm, {"content": f" {_WORDS}"}):  # The second is llama.cpp's.
+    """The tokens of `_WORDS`, or none if the server has no /tokenize that we know."""
+    for_disagg_and_vllm = {"model": model, "prompt": f" {_WORDS}", "add_special_tokens": False}
+    for_llama_cpp = {"content": f" {_WORDS}"}
+    for body in (for_disagg_and_vllm, for_llama_cpp):
         try:
-            if tokens := http.post("/tokenize", json=body).json()["tokens"]:
-                return tokens
+            tokens = http.post("/tokenize", json=body).json()["tokens"]
         except (ValueError, KeyError, TypeError):
             continue
+        if tokens:
+            return tokens
     return []

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 WORKLOADS = ("single", "batch", "mixed", "goodput")
+_LOCAL_URL = "http://127.0.0.1:8000"
 
 
 @dataclass(frozen=True)
@@ -34,9 +35,15 @@ class Options:
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
+    """Each flag's help ends with its default, in parentheses."""
+    _declare_general(parser)
+    _declare_own_workload(parser)
+    _declare_goodput(parser)
+
+
+def _declare_general(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    local = ["http://127.0.0.1:8000"]
-    add("servers", nargs="*", default=local, metavar="[LABEL=]URL", help=f"({local[0]})")
+    add("servers", nargs="*", default=[_LOCAL_URL], metavar="[LABEL=]URL", help=f"({_LOCAL_URL})")
     add("--model", metavar="NAME", help="(the first that each server lists)")
     names = ",".join(WORKLOADS)
     add("-w", "--workloads", type=_workloads, metavar="NAMES", help=f"({names})")
@@ -46,16 +53,20 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add("--json", type=output(), metavar="FILE", help="write every round's figures")
     add("--chart", type=output(".svg", ".png"), metavar="FILE", help="draw an SVG or PNG")
 
-    own = parser.add_argument_group("your own workload")
-    add = own.add_argument
+
+def _declare_own_workload(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("your own workload")
+    add = group.add_argument
     add("--input-tokens", type=count, metavar="N", help="(128)")
     add("--output-tokens", type=count, metavar="N", help="(128)")
     add("--trace", type=Path, metavar="FILE", help="replay a trace in Mooncake's format")
     add("--requests", type=count, metavar="N", help="in a round (16, or the whole trace)")
-    add = own.add_mutually_exclusive_group().add_argument
-    add("--concurrency", type=count, metavar="N", help="requests open at once (all)")
-    add("--rates", type=_rates, metavar="R,R", help="Poisson arrivals a second; a row for each")
+    either = group.add_mutually_exclusive_group().add_argument
+    either("--concurrency", type=count, metavar="N", help="requests open at once (all)")
+    either("--rates", type=_rates, metavar="R,R", help="Poisson arrivals a second; a row for each")
 
+
+def _declare_goodput(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("goodput").add_argument
     add("--first-token-s", type=amount, default=3, metavar="S", help="the longest TTFT (3)")
     add("--gap-ms", type=amount, metavar="MS", help="the longest ITL (50, or none with a TPOT)")
@@ -64,34 +75,18 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add("--trials", type=count, default=8, metavar="N", help="at most, for each server (8)")
 
 
-def _positive(kind: Callable[[str], float], name: str) -> Callable[[str], float]:
-    def convert(text: str) -> float:
-        try:
-            if 1e-6 <= (value := kind(text)) <= 1e7:
-                return value
-        except ValueError:
-            pass
-        raise argparse.ArgumentTypeError(f"{text!r} is not a {name} above 0, and up to 10 million")
-
-    return convert
+def count(text: str) -> int:
+    """The type of a flag that takes a whole number above 0."""
+    return int(_positive(text, int, "whole number"))
 
 
-count, amount = _positive(int, "whole number"), _positive(float, "number")
-
-
-def _rates(text: str) -> list[float]:
-    return list(map(amount, text.split(",")))
-
-
-def _workloads(text: str) -> list[str]:
-    names = list(dict.fromkeys(name.strip() for name in text.split(",")))
-    if unknown := [name for name in names if name not in WORKLOADS]:
-        raise argparse.ArgumentTypeError(f"{unknown[0]!r} is none of {', '.join(WORKLOADS)}")
-    return names
+def amount(text: str) -> float:
+    """The type of a flag that takes any number above 0."""
+    return _positive(text, float, "number")
 
 
 def output(*suffixes: str) -> Callable[[str], Path]:
-    """A wrong path must not come to light only after a long run."""
+    """The type of a flag that names a file to write. It refuses a wrong path before a long run."""
 
     def convert(text: str) -> Path:
         path = Path(text)
@@ -102,3 +97,27 @@ def output(*suffixes: str) -> Callable[[str], Path]:
         return path
 
     return convert
+
+
+def _positive(text: str, parse: Callable[[str], float], noun: str) -> float:
+    refusal = argparse.ArgumentTypeError(f"{text!r} is not a {noun} above 0, and up to 10 million")
+    try:
+        value = parse(text)
+    except ValueError:
+        raise refusal from None
+    is_in_range = 1e-6 <= value <= 1e7  # A NaN is not.
+    if not is_in_range:
+        raise refusal
+    return value
+
+
+def _rates(text: str) -> list[float]:
+    return [amount(rate) for rate in text.split(",")]
+
+
+def _workloads(text: str) -> list[str]:
+    names = [name.strip() for name in text.split(",")]
+    for name in names:
+        if name not in WORKLOADS:
+            raise argparse.ArgumentTypeError(f"{name!r} is none of {', '.join(WORKLOADS)}")
+    return list(dict.fromkeys(names))  # without repeats

@@ -78,7 +78,7 @@ class Breakdown:
 
 def fetch(server: Endpoint, streams: Sequence[Stream]) -> list[tuple[Stream, Record]]:
     """The records that the server still holds of these streams."""
-    if not server.ours:
+    if not server.is_disagg:
         return []
     records = _records_by_id(server)
     if any(stream.id and stream.id not in records for stream in streams):

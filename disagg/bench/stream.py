@@ -18,14 +18,17 @@ class Limits:
 
     first_token_s: float = 3  # TTFT
     gap_s: float = 0.05  # each inter-token latency (ITL)
-    tpot_s: float = math.inf  # the time per output token, which is their mean
+    tpot_s: float = math.inf  # the time per output token (TPOT): a request's mean ITL
 
     @classmethod
     def from_flags(cls, first_token_s: float, gap_ms: float | None, tpot_ms: float | None) -> Self:
         """A TPOT goal replaces the default ITL goal, which could otherwise overrule it."""
-        if tpot_ms is None:
-            return cls(first_token_s, gap_ms / 1e3 if gap_ms else cls.gap_s)
-        return cls(first_token_s, gap_ms / 1e3 if gap_ms else math.inf, tpot_ms / 1e3)
+        default_gap_s = cls.gap_s if tpot_ms is None else math.inf
+        return cls(
+            first_token_s=first_token_s,
+            gap_s=gap_ms / 1e3 if gap_ms else default_gap_s,
+            tpot_s=math.inf if tpot_ms is None else tpot_ms / 1e3,
+        )
 
     def __str__(self) -> str:
         goals = [f"TTFT within {self.first_token_s:g} s"]
@@ -36,12 +39,12 @@ class Limits:
         return ", ".join(goals)
 
 
-class _Usage(msgspec.Struct):
+class _ChunkUsage(msgspec.Struct):
     prompt_tokens: int
     completion_tokens: int
 
 
-class _Choice(msgspec.Struct):
+class _ChunkChoice(msgspec.Struct):
     text: str | None = None
     delta: dict[str, object] | None = None
     token_ids: list[int] | None = None
@@ -49,18 +52,19 @@ class _Choice(msgspec.Struct):
 
     @property
     def is_empty(self) -> bool:
-        said = (value for key, value in (self.delta or {}).items() if key != "role")
-        return not (self.text or any(said) or self.token_ids or self.finish_reason)
+        delta = self.delta or {}
+        delta_has_content = any(value for key, value in delta.items() if key != "role")
+        return not (self.text or delta_has_content or self.token_ids or self.finish_reason)
 
 
 class _Chunk(msgspec.Struct):
     id: str = ""
-    choices: list[_Choice] | None = None
-    usage: _Usage | None = None
+    choices: list[_ChunkChoice] | None = None
+    usage: _ChunkUsage | None = None
     error: object = None
 
 
-_decode = msgspec.json.Decoder(_Chunk).decode
+_decode_chunk = msgspec.json.Decoder(_Chunk).decode
 
 
 @dataclass
@@ -71,7 +75,7 @@ class Stream:
     arrivals_s: list[float] = field(default_factory=list)
     id: str = ""
     prompt_tokens: int = 0
-    tokens: int = 0
+    tokens: int = 0  # of the answer, by the server's count
     error: str | None = None
     asked_tokens: int = 0
     _parser: EventParser = field(default_factory=EventParser)
@@ -83,24 +87,33 @@ class Stream:
 
     def _note(self, event: bytes, now_s: float) -> None:
         try:
-            chunk = _decode(event)
+            chunk = _decode_chunk(event)
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             self.error = f"it sent an event that cannot be read ({error})"
             return
         self.id = chunk.id or self.id
         if chunk.error:
             self.error = error_message(event)
-        # Many servers open a stream with a chunk that has only a role, before any prefill.
-        if chunk.choices and (self.arrivals_s or not all(c.is_empty for c in chunk.choices)):
+        if self._brings_token(chunk):
             self.arrivals_s.append(now_s)
         if chunk.usage:
             self.prompt_tokens = chunk.usage.prompt_tokens
             self.tokens = chunk.usage.completion_tokens
 
+    def _brings_token(self, chunk: _Chunk) -> bool:
+        if not chunk.choices:
+            return False
+        if self.arrivals_s:
+            return True  # A token may have no text, as when it is part of a character.
+        # Many servers open a stream with a chunk that has only a role, before any prefill.
+        return not all(choice.is_empty for choice in chunk.choices)
+
     def end(self, status: int) -> None:
+        """The response has ended, with this HTTP status."""
+        has_answer = self.tokens and self.arrivals_s
         if status >= 300:
             self.error = f"{status}: {error_message(self._parser.other)}"
-        elif not (self.tokens and self.arrivals_s):
+        elif not has_answer:
             self.error = self.error or "the stream ended with no count of tokens"
         else:
             del self.arrivals_s[self.tokens :]  # llama.cpp ends with a chunk that has no token.
@@ -115,14 +128,15 @@ class Stream:
 
     @property
     def tpot_s(self) -> float:
-        """Over its tokens and not its chunks, as vLLM and AIPerf count it. One token has none."""
+        """The mean over tokens, not chunks, as vLLM and AIPerf count it. 0 for a single token."""
         return sum(self.itls_s) / (self.tokens - 1) if self.tokens > 1 else 0
 
     def began_within(self, limits: Limits) -> bool:
         return bool(self.arrivals_s) and self.ttft_s <= limits.first_token_s
 
     def kept_pace(self, limits: Limits) -> bool:
-        return max(self.itls_s, default=0) <= limits.gap_s and self.tpot_s <= limits.tpot_s
+        longest_itl_s = max(self.itls_s, default=0)
+        return longest_itl_s <= limits.gap_s and self.tpot_s <= limits.tpot_s
 
     def meets(self, limits: Limits) -> bool:
         is_whole = self.tokens > 0 and not self.error
@@ -131,7 +145,9 @@ class Stream:
 
 def throughput(streams: Sequence[Stream]) -> float:
     """Tokens a second, from the first request to the last token."""
-    if not (tokens := sum(s.tokens for s in streams)):
+    tokens = sum(stream.tokens for stream in streams)
+    if not tokens:
         return 0
-    end_s = max(s.arrivals_s[-1] if s.arrivals_s else s.sent_s for s in streams)
-    return tokens / (end_s - min(s.sent_s for s in streams))
+    start_s = min(stream.sent_s for stream in streams)
+    end_s = max(stream.arrivals_s[-1] if stream.arrivals_s else stream.sent_s for stream in streams)
+    return tokens / (end_s - start_s)

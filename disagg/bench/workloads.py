@@ -8,15 +8,17 @@ from typing import NamedTuple
 from disagg.bench.endpoint import Endpoint, Shape
 from disagg.bench.stream import Limits, Stream
 
-Workload = Callable[[Endpoint], Awaitable[list[Stream]]]
+RunWorkload = Callable[[Endpoint], Awaitable[list[Stream]]]
 
-GOODPUT_MIX = (*[Shape(128, 128)] * 4, Shape(1024, 32))
+GOODPUT_MIX = (Shape(128, 128),) * 4 + (Shape(1024, 32),)
 
 
 class Arrival(NamedTuple):
+    """A request in a schedule."""
+
     at_s: float
     shape: Shape
-    blocks: tuple[int, ...] = ()  # name its prompt's first blocks, which other prompts may share
+    blocks: tuple[int, ...] = ()  # ids of its prompt's first blocks; other prompts may share them
     block_tokens: int = 0
 
 
@@ -25,58 +27,66 @@ async def single(server: Endpoint) -> list[Stream]:
 
 
 async def batch(server: Endpoint) -> list[Stream]:
-    return await at_once(server, Shape(128, 64), 8, 8)
+    return await at_once(server, Shape(128, 64), count=8, concurrency=8)
 
 
 async def mixed(server: Endpoint) -> list[Stream]:
     """Four long answers, while a long prompt arrives after 1 s and then every 4 s."""
     async with asyncio.TaskGroup() as group:
-        answers = group.create_task(at_once(server, Shape(32, 300), 4, 4))
-        prompts, pause_s = [], 1
-        while not (await asyncio.wait([answers], timeout=pause_s))[0]:
+        answers = group.create_task(at_once(server, Shape(32, 300), count=4, concurrency=4))
+        prompts = []
+        await asyncio.wait([answers], timeout=1)
+        while not answers.done():
             prompts.append(group.create_task(server.attempt(Shape(1024, 8))))
-            pause_s = 4
+            await asyncio.wait([answers], timeout=4)
     return answers.result() + [prompt.result() for prompt in prompts]
 
 
-FIXED: dict[str, Workload] = {"single": single, "batch": batch, "mixed": mixed}
+FIXED: dict[str, RunWorkload] = {"single": single, "batch": batch, "mixed": mixed}
 
 
 async def at_once(server: Endpoint, shape: Shape, count: int, concurrency: int) -> list[Stream]:
     """Keep `concurrency` requests open until `count` have been made."""
-    free = asyncio.Semaphore(concurrency)
+    slots = asyncio.Semaphore(concurrency)
 
-    async def one() -> Stream:
-        async with free:
+    async def send() -> Stream:
+        async with slots:
             return await server.attempt(shape)
 
-    return await asyncio.gather(*(one() for _ in range(count)))
+    return await asyncio.gather(*(send() for _ in range(count)))
 
 
 def poisson(mix: Sequence[Shape], count: int, duration_s: float, seed: int) -> list[Arrival]:
-    """Poisson arrivals, given their number, so that even a short run has the rate asked for."""
+    """Exactly `count` Poisson arrivals, so that even a short run has the rate asked for.
+
+    Once their number is fixed, the times of Poisson arrivals are uniformly distributed.
+    """
     chance = random.Random(seed)
     shapes = [mix[index % len(mix)] for index in range(count)]
     chance.shuffle(shapes)
-    return list(map(Arrival, sorted(chance.uniform(0, duration_s) for _ in shapes), shapes))
+    times_s = sorted(chance.uniform(0, duration_s) for _ in shapes)
+    return [Arrival(at_s, shape) for at_s, shape in zip(times_s, shapes, strict=True)]
 
 
 async def on_schedule(
-    server: Endpoint, arrivals: Sequence[Arrival], limits: Limits, spare: int | None = None
+    server: Endpoint, arrivals: Sequence[Arrival], limits: Limits, max_misses: int | None = None
 ) -> list[Stream]:
-    """Send each request at its time. Stop once more than `spare` have missed the limits."""
+    """Send each request at its time. Stop once more than `max_misses` have missed the limits."""
     streams: list[Stream] = []
-    clock, misses = asyncio.get_running_loop().time, 0
-    salt = random.random()  # No round finds the blocks of an earlier one.
+    misses = 0
+    clock = asyncio.get_running_loop().time
+    salt = random.random()  # It keeps a round from finding an earlier round's blocks in a cache.
 
     async def send(arrival: Arrival) -> None:
         nonlocal misses
-        shape, seeds = arrival.shape, [f"{salt} {block}" for block in arrival.blocks]
-        prompt, stream = server.prompt(shape.prompt_tokens, seeds, arrival.block_tokens), Stream()
+        block_seeds = [f"{salt} {block}" for block in arrival.blocks]
+        prompt = server.prompt(arrival.shape.prompt_tokens, block_seeds, arrival.block_tokens)
+        stream = Stream()
         streams.append(stream)
-        await server.fill(stream, prompt, shape.answer_tokens, {})
-        misses += not stream.meets(limits)
-        if spare is not None and misses > spare:
+        await server.fill(stream, prompt, arrival.shape.answer_tokens, {})
+        if not stream.meets(limits):
+            misses += 1
+        if max_misses is not None and misses > max_misses:
             raise _TrialFailed
 
     try:

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 from disagg.bench import compare, figures, stages, table
 from disagg.bench.endpoint import Endpoint, Shape
-from disagg.bench.search import FEWEST, Search
+from disagg.bench.search import FEWEST_REQUESTS, TrialSizes
 from disagg.bench.splits import count_splits
 from disagg.bench.stream import Limits, Stream
 from disagg.bench.workloads import GOODPUT_MIX, on_schedule, poisson
@@ -147,21 +147,21 @@ def test_goodput_is_zero_if_streams_break_and_a_floor_if_nothing_fails(bench, pe
 def test_a_trial_stops_once_it_cannot_pass(peer):
     server = Endpoint.find(peer("broken", most=0).partition("=")[2])
     arrivals = poisson([Shape(4, 4)], 3, 0.01, 0) + poisson([Shape(4, 4)], 1, 1e9, 0)
-    streams = asyncio.run(on_schedule(server, arrivals, Limits(), spare=2))
+    streams = asyncio.run(on_schedule(server, arrivals, Limits(), max_misses=2))
     assert len(streams) == 3
 
 
 @given(st.integers(0, 5000), st.integers(0, 100))
 def test_the_search_ends_just_below_what_a_server_can_do(capacity, start):
-    search, tried = Search(start), []
+    search, tried = TrialSizes(start), []
     while count := search.next():
         tried.append(count)
         search.note(count, count <= capacity)
     assert len(set(tried)) == len(tried) <= 11
-    if capacity < FEWEST:
-        assert (search.passed, search.failed) == (0, FEWEST)
+    if capacity < FEWEST_REQUESTS:
+        assert (search.largest_passed, search.smallest_failed) == (0, FEWEST_REQUESTS)
     else:
-        assert capacity / 1.1 <= search.passed <= capacity
+        assert capacity / 1.1 <= search.largest_passed <= capacity
 
 
 def test_a_seed_fixes_the_arrivals_and_one_in_five_is_long():
