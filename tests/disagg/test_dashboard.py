@@ -388,7 +388,8 @@ def test_a_stream_that_returns_to_a_worker_shows_its_whole_path(server, page):
     expect(page.locator("#split-share")).to_have_text("100%")
     expect(page.locator("#reasons")).to_have_text("Every request was split.")
     server.complete([prompt(3)] * 2, max_tokens=1)
-    expect(page.locator("#reasons li")).to_contain_text([f"%2 {no_worker} (no_generation_worker)"])
+    reason = f"%{no_worker} (no_generation_worker, 2 requests)"
+    expect(page.locator("#reasons li")).to_contain_text([reason])
     expect(page.locator("#split-share")).to_have_text(re.compile(r"^\d\d(\.\d)?%$"))
     expect(page.locator("#warning")).to_have_text("generation-0 is dead.")
 

@@ -26,7 +26,8 @@ function splitsSinceStart(run) {
 }
 
 function reasonRow(reason, requests, total) {
-  const why = html("span", "", `${count(requests)} because ${EXPLANATIONS[reason]} `, html("span", "note", `(${reason})`));
+  const detail = html("span", "note", `(${reason}, ${some(requests, "request")})`);
+  const why = html("span", "", `because ${EXPLANATIONS[reason]} `, detail);
   return html("li", "", html("b", "", percent(requests, total)), why);
 }
 
