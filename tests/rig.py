@@ -21,6 +21,7 @@ from tests import checkpoints
 from workers import protocol
 from workers.assemble import assemble
 from workers.engine.loop import Engine
+from workers.engine.steps import Sampled
 from workers.models.catalog import identify
 from workers.parallel.acks import Tick
 from workers.parallel.collectives import Collectives
@@ -50,6 +51,10 @@ def load(folder, settings, emit=lambda event: None, memory_bytes=8 << 30):
 
     with ThreadPoolExecutor(settings.ranks) as pool:
         return list(pool.map(rank, range(settings.ranks)))
+
+
+def is_decode_step(role, event):
+    return role == "generation" and isinstance(event, Sampled)
 
 
 def sampling_of(max_tokens, **fields):
@@ -163,11 +168,18 @@ class Rig:
             reported = [token.logprobs.logprob for token in tokens]
             checkpoints.assert_matches(self.folder, ask.prompt, output, reported, greedy)
 
-    def release(self):
-        self.hold = lambda role, event: False
+    def release(self, but=lambda role, event: False):
+        """`but` becomes `hold`, and also keeps back what it matches of the held events."""
+        self.hold = but
         held, self.held = self.held, []
         for role, event in held:
-            self._turn(role, [event])
+            self._offer(role, event)
+
+    def await_transfers(self):
+        """Run until no KV transfer is left. Streams stand still, or one could end meanwhile."""
+        self.hold = is_decode_step
+        self.run(lambda: self._events.empty() and not self.status("generation").transfers_in_flight)
+        self.release()
 
     def skip(self, seconds):
         """Let time pass, with a tick at its end. The context worker's comes first."""
@@ -203,10 +215,13 @@ class Rig:
                 raise AssertionError(f"stuck: {list(map(self.status, self.engines))}") from None
             if isinstance(event, BaseException):
                 raise event
-            if self.hold(role, event):
-                self.held.append((role, event))
-            else:
-                self._turn(role, [event])
+            self._offer(role, event)
+
+    def _offer(self, role, event):
+        if self.hold(role, event):
+            self.held.append((role, event))
+        else:
+            self._turn(role, [event])
 
     def _emit(self, role, event):
         self._events.put((role, event))

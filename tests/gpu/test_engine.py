@@ -144,10 +144,11 @@ def test_padding_takes_no_slot_when_every_slot_holds_a_request(quick, replays):
     with Rig(tiny("nemotron_h"), max_batch_size=3, block_reuse=False, **CUDA) as rig:
         # The third has a batch slot but waits for its state. The fourth has the spare state slot.
         asks = [rig.ask(prompt(9, seed), 30) for seed in range(2)]
+        rig.await_transfers()
         rig.run(lambda: all(len(ask.outputs[0]) > 1 for ask in asks))
         rig.hold = lambda _, event: isinstance(event, Written)
         asks += [rig.ask(prompt(9, seed), 4) for seed in (2, 3)]
-        rig.run(lambda: len(asks[0].outputs[0]) > 25)
+        rig.run(lambda: any(len(ask.outputs[0]) > 25 for ask in asks))
         assert rig.status("generation").slots_in_use == 4
         assert (decoding(rig)[-1], replays[-1]) == (2, 3)
         rig.release()

@@ -5,7 +5,7 @@ import functools
 import pytest
 
 from tests.checkpoints import prompt, tiny
-from tests.rig import BLOCK, Rig
+from tests.rig import BLOCK, Rig, is_decode_step
 from transceiver.messages import Progress, Write, Written
 from workers.engine.steps import Forward, Sampled
 from workers.protocol import PASSING_US, Finish, Prefill, Report, Retry, Status, TransferStatus
@@ -42,13 +42,15 @@ def test_only_async_mode_writes_during_the_prefill(mode):
 @both_modes
 def test_only_async_mode_decodes_while_a_transfer_lands(mode):
     with Rig(tiny("llama"), transfer_mode=mode) as rig:
-        stream = rig.ask(prompt(5), 400)
+        stream = rig.ask(prompt(5), 20)
         rig.run(lambda: len(stream.outputs[0]) > 1)
-        rig.hold = holding(Written)
+        # The stream stands still until the transfer has begun, or it could end first.
+        rig.hold = lambda role, event: isinstance(event, Written) or is_decode_step(role, event)
         rig.ask(prompt(9))
         rig.run(lambda: len(rig.seen("generation", TransferStatus)) == 3)
         assert rig.seen("generation", TransferStatus)[-1].notice.progress is Progress.SENDING
         launched = len(rig.seen("generation", Forward))
+        rig.release(but=holding(Written))
         rig.run(lambda: len(rig.seen("generation", Sampled)) == launched)
         assert (len(rig.seen("generation", Forward)) > launched) == (mode is TransferMode.ASYNC)
         rig.release()
@@ -154,6 +156,7 @@ def test_a_request_that_is_prefilled_here_goes_before_later_split_ones(kind):
     with Rig(tiny("llama"), max_batch_size=2) as rig:
         for seed in range(6):
             rig.ask(prompt(20, seed), 20)
+        rig.await_transfers()
         rig.run(lambda: rig.status("generation").running == 2)
         context = rig.dispatcher.registry.workers["context"]
         context.draining = kind == "local"

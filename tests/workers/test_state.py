@@ -6,11 +6,11 @@ import pytest
 from msgspec.structs import replace
 
 from tests.checkpoints import WINDOW, prompt, tiny
-from tests.rig import BLOCK, Rig
+from tests.rig import BLOCK, Rig, is_decode_step
 from transceiver.messages import Write, Written
 from workers.cache.copies import Copy, Route
 from workers.engine.model_runner import ModelRunner
-from workers.engine.steps import Forward, Sampled
+from workers.engine.steps import Forward
 from workers.protocol import Prefill, Role
 
 pytestmark = pytest.mark.server
@@ -70,17 +70,10 @@ def test_parity_notices_lost_mamba_state_or_blocks(group):
 
 
 def test_a_full_batch_leaves_a_slot_to_receive_into():
-    def is_decode_step(role, event):
-        return role == "generation" and isinstance(event, Sampled)
-
     with Rig(tiny("nemotron_h"), max_batch_size=2, block_reuse=False) as rig:
         # Transfers end in any order, so the batch is filled before the later requests are sent.
-        # Its steps are held meanwhile, or a stream could end and leave its slot.
-        rig.hold = is_decode_step
         streams = [rig.ask(prompt(9, seed), 20) for seed in range(2)]
-        rig.run(lambda: all(ask.is_prefilled for ask in streams))
-        rig.run(lambda: not rig.status("generation").transfers_in_flight)
-        rig.release()
+        rig.await_transfers()
         rig.run(lambda: rig.status("generation").running == 2)
         rig.hold = is_decode_step
         third, fourth = (rig.ask(prompt(9, seed), 20) for seed in (2, 3))
