@@ -22,7 +22,11 @@ class Live:
     def __init__(self, url, model, pid=None, api_key=None):
         self.url, self.model, self.pid = url, str(model), pid
         headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
-        self.http = httpx.Client(base_url=url, headers=headers, timeout=250, trust_env=False)
+        # With several routers, a client stays with one only for as long as it keeps its connection.
+        limits = httpx.Limits(keepalive_expiry=100)
+        self.http = httpx.Client(
+            base_url=url, headers=headers, timeout=250, limits=limits, trust_env=False
+        )
         self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key=api_key or "none", max_retries=0)
 
     def workers(self):
@@ -40,12 +44,16 @@ class Live:
         return self.post(prompt=prompt, **{"temperature": 0, "return_token_ids": True} | body)
 
     def stream(self, prompt, **body):
+        """The request is sent when the first chunk is asked for."""
+        yield from self.open_stream(prompt, **body)
+
+    def open_stream(self, prompt, **body):
+        """Returns the chunks once the router has taken the request, even if no worker is awake."""
         body = {"prompt": prompt, "temperature": 0, "return_token_ids": True, "stream": True} | body
-        with self.http.stream("POST", "/v1/completions", json=body) as response:
-            assert response.status_code == 200
-            parser = EventParser()
-            for data in response.iter_bytes():
-                yield from map(json.loads, parser.feed(data))
+        request = self.http.build_request("POST", "/v1/completions", json=body)
+        response = self.http.send(request, stream=True)
+        assert response.status_code == 200, response.read()
+        return _chunks(response)
 
     def connect(self, body=None, route="/v1/completions", length=None):
         """A socket that has sent this request, or nothing. `length` may promise a longer body."""
@@ -80,6 +88,13 @@ class Live:
 
         until(has_successor, timeout_s=200)
         until(lambda: not any(map(psutil.pid_exists, worker["pids"])))
+
+
+def _chunks(response):
+    parser = EventParser()
+    with contextlib.closing(response):
+        for data in response.iter_bytes():
+            yield from map(json.loads, parser.feed(data))
 
 
 def samples(chunks):
