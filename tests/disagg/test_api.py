@@ -1,11 +1,13 @@
 """The HTTP API, on one server with two workers of each role. In this model a token is a byte."""
 
 import asyncio
+import contextlib
 import json
 import shutil
 import socket
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
@@ -16,6 +18,7 @@ import pydantic
 import pytest
 
 from router.api.openai import schema
+from router.text import grammar_trial
 from tests.checkpoints import EOS, VOCABULARY, prompt, tiny
 from tests.live import frozen, until
 from tests.local import local
@@ -112,10 +115,14 @@ def test_a_list_of_prompts_gives_n_choices_each_in_order(server):
 
 def test_cached_tokens_are_those_that_were_not_computed(server):
     cached = []
+    server.drains()
     for _ in range(3):
         before = server.total("tokens_computed")
         usage = server.complete(prompt(41, seed=9), max_tokens=1)["usage"]
         cached.append(usage["prompt_tokens_details"]["cached_tokens"])
+        # The decoder passes the token on too, and may be heard before the prefiller is.
+        until(lambda before=before: server.total("tokens_computed") > before)
+        server.drains()
         assert server.total("tokens_computed") - before == 41 - cached[-1]
     assert (cached[0], cached[2]) == (0, 40)
 
@@ -303,16 +310,27 @@ def test_a_bad_body_is_refused(server, content, status):
     assert response.status_code == status and response.json()["error"]["message"]
 
 
-def test_a_queue_of_bad_schemas_holds_up_no_other_request(server):
+def test_a_queue_of_bad_schemas_holds_up_no_other_request(server, monkeypatch):
+    real, began, gate = grammar_trial.compiles, threading.Event(), threading.Event()
+
+    def compiles(grammars):
+        began.set()
+        gate.wait()
+        return real(grammars)
+
     good = {"prompt": "a", "max_tokens": 1, "response_format": formatted({"type": "integer"})}
     server.post(**good)
     bad = good | {"response_format": formatted({"type": "strng"})}
-    with ThreadPoolExecutor(48) as pool:
-        refusals = [pool.submit(server.http.post, "/v1/completions", json=bad) for _ in range(48)]
-        until(lambda: sum(each.done() for each in refusals) >= 4)
-        server.post(**good)
-        assert sum(each.done() for each in refusals) < 40
-    assert {each.result().status_code for each in refusals} == {400}
+    monkeypatch.setattr(grammar_trial, "compiles", compiles)
+    with contextlib.ExitStack() as stack:
+        stack.callback(gate.set)
+        clients = [stack.enter_context(server.connect(bad)) for _ in range(48)]
+        assert began.wait(60)
+        server.post(**good)  # No schema's check can end meanwhile.
+        for client in clients[2:]:
+            client.close()
+        gate.set()
+        assert all(client.recv(999).startswith(b"HTTP/1.1 400") for client in clients[:2])
 
 
 def test_another_model_is_not_found(server):

@@ -1,11 +1,8 @@
 """The dashboard in a real browser, chiefly on one pair of workers, which the last tests destroy."""
 
-import asyncio
 import contextlib
 import json
-import os
 import re
-import signal
 import statistics
 from concurrent.futures import ThreadPoolExecutor
 
@@ -18,6 +15,7 @@ from tests.browser import chromium, faint_texts, misplaced_texts
 from tests.checkpoints import prompt
 from tests.live import Live, roomy, until
 from tests.local import local
+from tests.network import PATIENT, Network
 
 pytestmark = pytest.mark.server
 
@@ -25,55 +23,6 @@ ADMIN = "sesame"
 TENANTS = [{"name": "chat", "api_key": "c", "weight": 3}, {"name": "batch", "api_key": "b"}]
 PHONE = {"width": 390, "height": 700}
 MARKUP = '<img src="x" onerror="document.title=1"><b>bold</b>'
-
-
-class Network:
-    """Between the workers and the router. It can delay a worker's tokens, and all after them."""
-
-    def __init__(self, cluster):
-        self._cluster, self._receive, self._loop = cluster, cluster.health.receive, None
-        self._held = {}
-        self._doomed = None
-        cluster.health.receive = self._carry
-        until(lambda: self._loop)
-
-    @contextlib.contextmanager
-    def holding(self, worker):
-        def release():
-            for report in self._held.pop(name):
-                self._receive(report)
-
-        name = self._cluster.registry.workers[worker].peer.incarnation
-        self._held[name] = []
-        try:
-            yield
-        finally:
-            self._loop.call_soon_threadsafe(release)
-
-    def kill(self, worker):
-        """And tell the router, as a supervisor would."""
-        handle = self._cluster.registry.workers[worker]
-        os.kill(*handle.info.pids, signal.SIGKILL)
-        self._loop.call_soon_threadsafe(self._cluster.confirm_exit, handle)
-
-    def kill_as_a_prefill_begins(self, worker):
-        self._doomed = self._cluster.registry.workers[worker]
-
-    def drain(self, worker):
-        self._loop.call_soon_threadsafe(self._cluster.drain, self._cluster.registry.workers[worker])
-
-    def _carry(self, report):
-        self._loop = asyncio.get_running_loop()
-        held = self._held.get(report.incarnation)
-        if held is not None and (held or report.tokens):
-            held.append(report)
-            return []
-        posts = self._receive(report)
-        if self._doomed and report.prefilling:
-            os.kill(*self._doomed.info.pids, signal.SIGKILL)
-            self._cluster.confirm_exit(self._doomed)
-            self._doomed = None
-        return posts
 
 
 @pytest.fixture(scope="module")
@@ -85,8 +34,7 @@ def stack():
 @pytest.fixture(scope="module")
 def server(stack):
     """Its client is the tenant `chat`."""
-    config = {"tenants": TENANTS, "recovery_config": {"suspect_after_ms": 200_000}}
-    config["recovery_config"]["replace_after_ms"] = 300_000
+    config = PATIENT | {"tenants": TENANTS}
     server = stack.enter_context(local(roomy("llama"), config=config, admin_key=ADMIN))
     server.network = Network(server.cluster)
     server.admin = Live(server.url, server.model, None, ADMIN)
@@ -257,8 +205,10 @@ def test_the_pages_own_prompt_shows_above_many_open_streams(server, page):
 
 
 def test_an_old_request_is_found_by_either_id_and_read_by_keyboard_or_touch(server, page):
-    body, headers = {"prompt": prompt(9), "max_tokens": 2}, {"X-Client-Request-Id": MARKUP}
-    old = server.http.post("/v1/completions", json=body, headers=headers).json()["id"]
+    body = {"prompt": prompt(9), "max_tokens": 2, "ignore_eos": True}
+    headers = {"X-Client-Request-Id": MARKUP}
+    with server.network.prefillers_first():
+        old = server.http.post("/v1/completions", json=body, headers=headers).json()["id"]
     stored = server.post("/v1/responses", input="Hello", max_output_tokens=1)["id"]
     many = server.complete([prompt(3, seed) for seed in range(12)], max_tokens=1)["id"]
     visit(page, server)
@@ -439,8 +389,7 @@ def test_old_figures_turn_grey_and_a_restart_drops_them(server, stack, page, mon
 
 def test_the_path_names_each_role_that_dies_during_a_prefill(browser):
     # With one token a step, the context worker is far from the end of a long prompt when it dies.
-    config = {"context_servers": {"max_num_tokens": 1}}
-    config["recovery_config"] = {"suspect_after_ms": 200_000, "replace_after_ms": 300_000}
+    config = PATIENT | {"context_servers": {"max_num_tokens": 1}}
     with local(roomy("llama"), generation=2, config=config) as server, browser.new_page() as page:
         network = Network(server.cluster)
         page.goto(server.url)
@@ -457,8 +406,8 @@ def test_the_path_names_each_role_that_dies_during_a_prefill(browser):
         expect(row(page, second).locator(".bar i")).to_have_class(stages)
         assert page.locator("#wires path, .pair").count() == 0
 
+        network.kill_in_mid_answer("generation-1")
         stream = server.stream(prompt(5), max_tokens=4000, ignore_eos=True)
         status = row(page, next(stream)["id"]).locator(".status")
-        network.kill("generation-1")
         expect(status).to_have_text("in recovery")
         stream.close()

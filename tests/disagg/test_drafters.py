@@ -1,9 +1,7 @@
 """A whole server with a draft model: what it refuses, what it counts, and a worker's death."""
 
-import os
 import re
 import shutil
-import signal
 
 import pytest
 
@@ -13,6 +11,7 @@ from disagg.flags import Flags
 from tests.checkpoints import prompt, save_tokenizer, tiny
 from tests.live import roomy, samples
 from tests.local import local
+from tests.network import Network
 from workers.settings import SetupError
 
 
@@ -36,13 +35,11 @@ def test_a_drafter_with_another_tokenizer_or_too_few_heads_is_refused(tmp_path):
 def test_a_drafted_stream_outlives_its_worker_and_is_counted():
     folder, body = roomy("llama"), {"max_tokens": 1000, "ignore_eos": True}
     body |= {"temperature": 1, "seed": 4}
-    config = {"recovery_config": {"suspect_after_ms": 1000}}
-    with local(folder, speculative_config={"model": str(folder)}, config=config) as server:
+    with local(folder, speculative_config={"model": str(folder)}) as server:
         expected = samples(server.stream(prompt(40), **body))
         decoder = server.workers()["generation-0"]
         assert decoder["accepted_tokens"] == decoder["draft_tokens"] > 0
         assert re.search(r"accepted_tokens_total{.*} [1-9]", server.http.get("/metrics").text)
-        stream = server.stream(prompt(40), **body)
-        chunks = [next(stream) for _ in range(3)]
-        os.kill(decoder["pids"][0], signal.SIGKILL)
-        assert samples([*chunks, *stream]) == expected
+        Network(server.cluster).kill_in_mid_answer("generation-0")
+        assert samples(server.stream(prompt(40), **body)) == expected
+        assert server.cluster.dispatcher.recoveries == 1

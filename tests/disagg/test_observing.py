@@ -9,6 +9,7 @@ from tests.checkpoints import prompt, tiny
 from tests.collector import grpc_collector
 from tests.live import until
 from tests.local import local
+from tests.network import PATIENT, Network
 
 pytestmark = pytest.mark.server
 
@@ -25,7 +26,7 @@ def collector():
 
 @pytest.fixture(scope="module")
 def server(collector):
-    config = {
+    config = PATIENT | {
         "otlp_config": {"otlp_traces_endpoint": f"grpc://{collector.address}"},
         "kv_cache_config": {"tokens_per_block": 8, "max_tokens": 1024},
         "max_batch_size": 4,
@@ -34,6 +35,7 @@ def server(collector):
         patch.setenv("OTEL_BSP_SCHEDULE_DELAY", "50")
         with local(tiny("llama"), config=config, split="always", api_key=KEY) as server:
             server.http.headers["Authorization"] = f"Bearer {KEY}"
+            server.network = Network(server.cluster)
             yield server
 
 
@@ -72,7 +74,8 @@ def test_metrics_count_what_the_answers_report(server):
 def test_a_request_is_split_into_stages_that_reading_does_not_consume(server):
     since = server.http.get("/perf_metrics").json()["now"]
     body = {"prompt": ["a secret", "another secret"], "max_tokens": 8, "ignore_eos": True}
-    response = server.http.post("/v1/completions", json=body)
+    with server.network.prefillers_first():
+        response = server.http.post("/v1/completions", json=body)
     assert response.headers["X-Request-Id"] == response.json()["id"]
     found = timings(server, response.json()["id"])
     assert [(t["index"], t["prompt_tokens"]) for t in found] == [(0, 8), (1, 14)]
@@ -118,7 +121,8 @@ def test_spans_join_the_callers_trace(server, collector):
     trace, parent = "ab" * 16, "cd" * 8
     body = {"prompt": "a secret", "max_tokens": 8, "ignore_eos": True}
     headers = {"traceparent": f"00-{trace}-{parent}-01"}
-    answer = server.http.post("/v1/completions", json=body, headers=headers).json()
+    with server.network.prefillers_first():
+        answer = server.http.post("/v1/completions", json=body, headers=headers).json()
 
     def spans():
         return {span.name: span for span in collector.spans if span.trace_id.hex() == trace}

@@ -111,7 +111,9 @@ def test_any_sampling_fields_together_are_obeyed_or_refused_beside_a_bystander(s
     def check(body):
         bystander = server.stream(prompt(20), **BYSTANDER)
         first = next(bystander)
-        response = server.http.post("/v1/completions", json=body | {"return_token_ids": True})
+        # With no seed, the router would draw one, and no run could be repeated.
+        sent = {"seed": 0, "return_token_ids": True} | body
+        response = server.http.post("/v1/completions", json=sent)
         assert samples([first, *bystander]) == expected
         choices, error = answers(response)
         assert error is None or (error["type"] == "invalid_request_error" and error["param"])
@@ -160,6 +162,7 @@ def test_an_answer_that_breaks_what_no_grammar_can_enforce_is_an_error(server, s
     def ask(items):
         schema = {"type": "array", "prefixItems": items, "items": False, "minItems": 2}
         body = {"prompt": "a", "max_tokens": 200, "stream": streams, "return_token_ids": True}
+        body["seed"] = 0
         body["guided_json"] = schema | {"uniqueItems": True}
         return answers(server.http.post("/v1/completions", json=body))
 

@@ -11,8 +11,9 @@ import pytest
 from router.api import bodies, http_server
 from router.text import grammar_trial, preprocessor
 from tests.checkpoints import prompt
-from tests.live import roomy, until
+from tests.live import frozen, roomy, until
 from tests.local import local
+from tests.network import PATIENT, Network
 
 pytestmark = pytest.mark.server
 
@@ -22,7 +23,7 @@ ENDLESS = {"prompt": prompt(5), "max_tokens": 4000, "ignore_eos": True, "n": 32}
 
 @pytest.fixture(scope="module")
 def server():
-    with local(roomy("llama")) as server:
+    with local(roomy("llama"), config=PATIENT) as server:
         yield server
         server.drains()
 
@@ -73,7 +74,8 @@ def test_an_open_request_does_not_keep_its_body(server):
     data = json.dumps(body).encode()
     tracemalloc.start()
     try:
-        with server.connect(data, CHAT):
+        # The answer's tokens would be counted too, so the decoder gives none.
+        with frozen(*server.workers()["generation-0"]["pids"]), server.connect(data, CHAT):
             until(lambda: server.http.get("/perf_metrics").json()["open"])
             until(lambda: tracemalloc.get_traced_memory()[0] < 4 << 20, timeout_s=10)
             assert server.http.get("/perf_metrics").json()["open"]
@@ -135,7 +137,10 @@ def test_each_chunk_has_the_log_probabilities_of_its_own_text(server, text, stop
 
 
 def test_a_cancelled_prefill_is_not_counted_as_queueing():
-    with local(roomy("llama"), config={"max_num_tokens": 1}) as server:
+    with (
+        local(roomy("llama"), config=PATIENT | {"max_num_tokens": 1}) as server,
+        Network(server.cluster).holding("generation-0"),  # No token comes if the prefill ends.
+    ):
         with server.connect({"prompt": prompt(4000)}):
             until(lambda: server.total("tokens_computed"))
         (timing,) = until(lambda: server.http.get("/perf_metrics").json()["requests"])

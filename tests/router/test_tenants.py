@@ -9,7 +9,7 @@ import pytest
 from disagg import logs
 from disagg.cli import commands
 from tests.checkpoints import prompt
-from tests.live import Live, roomy, until
+from tests.live import Live, frozen, roomy, until
 from tests.local import local
 
 pytestmark = pytest.mark.server
@@ -54,9 +54,10 @@ def test_the_tenant_over_its_share_gets_the_429_and_yields_with_the_same_answer(
     chat, batch = clients
     body = ENDLESS | {"prompt": [prompt(5, seed) for seed in range(8)], "max_tokens": 500}
     expected = [choice["token_ids"] for choice in batch.complete(**body)["choices"]]
-    flood = batch.stream(**body)
+    with frozen(*chat.cluster.registry.workers["generation-0"].info.pids):
+        flood = batch.open_stream(**body)
+        assert batch.http.post("/v1/completions", json={"prompt": "a"}).status_code == 429
     chunks = [next(flood)]
-    assert batch.http.post("/v1/completions", json={"prompt": "a"}).status_code == 429
     chat.check(prompt(9))
     tokens = [[] for _ in expected]
     for choice in (chunk["choices"][0] for chunk in [*chunks, *flood]):
@@ -96,7 +97,7 @@ def test_a_request_has_one_line_in_which_a_clients_id_stays_text(clients, capsys
 
 def test_probes_need_no_key_and_health_fails_as_soon_as_draining_begins(clients):
     chat, _ = clients
-    with httpx.Client(base_url=chat.url, trust_env=False) as stranger:
+    with httpx.Client(base_url=chat.url, trust_env=False, timeout=None) as stranger:
 
         def statuses():
             return [
@@ -104,7 +105,8 @@ def test_probes_need_no_key_and_health_fails_as_soon_as_draining_begins(clients)
             ]
 
         assert statuses() == [200] * 3 and stranger.get("/cluster_info").status_code == 401
-        stream = chat.stream(**ENDLESS | {"n": 4})
+        # The alternatives make it more than the buffers hold, so it stays open while it is unread.
+        stream = chat.stream(**ENDLESS | {"n": 4, "logprobs": 20})
         next(stream)
         chat.stop()
         until(lambda: statuses() == [503, 200, 200])
