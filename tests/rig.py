@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import itertools
 import queue
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -35,6 +34,8 @@ MACHINE = "the rig's"
 DEFAULTS = {"dtype": "float32", "tokens_per_block": BLOCK, "cache_tokens": 1024}
 DEFAULTS |= {"max_num_tokens": 32, "max_batch_size": 8}
 _STUCK_S = 60
+# Each engine's clock moves only by steps and by `skip`, so no schedule depends on a measured time.
+_STEP_S = 0.001
 
 
 def load(folder, settings, emit=lambda event: None, memory_bytes=8 << 30):
@@ -101,7 +102,7 @@ class Rig:
         self.hold = lambda role, event: False
         self.held = []
         self.trace = []  # (role, command or event), in order
-        self.skew_s = 0.0
+        self._now_s = dict.fromkeys(Role, 0.0)
         self.dispatcher = Dispatcher(WorkerRegistry(RouterSettings(max_local_prefill_tokens=0)))
         self.health = HealthMonitor(self.dispatcher)
         self.engines, self.ranks = {}, {}
@@ -183,7 +184,8 @@ class Rig:
 
     def skip(self, seconds):
         """Let time pass, with a tick at its end. The context worker's comes first."""
-        self.skew_s += seconds
+        for role in self.engines:
+            self._now_s[role] += seconds
         for role in self.engines:
             self._turn(role, [Tick(0)])
             self.run(self._events.empty)
@@ -232,7 +234,8 @@ class Rig:
             self._emit(Role(post.peer.address), message)
 
     def _turn(self, role, events):
-        turn = self.engines[role].turn(events, time.monotonic() + self.skew_s)
+        self._now_s[role] += _STEP_S * sum(isinstance(event, Sampled) for event in events)
+        turn = self.engines[role].turn(events, self._now_s[role])
         self.trace += [(role, item) for item in events + turn.work + turn.posts]
         for work, rank in itertools.product(turn.work, self.ranks[role]):
             rank.submit(work)
