@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import random
@@ -13,9 +14,17 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 # Triton reads this when it is first imported. `make test-gpu` sets it to 0.
 os.environ.setdefault("TRITON_INTERPRET", "1")
+# The tests start hundreds of processes, and each would otherwise compile our source anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """A full garbage collection over all these imports would stall a test while its server ran."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
