@@ -14,13 +14,14 @@ from tokenizers import Tokenizer as Core
 from tokenizers import decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from router.errors import ApiError
+from router.conversation import Conversation, Tool, ToolCall, Turn
 from router.events import ToolCallArguments, ToolCallStart
-from router.request import Constraint, Conversation, Schema, Thinking
+from router.request import Constraint, Schema, Thinking
 from router.settings import TextSettings
 from router.text.formats import FORMATS
 from router.text.parser import Parser
 from router.text.tokenizer import Tokenizer
+from router.text.tool_habits import TemplateRefusal
 from workers.vocabulary import GrammarCompiler
 
 TYPES = {"city": "string", "code": "string", "days": "integer", "more": "object"}
@@ -52,23 +53,28 @@ def read(parser: Parser, parts: list[str]) -> list[tuple[str, object]]:
 
 
 def check(tokenizer: Tokenizer) -> str:
-    template, asked = tokenizer.template, [{"role": "user", "content": "Plan it."}]
-    call = {
-        "id": "1",
-        "type": "function",
-        "function": {"name": "plan_trip", "arguments": ARGUMENTS},
-    }
+    template = tokenizer.template
+    asked = Turn(role="user", content="Plan it.")
+    call = ToolCall(id="1", name="plan_trip", arguments=ARGUMENTS)
     if template.own_format is None:
-        raw = [*asked, {"role": "assistant", "content": "", "tool_calls": [call]}]
+        called = Turn(role="assistant", content="", tool_calls=[call])
         try:
-            writes = "Zürich" in template._apply(raw, [TOOL], {})
-        except ApiError:
+            writes = "Zürich" in template.apply(
+                [asked.for_template(), called.for_template()], [TOOL]
+            )
+        except TemplateRefusal:
             writes = False
         return "FAILED: not recognized" if writes else "writes no calls"
-    form, functions = template.format, {"plan_trip": PARAMETERS}
+    form = template.format
+    functions = {"plan_trip": PARAMETERS}
     count = 1 if form.separator is None else 2
-    turn = {"role": "assistant", "content": "", "tool_calls": [call] * count}
-    text = template.controls.unguard(template.render(Conversation([*asked, turn], [TOOL], False)))
+    conversation = Conversation(
+        turns=[asked, Turn(role="assistant", content="", tool_calls=[call] * count)],
+        field="messages",
+        tools=[Tool(name="plan_trip", parameters=PARAMETERS, strict=False, listing=TOOL)],
+        add_generation_prompt=False,
+    )
+    text = template.controls.unguard(template.render(conversation))
     text = text.rpartition("Plan it.")[2]
     # Drop the turn's own header, which a model never writes.
     starts = [
@@ -80,7 +86,9 @@ def check(tokenizer: Tokenizer) -> str:
         if read(Parser(form, functions), parts) != [("plan_trip", ARGUMENTS)] * count:
             return f"FAILED: {parts}"
     constraint = Constraint(
-        None, {"plan_trip": Schema(PARAMETERS, False)}, False, True, thinking=Thinking.POSSIBLE
+        functions={"plan_trip": Schema(PARAMETERS, strict=False)},
+        may_call_many=True,
+        thinking=Thinking.POSSIBLE,
     )
     matcher = GrammarCompiler(tokenizer.vocabulary).compile(tokenizer.grammars.write(constraint))
     tokens, taken = tokenizer.encode(text, False).tokens, ""

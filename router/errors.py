@@ -6,7 +6,9 @@ class ApiError(Exception):
         self, message: str, param: str | None = None, status: int = 400, code: str | None = None
     ) -> None:
         super().__init__(message)
-        self.param, self.status, self.code = param, status, code
+        self.param = param  # the field at fault, by the name that the client gave it
+        self.status = status
+        self.code = code
 
 
 class ClientLeft(ApiError):

@@ -1,4 +1,4 @@
-"""What a choice's tokens amount to. Each API's edge turns these events into its own replies."""
+"""What a choice's tokens amount to. Each API turns these events into its own replies."""
 
 from collections.abc import Iterator
 from enum import StrEnum
@@ -14,15 +14,15 @@ class FinishReason(StrEnum):
     TOOL_CALLS = "tool_calls"
 
 
-class Sampled(Struct, frozen=True):
+class ChoiceToken(Struct, frozen=True):
     token: int
-    logprobs: Logprobs | None  # if they were asked for; nothing predicts a prompt's first token
-    offset: int  # in the choice's text
+    logprobs: Logprobs | None  # None if they were not asked for, and for a prompt's first token
+    offset: int  # where the token starts in the choice's text
 
 
 class PromptLogprobs(Struct, frozen=True):
-    tokens: Iterator[Sampled]  # There may be very many, so take a few at a time.
-    is_echo: bool = True  # Otherwise `prompt_logprobs` asked for them.
+    tokens: Iterator[ChoiceToken]  # There may be very many, so take a few at a time.
+    is_echo: bool = True  # Whether `echo` asked for them, rather than `prompt_logprobs`.
 
 
 class Text(Struct, frozen=True):
@@ -49,4 +49,4 @@ class Finished(Struct, frozen=True):
 
 
 Parsed = Text | Reasoning | ToolCallStart | ToolCallArguments
-Event = PromptLogprobs | Sampled | Parsed | Finished
+Event = PromptLogprobs | ChoiceToken | Parsed | Finished

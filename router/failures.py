@@ -27,6 +27,7 @@ def explain(finish: Finish, sampling: Sampling, grammar_field: str) -> ApiError:
 
 
 def _constraining_fields(sampling: Sampling, grammar_field: str) -> list[str]:
+    """The request's fields that can forbid a token."""
     given = {
         grammar_field: sampling.rules.grammar,
         "allowed_token_ids": sampling.rules.allowed_tokens,

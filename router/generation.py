@@ -27,18 +27,25 @@ AnswerCheck = Callable[[str], Awaitable[None]]  # It raises `ApiError` for a wro
 
 
 @dataclass(frozen=True)
-class _Passed:
+class _CheckedEnding:
     """A choice's last events, which were held back until its answer had passed its check."""
 
     choice: int
     events: list[Event]
 
 
+_Delivery = Token | ApiError | _CheckedEnding
+
+
 class Generation:
-    """It has `n` choices for each prompt. Its token counts cover the events taken so far."""
+    """It has `n` choices for each prompt. Its token counts cover the events taken so far.
+
+    Use it as a context manager, and call `more` and `take` in turn while any choice is unfinished.
+    """
 
     def __init__(
         self,
+        *,
         request: GenerationRequest,
         prompts: list[PreparedPrompt],
         terms: Terms,
@@ -48,24 +55,33 @@ class Generation:
         tracker: RequestTracker,
         check: AnswerCheck | None = None,
     ) -> None:
-        self.request, self.id, n = request, arrival.request_id, request.params.n
-        self.prompt_tokens = sum(len(each.prompt.tokens) for each in prompts)
-        self.completion_tokens = self.cached_tokens = 0
-        self.choices = [OutputProcessor(request, p, tokenizer) for p in prompts for _ in range(n)]
+        self.request = request
+        self.id = arrival.request_id
+        self.terms = terms
+        self.choices = [
+            OutputProcessor(request, prompt, tokenizer)
+            for prompt in prompts
+            for _ in range(request.params.n)
+        ]
         self.unfinished = len(self.choices)
-        self._cluster, self._tracker = cluster, tracker
-        self.terms, self._paused = terms, True
-        self._wants_tokens = request.params.max_tokens != 0
-        self._inbox: deque[tuple[int, Token | ApiError | _Passed]] = deque()
+        self.prompt_tokens = sum(len(each.prompt.tokens) for each in prompts)
+        self.completion_tokens = 0
+        self.cached_tokens = 0
+
+        self._cluster = cluster
+        self._tracker = tracker
         self._check = check
-        self._checks: list[asyncio.Task[None]] = []
+        self._running_checks: list[asyncio.Task[None]] = []
+        # An echo may ask for no tokens. Its prefill samples one all the same, which is not counted.
+        self._wants_tokens = request.params.max_tokens != 0
+        self._is_paused = True  # Whether its jobs are withheld from the dispatcher.
+        self._inbox: deque[tuple[int, _Delivery]] = deque()  # each with its prompt's index
         self._loop = asyncio.get_running_loop()
         self._waiter: asyncio.Future[None] = self._loop.create_future()
-        self._jobs = [
-            Job(each.prompt.tokens, each.sampling, n, partial(self._deliver, index), self.id, terms)
-            for index, each in enumerate(prompts)
+        self._jobs = [self._job(index, prompt) for index, prompt in enumerate(prompts)]
+        self._stopwatches = [
+            tracker.start(job, index, arrival) for index, job in enumerate(self._jobs)
         ]
-        self._stopwatches = [tracker.start(job, i, arrival) for i, job in enumerate(self._jobs)]
 
     def __enter__(self) -> None:
         """However the block ends, the generation is closed."""
@@ -81,50 +97,32 @@ class Generation:
         self._waiter = self._loop.create_future()
         if self._inbox:
             self._loop.call_soon(self._wake)  # Other streams have a turn first.
-        elif self._paused:
+        elif self._is_paused:
             self._resume()
         return self._waiter
 
     def take(self) -> Iterator[tuple[int, list[Event]]]:
         """A choice's index and its events, for each token that has come. Raises `ApiError`."""
         for _ in range(min(len(self._inbox), _TURN_TOKENS)):
-            if not self._inbox:
+            if not self._inbox:  # Forcing tokens may have removed some.
                 break
-            prompt, token = self._inbox.popleft()
-            if isinstance(token, ApiError):
-                raise token
-            if isinstance(token, _Passed):
+            prompt_index, delivery = self._inbox.popleft()
+            if isinstance(delivery, Token):
+                index = prompt_index * self._jobs[prompt_index].n + delivery.sample
+                if events := self._add_token(prompt_index, index, delivery):
+                    yield index, events
+            elif isinstance(delivery, _CheckedEnding):
                 self.unfinished -= 1
-                yield token.choice, token.events
-                continue
-            job, stopwatch = self._jobs[prompt], self._stopwatches[prompt]
-            choice = self.choices[index := prompt * job.n + token.sample]
-            if choice.is_finished:
-                continue
-            if stopwatch.ttft_s is None:
-                self.cached_tokens += token.cached_tokens
-            self.completion_tokens += self._wants_tokens
-            self._tracker.mark(stopwatch, token, self._wants_tokens)
-            events = choice.add(token)
-            if choice.is_finished:
-                stopwatch.unfinished -= 1
-                self._cluster.cancel(job, [token.sample])
-                if self._check and choice.json_answer is not None:
-                    checked = self._deliver_after(self._check, choice.json_answer, index, events)
-                    self._checks.append(asyncio.create_task(checked))
-                    continue
-                self.unfinished -= 1
-            elif forced := choice.forced_tokens(token.position + 1):
-                self._force(prompt, token, forced)
-            if events:
-                yield index, events
+                yield delivery.choice, delivery.events
+            else:
+                raise delivery
 
     def close(self, error: BaseException | None) -> None:
         """Free all that the workers hold for it, and record how it ended."""
-        # The record comes first: to its timeline, a prefill that is cancelled is queued again.
+        # Record it before cancelling, or its timeline would show a cancelled prefill as queued.
         self._tracker.stop_all(self._stopwatches, error)
-        self._cancel()
-        for check in self._checks:
+        self._pause()
+        for check in self._running_checks:
             check.cancel()
         if isinstance(error, ApiError):
             self._deliver(0, error)
@@ -133,51 +131,100 @@ class Generation:
     def reasoning_tokens(self) -> int:
         return sum(choice.reasoning_tokens for choice in self.choices)
 
-    async def _deliver_after(
-        self, check: AnswerCheck, answer: str, choice: int, events: list[Event]
+    def _job(self, prompt_index: int, prepared: PreparedPrompt) -> Job:
+        return Job(
+            prompt=prepared.prompt.tokens,
+            sampling=prepared.sampling,
+            n=self.request.params.n,
+            deliver=partial(self._deliver, prompt_index),
+            label=self.id,
+            terms=self.terms,
+        )
+
+    def _add_token(self, prompt_index: int, index: int, token: Token) -> list[Event]:
+        """Gives a token to the choice with this `index`. Returns the events that may go out now."""
+        choice = self.choices[index]
+        if choice.is_finished:
+            return []
+        stopwatch = self._stopwatches[prompt_index]
+        is_first_of_prompt = stopwatch.ttft_s is None
+        if is_first_of_prompt:
+            self.cached_tokens += token.cached_tokens
+        if self._wants_tokens:
+            self.completion_tokens += 1
+        self._tracker.mark(stopwatch, token, self._wants_tokens)
+        events = choice.add(token)
+        if choice.is_finished:
+            stopwatch.unfinished -= 1
+            self._cluster.cancel(self._jobs[prompt_index], [token.sample])
+            return self._finish_choice(index, events)
+        if choice.thinking_budget is not None and (forced := choice.forced_tokens(token)):
+            self._force(prompt_index, token, forced)
+        return events
+
+    def _finish_choice(self, index: int, last_events: list[Event]) -> list[Event]:
+        """If the choice's answer has to be checked, its last events are held back until then."""
+        answer = self.choices[index].json_answer
+        if self._check is None or answer is None:
+            self.unfinished -= 1
+            return last_events
+        ending = _CheckedEnding(index, last_events)
+        checking = self._deliver_after_check(self._check, answer, ending)
+        self._running_checks.append(asyncio.create_task(checking))
+        return []
+
+    async def _deliver_after_check(
+        self, check: AnswerCheck, answer: str, ending: _CheckedEnding
     ) -> None:
         try:
             await check(answer)
         except ApiError as error:
             self._deliver(0, error)
         else:
-            self._deliver(0, _Passed(choice, events))
+            self._deliver(0, ending)
 
-    def _force(self, prompt: int, last: Token, forced: list[int]) -> None:
+    def _force(self, prompt_index: int, last: Token, forced: list[int]) -> None:
         """Go on from these tokens, in place of whatever the worker has generated after `last`."""
-        job, sample, start = self._jobs[prompt], last.sample, last.position + 1
-        job.outputs[sample][start:] = forced
-        kept = [
-            (p, t)
-            for p, t in self._inbox
-            if not isinstance(t, Token) or (p, t.sample) != (prompt, sample)
-        ]
-        tokens = (Token(last.request, sample, at, token) for at, token in enumerate(forced, start))
-        self._inbox = deque([*((prompt, token) for token in tokens), *kept])
-        if not self._paused:  # This replaces the sample's attempt, and keeps its batch slot.
-            self._cluster.submit(job, [sample])
+        job = self._jobs[prompt_index]
+        start = last.position + 1
+        job.outputs[last.sample][start:] = forced
+        inbox: deque[tuple[int, _Delivery]] = deque(
+            (prompt_index, Token(last.request, last.sample, position, token))
+            for position, token in enumerate(forced, start)
+        )
+        for its_prompt, delivery in self._inbox:
+            is_same_sample = isinstance(delivery, Token) and delivery.sample == last.sample
+            is_replaced = is_same_sample and its_prompt == prompt_index
+            if not is_replaced:
+                inbox.append((its_prompt, delivery))
+        self._inbox = inbox
+        if not self._is_paused:  # This replaces the sample's attempt, and keeps its batch slot.
+            self._cluster.submit(job, [last.sample])
 
     def _resume(self) -> None:
-        self._paused = False
-        for number, job in enumerate(self._jobs):
-            choices = self.choices[number * job.n :][: job.n]
-            unfinished = [n for n, choice in enumerate(choices) if not choice.is_finished]
+        self._is_paused = False
+        for prompt_index, job in enumerate(self._jobs):
+            first = prompt_index * job.n
+            choices = self.choices[first : first + job.n]
+            unfinished = [sample for sample, choice in enumerate(choices) if not choice.is_finished]
             self._cluster.submit(job, unfinished)
 
-    def _pause(self) -> None:
+    def _pause_if_behind(self) -> None:
         if len(self._inbox) >= _BACKLOG_TOKENS:
-            self._cancel()
+            self._pause()
 
-    def _cancel(self) -> None:
-        self._paused = True
+    def _pause(self) -> None:
+        """Cancels the jobs. They keep their tokens so far, so `_resume` can submit them again."""
+        self._is_paused = True
         for job in self._jobs:
             self._cluster.cancel(job, range(job.n))
 
-    def _deliver(self, index: int, item: Token | ApiError | _Passed) -> None:
-        self._inbox.append((index, item))
+    def _deliver(self, prompt_index: int, delivery: _Delivery) -> None:
+        """`prompt_index` matters only for a token."""
+        self._inbox.append((prompt_index, delivery))
         self._wake()
         if len(self._inbox) == _BACKLOG_TOKENS:
-            self._loop.call_soon(self._pause)
+            self._loop.call_soon(self._pause_if_behind)
 
     def _wake(self) -> None:
         if not self._waiter.done():

@@ -22,7 +22,7 @@ from router.response_store import ResponseStore
 from router.settings import RouterSettings
 
 _PATIENCE_S = 2.0
-_LOOK_S = 0.05
+_POLL_S = 0.05
 # If `tick` is this late, this router was paused, and what it knew of lagging peers is outdated.
 _PAUSED_S = 1.0
 
@@ -33,7 +33,7 @@ def empty_store(settings: RouterSettings) -> ResponseStore:
 
 
 @dataclass
-class _Round:
+class _SyncRound:
     """One `Sync`, which went to every peer."""
 
     answered: set[str] = field(default_factory=set)
@@ -47,9 +47,9 @@ class SharedResponses:
         self._store = store
         self._address = ""
         self._supervisor = ""
-        self._routers: set[str] = set()  # the others
+        self._routers: set[str] = set()  # all but this one
         self._lagging: set[str] = set()
-        self._rounds: dict[int, _Round] = {}
+        self._rounds: dict[int, _SyncRound] = {}
         self._numbers = itertools.count()
         self._ticked_s = time.monotonic()
 
@@ -79,31 +79,34 @@ class SharedResponses:
                 self._send(message.address, control.Synced(message.number, self._address))
             case control.Synced():
                 self._lagging.discard(message.address)
-                if round_ := self._rounds.get(message.number):
-                    round_.answered.add(message.address)
-                    round_.has_news.set()
+                if sync := self._rounds.get(message.number):
+                    sync.answered.add(message.address)
+                    sync.has_news.set()
 
     def has_room_for(self, data: bytes) -> bool:
         return len(data) <= self._store.part_bytes
 
-    async def get(self, tenant: str, id_: str) -> bytes | None:
+    async def get(self, tenant: str, response_id: str) -> bytes | None:
         unheard = self._peers - await self._sync()
         # On the supervisor's own machine, no network can have cut us off from it.
         is_remote = _host(self._address) != _host(self._supervisor)
-        if is_remote and self._supervisor in unheard and unheard & self._routers:
+        is_cut_off = is_remote and self._supervisor in unheard and bool(unheard & self._routers)
+        if is_cut_off:
             message = "This router is cut off from the others, so its responses may be stale."
             raise ApiError(message, status=503)
-        return self._store.get(tenant, id_)
+        return self._store.get(tenant, response_id)
 
-    async def put(self, tenant: str, id_: str, data: bytes | None) -> None:
-        """None deletes it. Once this returns, every router's `get` has the change."""
-        self._store.put(tenant, id_, data)
+    async def put(self, tenant: str, response_id: str, data: bytes | None) -> None:
+        """With no `data`, deletes the response. On return, every router's `get` has the change."""
+        self._store.put(tenant, response_id, data)
         told = self._routers | {self._address}
         for peer in self._peers:
-            self._send(peer, control.Stored(tenant, id_, data, told))
+            self._send(peer, control.Stored(tenant, response_id, data, told))
         confirmed = await self._sync() | {self._address}
         if not told <= confirmed:
-            self._send(self._supervisor, control.Stored(tenant, id_, data, told & confirmed))
+            self._send(
+                self._supervisor, control.Stored(tenant, response_id, data, told & confirmed)
+            )
             await self._sync()
 
     @property
@@ -115,23 +118,25 @@ class SharedResponses:
         self.tick()
         asked = self._peers
         number = next(self._numbers)
-        round_ = self._rounds[number] = _Round()
+        sync = _SyncRound()
+        self._rounds[number] = sync
         for peer in asked:
             self._send(peer, control.Sync(number, self._address))
-        # Time is counted in looks, so that a pause of our own is not taken for a peer's.
+        # Time is counted in polls, so that a pause of our own is not taken for a peer's.
         waited_s = 0.0
         try:
-            while awaited := (asked & self._peers) - self._lagging - round_.answered:
+            while awaited := (asked & self._peers) - self._lagging - sync.answered:
                 if waited_s >= _PATIENCE_S:
                     self._lagging |= awaited
                     break
-                round_.has_news.clear()
+                sync.has_news.clear()
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(round_.has_news.wait(), _LOOK_S)
-                waited_s += 0 if round_.has_news.is_set() else _LOOK_S
+                    await asyncio.wait_for(sync.has_news.wait(), _POLL_S)
+                if not sync.has_news.is_set():
+                    waited_s += _POLL_S
         finally:
             del self._rounds[number]
-        return round_.answered
+        return sync.answered
 
 
 def _host(address: str) -> str:

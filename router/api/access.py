@@ -46,7 +46,7 @@ class AccessRules:
         self._is_private = is_loopback(settings.host) and not settings.allowed_hosts
 
     def identify(self, scope: Scope) -> Caller | None:
-        """None if the server wants a key, and the request has none of its keys."""
+        """Returns None if the server wants a key, and the request has none of its keys."""
         headers = Headers(scope=scope)
         given = _given_key(headers)
         admin_key = self._settings.admin_key
@@ -62,7 +62,8 @@ class AccessRules:
 
     def check(self, scope: Scope, caller: Caller | None) -> None:
         if caller is None:
-            if scope["path"] in self._open_paths and scope["method"] in _READING_METHODS:
+            needs_no_key = scope["path"] in self._open_paths and scope["method"] in _READING_METHODS
+            if needs_no_key:
                 return
             message = "This server needs its API key, as `Authorization: Bearer KEY`."
             raise ApiError(message, status=401, code="invalid_api_key")

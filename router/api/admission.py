@@ -22,7 +22,7 @@ class Ticket:
 
     def __init__(self, admission: "AdmissionControl", send: Send) -> None:
         self.admission = admission
-        self.send = send
+        self.send = send  # the server's own, with no middleware around it
         self.choices = 0
         self.tenant = ANONYMOUS
         self.is_admin = False
@@ -35,7 +35,7 @@ class Ticket:
             self.interrupted.set_result(error)
 
     def watch(self, receive: Receive) -> None:
-        """Call this once the body has been read."""
+        """Interrupts the request if its client leaves. Call this once the body has been read."""
 
         async def until_gone() -> None:
             # The server also says this once the response is complete, so the task always ends.
@@ -56,7 +56,7 @@ class Ticket:
         raise self.interrupted.result()
 
     def admit(self, choices: int) -> None:
-        """Check the limit again: other requests may have come while the body was read."""
+        """Checks the limit again, since other requests may have come while the body was read."""
         if error := self.admission.error_if_full(self):
             raise error
         self.count(choices)
@@ -64,6 +64,10 @@ class Ticket:
     def count(self, choices: int) -> None:
         self.admission.peers.open_choices[self.tenant.name] += choices - self.choices
         self.choices = choices
+
+
+def ticket_of(scope: Scope) -> Ticket:
+    return scope["ticket"]
 
 
 class AdmissionControl:
@@ -79,9 +83,11 @@ class AdmissionControl:
         self._access = AccessRules(settings, app.routes)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        ticket = scope["ticket"] = Ticket(self, send)
+        ticket = Ticket(self, send)
+        scope["ticket"] = ticket
         if error := self._check(scope, ticket):
-            await self._refusal(scope, error)(scope, receive, send)
+            response = self._refusal(scope, error)
+            await response(scope, receive, send)
             return
         self.tickets.add(ticket)
         try:
@@ -96,19 +102,26 @@ class AdmissionControl:
 
     def error_if_full(self, ticket: Ticket) -> ApiError | None:
         """A full server refuses only the tenants that have their share of it or more."""
-        peers, limit, tenant = self.peers, self._settings.max_open_choices, ticket.tenant
-        if peers.open_choices.total() + peers.open_elsewhere.total() - ticket.choices < limit:
+        peers = self.peers
+        limit = self._settings.max_open_choices
+        open_choices = peers.open_choices.total() + peers.open_elsewhere.total()
+        if open_choices - ticket.choices < limit:
             return None
-        counts = peers.open_choices + peers.open_elsewhere
-        others = (t.weight for t in self._settings.tenants if counts[t.name] and t != tenant)
-        share = limit * tenant.weight / (tenant.weight + sum(others))
-        if counts[tenant.name] - ticket.choices < share:
+        tenant = ticket.tenant
+        by_tenant = peers.open_choices + peers.open_elsewhere
+        rivals = [
+            each for each in self._settings.tenants if by_tenant[each.name] and each != tenant
+        ]
+        share = limit * tenant.weight / (tenant.weight + sum(rival.weight for rival in rivals))
+        if by_tenant[tenant.name] - ticket.choices < share:
             return None
         message = f"The server is full: {limit} choices are open. Try again shortly."
         return ApiError(message, status=429, code="rate_limit_exceeded")
 
     def _check(self, scope: Scope, ticket: Ticket) -> ApiError | None:
-        if self.is_stopping and (scope["method"] != "GET" or scope["path"] == "/health"):
+        # A stopping server can still be watched, but a load balancer must see it as unhealthy.
+        only_watches = scope["method"] == "GET" and scope["path"] != "/health"
+        if self.is_stopping and not only_watches:
             ticket.headers["Connection"] = "close"
             return ApiError("The server is stopping.", status=503)
         if caller := self._access.identify(scope):

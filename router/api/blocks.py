@@ -1,7 +1,11 @@
-"""An answer as a list of blocks, which is how the Responses and Messages APIs both see it."""
+"""An answer as a list of blocks, which is how the Responses and Messages APIs both see it.
+
+A block is a run of thinking, a run of text, or one tool call. Only the last block can still grow.
+"""
 
 import uuid
-from collections.abc import AsyncIterator, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -12,8 +16,10 @@ from router.errors import ApiError
 from router.generation import Generation
 from router.request import Json
 
+_encode = msgspec.json.Encoder().encode
 
-class Kind(Enum):
+
+class BlockKind(Enum):
     REASONING = auto()
     TEXT = auto()
     CALL = auto()
@@ -21,7 +27,7 @@ class Kind(Enum):
 
 @dataclass
 class Block:
-    kind: Kind
+    kind: BlockKind
     index: int
     name: str = ""  # of a call's function
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
@@ -32,86 +38,111 @@ class Block:
         return "".join(self.pieces)
 
 
-class BlockReply:
-    """An API says what stream events each step of the answer amounts to, and what it is whole."""
+class BlockReply(ABC):
+    """Follows a generation. Each API's subclass says which stream events each step amounts to."""
 
     def __init__(self, generation: Generation) -> None:
-        self.generation, self.blocks = generation, list[Block]()
+        self.generation = generation
+        self.blocks: list[Block] = []
         self.finished: events.Finished | None = None
 
+    @abstractmethod
     def begin(self) -> list[Json]:
-        raise NotImplementedError
+        """The events that come before any block."""
 
+    @abstractmethod
     def open(self, block: Block) -> list[Json]:
-        raise NotImplementedError
+        """The events for a new block, which is still empty."""
 
+    @abstractmethod
     def grow(self, block: Block, text: str) -> list[Json]:
-        raise NotImplementedError
+        """The events for text that has been added to the block."""
 
+    @abstractmethod
     def close(self, block: Block) -> list[Json]:
-        raise NotImplementedError
+        """The events for a block that is complete."""
 
+    @abstractmethod
     def end(self) -> tuple[Json, list[Json]]:
-        """The whole reply, and the last events."""
-        raise NotImplementedError
+        """The whole reply, and the events that end its stream."""
 
-    async def keep(self, reply: Json) -> None:
-        """Whatever must be done with the whole reply before its client is told of it."""
-
+    @abstractmethod
     def fail(self, error: ApiError) -> list[Json]:
-        raise NotImplementedError
+        """The events that end a stream whose generation has failed."""
+
+    async def store(self, reply: Json) -> None:
+        """An API that stores its replies does so here, before the client hears of the end."""
+        return
 
     async def whole(self) -> bytes:
-        async for _ in self._follow():
-            pass
+        with self.generation:
+            while self.generation.unfinished:
+                await self.generation.more()
+                self._take()
         reply, _ = self.end()
-        await self.keep(reply)
-        return msgspec.json.encode(reply)
+        await self.store(reply)
+        return _encode(reply)
 
     async def stream(self) -> AsyncIterator[bytes]:
+        unsent: list[Json] = []
         try:
             with self.generation:
                 unsent = self.begin()
-                async for some in self._follow():
-                    yield self._encode(unsent + some)
+                while self.generation.unfinished:
+                    await self.generation.more()
+                    yield _server_events(unsent + self._take())
                     unsent = []
             reply, last_events = self.end()
-            await self.keep(reply)
-            yield self._encode(last_events)
+            await self.store(reply)
+            yield _server_events(last_events)
         except ApiError as error:
-            yield self._encode(unsent + self.fail(error))
+            yield _server_events(unsent + self.fail(error))
 
-    async def _follow(self) -> AsyncIterator[list[Json]]:
-        with (generation := self.generation):
-            while generation.unfinished:
-                await generation.more()
-                added = (event for _, some in generation.take() for event in some)
-                yield [each for event in added for each in self._add(event)]
+    def _take(self) -> list[Json]:
+        """Adds the tokens that have come to the blocks, and returns their stream events."""
+        stream_events = []
+        for _, added in self.generation.take():
+            for event in added:
+                stream_events += self._add(event)
+        return stream_events
 
-    def _add(self, event: events.Event) -> Iterator[Json]:
+    def _add(self, event: events.Event) -> list[Json]:
         match event:
-            case events.Text(text) | events.Reasoning(text) if text:
-                kind = Kind.TEXT if isinstance(event, events.Text) else Kind.REASONING
-                if not self.blocks or self.blocks[-1].kind is not kind:
-                    yield from self._start(kind)
-                yield from self._append(text)
-            case events.ToolCallStart(_, name):
-                yield from self._start(Kind.CALL, name)
-            case events.ToolCallArguments(_, text):
-                yield from self._append(text)
+            case events.Text() if event.text:
+                return self._continue_block(BlockKind.TEXT, event.text)
+            case events.Reasoning() if event.text:
+                return self._continue_block(BlockKind.REASONING, event.text)
+            case events.ToolCallStart():
+                return self._start_block(BlockKind.CALL, event.name)
+            case events.ToolCallArguments():
+                return self._append(event.text)
             case events.Finished():
                 self.finished = event
-                yield from self.close(self.blocks[-1]) if self.blocks else ()
+                return self._close_last_block()
+        return []
 
-    def _start(self, kind: Kind, name: str = "") -> Iterator[Json]:
-        yield from self.close(self.blocks[-1]) if self.blocks else ()
-        self.blocks.append(Block(kind, len(self.blocks), name))
-        yield from self.open(self.blocks[-1])
+    def _continue_block(self, kind: BlockKind, text: str) -> list[Json]:
+        if self.blocks and self.blocks[-1].kind is kind:
+            return self._append(text)
+        return self._start_block(kind) + self._append(text)
+
+    def _start_block(self, kind: BlockKind, name: str = "") -> list[Json]:
+        closing = self._close_last_block()
+        block = Block(kind, index=len(self.blocks), name=name)
+        self.blocks.append(block)
+        return closing + self.open(block)
+
+    def _close_last_block(self) -> list[Json]:
+        return self.close(self.blocks[-1]) if self.blocks else []
 
     def _append(self, text: str) -> list[Json]:
-        self.blocks[-1].pieces.append(text)
-        return self.grow(self.blocks[-1], text)
+        block = self.blocks[-1]
+        block.pieces.append(text)
+        return self.grow(block, text)
 
-    def _encode(self, some: list[Json]) -> bytes:
-        encode = msgspec.json.encode
-        return b"".join(b"event: %b\ndata: %b\n\n" % (e["type"].encode(), encode(e)) for e in some)
+
+def _server_events(stream_events: list[Json]) -> bytes:
+    return b"".join(
+        b"event: %b\ndata: %b\n\n" % (event["type"].encode(), _encode(event))
+        for event in stream_events
+    )

@@ -3,17 +3,29 @@
 from router.errors import ApiError
 from router.request import Json
 
-_ANTHROPIC_KINDS = {401: "authentication", 403: "permission", 404: "not_found", 429: "rate_limit"}
+_OPENAI_TYPES = {429: "rate_limit_error"}
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+}
 
 
 def error_body(error: ApiError) -> Json:
-    kind = "invalid_request_error" if error.status < 500 else "server_error"
-    kind = "rate_limit_error" if error.status == 429 else kind
-    fields = {"message": str(error), "type": kind, "param": error.param, "code": error.code}
-    return {"error": fields}
+    usual_type = "invalid_request_error" if error.status < 500 else "server_error"
+    return {
+        "error": {
+            "message": str(error),
+            "type": _OPENAI_TYPES.get(error.status, usual_type),
+            "param": error.param,
+            "code": error.code,
+        }
+    }
 
 
 def anthropic_error_body(error: ApiError) -> Json:
-    kind = _ANTHROPIC_KINDS.get(error.status, "invalid_request" if error.status < 500 else "api")
-    kind = "request_too_large" if error.status == 413 else f"{kind}_error"
-    return {"type": "error", "error": {"type": kind, "message": str(error)}}
+    usual_type = "invalid_request_error" if error.status < 500 else "api_error"
+    error_type = _ANTHROPIC_TYPES.get(error.status, usual_type)
+    return {"type": "error", "error": {"type": error_type, "message": str(error)}}

@@ -26,16 +26,16 @@ class _Work:
 
 @dataclass
 class _ThreadUse:
-    """Of one tenant."""
+    """One tenant's work, and how much of the threads it has had."""
 
     weight: float
-    charged_s: float = 0.0  # its thread time, over its weight
+    charged_s: float = 0.0  # its thread time, divided by its weight
     running: int = 0
     waiting: deque[_Work] = field(default_factory=deque)
 
 
 class FairThreads:
-    """Use it from the event loop's thread."""
+    """Only the event loop's thread may call its methods."""
 
     def __init__(self, name: str, threads: int, threads_per_tenant: int) -> None:
         self._pool = ThreadPoolExecutor(threads, name)

@@ -7,7 +7,6 @@ import resource
 import socket
 import time
 from collections.abc import Iterator
-from typing import Any
 
 import msgspec
 import uvicorn
@@ -24,42 +23,55 @@ MAX_CONNECTIONS = 16_384
 MAX_HEAD_BYTES = 64 << 10
 
 # The descriptors that are kept for Ray, the workers' sockets and files.
-_RESERVED, _RESERVED_PER_WORKER = 192, 8
+_RESERVED_DESCRIPTORS = 192
+_RESERVED_DESCRIPTORS_PER_WORKER = 8
 # A connection with no request for this long may make way for a new one.
 _IDLE_S = 1.0
+# It outlasts clients' own keep-alives, so that we never close a connection as it is reused.
+_KEEP_ALIVE_S = 120
 # At shutdown, how long a client has to read the error that ends its response.
 _LAST_READ_S = 2.0
-_LOOK_S = 0.05
+_POLL_S = 0.05
 
 
 class HttpServer(uvicorn.Server):
     def __init__(self, admission: AdmissionControl, cluster: Cluster, drain_s: float) -> None:
-        self._admission, self._cluster, self._drain_s = admission, cluster, drain_s
-        self._hurry = asyncio.Event()
-        self.idle: dict[_Connection, float] = {}  # since when, longest first
+        self._admission = admission
+        self._cluster = cluster
+        self._drain_s = drain_s
+        self._hurry = asyncio.Event()  # Once it is set, open requests are not waited for.
+        # When each idle connection became idle, with the longest idle first.
+        self.idle: dict[_Connection, float] = {}
 
-        class Connection(_Connection):
+        class OwnedConnection(_Connection):
             owner = self
 
-        # The keep-alive outlasts clients', so we never close a connection as it is reused.
-        options: dict[str, Any] = {"timeout_keep_alive": 120, "lifespan": "off", "ws": "none"}
-        super().__init__(
-            uvicorn.Config(admission, http=Connection, log_config=None, access_log=False, **options)
+        config = uvicorn.Config(
+            admission,
+            http=OwnedConnection,
+            ws="none",
+            lifespan="off",
+            timeout_keep_alive=_KEEP_ALIVE_S,
+            log_config=None,
+            access_log=False,
         )
+        super().__init__(config)
 
     @property
     def is_full(self) -> bool:
         descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-        reserved = _RESERVED + _RESERVED_PER_WORKER * len(self._cluster.registry.workers)
-        most = min(MAX_CONNECTIONS, max(descriptors - reserved, descriptors // 8))
-        return len(self.server_state.connections) > most
+        workers = len(self._cluster.registry.workers)
+        reserved = _RESERVED_DESCRIPTORS + _RESERVED_DESCRIPTORS_PER_WORKER * workers
+        available = max(descriptors - reserved, descriptors // 8)
+        return len(self.server_state.connections) > min(MAX_CONNECTIONS, available)
 
     def stop(self, is_whole_server: bool = True) -> None:
         """The first call lets open requests finish, and the second does not.
 
         A router that stops alone leaves new connections to the others, and so refuses nothing.
         """
-        if self._admission.is_stopping or (self.should_exit and not is_whole_server):
+        is_second_call = self._admission.is_stopping or (self.should_exit and not is_whole_server)
+        if is_second_call:
             self._hurry.set()
         elif self._admission.tickets:
             log.info("Finishing open requests. Press Ctrl-C again to stop at once.")
@@ -72,18 +84,11 @@ class HttpServer(uvicorn.Server):
         yield  # Whoever runs us calls `stop`.
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        # The port stays open meanwhile, so that a balancer's check gets its 503.
-        deadline_s, admission = time.monotonic() + self._drain_s, self._admission
-        while admission.is_stopping and admission.tickets and not self._hurry.is_set():
-            if time.monotonic() >= deadline_s:
-                break
-            await asyncio.sleep(_LOOK_S)
-        if not admission.is_stopping:
-            # A request may be on its way over a connection that looks idle. Let it come.
-            for server in self.servers:
-                server.close()
-            self.server_state.default_headers.append((b"connection", b"close"))
-            await asyncio.sleep(_IDLE_S)
+        deadline_s = time.monotonic() + self._drain_s
+        if self._admission.is_stopping:
+            await self._drain_with_port_open(deadline_s)
+        else:
+            await self._leave_port_to_other_routers()
         closing = asyncio.create_task(super().shutdown(sockets))
         closing.add_done_callback(lambda _: self._hurry.set())
         with contextlib.suppress(TimeoutError):
@@ -95,6 +100,20 @@ class HttpServer(uvicorn.Server):
             connection.transport.abort()
         await closing
 
+    async def _drain_with_port_open(self, deadline_s: float) -> None:
+        """The port stays open so that a load balancer's health check gets its 503."""
+        while self._admission.tickets and not self._hurry.is_set():
+            if time.monotonic() >= deadline_s:
+                return
+            await asyncio.sleep(_POLL_S)
+
+    async def _leave_port_to_other_routers(self) -> None:
+        for server in self.servers:
+            server.close()
+        self.server_state.default_headers.append((b"connection", b"close"))
+        # A request may be on its way over a connection that looks idle. Let it come.
+        await asyncio.sleep(_IDLE_S)
+
 
 class _Connection(HttpToolsProtocol):
     """uvicorn bounds neither the connections that send nothing nor the size of a request's head."""
@@ -105,11 +124,14 @@ class _Connection(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         idle = self.owner.idle
-        idle[self] = now_s = time.monotonic()
+        now_s = time.monotonic()
+        idle[self] = now_s
         if self.owner.is_full:
             oldest = next(iter(idle))
             error = ApiError("The server has too many connections. Try again shortly.", status=503)
-            (oldest if now_s - idle[oldest] > _IDLE_S else self)._turn_away(error)
+            can_make_way = now_s - idle[oldest] > _IDLE_S
+            unwanted = oldest if can_make_way else self
+            unwanted._turn_away(error)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.owner.idle.pop(self, None)
@@ -139,9 +161,20 @@ class _Connection(HttpToolsProtocol):
 
     def _turn_away(self, error: ApiError) -> None:
         self.owner.idle.pop(self, None)
-        if (self.cycle is None or error.status == 431) and not self.transport.is_closing():
-            body = msgspec.json.encode(error_body(error))
-            head = f"HTTP/1.1 {error.status} \r\ncontent-type: application/json\r\n"
-            head += f"retry-after: 1\r\nconnection: close\r\ncontent-length: {len(body)}\r\n\r\n"
-            self.transport.write(head.encode() + body)
+        # A connection that is idle between two requests expects no reply, and is only closed.
+        expects_reply = self.cycle is None or error.status == 431
+        if expects_reply and not self.transport.is_closing():
+            self.transport.write(_raw_response(error))
         self.transport.close()
+
+
+def _raw_response(error: ApiError) -> bytes:
+    body = msgspec.json.encode(error_body(error))
+    head = (
+        f"HTTP/1.1 {error.status} \r\n"
+        "content-type: application/json\r\n"
+        "retry-after: 1\r\n"
+        "connection: close\r\n"
+        f"content-length: {len(body)}\r\n\r\n"
+    )
+    return head.encode() + body

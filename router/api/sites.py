@@ -17,8 +17,8 @@ from starlette.types import Scope
 from router.errors import ApiError
 from router.settings import RouterSettings, is_loopback
 
-# The first is what a server on every interface prints, and the last is how a container calls
-# the machine that it runs on.
+# A server on every interface prints "0.0.0.0" or "::" as its address. "host.docker.internal" is
+# how a container calls the machine that it runs on.
 _LOCAL_NAMES = ("0.0.0.0", "::", "host.docker.internal")
 # Nobody can register a name under these.
 _PRIVATE_DOMAINS = (".local", ".internal", ".home.arpa")
@@ -31,13 +31,13 @@ class SiteCheck:
         self._is_on_loopback = is_loopback(settings.host)
         self._allowed_hosts = settings.allowed_hosts
         hosts = (*settings.allowed_hosts, settings.host, socket.gethostname())
-        self._own_names = {*_LOCAL_NAMES, *map(_name, hosts)}
+        self._own_names = {*_LOCAL_NAMES, *map(_host_name, hosts)}
 
     def check(self, scope: Scope, headers: Headers) -> None:
         host = headers.get("host", "").lower()
         # Programs call a server on a network by any name that they like, and are no danger.
         must_know_host = self._is_on_loopback or _is_from_browser(headers)
-        if host and must_know_host and not self._is_own(_name(host)):
+        if host and must_know_host and not self._is_own(_host_name(host)):
             message = (
                 f"This server has no API key, and {host[:200]!r} is not a name that it knows for "
                 "itself. Start it with that name in --allowed-hosts, or with --api-key."
@@ -63,7 +63,8 @@ class SiteCheck:
         # "same-site" is refused too: it is what a page on another local port sends.
         if headers.get("sec-fetch-site", "none") not in ("none", "same-origin"):
             return True
-        if (origin := headers.get("origin")) is None:
+        origin = headers.get("origin")
+        if origin is None:
             return False
         scheme, _, origin_host = origin.lower().partition("://")
         is_ours = origin_host == host or origin_host in self._allowed_hosts
@@ -86,8 +87,8 @@ def _opens_dashboard(scope: Scope, headers: Headers) -> bool:
     return is_link and scope["method"] == "GET" and scope["path"] == "/"
 
 
-def _name(host: str) -> str:
-    """Without the port, which a forwarded connection changes."""
+def _host_name(host: str) -> str:
+    """Leaves out the port, which a forwarded connection changes."""
     if host.startswith("["):
         return host[1:].partition("]")[0]
     return host.partition(":")[0].removesuffix(".").lower()

@@ -1,1 +1,8 @@
-"""Text in and out: chat templates, tokenizing, grammars, detokenizing and tool calls."""
+"""All the router's work with text. It knows no API, and no worker's address.
+
+- Into tokens: `preprocessor` uses `chat_template`, `control_tokens`, `tokenizer` and `lengths`.
+- Out of tokens: `output_processor` uses `detokenizer`, `stop_strings`, `parser` and `arguments`.
+- Grammars: `grammar` uses `turn_grammar`, `argument_rules`, `json_schema` and `languages`.
+
+`formats` describes how each family writes its thinking and its calls, for all three.
+"""

@@ -22,28 +22,41 @@ _LONGEST_REASON = 300
 def violation(schema: dict[str, Any], answer: str) -> str | None:
     """Why the answer is not a value of the schema, or None if it is one."""
     command = [sys.executable, "-P", __file__]
-    asked = json.dumps([json.dumps(schema), answer]).encode()
+    question = json.dumps([json.dumps(schema), answer]).encode()
     try:
-        return json.loads(subprocess.check_output(command, input=asked, stderr=subprocess.DEVNULL))
+        reply = subprocess.check_output(command, input=question, stderr=subprocess.DEVNULL)
     except (subprocess.CalledProcessError, OSError):
         return "it could not be checked"
+    return json.loads(reply)
+
+
+def _reply() -> None:
+    """Runs in the process that `violation` starts."""
+    schema_text, answer_text = json.load(sys.stdin)
+    # As floats, 0.3 would be no multiple of 0.1.
+    schema = json.loads(schema_text, parse_float=Decimal)
+    answer = json.loads(answer_text, parse_float=Decimal)
+    print(json.dumps(_first_violation(schema, answer)))
 
 
 def _first_violation(schema: dict[str, Any], answer: object) -> str | None:
     from jsonschema import Draft7Validator, Draft202012Validator, validators
     from referencing import Registry
 
-    usual = validators.validator_for(schema, default=Draft202012Validator)
+    draft = validators.validator_for(schema, default=Draft202012Validator)
     # Schemas often use this older keyword without naming their draft.
     older = {"dependencies": Draft7Validator.VALIDATORS["dependencies"]}
-    checks = older | dict(usual.VALIDATORS) | {"pattern": _check_pattern}
+    checks = older | dict(draft.VALIDATORS) | {"pattern": _check_pattern}
     keywords = {name: _unless_malformed(check) for name, check in checks.items()}
     # With an empty registry, no reference is fetched from the network.
-    validator = validators.extend(usual, keywords)(schema, registry=Registry())
-    meta = usual(usual.META_SCHEMA)
+    validator = validators.extend(draft, keywords)(schema, registry=Registry())
+    meta = draft(draft.META_SCHEMA)
     signal.setitimer(signal.ITIMER_PROF, _CPU_S)  # Its signal ends the process.
     for error in validator.iter_errors(answer):
-        if error.validator is None or meta.is_valid({error.validator: error.validator_value}):
+        # The validator is None where the schema is `false`, which has no keyword.
+        keyword = error.validator
+        is_well_formed = keyword is None or meta.is_valid({keyword: error.validator_value})
+        if is_well_formed:
             place = "/".join(map(str, error.absolute_schema_path))
             return f"it breaks {place}"[:_LONGEST_REASON]
     return None
@@ -65,7 +78,7 @@ def _unless_malformed(check: Callable[..., Any]) -> Callable[..., Iterator[Any]]
         try:
             yield from check(*arguments) or ()
         except (re.error, regex.error):
-            raise  # The pattern may be right in another dialect, so the answer is not known to be.
+            raise  # The pattern may be valid in another dialect, so it cannot be ignored.
         except Exception:
             return
 
@@ -73,6 +86,4 @@ def _unless_malformed(check: Callable[..., Any]) -> Callable[..., Iterator[Any]]
 
 
 if __name__ == "__main__":
-    # As floats, 0.3 would be no multiple of 0.1.
-    _schema, _answer = (json.loads(text, parse_float=Decimal) for text in json.load(sys.stdin))
-    print(json.dumps(_first_violation(_schema, _answer)))
+    _reply()

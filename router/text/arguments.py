@@ -7,158 +7,241 @@ import re
 from typing import Any, Protocol
 
 from router.request import Json
-from router.text import json_schema
+from router.text import schema_branches
 from router.text.formats import GEMMA_QUOTE, Syntax, Tags
 from router.text.marks import marks
 
-_TYPES = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
-_WORDS = {"true": True, "false": False, "null": None}
-_BROKEN = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
+_JSON_WORDS = {"true": True, "false": False, "null": None}
+_PARSE_ERRORS = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
 
 
-class Reader(Protocol):
+class ArgumentReader(Protocol):
     def read(self, text: str) -> tuple[str, str | None]:
         """Returns more JSON and, if the arguments end in this text, what follows them."""
 
 
-def reader(syntax: Syntax | Tags, schema: Json) -> Reader:
-    if isinstance(syntax, Tags):
-        return _Tagged(syntax, schema)
-    if syntax is Syntax.GEMMA:
-        return _Gemma()
-    return _Python() if syntax is Syntax.PYTHON else _Json()
+def reader(syntax: Syntax | Tags, schema: Json) -> ArgumentReader:
+    match syntax:
+        case Tags():
+            return _TaggedReader(syntax, schema)
+        case Syntax.JSON:
+            return _JsonReader()
+        case Syntax.PYTHON:
+            return _PythonReader()
+        case Syntax.GEMMA:
+            return _GemmaReader()
 
 
-class _Json:
+class _JsonReader:
+    """Passes the text on unchanged, up to the bracket that closes the first one."""
+
     _SIGNS = re.compile(r'[{}"\\]')
 
     def __init__(self) -> None:
-        self._depth, self._quote, self._skipped, self._has_begun = 0, "", 0, False
+        self._has_begun = False
+        self._depth = 0
+        self._open_quote = ""
+        self._escape_end = 0  # A sign before this index in the text follows a backslash.
 
     def read(self, text: str) -> tuple[str, str | None]:
-        text = text if self._has_begun else text.lstrip()
-        self._has_begun |= bool(text)
-        for sign in self._SIGNS.finditer(text):
-            if sign.start() < self._skipped:
+        if not self._has_begun:
+            text = text.lstrip()
+            self._has_begun = bool(text)
+        for found in self._SIGNS.finditer(text):
+            if found.start() < self._escape_end:
                 continue
-            if sign[0] == "\\":
-                self._skipped = sign.end() + 1
-            elif sign[0] in "\"'":
-                self._quote = "" if self._quote == sign[0] else self._quote or sign[0]
-            elif not self._quote:
-                self._depth += 1 if sign[0] in "{(" else -1
+            sign = found[0]
+            if sign == "\\":
+                self._escape_end = found.end() + 1
+            elif self._open_quote:
+                if sign == self._open_quote:
+                    self._open_quote = ""
+            elif sign in "\"'":
+                self._open_quote = sign
+            else:
+                self._depth += 1 if sign in "{(" else -1
                 if self._depth <= 0:
-                    return text[: sign.end()], text[sign.end() :]
-        self._skipped = max(0, self._skipped - len(text))
+                    return text[: found.end()], text[found.end() :]
+        self._escape_end = max(0, self._escape_end - len(text))
         return text, None
 
 
-class _Python(_Json):
+class _PythonReader(_JsonReader):
+    """Reads `key=value, ...)`, which gives its JSON only once it is whole."""
+
     _SIGNS = re.compile(r"""[()"'\\]""")
 
     def __init__(self) -> None:
         super().__init__()
-        self._depth, self._pieces = 1, ["f("]
+        self._depth = 1  # The call's head has the opening bracket.
+        self._pieces: list[str] = []
 
     def read(self, text: str) -> tuple[str, str | None]:
         piece, rest = super().read(text)
         self._pieces.append(piece)
         if rest is None:
             return "", None
-        source = "".join(self._pieces)
-        with contextlib.suppress(*_BROKEN):
-            call: Any = ast.parse(source, mode="eval").body
+        written = "".join(self._pieces)
+        with contextlib.suppress(*_PARSE_ERRORS):
+            call: Any = ast.parse(f"f({written}", mode="eval").body
             return _dump({each.arg: _literal(each.value) for each in call.keywords}), rest
-        return source[2:-1], rest  # The client sees what the model wrote, as with broken JSON.
+        # As with broken JSON, the client sees what the model wrote.
+        return written.removesuffix(")"), rest
 
 
-class _Gemma:
+class _GemmaReader:
+    """Reads JSON whose keys are bare, and whose strings stand unescaped between Gemma's quotes."""
+
+    _BARE_KEY = re.compile(r"(?:^|(?<=,))\s*([^:,\[\]]+):")
+
     def __init__(self) -> None:
-        self._held, self._pieces, self._depth, self._is_quoted = "", list[str](), 0, False
-        self._outside = marks(GEMMA_QUOTE, "{", "}")
+        self._marks_in_string = marks(GEMMA_QUOTE)
+        self._marks_outside = marks(GEMMA_QUOTE, "{", "}")
+        self._held = ""  # what may be the start of a quote
+        self._unquoted: list[str] = []  # the text since the last mark, if that is in no string
+        self._depth = 0
+        self._is_in_string = False
 
     def read(self, text: str) -> tuple[str, str | None]:
-        """Keys get their quotes once the run that they are in is whole."""
-        text, out, at = self._held + text, list[str](), 0
+        text = self._held + text
+        output = ""
+        at = 0
         while True:
-            found = (marks(GEMMA_QUOTE) if self._is_quoted else self._outside).find(text, at)
-            (out if self._is_quoted else self._pieces).append(
-                _dump(text[at : found.start])[1:-1] if self._is_quoted else text[at : found.start]
-            )
+            if self._is_in_string:
+                found = self._marks_in_string.find(text, at)
+                output += _escaped(text[at : found.start])
+            else:
+                found = self._marks_outside.find(text, at)
+                self._unquoted.append(text[at : found.start])
             if not found.mark:
                 self._held = text[found.start :]
-                return "".join(out), None
-            bare, self._pieces, at = "".join(self._pieces), [], found.end
-            out.append(re.sub(r"(?:^|(?<=,))\s*([^:,\[\]]+):", lambda m: f"{_dump(m[1])}:", bare))
-            out.append('"' if found.mark == GEMMA_QUOTE else found.mark)
-            self._is_quoted ^= found.mark == GEMMA_QUOTE
-            self._depth += (found.mark == "{") - (found.mark == "}")
+                return output, None
+            output += self._take_unquoted()
+            output += self._pass_mark(found.mark)
+            at = found.end
             if self._depth <= 0:
-                return "".join(out), text[at:]
+                return output, text[at:]
+
+    def _take_unquoted(self) -> str:
+        """Keys get their quotes only now, when the run of text that they are in is whole."""
+        text = "".join(self._unquoted)
+        self._unquoted = []
+        return self._BARE_KEY.sub(lambda key: f"{_dump(key[1])}:", text)
+
+    def _pass_mark(self, mark: str) -> str:
+        if mark == GEMMA_QUOTE:
+            self._is_in_string = not self._is_in_string
+            return '"'
+        self._depth += 1 if mark == "{" else -1
+        return mark
 
 
-class _Tagged:
+class _TaggedReader:
+    """Reads one tagged value for each argument.
+
+    A value that can only be a string streams. Any other is judged by the schema once it is whole.
+    """
+
     def __init__(self, tags: Tags, schema: Json) -> None:
-        self._tags, self._schema, self._held, self._count = tags, schema, "", 0
-        self._between = marks(tags.head, tags.json_head, tags.end)
-        self._tail = marks(*[f"\n{tags.tail}"] * tags.is_padded, tags.tail)
-        self._types: set[str] | None = None  # that the open value may have
+        self._tags = tags
+        self._schema = schema
+        self._marks_between_values = marks(tags.head, tags.json_head, tags.end)
+        padded_tail = f"\n{tags.tail}" if tags.is_padded else ""
+        self._marks_in_value = marks(padded_tail, tags.tail)
+        self._held = ""  # what may be the start of a tag
+        self._has_keys = False
+        self._is_in_value = False
+
+        # These describe the value that is open.
+        self._types: set[str] = set()  # Empty if the schema does not say.
+        self._is_string = False
+        self._expects_padding = False
         self._pieces: list[str] = []
-        self._is_padding = False
 
     def read(self, text: str) -> tuple[str, str | None]:
-        text, out, at = self._held + text, list[str](), 0
+        text = self._held + text
+        output = ""
+        at = 0
         while True:
-            found = (self._between if self._types is None else self._tail).find(text, at)
-            if self._types is not None:
-                out.append(self._value(text[at : found.start], bool(found.mark)))
-            elif found.mark == self._tags.end:
-                return "".join(out) + ("}" if self._count else "{}"), text[found.end :]
-            elif found.mark:
-                out.append(self._key(found.word, found.mark))
+            if self._is_in_value:
+                found = self._marks_in_value.find(text, at)
+                output += self._add_to_value(text[at : found.start])
+                if found.mark:
+                    output += self._close_value()
+            else:
+                found = self._marks_between_values.find(text, at)
+                if found.mark == self._tags.end:
+                    closing = "}" if self._has_keys else "{}"
+                    return output + closing, text[found.end :]
+                if found.mark:
+                    output += self._open_value(found.word, found.mark)
             if not found.mark:
                 self._held = text[found.start :]
-                return "".join(out), None
+                return output, None
             at = found.end
 
-    def _key(self, key: str, head: str) -> str:
-        self._types = json_schema.types_of_property(self._schema, key)
-        if self._tags.json_head:
+    def _open_value(self, key: str, head: str) -> str:
+        if self._tags.json_head:  # The head itself says whether the value is a string.
             self._types = {"string"} if head == self._tags.head else set()
-        self._count, self._is_padding = self._count + 1, self._tags.is_padded
-        return f"{', ' if self._count > 1 else '{'}{_dump(key)}: " + '"' * (
-            self._types == {"string"}
-        )
+        else:
+            self._types = schema_branches.types_of_property(self._schema, key)
+        self._is_in_value = True
+        self._is_string = self._types == {"string"}
+        self._expects_padding = self._tags.is_padded
+        separator = ", " if self._has_keys else "{"
+        self._has_keys = True
+        quote = '"' if self._is_string else ""
+        return f"{separator}{_dump(key)}: {quote}"
 
-    def _value(self, text: str, is_last: bool) -> str:
-        """A string streams. Any other value is judged once it is whole."""
-        if text and self._is_padding:
-            text, self._is_padding = text.removeprefix("\n"), False
-        types, self._types = self._types or set(), None if is_last else self._types
-        if types == {"string"}:
-            return _dump(text)[1 : None if is_last else -1]
+    def _add_to_value(self, text: str) -> str:
+        if text and self._expects_padding:
+            text = text.removeprefix("\n")
+            self._expects_padding = False
+        if self._is_string:
+            return _escaped(text)
         self._pieces.append(text)
-        if not is_last:
-            return ""
-        text, self._pieces = "".join(self._pieces), []
-        for parse in (json.loads, lambda text: _literal(ast.parse(text.strip(), mode="eval").body)):
-            with contextlib.suppress(*_BROKEN):
-                kind = _TYPES.get(type(value := parse(text)), "null" if value is None else "string")
-                is_allowed = kind in types or (kind == "integer" and "number" in types)
-                if kind != "string" and (is_allowed or "string" not in types):
-                    return _dump(value)
-        return _dump(text)
+        return ""
+
+    def _close_value(self) -> str:
+        self._is_in_value = False
+        if self._is_string:
+            return '"'
+        text = "".join(self._pieces)
+        self._pieces = []
+        return _as_json(text, self._types)
+
+
+def _as_json(text: str, types: set[str]) -> str:
+    """A tagged value is a string, unless it reads as something else that suits the schema."""
+    for parse in (json.loads, _parse_python):
+        with contextlib.suppress(*_PARSE_ERRORS):
+            value = parse(text)
+            its_type = schema_branches.TYPE_NAMES.get(type(value), "string")
+            is_allowed = its_type in types or (its_type == "integer" and "number" in types)
+            suits_schema = is_allowed or "string" not in types
+            if its_type != "string" and suits_schema:
+                return _dump(value)
+    return _dump(text)
+
+
+def _parse_python(text: str) -> object:
+    return _literal(ast.parse(text.strip(), mode="eval").body)
+
+
+class _JsonWords(ast.NodeTransformer):
+    def visit_Name(self, node: ast.Name) -> ast.AST:
+        return ast.Constant(_JSON_WORDS[node.id]) if node.id in _JSON_WORDS else node
 
 
 def _literal(node: ast.expr) -> object:
-    """A Python literal, which may also have JSON's words."""
-
-    class Words(ast.NodeTransformer):
-        def visit_Name(self, node: ast.Name) -> ast.AST:
-            return ast.Constant(_WORDS[node.id]) if node.id in _WORDS else node
-
-    return ast.literal_eval(Words().visit(node))
+    """A Python literal, which may also have JSON's `true`, `false` and `null`."""
+    return ast.literal_eval(_JsonWords().visit(node))
 
 
 def _dump(value: object) -> str:
     return json.dumps(value, ensure_ascii=False, allow_nan=False)
+
+
+def _escaped(text: str) -> str:
+    """As it stands between the quotes of a JSON string."""
+    return json.encoder.encode_basestring(text)[1:-1]

@@ -1,7 +1,8 @@
 """How each family of models writes its thinking and its tool calls.
 
-One description drives both the parser and the grammar. In its texts, `~` is optional white space,
-and NAME, KEY and ID stand for a function's name, a parameter's name and a call's id.
+One description drives both the parser and the grammar. Its texts are called marks. In a mark, `~`
+is optional white space, and NAME, KEY and ID stand for a function's name, a parameter's name and a
+call's id.
 """
 
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from enum import Enum, auto
 
 
 class Syntax(Enum):
-    """Of a call's arguments."""
+    """How a call's arguments are written, unless they have `Tags`."""
 
     JSON = auto()
     PYTHON = auto()  # key=value, ... and a closing bracket
@@ -19,15 +20,15 @@ class Syntax(Enum):
 GEMMA_QUOTE = '<|"|>'
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Tags:
     """Arguments as one tagged value each. A string stands as it is, and any other value is JSON."""
 
-    head: str
-    tail: str
-    end: str  # of them all
-    json_head: str = ""  # if a value that is not a string has a head of its own
-    is_padded: bool = False  # A newline stands on each side of a value.
+    head: str  # before each value
+    tail: str  # after each value
+    end: str  # after the last value
+    json_head: str = ""  # It replaces `head` for a value that is not a string, if it is set.
+    is_padded: bool = False  # Whether a newline stands on each side of a value.
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Thoughts:
     closer: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Format:
     """Calls are `opener`, a call, any more after `separator`, and `closer`.
 
@@ -44,7 +45,7 @@ class Format:
     only at the start of a message.
     """
 
-    opener: str
+    opener: str = ""
     heads: tuple[str, ...]
     arguments: Syntax | Tags = Syntax.JSON
     tails: tuple[str, ...] = ("",)
@@ -53,16 +54,19 @@ class Format:
     herald: str = ""  # a special token that may come first
     call_id: str = ""  # how its chat template wants a past call's id, if it cares
     # Some models write a turn as several messages, each with a head that says what it is.
-    boundary: str = ""
-    text_heads: tuple[str, ...] = ()
+    boundary: str = ""  # what stands between two messages
+    text_heads: tuple[str, ...] = ()  # the heads of a message that is plain text
     thoughts: Thoughts | None = None
 
     @property
     def texts(self) -> list[str]:
-        """All that it writes around names and values."""
-        tags = vars(self.arguments).values() if isinstance(self.arguments, Tags) else [GEMMA_QUOTE]
-        ends = self.opener, self.separator, self.closer, self.herald
-        return [text for text in (*ends, *self.heads, *self.tails, *tags) if isinstance(text, str)]
+        """All the marks that its calls may have around names and values."""
+        texts = [self.opener, self.separator or "", self.closer, self.herald]
+        texts += [*self.heads, *self.tails]
+        if isinstance(self.arguments, Tags):
+            tags = self.arguments
+            return [*texts, tags.head, tags.tail, tags.end, tags.json_head]
+        return [*texts, GEMMA_QUOTE]
 
 
 THINK = Thoughts("<think>", "</think>")
@@ -74,23 +78,21 @@ THOUGHTS = (
 )
 
 HERMES = Format(
-    "<tool_call>",
-    ('\n{"name": "NAME", "arguments": ',),
+    opener="<tool_call>",
+    heads=('\n{"name": "NAME", "arguments": ',),
     tails=("}\n</tool_call>",),
     separator="\n<tool_call>",
 )
 _LLAMA_HEAD = '"name"~:~"NAME"~,~"parameters"~:~'
 LLAMA3 = Format(
-    "",
-    ("~{~" + _LLAMA_HEAD, '~{~"type"~:~"function"~,~' + _LLAMA_HEAD),
+    heads=("~{~" + _LLAMA_HEAD, '~{~"type"~:~"function"~,~' + _LLAMA_HEAD),
     tails=("~}",),
     separator=None,
     herald="<|python_tag|>",
 )
-_TURN = "<|end|><|start|>assistant"
+_HARMONY_BOUNDARY = "<|end|><|start|>assistant"
 HARMONY = Format(
-    "",
-    (
+    heads=(
         "<|channel|>commentary to=functions.NAME~<|constrain|>json<|message|>",
         "<|channel|>commentary to=functions.NAME~<|message|>",
         "<|channel|>commentary to=functions.NAME json<|message|>",
@@ -98,102 +100,131 @@ HARMONY = Format(
         " to=functions.NAME<|channel|>commentary~<|constrain|>json<|message|>",
     ),
     separator=None,
-    boundary=_TURN,
+    boundary=_HARMONY_BOUNDARY,
     text_heads=("<|channel|>final<|message|>", "<|channel|>commentary<|message|>"),
-    thoughts=Thoughts("<|channel|>analysis<|message|>", _TURN),
+    thoughts=Thoughts("<|channel|>analysis<|message|>", _HARMONY_BOUNDARY),
 )
+_MUSE_BOUNDARY = "<|eom|><|start|>assistant"
+_INKLING_BOUNDARY = "<|end_message|><|message_model|>"
+_MISTRAL_CALL_ID = "call{number:05}"  # Mistral's templates insist on nine letters or digits.
 
 
-def _invocations(tag: str, calls: str, is_typed: bool = False) -> Format:
-    head = f'~<{tag}parameter name="KEY"'
-    heads = (f'{head} string="true">', f'{head} string="false">') if is_typed else (f"{head}>", "")
-    tags = Tags(heads[0], f"</{tag}parameter>", f"~</{tag}invoke>", heads[1])
-    return Format(f"<{calls}>", (f'~<{tag}invoke name="NAME">',), tags, closer=f"~</{calls}>")
+def _parameter_tags(prefix: str, marks_strings: bool = False) -> Tags:
+    """Arguments such as `<parameter name="KEY">value</parameter>`. Each tag has the prefix."""
+    start = f'~<{prefix}parameter name="KEY"'
+    return Tags(
+        head=f'{start} string="true">' if marks_strings else f"{start}>",
+        json_head=f'{start} string="false">' if marks_strings else "",
+        tail=f"</{prefix}parameter>",
+        end=f"~</{prefix}invoke>",
+    )
 
 
-def _deepseek(head: str, tail: str) -> Format:
-    ends = "<｜tool▁calls▁begin｜>", "~<｜tool▁calls▁end｜>"
-    heads, tails = (f"<｜tool▁call▁begin｜>{head}",), (f"{tail}<｜tool▁call▁end｜>",)
-    return Format(ends[0], heads, tails=tails, closer=ends[1])
+def _invocations(outer_tag: str, prefix: str = "", marks_strings: bool = False) -> Format:
+    """Calls such as `<invoke name="NAME">...</invoke>`, all within one outer tag."""
+    return Format(
+        opener=f"<{outer_tag}>",
+        heads=(f'~<{prefix}invoke name="NAME">',),
+        arguments=_parameter_tags(prefix, marks_strings),
+        closer=f"~</{outer_tag}>",
+    )
+
+
+def _deepseek(head: str, tail: str = "") -> Format:
+    return Format(
+        opener="<｜tool▁calls▁begin｜>",
+        heads=(f"<｜tool▁call▁begin｜>{head}",),
+        tails=(f"{tail}<｜tool▁call▁end｜>",),
+        closer="~<｜tool▁calls▁end｜>",
+    )
 
 
 def _mistral(head: str, call_id: str = "") -> Format:
-    return Format("[TOOL_CALLS]", (head,), separator="[TOOL_CALLS]", call_id=call_id)
+    return Format(opener="[TOOL_CALLS]", heads=(head,), separator="[TOOL_CALLS]", call_id=call_id)
 
 
-_MUSE_TURN, _INKLING_TURN = "<|eom|><|start|>assistant", "<|end_message|><|message_model|>"
-# The first one that can read a call as a chat template writes it is that model's.
+# A model's format is the first of these that can read a call as its chat template writes it.
 FORMATS = {
     "Hermes": HERMES,
     "Qwen3-Coder": Format(
-        "<tool_call>",
-        ("~<function=NAME>",),
-        Tags("~<parameter=KEY>", "</parameter>", "~</function>", is_padded=True),
-        ("~</tool_call>",),
-        "~<tool_call>",
-    ),
-    "GLM": Format(
-        "<tool_call>",
-        ("NAME",),
-        Tags("~<arg_key>KEY</arg_key>~<arg_value>", "</arg_value>", "~</tool_call>"),
+        opener="<tool_call>",
+        heads=("~<function=NAME>",),
+        arguments=Tags(
+            head="~<parameter=KEY>", tail="</parameter>", end="~</function>", is_padded=True
+        ),
+        tails=("~</tool_call>",),
         separator="~<tool_call>",
     ),
-    "DeepSeek-V3": _deepseek("function<｜tool▁sep｜>NAME\n```json\n", "\n```"),
-    "DeepSeek-V3.1": _deepseek("NAME<｜tool▁sep｜>", ""),
-    "DeepSeek-V3.2": _invocations("｜DSML｜", "｜DSML｜function_calls", is_typed=True),
-    "DeepSeek-V4": _invocations("｜DSML｜", "｜DSML｜tool_calls", is_typed=True),
-    "DeepSeek-V4.1": _invocations("｜DSML｜ ", "｜DSML｜ calls", is_typed=True),
+    "GLM": Format(
+        opener="<tool_call>",
+        heads=("NAME",),
+        arguments=Tags(
+            head="~<arg_key>KEY</arg_key>~<arg_value>", tail="</arg_value>", end="~</tool_call>"
+        ),
+        separator="~<tool_call>",
+    ),
+    "DeepSeek-V3": _deepseek("function<｜tool▁sep｜>NAME\n```json\n", tail="\n```"),
+    "DeepSeek-V3.1": _deepseek("NAME<｜tool▁sep｜>"),
+    "DeepSeek-V3.2": _invocations("｜DSML｜function_calls", prefix="｜DSML｜", marks_strings=True),
+    "DeepSeek-V4": _invocations("｜DSML｜tool_calls", prefix="｜DSML｜", marks_strings=True),
+    "DeepSeek-V4.1": _invocations("｜DSML｜ calls", prefix="｜DSML｜ ", marks_strings=True),
     "Kimi": Format(
-        "<|tool_calls_section_begin|>",
-        ("~<|tool_call_begin|>~functions.NAME:ID~<|tool_call_argument_begin|>~",),
+        opener="<|tool_calls_section_begin|>",
+        heads=("~<|tool_call_begin|>~functions.NAME:ID~<|tool_call_argument_begin|>~",),
         tails=("~<|tool_call_end|>",),
         closer="~<|tool_calls_section_end|>",
         call_id="functions.{name}:{number}",
     ),
-    "MiniMax": _invocations("", "minimax:tool_call"),
+    "MiniMax": _invocations("minimax:tool_call"),
     "Mistral": _mistral("NAME[ARGS]"),
-    "Mistral with ids": _mistral("NAME[CALL_ID]ID[ARGS]", "call{number:05}"),
+    "Mistral with ids": _mistral("NAME[CALL_ID]ID[ARGS]", call_id=_MISTRAL_CALL_ID),
     "Mistral with lists": Format(
-        "[TOOL_CALLS]~[",
-        ('{"name": "NAME", "arguments": ',),
+        opener="[TOOL_CALLS]~[",
+        heads=('{"name": "NAME", "arguments": ',),
         tails=("}", ', "id": "ID"}'),
         separator=", ",
         closer="]",
-        call_id="call{number:05}",
+        call_id=_MISTRAL_CALL_ID,
     ),
     "Gemma 4": Format(
-        "<|tool_call>", ("call:NAME",), Syntax.GEMMA, ("<tool_call|>",), "<|tool_call>"
+        opener="<|tool_call>",
+        heads=("call:NAME",),
+        arguments=Syntax.GEMMA,
+        tails=("<tool_call|>",),
+        separator="<|tool_call>",
     ),
     "LFM2": Format(
-        "<|tool_call_start|>[",
-        ("NAME(",),
-        Syntax.PYTHON,
+        opener="<|tool_call_start|>[",
+        heads=("NAME(",),
+        arguments=Syntax.PYTHON,
         separator=", ",
         closer="]<|tool_call_end|>",
     ),
     "Olmo 3": Format(
-        "<function_calls>", ("NAME(",), Syntax.PYTHON, separator="\n", closer="</function_calls>"
+        opener="<function_calls>",
+        heads=("NAME(",),
+        arguments=Syntax.PYTHON,
+        separator="\n",
+        closer="</function_calls>",
     ),
     "Harmony": HARMONY,
     "Muse": Format(
-        "",
-        (' to=NAME<|message|><atem:function_calls>~<atem:invoke name="NAME">',),
-        _invocations("atem:", "").arguments,
-        ("~</atem:function_calls>",),
-        _MUSE_TURN,
-        boundary=_MUSE_TURN,
+        heads=(' to=NAME<|message|><atem:function_calls>~<atem:invoke name="NAME">',),
+        arguments=_parameter_tags("atem:"),
+        tails=("~</atem:function_calls>",),
+        separator=_MUSE_BOUNDARY,
+        boundary=_MUSE_BOUNDARY,
         text_heads=(" to=user<|message|>", " to=commentary<|message|>", "<|message|>"),
-        thoughts=Thoughts(" to=self<|message|>", _MUSE_TURN),
+        thoughts=Thoughts(" to=self<|message|>", _MUSE_BOUNDARY),
     ),
     "Inkling": Format(
-        "",
-        ('NAME<|content_invoke_tool_json|>{"name":"NAME","args":',),
+        heads=('NAME<|content_invoke_tool_json|>{"name":"NAME","args":',),
         tails=("}",),
-        separator=_INKLING_TURN,
+        separator=_INKLING_BOUNDARY,
         closer="<|end_message|>",
-        boundary=_INKLING_TURN,
+        boundary=_INKLING_BOUNDARY,
         text_heads=("<|content_text|>",),
-        thoughts=Thoughts("<|content_thinking|>", _INKLING_TURN),
+        thoughts=Thoughts("<|content_thinking|>", _INKLING_BOUNDARY),
     ),
     "Llama 3": LLAMA3,
 }

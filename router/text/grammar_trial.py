@@ -1,4 +1,4 @@
-"""Translates and compiles a client's grammar in a process of its own, before any that matters does.
+"""Translates a client's grammar, and tries compiling it, in a process that can safely die.
 
 llguidance recurses along a schema's references, so a long chain of them overflows the stack and
 kills the process. Nor can it be interrupted, and some schemas take it minutes. A translation can
@@ -33,7 +33,7 @@ class TooComplex(Exception):
 @dataclass(frozen=True)
 class Translation:
     text: str
-    error: str | None  # why there is no text
+    error: str | None  # why the text is empty, if the translation failed
 
 
 def compiles(grammars: list[str]) -> list[bool]:
@@ -42,7 +42,8 @@ def compiles(grammars: list[str]) -> list[bool]:
 
 
 def translate_regex(pattern: str) -> Translation:
-    return Translation(*_ask("regex", [pattern])[0])
+    (reply,) = _ask("regex", [pattern])
+    return Translation(*reply)
 
 
 def translate_schema_patterns(patterns: list[str]) -> list[Translation]:
@@ -51,22 +52,25 @@ def translate_schema_patterns(patterns: list[str]) -> list[Translation]:
 
 def translate_grammar(text: str, token_ids: Mapping[str, int], special: list[int]) -> Translation:
     """`token_ids` has the tokens that GBNF may name, and `special` the ids of special ones."""
-    return Translation(*_ask("grammar", [text], ids=token_ids, special=special)[0])
+    (reply,) = _ask("grammar", [text], ids=token_ids, special=special)
+    return Translation(*reply)
 
 
 def _ask(job: str, texts: list[str], **tokens: object) -> Any:
     command = [sys.executable, "-P", __file__]
-    asked = json.dumps([job, texts, tokens]).encode()
-    trial = subprocess.run(command, input=asked, stdout=subprocess.PIPE, check=False)
+    question = json.dumps([job, texts, tokens]).encode()
+    trial = subprocess.run(command, input=question, stdout=subprocess.PIPE, check=False)
     if trial.returncode:
         raise TooComplex
     return json.loads(trial.stdout)
 
 
-def _answer() -> None:
+def _reply() -> None:
+    """Runs in the process that `_ask` starts."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     job, texts, tokens = json.load(sys.stdin.buffer)
-    print(json.dumps(_compile(texts) if job == "compile" else _translate(job, texts, tokens)))
+    replies = _compile(texts) if job == "compile" else _translate(job, texts, tokens)
+    print(json.dumps(replies))
 
 
 def _compile(grammars: list[str]) -> list[bool]:
@@ -107,4 +111,4 @@ def _translate(job: str, texts: list[str], tokens: Any) -> list[tuple[str, str |
 
 
 if __name__ == "__main__":
-    _answer()
+    _reply()

@@ -1,33 +1,46 @@
-"""Turns a client's JSON schema into one that llguidance enforces exactly."""
+"""Turns a client's JSON schema into one that llguidance enforces exactly.
 
-import itertools
+A node is the schema or any schema within it. The functions here change nodes in place.
+"""
+
 from collections.abc import Callable, Iterator
 from decimal import Decimal
 from typing import Any
-from urllib.parse import unquote
 
 import msgspec
 
 from router.request import Json
 from router.text.grammar_trial import Translation
+from router.text.schema_branches import TYPES, target
 
 # llguidance holds numbers as doubles, and counts in 32 bits.
-_LARGEST = 2**53
-_MOST = 2**31 - 1
+_LARGEST_NUMBER = 2**53
+_LARGEST_COUNT = 2**31 - 1
+_LARGEST_EXACT_POWER = 22  # of ten, in a double
+
+# Each bound, with the sign of the direction in which it limits numbers.
 _BOUNDS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}
-_COUNTS = ("Length", "Items", "Properties")
+_INCLUSIVE_BOUNDS = {"exclusiveMinimum": "minimum", "exclusiveMaximum": "maximum"}
+_MAX_COUNTS = {"maxLength", "maxItems", "maxProperties"}
+_COUNTS = _MAX_COUNTS | {"minLength", "minItems", "minProperties"}
 
-_TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
-_PYTHON_TYPES = dict(zip((type(None), bool, int, float, str, list, dict), _TYPES, strict=True))
-_CHOICES, _MOST_BRANCHES, _DEEPEST = ("$ref", "anyOf", "oneOf", "allOf"), 32, 6
-
-# The keywords that hold schemas: by name, or else one or a list.
-_BY_NAME = {"properties", "patternProperties", "dependentSchemas", "$defs", "definitions"}
-_NESTED = {"items", "prefixItems", "additionalItems", "additionalProperties", "contains", "not"}
-_NESTED |= {"anyOf", "allOf", "oneOf", "if", "then", "else", "propertyNames", "$ref"}
-_WITH_PATTERNS = ("pattern", "patternProperties")
+_HOLD_NAMED_SCHEMAS = {
+    "properties",
+    "patternProperties",
+    "dependentSchemas",
+    "$defs",
+    "definitions",
+}
+_HOLD_SCHEMAS = {  # one, or a list
+    "items", "prefixItems", "additionalItems", "additionalProperties", "contains", "propertyNames",
+    "not", "anyOf", "allOf", "oneOf", "if", "then", "else",
+}  # fmt: skip
+_HOLD_PATTERNS = ("pattern", "patternProperties")
 # Even when it is told to be lenient, llguidance fails on some values of these.
 _DOUBTFUL = ("pattern", "patternProperties", "multipleOf", "$id", "$schema", "required", "enum")
+
+_CompileCheck = Callable[[list[Json]], list[bool]]
+_Translator = Callable[[list[str]], list[Translation]]
 
 
 class Unenforceable(ValueError):
@@ -35,85 +48,163 @@ class Unenforceable(ValueError):
 
 
 def prepare(
-    schemas: list[Json],
-    strict: bool,
-    check: Callable[[list[Json]], list[bool]],
-    translate: Callable[[list[str]], list[Translation]],
+    schemas: list[Json], strict: bool, check: _CompileCheck, translate: _Translator
 ) -> list[Json]:
     """A strict schema is narrowed or refused. Any other loses the keywords that cannot be kept.
 
     `check` says of each small schema whether it compiles. `translate` rewrites patterns.
     """
-    schemas = msgspec.json.decode(msgspec.json.encode(schemas))
-    nodes = [(node, root) for root in schemas for node in _subschemas(root)]
-    for node, root in nodes:
-        _narrow(node)
-        for keyword, value in list(node.items()):
-            is_exact = _is_exact(keyword, value)
-            if strict and not is_exact:
-                raise Unenforceable(f"{keyword} has a number with too many digits to keep exactly")
-            if not (strict or (is_exact and _is_well_formed(keyword, value, root))):
-                del node[keyword]
-    _rewrite_patterns([node for node, _ in nodes], strict, translate)
-    doubts = [(node, key) for node, _ in nodes for key in _DOUBTFUL if _is_doubtful(key, node)]
-    if doubts and not strict:
-        verdicts = check([_alone(keyword, node[keyword]) for node, keyword in doubts])
-        for (node, keyword), compiles in zip(doubts, verdicts, strict=True):
-            if not compiles:
-                _drop(node, keyword)
+    schemas = msgspec.json.decode(msgspec.json.encode(schemas))  # a deep copy
+    nodes = []
+    for root in schemas:
+        for node in _nodes(root):
+            _narrow(node)
+            if strict:
+                _check_numbers(node)
+            else:
+                _drop_unusable_keywords(node, root)
+            nodes.append(node)
+    _rewrite_patterns(nodes, strict, translate)
+    if not strict:
+        _drop_what_does_not_compile(nodes, check)
     return schemas
 
 
-def branches(schema: object, root: Json, depth: int = 0) -> list[Json]:
-    """Its alternatives, with references followed. Each has one type, or none if any will do."""
-    if not isinstance(schema, dict) or depth > _DEEPEST:
-        return [{}]
-    rest = {key: value for key, value in schema.items() if key not in _CHOICES}
-    options = schema.get("anyOf") or schema.get("oneOf") or schema.get("allOf")
-    if options := [_target(schema["$ref"], root)] if "$ref" in schema else options:
-        inner = options[:_MOST_BRANCHES] if isinstance(options, list) else [{}]
-        found = (rest | each for option in inner for each in branches(option, root, depth + 1))
-        return list(itertools.islice(found, _MOST_BRANCHES))
-    values = [rest["const"]] if "const" in rest else rest.get("enum")
-    names = [_PYTHON_TYPES[type(value)] for value in values] if isinstance(values, list) else []
-    given = rest.get("type") or list(dict.fromkeys(names))
-    kinds = [name for name in (given if isinstance(given, list) else [given]) if name in _TYPES]
-    return [rest | {"type": name} for name in kinds[: len(_TYPES)]] or [rest | {"type": None}]
+def _nodes(root: Json) -> list[Json]:
+    found: dict[int, Json] = {}  # by identity, since references may form a cycle
+    unvisited: list[object] = [root]
+    while unvisited:
+        node = unvisited.pop()
+        if isinstance(node, list):
+            unvisited += node
+        elif isinstance(node, dict) and id(node) not in found:
+            found[id(node)] = node
+            for keyword, value in node.items():
+                if keyword in _HOLD_NAMED_SCHEMAS and isinstance(value, dict):
+                    unvisited += value.values()
+                elif keyword in _HOLD_SCHEMAS:
+                    unvisited.append(value)
+                elif keyword == "$ref":
+                    unvisited.append(target(value, root))
+    return list(found.values())
 
 
-def types_of_property(root: Json, key: str) -> set[str]:
-    """None at all if the schema does not say."""
-    properties = branches(root, root)[0].get("properties")
-    schema = properties.get(key) if isinstance(properties, dict) else None
-    return {each["type"] for each in branches(schema, root) if each.get("type")}
+def _narrow(node: Json) -> None:
+    """Brings its numbers within llguidance's range. It then allows no value that it did not."""
+    for keyword, value in list(node.items()):
+        if value is None and keyword != "const":
+            del node[keyword]
+        elif type(value) in (int, float):
+            _narrow_number(node, keyword, value)
+    for keyword in _INCLUSIVE_BOUNDS:
+        _narrow_exclusive_bound(node, keyword)
 
 
-def _rewrite_patterns(
-    nodes: list[Json], strict: bool, translate: Callable[[list[str]], list[Translation]]
-) -> None:
-    """llguidance would read them as Rust does, which is not how their authors do."""
-    uses = [(node, key) for node in nodes for key in _WITH_PATTERNS if key in node]
-    given = list(dict.fromkeys(each for node, key in uses for each in _patterns(node, key) or ()))
-    translations = dict(zip(given, translate(given), strict=True)) if given else {}
+def _narrow_number(node: Json, keyword: str, number: float) -> None:
+    if keyword in _BOUNDS and number * _BOUNDS[keyword] > _LARGEST_NUMBER:
+        node[keyword] = _LARGEST_NUMBER * _BOUNDS[keyword]
+    elif keyword in _MAX_COUNTS and number >= _LARGEST_COUNT:
+        del node[keyword]  # No answer is so long.
+    elif keyword in _COUNTS and 0 <= number < _LARGEST_COUNT and number == int(number):
+        node[keyword] = int(number)
+
+
+def _narrow_exclusive_bound(node: Json, keyword: str) -> None:
+    """llguidance lets a whole number through its own exclusive bound if the other bound is near.
+
+    So such a bound moves inwards, by one unit of its 14th digit.
+    """
+    inclusive = _INCLUSIVE_BOUNDS[keyword]
+    is_draft_4_flag = node.get(keyword) is True and inclusive in node
+    if is_draft_4_flag:
+        node[keyword] = node.pop(inclusive)
+    bound = node.get(keyword)
+    if bound is False or not isinstance(bound, int | float):
+        return
+    is_small_and_whole = abs(bound) < 10**12 and bound % 1 == 0
+    if is_small_and_whole and node.get("type") != "integer":
+        places = 14 - len(str(abs(int(bound))))
+        node[keyword] = round(bound - _BOUNDS[keyword] * 10**-places, places)
+
+
+def _check_numbers(node: Json) -> None:
+    for keyword, value in node.items():
+        if not _is_exact(keyword, value):
+            raise Unenforceable(f"{keyword} has a number with too many digits to keep exactly")
+
+
+def _drop_unusable_keywords(node: Json, root: Json) -> None:
+    for keyword, value in list(node.items()):
+        if not (_is_exact(keyword, value) and _is_well_formed(keyword, value, root)):
+            del node[keyword]
+
+
+def _is_exact(keyword: str, value: object) -> bool:
+    if keyword in _BOUNDS and isinstance(value, int | float):
+        return abs(value) <= _LARGEST_NUMBER
+    if keyword in ("const", "enum"):
+        return all(map(_survives_a_double, _numbers(value)))
+    return True
+
+
+def _numbers(value: object) -> Iterator[float]:
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list):
+        for each in value:
+            yield from _numbers(each)
+    elif isinstance(value, int | float):
+        yield value
+
+
+def _survives_a_double(number: float) -> bool:
+    """llguidance reads a float exactly only if its digits and its power of ten each fit one."""
+    if isinstance(number, int):
+        return abs(number) <= _LARGEST_NUMBER
+    _, digits, power = Decimal(repr(number)).as_tuple()
+    if not isinstance(power, int):  # It is infinite or NaN.
+        return False
+    whole = int("".join(map(str, digits)))
+    return whole <= _LARGEST_NUMBER and abs(power) <= _LARGEST_EXACT_POWER
+
+
+def _is_well_formed(keyword: str, value: Any, root: Json) -> bool:
+    if keyword == "type":
+        names = value if isinstance(value, list) else [value]
+        return all(name in TYPES for name in names)
+    if keyword == "$ref":
+        return _may_resolve(str(value), root)
+    if keyword in _COUNTS:
+        return type(value) is int and value >= 0
+    if keyword in _BOUNDS:
+        return isinstance(value, int | float)
+    return True
+
+
+def _may_resolve(reference: str, root: Json) -> bool:
+    """We follow only pointers. llguidance also follows a reference to an anchor or to an id."""
+    is_pointer = reference.startswith("#/")
+    may_name_anchor_or_id = reference.startswith("#") or "$id" in root
+    if may_name_anchor_or_id and not is_pointer:
+        return True
+    return target(reference, root) is not None
+
+
+def _rewrite_patterns(nodes: list[Json], strict: bool, translate: _Translator) -> None:
+    """llguidance would read patterns as Rust does, which is not how their authors mean them."""
+    uses = [(node, keyword) for node in nodes for keyword in _HOLD_PATTERNS if keyword in node]
+    given = [pattern for node, keyword in uses for pattern in _patterns(node, keyword) or ()]
+    distinct = list(dict.fromkeys(given))
+    translations = dict(zip(distinct, translate(distinct), strict=True)) if distinct else {}
     for node, keyword in uses:
-        patterns = _patterns(node, keyword)
-        errors = [f"{keyword} has the wrong type"] if patterns is None else []
-        for pattern in patterns or ():
-            if error := translations[pattern].error:
-                errors.append(f"in the pattern {pattern[:100]}: {error}")
-        if errors and strict:
-            raise Unenforceable(errors[0])
-        if errors:
+        if error := _pattern_error(node, keyword, translations):
+            if strict:
+                raise Unenforceable(error)
             _drop(node, keyword)
         elif keyword == "pattern":
             node[keyword] = translations[node[keyword]].text
         else:
-            rewritten: Json = {}
-            for pattern, schema in node[keyword].items():
-                text = translations[pattern].text
-                is_repeated = text in rewritten
-                rewritten[text] = {"allOf": [rewritten[text], schema]} if is_repeated else schema
-            node[keyword] = rewritten
+            node[keyword] = _with_translated_keys(node[keyword], translations)
 
 
 def _patterns(node: Json, keyword: str) -> list[str] | None:
@@ -124,109 +215,53 @@ def _patterns(node: Json, keyword: str) -> list[str] | None:
     return list(value) if isinstance(value, dict) else None
 
 
-def _drop(node: Json, keyword: str) -> None:
-    del node[keyword]
-    if keyword == "patternProperties":
-        # Or it would apply to the properties that the patterns matched.
-        node.pop("additionalProperties", None)
+def _pattern_error(node: Json, keyword: str, translations: dict[str, Translation]) -> str | None:
+    patterns = _patterns(node, keyword)
+    if patterns is None:
+        return f"{keyword} has the wrong type"
+    for pattern in patterns:
+        if error := translations[pattern].error:
+            return f"in the pattern {pattern[:100]}: {error}"
+    return None
 
 
-def _subschemas(root: Json) -> list[Json]:
-    found: dict[int, Json] = {}
-    unvisited: list[object] = [root]
-    while unvisited:
-        if isinstance(node := unvisited.pop(), list):
-            unvisited += node
-        elif isinstance(node, dict) and id(node) not in found:
-            found[id(node)] = node
-            for keyword, value in node.items():
-                if keyword in _BY_NAME and isinstance(value, dict):
-                    unvisited += value.values()
-                elif keyword in _NESTED:
-                    unvisited.append(_target(value, root) if keyword == "$ref" else value)
-    return list(found.values())
+def _with_translated_keys(schemas: Json, translations: dict[str, Translation]) -> Json:
+    """If two patterns have one translation, both of their schemas apply."""
+    translated: Json = {}
+    for pattern, schema in schemas.items():
+        text = translations[pattern].text
+        translated[text] = {"allOf": [translated[text], schema]} if text in translated else schema
+    return translated
 
 
-def _target(reference: object, root: Json) -> object:
-    """What a pointer within the schema leads to, or None."""
-    start, *steps = unquote(str(reference)).split("/")
-    node: Any = root if start == "#" else None
-    try:
-        for step in steps:
-            key = step.replace("~1", "/").replace("~0", "~")
-            node = node[int(key) if isinstance(node, list) else key]
-    except (LookupError, TypeError, ValueError):
-        return None
-    return node
+def _drop_what_does_not_compile(nodes: list[Json], check: _CompileCheck) -> None:
+    doubts = [(node, key) for node in nodes for key in _DOUBTFUL if _is_doubtful(node, key)]
+    if not doubts:
+        return
+    verdicts = check([_schema_of_only(keyword, node[keyword]) for node, keyword in doubts])
+    for (node, keyword), compiles in zip(doubts, verdicts, strict=True):
+        if not compiles:
+            _drop(node, keyword)
 
 
-def _is_well_formed(keyword: str, value: Any, root: Json) -> bool:
-    if keyword == "type":
-        return all(name in _TYPES for name in (value if isinstance(value, list) else [value]))
-    if keyword == "$ref":  # One that is not a pointer may name an anchor or an id.
-        is_named = not str(value).startswith("#/") and (str(value).startswith("#") or "$id" in root)
-        return is_named or _target(value, root) is not None
-    if keyword[:3] in ("min", "max") and keyword[3:] in _COUNTS:
-        return type(value) is int and value >= 0
-    return keyword not in _BOUNDS or isinstance(value, int | float)
-
-
-def _narrow(node: Json) -> None:
-    """Whatever the result allows, the original does too."""
-    for keyword, value in list(node.items()):
-        if value is None and keyword != "const":
-            del node[keyword]
-        elif type(value) not in (int, float):
-            continue
-        elif keyword in _BOUNDS and value * _BOUNDS[keyword] > _LARGEST:
-            node[keyword] = _LARGEST * _BOUNDS[keyword]
-        elif keyword[3:] in _COUNTS and keyword.startswith("max") and value >= _MOST:
-            del node[keyword]  # No answer is so long.
-        elif keyword[3:] in _COUNTS and 0 <= value < _MOST and value == int(value):
-            node[keyword] = int(value)
-    # llguidance lets a whole number through its own exclusive bound if the other bound is near.
-    for keyword, inclusive in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
-        if node.get(keyword) is True and inclusive in node:  # as draft 4 has it
-            node[keyword] = node.pop(inclusive)
-        bound = node.get(keyword)
-        is_whole = isinstance(bound, int | float) and abs(bound) < 10**12 and bound % 1 == 0
-        if is_whole and bound is not False and node.get("type") != "integer":
-            places = 14 - len(str(abs(int(node[keyword]))))
-            node[keyword] = round(node[keyword] - _BOUNDS[keyword] * 10**-places, places)
-
-
-def _is_exact(keyword: str, value: object) -> bool:
-    if keyword in _BOUNDS and isinstance(value, int | float):
-        return abs(value) <= _LARGEST
-    return keyword not in ("const", "enum") or all(map(_survives_a_double, _numbers(value)))
-
-
-def _numbers(value: object) -> Iterator[float]:
-    if isinstance(value, dict | list):
-        for each in value.values() if isinstance(value, dict) else value:
-            yield from _numbers(each)
-    elif isinstance(value, int | float):
-        yield value
-
-
-def _survives_a_double(number: float) -> bool:
-    """llguidance reads a float exactly only if its digits and its power of ten each fit one."""
-    if isinstance(number, int):
-        return abs(number) <= _LARGEST
-    _, digits, power = Decimal(repr(number)).as_tuple()
-    whole = int("".join(map(str, digits)) or 0)
-    return isinstance(power, int) and whole <= _LARGEST and abs(power) <= 22
-
-
-def _is_doubtful(keyword: str, node: Json) -> bool:
-    """A check takes a process, which the usual `required` and `enum` need not wait for."""
+def _is_doubtful(node: Json, keyword: str) -> bool:
+    """A check starts a process, so an ordinary `required` or `enum` is taken on trust."""
     value = node.get(keyword)
-    if keyword in ("required", "enum") and isinstance(value, list):
-        return keyword == "enum" and not value
+    if keyword == "required" and isinstance(value, list):
+        return False
+    if keyword == "enum" and isinstance(value, list):
+        return not value
     return value is not None
 
 
-def _alone(keyword: str, value: object) -> Json:
+def _schema_of_only(keyword: str, value: object) -> Json:
     if keyword == "patternProperties" and isinstance(value, dict):
         value = {pattern: {} for pattern in value}
     return {keyword: value}
+
+
+def _drop(node: Json, keyword: str) -> None:
+    del node[keyword]
+    if keyword == "patternProperties":
+        # Otherwise `additionalProperties` would apply to the properties that the patterns matched.
+        node.pop("additionalProperties", None)

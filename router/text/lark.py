@@ -1,4 +1,4 @@
-"""Writes a format's marks, and a schema's values in its syntax, as llguidance's Lark rules."""
+"""Builds a grammar in llguidance's Lark from a format's marks, schemas and free text."""
 
 import json
 import re
@@ -7,19 +7,13 @@ from collections.abc import Mapping
 import msgspec
 
 from router.request import Json
-from router.text import json_schema, marks
-from router.text.formats import GEMMA_QUOTE, Syntax, Tags
+from router.text import marks
 
-TEXT = "/(?s:.+)/"
+ANY_TEXT = "/(?s:.+)/"
+EMPTY_TEXT = '""'
 # Left free, a model that is denied the token it wants may write white space for ever.
 _JSON_SPACE = r" |\n[ \t]{0,40}"
-_PLACEHOLDERS = {"~": f"/{marks.SPACE}/", "ID": f"/{marks.ID}/", "KEY": r'/[^<>"\n]{1,256}/'}
-_NUMBER = r"/-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?/"
-_PYTHON_STRING = r"""/"([^"\\\n]|\\["\\nrt])*"|'([^'\\\n]|\\['\\nrt])*'/"""
-_DEEPEST = 6
-# Only JSON's own rules can enforce these.
-_NARROWING = {"format", "minItems", "maxItems", "prefixItems", "uniqueItems", "patternProperties"}
-_NARROWING |= {"minProperties", "maxProperties", "contains", "propertyNames", "not", "if"}
+_PLACEHOLDERS = {"~": f"/{marks.SPACE}/", "ID": f"/{marks.ID}/", "KEY": f"/{marks.KEY}/"}
 
 
 def json_rule(definition: Json, strict: bool) -> str:
@@ -28,183 +22,99 @@ def json_rule(definition: Json, strict: bool) -> str:
 
 
 def choice_rule(texts: list[str]) -> str:
-    """As one lexeme, since the parser can weigh only 2,000 at once."""
-    return f"%lark {{\nstart: CHOICE\nCHOICE: {' | '.join(map(_quoted, texts))}\n}}"
+    """The choices are one lexeme, since the parser can weigh only 2,000 lexemes at once."""
+    choices = " | ".join(map(quoted, texts))
+    return nested_grammar(f"start: CHOICE\nCHOICE: {choices}")
 
 
-class Rules:
+def nested_grammar(grammar: str) -> str:
+    return f"%lark {{\n{grammar}\n}}"
+
+
+def any_of(options: list[str]) -> str:
+    return f"({' | '.join(options)})"
+
+
+def quoted(text: str) -> str:
+    # JSON allows a bare DEL in a string, and llguidance does not.
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
+
+
+class LarkRules:
     """Each method returns an expression, and keeps the rules that it needs for `grammar`."""
 
-    def __init__(self, special: Mapping[str, int]) -> None:
+    def __init__(self, special_tokens: Mapping[str, int]) -> None:
         """No text matches a special token, so those in marks have to be named by number."""
-        self._special, self._names = special, dict[tuple[str, str], str]()
-        self._splitter = re.compile(f"({'|'.join(map(re.escape, special)) or '(?!)'})")
-        self._recursive: dict[str, str] = {}
+        self.special_tokens = special_tokens
+        any_special = "|".join(map(re.escape, special_tokens)) or marks.NO_MATCH
+        self._split_at_special = re.compile(f"({any_special})").split
+        # Each definition's name, by what stands between its name and its colon, and by its body.
+        self._names: dict[tuple[str, str], str] = {}
+        self._recursive_bodies: dict[str, str] = {}
 
     def grammar(self, start: str) -> str:
-        rules = [f"{name}{kind}: {body}" for (kind, body), name in self._names.items()]
-        more = [f"{name}: {body}" for name, body in self._recursive.items()]
-        return "\n".join([f"start: {start}", *rules, *more])
+        lines = [f"start: {start}"]
+        lines += [f"{name}{suffix}: {body}" for (suffix, body), name in self._names.items()]
+        lines += [f"{name}: {body}" for name, body in self._recursive_bodies.items()]
+        return "\n".join(lines)
 
     def rule(self, body: str, lazy: bool = False) -> str:
         """A lazy rule ends as soon as it can, and then no other reading of the text goes on."""
-        return self._names.setdefault(("[lazy]" * lazy, body), f"r{len(self._names)}")
+        suffix = "[lazy]" if lazy else ""
+        return self._names.setdefault((suffix, body), f"r{len(self._names)}")
 
     def terminal(self, body: str) -> str:
+        # The space keeps a terminal apart from a rule that has the same body.
         return self._names.setdefault((" ", body), f"T{len(self._names)}")
 
-    def mark(self, text: str, word: str | None = None, lazy: bool = False) -> str:
-        """With `lazy`, no free text can begin as it does."""
-        # The lexer never goes back, so marks that may follow white space must all begin after it.
-        core, spaces = text.rstrip("~") if lazy else text.strip("~"), text.endswith("~")
-        out = [self._spelled("~")] * bool(core and text[0] != core[0])
-        pieces = self._splitter.split(core)
-        for number, piece in enumerate(pieces):
-            if number % 2:
-                out.append(f"<[{self._special[piece]}]>")
-            elif piece:
-                is_whole = lazy and len(pieces) == 1
-                out.append(
-                    self.rule(self._spelled(piece, word), True)
-                    if is_whole
-                    else self._spelled(piece, word)
-                )
-        return " ".join(out + [self._spelled("~")] * spaces) or '""'
-
-    def until(self, text: str, before: str = "") -> str:
-        """Any text, or what the terminal `before` matches, and then this mark."""
-        before = before or self.terminal("/(?s:.*)/")
-        start, *rest = self._splitter.split(text, maxsplit=1)
-        spelled = self.rule(f"{before} {self._spelled(text)}", lazy=True)
-        if not rest:
-            return spelled
-        leading = self.terminal(f"{before} {self._spelled(start)}") if start else before
-        return self.rule(f"{spelled} | {leading} {self.mark(''.join(rest))}")
-
-    def arguments(self, syntax: Syntax | Tags, schema: Json | None, strict: bool) -> str:
-        """With no schema, any arguments."""
-        if syntax is Syntax.JSON:
-            return self.rule(json_rule(schema or {"type": "object"}, strict or not schema))
-        values = _Values(self, syntax, schema or {}, strict)
-        if isinstance(syntax, Tags):
-            return f"{values.members(schema or {}, '', 0)} {self.mark(syntax.end)}"
-        return (
-            values.value(schema or {"type": "object"}, 0)
-            if syntax is Syntax.GEMMA
-            else (f'{values.members(schema or {}, ", ", 0)} ")"')
-        )
-
     def recursive(self, name: str, body: str) -> str:
-        self._recursive[name] = body
+        """A rule whose body uses its name."""
+        self._recursive_bodies[name] = body
         return name
 
-    def _spelled(self, text: str, word: str | None = None) -> str:
-        words = _PLACEHOLDERS | dict.fromkeys(
-            ["NAME", "KEY"] * (word is not None), _quoted(word or "")
-        )
-        parts = [words[p] if n % 2 else _quoted(p) for n, p in enumerate(marks.parts(text)) if p]
+    def mark(self, text: str, word: str | None = None, lazy: bool = False) -> str:
+        """One of a format's marks, with `word` for its NAME or KEY.
+
+        If it is `lazy`, text that begins with this mark cannot also be read as free text.
+        """
+        # The lexer never goes back, so marks that may follow white space must all begin after it.
+        core = text.rstrip("~") if lazy else text.strip("~")
+        expressions = []
+        if core and text.startswith("~") and not lazy:
+            expressions.append(self._spelled("~"))
+        pieces = self._split_at_special(core)  # Every second piece is a special token.
+        for index, piece in enumerate(pieces):
+            if index % 2:
+                expressions.append(f"<[{self.special_tokens[piece]}]>")
+            elif piece and lazy and len(pieces) == 1:
+                expressions.append(self.rule(self._spelled(piece, word), lazy=True))
+            elif piece:
+                expressions.append(self._spelled(piece, word))
+        if text.endswith("~"):
+            expressions.append(self._spelled("~"))
+        return " ".join(expressions) or EMPTY_TEXT
+
+    def until(self, mark: str, before: str = "") -> str:
+        """Any text, or what the terminal `before` matches, and then this mark.
+
+        A special token in the mark may come as that token, or spelled out as text.
+        """
+        before = before or self.terminal("/(?s:.*)/")
+        as_text = self.rule(f"{before} {self._spelled(mark)}", lazy=True)
+        plain_start, *from_special = self._split_at_special(mark, maxsplit=1)
+        if not from_special:
+            return as_text
+        if plain_start:
+            before = self.terminal(f"{before} {self._spelled(plain_start)}")
+        return self.rule(f"{as_text} | {before} {self.mark(''.join(from_special))}")
+
+    def _spelled(self, mark: str, word: str | None = None) -> str:
+        """A terminal that matches the mark as text."""
+        meanings = _PLACEHOLDERS
+        if word is not None:
+            meanings = meanings | dict.fromkeys(("NAME", "KEY"), quoted(word))
+        parts = [
+            meanings[part.text] if part.is_placeholder else quoted(part.text)
+            for part in marks.parts(mark)
+        ]
         return self.terminal(" ".join(parts))
-
-
-class _Values:
-    """A function's arguments, in a syntax that is not JSON. Only the named ones can be written."""
-
-    def __init__(self, rules: Rules, syntax: Syntax | Tags, root: Json, strict: bool) -> None:
-        self._rules, self._syntax, self._root, self._strict = rules, syntax, root, strict
-        self._definitions = {key: root[key] for key in ("$defs", "definitions") if key in root}
-
-    def members(self, schema: Json, comma: str, depth: int) -> str:
-        """In the schema's order. Rules are built from the last: with a comma first, and without."""
-        rule, schema = self._rules.rule, json_schema.branches(schema, self._root)[0]
-        self._check(schema)
-        properties, required = schema.get("properties"), schema.get("required") or ()
-        comma = _quoted(comma) if comma else ""
-        if not isinstance(properties, dict):
-            member = rule(self._member(None, schema.get("additionalProperties"), depth))
-            return f"({member} ({comma} {member})*)?"
-        first = later = '""'
-        for key, inner in reversed(properties.items()):
-            member, skips = rule(self._member(key, inner, depth)), key not in required
-            first = rule(f"{member} {later}" + f" | {first}" * skips)
-            later = rule(f"{comma} {member} {later}" + f" | {later}" * skips)
-        return first
-
-    def value(self, schema: object, depth: int) -> str:
-        """In Gemma's syntax."""
-        options = []
-        for each in json_schema.branches(schema, self._root):
-            self._check(each | {"$ref": 1} if depth > _DEEPEST else each)
-            kind = each.get("type") if depth <= _DEEPEST else None
-            if kind == "string":
-                ending = self._rules.until(GEMMA_QUOTE, self._string([each]))
-                options.append(f"{self._rules.mark(GEMMA_QUOTE)} {ending}")
-            elif kind == "object":
-                options.append(f'"{{" {self.members(each, ",", depth + 1)} "}}"')
-            elif kind == "array":
-                item = self.value(each.get("items"), depth + 1)
-                options.append(f'"[" ({item} ("," {item})*)? "]"')
-            else:
-                options.append(self._json(each) if kind else self._any())
-        return self._rules.rule(" | ".join(options))
-
-    def _member(self, key: str | None, schema: object, depth: int) -> str:
-        rules, tags = self._rules, self._syntax
-        if tags is Syntax.GEMMA:
-            name = _quoted(f"{key}:") if key else r"/[^:,{}\[\]<]{1,256}:/"
-            return f"{name} {self.value(schema, depth)}"
-        if not isinstance(tags, Tags):
-            name = _quoted(f"{key}=") if key else "/[a-zA-Z_][a-zA-Z0-9_]{0,255}=/"
-            return f"{name} {self._json(schema) if isinstance(schema, dict) else self._any()}"
-        options, padding = json_schema.branches(schema, self._root), "\n" * tags.is_padded
-        kinds = {each.get("type") for each in options}
-        as_json = rules.mark((tags.json_head or tags.head) + padding, key)
-        as_json += f" {self._json(schema)} {rules.mark(padding + tags.tail)}"
-        if not kinds & {"string", None}:
-            return as_json
-        text = self._string(options, may_be_null="null" in kinds and not tags.json_head)
-        if text and padding:
-            text = rules.terminal(f'"\\n" {text} "\\n"')
-        as_text = f"{rules.mark(tags.head, key)} {rules.until(tags.tail, text)}"
-        return f"{as_text} | {as_json}" if tags.json_head and kinds != {"string"} else as_text
-
-    def _string(self, options: list[Json], may_be_null: bool = False) -> str:
-        """A terminal for the strings that they allow, or nothing if they allow any."""
-        terminals = ['"null"'] * may_be_null
-        for each in (each for each in options if each.get("type") in ("string", None)):
-            self._check(each)
-            values, limits = [each["const"]] if "const" in each else each.get("enum"), []
-            if values:
-                limits.append(" | ".join(_quoted(v) for v in values if isinstance(v, str)))
-            if "minLength" in each or "maxLength" in each:
-                limits.append(f"/(?s:.){{{each.get('minLength', 0)},{each.get('maxLength', '')}}}/")
-            if pattern := each.get("pattern"):
-                # `json_schema.prepare` has written it as `^...$`.
-                limits.append(f"/{pattern[1:-1]}/")
-            if not limits:
-                return ""
-            terminals.append(" & ".join(f"({limit})" for limit in limits))
-        return self._rules.terminal(" | ".join(f"({each})" for each in terminals))
-
-    def _json(self, schema: object) -> str:
-        given = schema if isinstance(schema, dict) else {}
-        return self._rules.rule(json_rule(given | self._definitions, self._strict))
-
-    def _any(self) -> str:
-        rules, words = self._rules, f'{_NUMBER} | "true" | "false" | "null"'
-        if self._syntax is Syntax.GEMMA:
-            text = f"{rules.mark(GEMMA_QUOTE)} {rules.until(GEMMA_QUOTE)}"
-            pair, comma = r"/[^:,{}\[\]<]{1,256}:/ anything", '","'
-        else:
-            text = f'{_PYTHON_STRING} | "True" | "False" | "None"'
-            pair, comma = f"{_PYTHON_STRING} /: ?/ anything", "/, ?/"
-        lists = f'"[" (anything ({comma} anything)*)? "]" | "{{" ({pair} ({comma} {pair})*)? "}}"'
-        return rules.recursive("anything", f"{words} | {text} | {lists}")
-
-    def _check(self, schema: Json) -> None:
-        if self._strict and (lost := sorted(schema.keys() & {*_NARROWING, "$ref"})):
-            raise json_schema.Unenforceable(f"{lost[0]} cannot be kept in this model's tool calls")
-
-
-def _quoted(text: str) -> str:
-    # JSON allows a bare DEL in a string, and llguidance does not.
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")

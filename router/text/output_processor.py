@@ -1,144 +1,199 @@
-"""Turns one choice's tokens into events: its thinking, its text, its calls, and why it ended."""
+"""Turns one choice's tokens into events: its thinking, its text, its calls, and why it ended.
+
+A token passes through the detokenizer, the stop strings and the parser. Each of the three may hold
+text back until later tokens show what it is.
+"""
 
 import itertools
 
 import msgspec
 
 from router.errors import ApiError
-from router.events import Event, Finished, FinishReason, Parsed, PromptLogprobs, Sampled, Text
+from router.events import ChoiceToken, Event, Finished, FinishReason, Parsed, PromptLogprobs, Text
 from router.request import Constraint, GenerationRequest, Pattern, Schema, Thinking
-from router.text.detokenizer import Detokenizer, StopStrings
+from router.text.detokenizer import Detokenizer
 from router.text.parser import Parser
 from router.text.preprocessor import PreparedPrompt
+from router.text.stop_strings import StopStrings
 from router.text.tokenizer import Tokenizer
 from workers.protocol import Finish, Logprobs, Token, unpack_logprobs
+
+_NO_CONSTRAINT = Constraint()
 
 
 class OutputProcessor:
     def __init__(self, request: GenerationRequest, prepared: PreparedPrompt, tokenizer: Tokenizer):
-        self.is_finished, self.reasoning_tokens = False, 0
-        self.json_answer: str | None = None  # once it has ended as a whole JSON value
-        self._request, self._prepared, params = request, prepared, request.params
-        self._constraint = constraint = request.constraint or Constraint(None, {})
-        template, self._closer = tokenizer.template, tokenizer.thinking_closer
-        functions = {name: each.definition for name, each in constraint.functions.items()}
-        self._parser, kept = None, frozenset[int]()
-        if functions or prepared.thinking is not Thinking.OVER:
-            is_verbatim = isinstance(constraint.answer, Pattern)
-            self._parser = Parser(
-                template.format, functions, template.thoughts, prepared.thinking, is_verbatim
-            )
-            kept = tokenizer.all_marks if functions else tokenizer.thinking_marks
-        # A completion continues its prompt's text, and a chat message starts afresh.
-        before = [] if prepared.is_chat else prepared.prompt.tokens
-        self._detokenizer = Detokenizer(tokenizer, before, params.skip_special_tokens, kept)
-        self._stops = StopStrings([s for s in params.stop if s], params.include_stop_str_in_output)
-        self._budget, self._offset = params.thinking_token_budget, 0
-        self._texts: list[str] = []  # of an answer that must be JSON
+        params = request.params
+        self.is_finished = False
+        self.reasoning_tokens = 0
+        self.thinking_budget = params.thinking_token_budget  # None once it has been enforced
+        self.json_answer: str | None = None  # It is set if the answer ends as a whole JSON value.
+
+        self._request = request
+        self._prepared = prepared
+        self._constraint = request.constraint or _NO_CONSTRAINT
+        self._thinking_closer = tokenizer.thinking_closer
+        self._parser = self._new_parser(tokenizer)
+        self._detokenizer = self._new_detokenizer(tokenizer)
+        stops = [stop for stop in params.stop if stop]
+        self._stops = StopStrings(stops, params.include_stop_str_in_output)
+        inspects_text = self._parser or params.stop or request.constraint
+        self._is_plain = not inspects_text and request.logprobs is None
+
+        self._offset = 0  # the length of the text so far
+        self._answer_texts: list[str] = []  # They are kept only if the answer has a format.
         self._pending: list[Event] = []
-        has_checks = self._parser or params.stop or request.constraint
-        self._is_plain = not has_checks and request.logprobs is None
 
     def add(self, token: Token) -> list[Event]:
         """Logprobs must go out with their text, so they wait while any text is held back."""
+        # The usual case, kept short: a token in the middle of a plain answer.
         if self._is_plain and token.position and not token.finish:
-            offset, text = self._offset, self._detokenizer.add(token.token)
+            offset = self._offset
+            text = self._detokenizer.add(token.token)
             self._offset += len(text)
-            return [Sampled(token.token, None, offset), Text(text)]
+            return [ChoiceToken(token.token, None, offset), Text(text)]
+
         if token.position == 0:
             self._add_prompt(token.prompt_logprobs)
-        finish = Finish.LENGTH if self._request.params.max_tokens == 0 else self._decode(token)
+        only_echoes = self._request.params.max_tokens == 0
+        finish = Finish.LENGTH if only_echoes else self._add_token(token)
         if finish:
             self.is_finished = True
-            reason = self._reason(finish, token.token)
+            reason = self._finish_reason(finish, token.token)
             self._pending.append(Finished(reason, self._stops.found or None))
         elif self._request.logprobs is not None and self._is_holding():
             return []
-        ready, self._pending = self._pending, []
+        ready = self._pending
+        self._pending = []
         return ready
 
-    def forced_tokens(self, length: int) -> list[int]:
-        """Those that must follow an answer of this length: they close a thinking at its budget."""
-        if self._budget is None or self.reasoning_tokens < self._budget or self.is_finished:
+    def forced_tokens(self, last: Token) -> list[int]:
+        """The tokens that close the thinking, if it has used its budget. They follow `last`."""
+        if self.thinking_budget is None or self.reasoning_tokens < self.thinking_budget:
             return []
-        has_room = length + len(self._closer) < self._prepared.sampling.max_tokens
-        if not (has_room and self._parser and self._parser.is_thinking) or self._is_mid_word():
+        parser = self._parser
+        if self.is_finished or parser is None or not parser.is_thinking:
             return []
-        self._budget = None
-        return self._closer
+        length_once_closed = last.position + 1 + len(self._thinking_closer)
+        has_room = length_once_closed < self._prepared.sampling.max_tokens
+        # The model may be inside a character, or inside a closing mark of its own.
+        is_mid_word = self._detokenizer.is_holding or parser.held
+        if is_mid_word or not has_room:
+            return []
+        self.thinking_budget = None
+        return self._thinking_closer
 
-    def _is_mid_word(self) -> bool:
-        """Inside a character, or inside what may be the model's own closing mark."""
-        return self._detokenizer.is_holding or bool(self._parser and self._parser.held)
-
-    def _add_prompt(self, packed: bytes | None) -> None:
-        prompt, request = self._prepared.prompt, self._request
-        if request.echo:
-            self._pending.append(Text(prompt.text))
-            self._offset = len(prompt.text)
-        counts = (request.logprobs if request.echo else None, request.params.prompt_logprobs)
-        for count, is_echo in zip(counts, (True, False), strict=True):
-            if packed is not None and count is not None:
-                rows = map(
-                    _fewer, unpack_logprobs(packed, len(prompt.tokens) - 1), itertools.repeat(count)
-                )
-                offsets = prompt.offsets or itertools.repeat(0)
-                tokens = map(Sampled, prompt.tokens, itertools.chain([None], rows), offsets)
-                self._pending.append(PromptLogprobs(tokens, is_echo))
-
-    def _decode(self, token: Token) -> Finish | None:
-        params, stops, parser, count = (
-            self._request.params,
-            self._stops,
-            self._parser,
-            self._request.logprobs,
+    def _new_parser(self, tokenizer: Tokenizer) -> Parser | None:
+        """None if the answer can have neither thinking nor calls."""
+        functions = self._constraint.functions
+        if not functions and self._prepared.thinking is Thinking.OVER:
+            return None
+        return Parser(
+            form=tokenizer.template.format,
+            functions={name: schema.definition for name, schema in functions.items()},
+            thoughts=tokenizer.template.thoughts,
+            thinking=self._prepared.thinking,
+            is_verbatim=isinstance(self._constraint.answer, Pattern),
         )
-        logprobs = None if count is None else _fewer(token.logprobs or Logprobs(0.0, []), count)
-        self._pending.append(Sampled(token.token, logprobs, self._offset))
-        is_hidden = token.finish is Finish.STOP and not params.include_stop_str_in_output
-        text = "" if is_hidden else self._detokenizer.add(token.token)
-        if token.finish:
+
+    def _new_detokenizer(self, tokenizer: Tokenizer) -> Detokenizer:
+        # A completion continues its prompt's text, and a chat message starts afresh.
+        before = [] if self._prepared.is_chat else self._prepared.prompt.tokens
+        # The parser reads text, so the special tokens that it looks for must not be skipped.
+        kept = frozenset[int]()
+        if self._constraint.functions:
+            kept = tokenizer.all_marks
+        elif self._parser:
+            kept = tokenizer.thinking_marks
+        return Detokenizer(tokenizer, before, self._request.params.skip_special_tokens, kept)
+
+    def _add_prompt(self, packed_logprobs: bytes | None) -> None:
+        request = self._request
+        if request.echo:
+            text = self._prepared.prompt.text
+            self._pending.append(Text(text))
+            self._offset = len(text)
+        if packed_logprobs is None:
+            return
+        if request.echo and request.logprobs is not None:
+            self._add_prompt_logprobs(packed_logprobs, request.logprobs, is_echo=True)
+        if request.params.prompt_logprobs is not None:
+            alternatives = request.params.prompt_logprobs
+            self._add_prompt_logprobs(packed_logprobs, alternatives, is_echo=False)
+
+    def _add_prompt_logprobs(self, packed: bytes, alternatives: int, is_echo: bool) -> None:
+        prompt = self._prepared.prompt
+        unpacked = unpack_logprobs(packed, len(prompt.tokens) - 1)
+        predicted = (_with_at_most(alternatives, each) for each in unpacked)
+        logprobs = itertools.chain([None], predicted)  # Nothing predicts the first token.
+        offsets = prompt.offsets or itertools.repeat(0)
+        tokens = map(ChoiceToken, prompt.tokens, logprobs, offsets)
+        self._pending.append(PromptLogprobs(tokens, is_echo))
+
+    def _add_token(self, token: Token) -> Finish | None:
+        """Returns why the choice ends at this token, if it does."""
+        params = self._request.params
+        logprobs = None
+        if self._request.logprobs is not None:
+            logprobs = _with_at_most(self._request.logprobs, token.logprobs or Logprobs(0.0, []))
+        self._pending.append(ChoiceToken(token.token, logprobs, self._offset))
+
+        finish = token.finish
+        is_hidden_stop = finish is Finish.STOP and not params.include_stop_str_in_output
+        text = "" if is_hidden_stop else self._detokenizer.add(token.token)
+        if finish:
             text += self._detokenizer.rest()
         self._offset += len(text)
+
+        stops = self._stops
         text = stops.add(text, armed=token.position >= params.min_tokens)
-        if finish := Finish.STOP if stops.found else token.finish:
+        if stops.found:
+            finish = Finish.STOP
+        elif finish:
             text += stops.held
+
+        parser = self._parser
         if parser:
             was_thinking = parser.is_thinking
             parsed: list[Parsed] = parser.add(text, bool(finish))
-            self.reasoning_tokens += was_thinking or parser.is_thinking
+            if was_thinking or parser.is_thinking:
+                self.reasoning_tokens += 1
         else:
             parsed = [Text(text)]
         if self._constraint.answer:
-            self._texts += [event.text for event in parsed if isinstance(event, Text)]
+            self._answer_texts += [event.text for event in parsed if isinstance(event, Text)]
         if self._constraint.must_call:  # Text can only be the start of a call that was cut short.
             parsed = [event for event in parsed if not isinstance(event, Text)]
         self._pending += parsed
         return finish
 
     def _is_holding(self) -> bool:
-        parts = self._detokenizer, self._stops, self._parser
-        return any(part is not None and part.is_holding for part in parts)
+        if self._detokenizer.is_holding or self._stops.is_holding:
+            return True
+        return self._parser is not None and self._parser.is_holding
 
-    def _reason(self, finish: Finish, last_token: int) -> FinishReason:
+    def _finish_reason(self, finish: Finish, last_token: int) -> FinishReason:
         if finish is Finish.LENGTH:
             return FinishReason.LENGTH
-        if self._is_complete():
-            has_called = self._parser and self._parser.calls
-            return FinishReason.TOOL_CALLS if has_called else FinishReason.STOP
-        is_eos = last_token in self._prepared.sampling.rules.stop_tokens
-        if not is_eos or last_token in self._request.params.stop_token_ids:
-            return FinishReason.STOP  # The request's own stop cut it short.
-        # The grammar let the answer end, and yet it does not parse.
-        field = "tools" if self._constraint.functions else self._constraint.field
+        if self._parser and self._parser.calls:
+            if not self._parser.is_inside_call:
+                return FinishReason.TOOL_CALLS
+        elif not self._constraint.must_call and self._take_whole_answer():
+            return FinishReason.STOP
+
+        # The answer is unfinished. That is expected if the request's own stop has cut it short.
+        is_stop_token = last_token in self._prepared.sampling.rules.stop_tokens
+        is_models_eos = is_stop_token and last_token not in self._request.params.stop_token_ids
+        if not is_models_eos:
+            return FinishReason.STOP
+        field = self._constraint.grammar_field
         raise ApiError(f"{field}: the schema proved too complex to follow to its end.", field)
 
-    def _is_complete(self) -> bool:
-        if self._parser and self._parser.calls:
-            return not self._parser.is_inside_call
-        if self._constraint.must_call or not isinstance(self._constraint.answer, Schema):
-            return not self._constraint.must_call
-        answer = "".join(self._texts)
+    def _take_whole_answer(self) -> bool:
+        """Returns False if the answer must be JSON and is not. Whole JSON goes to `json_answer`."""
+        if not isinstance(self._constraint.answer, Schema):
+            return True
+        answer = "".join(self._answer_texts)
         try:
             msgspec.json.decode(answer, type=msgspec.Raw)
         except msgspec.DecodeError:
@@ -149,8 +204,8 @@ class OutputProcessor:
         return True
 
 
-def _fewer(logprobs: Logprobs, count: int) -> Logprobs:
-    """A worker reports as many alternatives for the answer as for the prompt."""
-    return (
-        logprobs if len(logprobs.top) <= count else Logprobs(logprobs.logprob, logprobs.top[:count])
-    )
+def _with_at_most(alternatives: int, logprobs: Logprobs) -> Logprobs:
+    """A worker reports one number of alternatives, for both the answer and the prompt."""
+    if len(logprobs.top) <= alternatives:
+        return logprobs
+    return Logprobs(logprobs.logprob, logprobs.top[:alternatives])

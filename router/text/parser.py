@@ -2,6 +2,10 @@
 
 What it returns adds up to the same however the text is cut, and no text is read more than a bounded
 number of times. Thinking comes first, then content, and then calls.
+
+The parser is a state machine, and each state is a method. It takes text, adds events, and returns
+the text that it has left for the next state. Text that may be the start of a mark goes into `held`,
+and is read again with the next piece.
 """
 
 from collections.abc import Callable, Mapping
@@ -14,6 +18,8 @@ from router.text.marks import Found, marks
 
 BLANK_LINE = "\n\n"
 
+_NO_THOUGHTS = Thoughts("", "")
+
 
 class Parser:
     def __init__(
@@ -24,28 +30,37 @@ class Parser:
         thinking: Thinking = Thinking.OVER,
         is_verbatim: bool = False,
     ) -> None:
-        """If the answer `is_verbatim`, only a blank line after the thinking is not a part of it."""
-        self._is_verbatim = is_verbatim
+        """`functions` has the parameters of each function that may be called, by its name.
+
+        White space after the thinking is dropped, but only one blank line if the answer
+        `is_verbatim`.
+        """
         self.calls = 0
+        self.held = ""
         self._form = form
         self._functions = functions
-        self._thoughts = thoughts = thoughts or Thoughts("", "")
-        self._may_think = thinking is Thinking.POSSIBLE
+        self._thoughts = thoughts or _NO_THOUGHTS
+        self._is_verbatim = is_verbatim
+
         heads = form.heads if functions else ()
-        self._first = [
-            herald + form.opener + head for head in heads for herald in {"", form.herald}
-        ]
-        self._in_content = marks(form.boundary, *self._first * bool(form.opener))
-        self._initials = {mark[0] for mark in (form.boundary, form.opener * bool(heads)) if mark}
-        self._next = marks(*((form.separator or "") + head for head in heads))
-        self._state: Callable[[str], str] = self._at_start
-        if thinking is Thinking.OPEN:
-            self._state = self._in_thoughts
-        self._reader: arguments.Reader | None = None
+        first_call = [herald + form.opener + head for head in heads for herald in {"", form.herald}]
+        # With an opener, the first call may follow text. Without one, it must start a message.
+        self._calls_at_start = [] if form.opener else first_call
+        calls_in_text = first_call if form.opener else []
+        self._marks_in_text = marks(form.boundary, *calls_in_text)
+        # Text that has none of these characters need not be searched for marks.
+        self._mark_initials = set(form.boundary[:1])
+        if heads:
+            self._mark_initials.update(form.opener[:1])
+        self._next_call = marks(*((form.separator or "") + head for head in heads))
+
+        is_open = thinking is Thinking.OPEN
+        self._state: Callable[[str], str] = self._in_thoughts if is_open else self._at_start
+        self._may_start_thinking = thinking is Thinking.POSSIBLE
+        self._drops_leading_space = is_open
+        self._spaces: list[str] = []  # white space that is dropped if a mark follows it
+        self._reader: arguments.ArgumentReader | None = None  # of the call that is open
         self._events: list[Parsed] = []
-        self.held = ""  # what may be the start of a mark
-        self._spaces: list[str] = []  # before that; a mark would drop them
-        self._trims = thinking is Thinking.OPEN  # the white space that comes next
 
     @property
     def is_thinking(self) -> bool:
@@ -60,104 +75,138 @@ class Parser:
         return bool(self.held or self._spaces)
 
     def add(self, text: str, last: bool) -> list[Parsed]:
-        text, self.held, self._events = self.held + text, "", []
+        text = self.held + text
+        self.held = ""
+        self._events = []
         while text:
             text = self._state(text)
         if last and not self.calls:
-            is_mark = self.held and self._form.boundary.startswith(self.held)
-            self._say(self.held * (not is_mark))
-            if not self.is_thinking:
-                self._events.append(Text("".join(self._spaces)))
+            self._release_held_text()
         return self._events
 
     def skip_to_calls(self) -> None:
         """Look for a call anywhere, as if one had just ended."""
-        self._next, self._state = (
-            marks(*(self._form.opener + h for h in self._form.heads)),
-            self._between,
-        )
+        self._next_call = marks(*(self._form.opener + head for head in self._form.heads))
+        self._state = self._between_calls
 
     def _at_start(self, text: str) -> str:
-        """Of a message. What the text begins with says what kind it is."""
-        form, opener = self._form, f"~{self._thoughts.opener}" * self._may_think
-        if self._trims and not (form.boundary or (text := text.lstrip())):
-            return ""
-        starts = marks(opener, *form.text_heads, *self._first * (not form.opener))
+        """At the start of a message, whose first mark says if it is thinking, text or a call."""
+        form = self._form
+        if self._drops_leading_space and not form.boundary:
+            text = text.lstrip()
+            if not text:
+                return ""
+        thinking_opener = f"~{self._thoughts.opener}" if self._may_start_thinking else ""
+        starts = marks(thinking_opener, *form.text_heads, *self._calls_at_start)
         found = starts.find(text, anywhere=False)
-        if found.mark == opener:
-            self._state = self._in_thoughts
-            self._trims = True
-        elif found.mark in form.text_heads:
-            self._state = self._in_text
-        elif not found.start and not found.mark:
+        may_become_mark = found.mark is None and found.start == 0
+        if may_become_mark:
             self.held = text
             return ""
-        elif not self._starts_call(found):
+        if found.mark == thinking_opener:
+            self._state = self._in_thoughts
+            self._drops_leading_space = True
+        elif found.mark in form.text_heads:
+            self._state = self._in_text
+        elif self._is_call(found):
+            self._start_call(found.word)
+        else:
             self._state = self._in_text
             return text
         return text[found.end :]
 
     def _in_thoughts(self, text: str) -> str:
         closer = self._thoughts.closer
-        found = marks(closer).find(text) if closer[0] in text else Found(len(text))
-        self._say(text[: found.start])
+        if closer[0] not in text:
+            self._emit(text)
+            return ""
+        found = marks(closer).find(text)
+        self._emit(text[: found.start])
         if found.mark:
-            has_blank_line = self._is_verbatim and not self._form.boundary
-            self._state = self._at_blank_line if has_blank_line else self._at_start
-            self._trims = not self._is_verbatim
-            self._may_think = bool(self._form.boundary)
-            self._spaces.clear()
-        return self._rest(text, found)
+            self._end_thinking()
+        return self._text_after(found, text)
 
     def _at_blank_line(self, text: str) -> str:
-        if text != BLANK_LINE and BLANK_LINE.startswith(text):
+        may_become_blank_line = text != BLANK_LINE and BLANK_LINE.startswith(text)
+        if may_become_blank_line:
             self.held = text
             return ""
         self._state = self._at_start
         return text.removeprefix(BLANK_LINE)
 
     def _in_text(self, text: str) -> str:
-        is_plain = self._initials.isdisjoint(text)
-        found = Found(len(text)) if is_plain else self._in_content.find(text)
-        self._say(text[: found.start])
+        if self._mark_initials.isdisjoint(text):
+            self._emit(text)
+            return ""
+        found = self._marks_in_text.find(text)
+        self._emit(text[: found.start])
         if found.mark == self._form.boundary:
             self._state = self._at_start
-        elif found.mark and not self._starts_call(found):
-            self._say(text[found.start : found.end])
-        return self._rest(text, found)
+        elif self._is_call(found):
+            self._start_call(found.word)
+        elif found.mark:  # A call of a function that was not offered is only text.
+            self._emit(text[found.start : found.end])
+        return self._text_after(found, text)
 
     def _in_call(self, text: str) -> str:
         assert self._reader is not None
         piece, rest = self._reader.read(text)
         if piece:
             self._events.append(ToolCallArguments(self.calls - 1, piece))
-        if rest is not None:
-            self._reader, self._state = None, self._between
-        return rest or ""
+        if rest is None:
+            return ""
+        self._reader = None
+        self._state = self._between_calls
+        return rest
 
-    def _between(self, text: str) -> str:
-        self._starts_call(found := self._next.find(text))
-        return self._rest(text, found)
+    def _between_calls(self, text: str) -> str:
+        found = self._next_call.find(text)
+        if self._is_call(found):
+            self._start_call(found.word)
+        return self._text_after(found, text)
 
-    def _starts_call(self, found: Found) -> bool:
-        if not found.mark or found.word not in self._functions:
-            return False
-        self._events.append(ToolCallStart(self.calls, found.word))
-        self._reader = arguments.reader(self._form.arguments, self._functions[found.word])
-        self.calls, self._state, self._spaces = self.calls + 1, self._in_call, []
-        return True
+    def _end_thinking(self) -> None:
+        has_several_messages = bool(self._form.boundary)
+        expects_blank_line = self._is_verbatim and not has_several_messages
+        self._state = self._at_blank_line if expects_blank_line else self._at_start
+        self._drops_leading_space = not self._is_verbatim
+        self._may_start_thinking = has_several_messages
+        self._spaces.clear()
 
-    def _rest(self, text: str, found: Found) -> str:
-        self.held = "" if found.mark else text[found.start :]
-        return text[found.end :] if found.mark else ""
+    def _is_call(self, found: Found) -> bool:
+        return found.mark is not None and found.word in self._functions
 
-    def _say(self, text: str) -> None:
-        """White space waits for what follows it, since before a mark it belongs to neither side."""
-        text = text.lstrip() if self._trims else text
+    def _start_call(self, name: str) -> None:
+        self._events.append(ToolCallStart(self.calls, name))
+        self.calls += 1
+        self._reader = arguments.reader(self._form.arguments, self._functions[name])
+        self._state = self._in_call
+        self._spaces.clear()
+
+    def _text_after(self, found: Found, text: str) -> str:
+        """If no whole mark was found, holds back whatever may become one."""
+        if found.mark:
+            return text[found.end :]
+        self.held = text[found.start :]
+        return ""
+
+    def _release_held_text(self) -> None:
+        """At the answer's end, what was held back is text, unless it began the message's end."""
+        if not self._form.boundary.startswith(self.held):
+            self._emit(self.held)
+        if not self.is_thinking:
+            self._events.append(Text("".join(self._spaces)))
+
+    def _emit(self, text: str) -> None:
+        """Adds thinking or content. White space at its end waits to see whether a mark follows."""
+        if self._drops_leading_space:
+            text = text.lstrip()
         is_thought = self.is_thinking
-        said = text.rstrip() if is_thought or self._functions else text
-        if said:
-            whole, self._spaces, self._trims = "".join(self._spaces) + said, [], False
+        certain = text.rstrip() if is_thought or self._functions else text
+        if certain:
+            whole = "".join(self._spaces) + certain
             self._events.append(Reasoning(whole) if is_thought else Text(whole))
-        if len(said) < len(text):
-            self._spaces.append(text[len(said) :])
+            self._spaces = []
+            self._drops_leading_space = False
+        if len(certain) < len(text):
+            self._spaces.append(text[len(certain) :])

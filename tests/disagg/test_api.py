@@ -17,7 +17,7 @@ import psutil
 import pydantic
 import pytest
 
-from router.api.openai import schema
+from router.api.completions import schema
 from router.text import grammar_trial
 from tests.checkpoints import EOS, VOCABULARY, prompt, tiny
 from tests.live import frozen, until

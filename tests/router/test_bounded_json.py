@@ -4,7 +4,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from router.api.bounded_json import MAX_DEPTH, MAX_HEAVY_VALUES, MAX_VALUES, SLICE_BYTES, parse
+from router.api.schema.bounded_json import (
+    MAX_DEPTH,
+    MAX_HEAVY_VALUES,
+    MAX_VALUES,
+    SLICE_BYTES,
+    parse,
+)
 
 
 @given(st.lists(st.text('\\"[]{},é'), max_size=4), st.data())

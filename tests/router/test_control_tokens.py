@@ -8,7 +8,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from router.api.openai import schema
+from router.api.completions import schema
 from router.errors import ApiError
 from router.settings import TextSettings
 from router.text.control_tokens import MAX_GUARDS, ControlTokens
@@ -34,10 +34,8 @@ def tokenizer(folder):
 
 
 def encoded(tokenizer, **body):
-    body = schema.Chat.parse(json.dumps(body).encode())
-    return tokenizer.template.controls.encode(
-        tokenizer.template.render(body.to_conversation(body.messages))
-    )
+    (conversation,) = schema.Chat.parse(json.dumps(body).encode()).to_request().prompts
+    return tokenizer.template.controls.encode(tokenizer.template.render(conversation))
 
 
 def added(tokenizer, tokens):

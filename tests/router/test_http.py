@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from router.api import bodies, http_server
-from router.text import grammar_trial, preprocessor
+from router.api import body_reader, http_server
+from router.text import grammar_trial, lengths
 from tests.checkpoints import prompt
 from tests.live import frozen, roomy, until
 from tests.local import local
@@ -53,14 +53,14 @@ def test_the_schemas_of_clients_that_left_are_not_checked(server, monkeypatch):
 
 
 def test_a_body_that_stalls_is_given_up(server, monkeypatch):
-    monkeypatch.setattr(bodies, "PATIENCE_S", 0.2)
+    monkeypatch.setattr(body_reader, "PATIENCE_S", 0.2)
     with server.connect(b"{", length=100) as client:
         assert status(client) == 408
 
 
 def test_stalled_bodies_share_one_budget_and_make_way_for_others(server, monkeypatch):
-    monkeypatch.setattr(bodies, "MAX_TOTAL_BYTES", 1 << 20)
-    monkeypatch.setattr(bodies, "PATIENCE_S", 1000)
+    monkeypatch.setattr(body_reader, "MAX_TOTAL_BYTES", 1 << 20)
+    monkeypatch.setattr(body_reader, "PATIENCE_S", 1000)
     with contextlib.ExitStack() as stack:
         for _ in range(10):
             stack.enter_context(server.connect(b" " * 300_000, length=400_000))
@@ -115,7 +115,7 @@ def test_logprobs_take_memory_in_step_with_the_reply(server):
 
 
 def test_an_echo_with_too_many_logprobs_is_refused(server, monkeypatch):
-    monkeypatch.setattr(preprocessor, "_ECHOED_ENTRIES", 100)
+    monkeypatch.setattr(lengths, "_MAX_ECHOED_ENTRIES", 100)
     body = {"prompt": prompt(51), "echo": True, "logprobs": 1}
     assert server.http.post("/v1/completions", json=body).json()["error"]["param"] == "echo"
 

@@ -8,12 +8,13 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from router.errors import ApiError
 from router.text import json_schema
+from router.text.argument_rules import arguments_rule
 from router.text.formats import GEMMA_QUOTE, Syntax
 from router.text.grammar_trial import Translation
 from router.text.languages import translate
 from router.text.languages.expressions import BadGrammar
 from router.text.languages.gbnf import TokenNames
-from router.text.lark import Rules, choice_rule
+from router.text.lark import LarkRules, choice_rule
 from tests.checkpoints import EOS
 from tests.router.test_formats import THINKER
 from tests.router.test_tools import MODELS, Model, formatted
@@ -267,8 +268,8 @@ def test_a_pattern_means_the_same_in_a_call_that_is_not_json():
 
     given = {"properties": {"a": {"type": "string", "pattern": r"^\d|b$"}}, "required": ["a"]}
     (schema,) = json_schema.prepare([given | {"type": "object"}], True, None, translated_patterns)
-    rules = Rules({})
-    matcher = matcher_of(rules.grammar(rules.arguments(Syntax.GEMMA, schema, strict=True)))
+    rules = LarkRules({})
+    matcher = matcher_of(rules.grammar(arguments_rule(rules, Syntax.GEMMA, schema, strict=True)))
     values = ["1x", "xb", "x1", "٣"]
     allowed = [v for v in values if accepts(matcher, f"{{a:{GEMMA_QUOTE}{v}{GEMMA_QUOTE}}}")]
     assert allowed == ["1x", "xb"]

@@ -8,7 +8,8 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from router.text.detokenizer import Detokenizer, StopStrings
+from router.text.detokenizer import Detokenizer
+from router.text.stop_strings import StopStrings
 from router.text.tokenizer import Tokenizer
 from tests.checkpoints import EOS, VOCABULARY, tiny
 

@@ -11,8 +11,8 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from router.api.openai import schema
-from router.api.openai.replies import ChoiceWriter, Options
+from router.api.completions import schema
+from router.api.completions.choices import ChoiceWriter, ReplyOptions
 from router.errors import ApiError
 from router.events import Text, ToolCallStart
 from router.request import SamplingDefaults
@@ -95,7 +95,7 @@ class Model:
                 events += processor.add(
                     Token("r", 0, at, token, Finish.STOP if token == EOS else None)
                 )
-        writer = ChoiceWriter(request, Options(True, False, None, False), self.tokenizer)
+        writer = ChoiceWriter(request, ReplyOptions(is_chat=True), self.tokenizer)
         asyncio.run(writer.add(events))
         message = (choice := writer.take(0))["message"]
         calls = [tuple(call["function"].values()) for call in message.get("tool_calls", [])]
@@ -427,6 +427,6 @@ def test_held_white_space_is_not_read_again_with_each_token(monkeypatch):
 
 def test_a_run_of_results_becomes_one_turn(models):
     results = [{"role": "tool", "content": str(number)} for number in range(12_000)]
-    body = schema.Chat(messages=[*HELLO, *results])
-    text = models["plain"].tokenizer.template.render(body.to_conversation(body.messages))
+    (conversation,) = schema.Chat(messages=[*HELLO, *results]).to_request().prompts
+    text = models["plain"].tokenizer.template.render(conversation)
     assert (text.count("<s>user"), text.count("<tool_response>")) == (2, 12_000)

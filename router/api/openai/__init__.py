@@ -1,1 +1,1 @@
-"""OpenAI's API. Its shapes go no further than this folder."""
+"""See `completions/` and `responses/`."""

@@ -15,28 +15,34 @@ MAX_HEAVY_VALUES = 1 << 16  # strings, arrays and objects, which cost far more t
 
 SLICE_BYTES = 1 << 16
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+_BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 
 
 def parse(raw: bytes) -> Any:
-    """The message of a ValueError says what the text is or has, as in "is not valid JSON"."""
+    """A ValueError's message lacks a subject, as in "is not valid JSON". The caller adds one."""
     _check_size(raw)
     try:
-        return from_json(raw.removeprefix(b"\xef\xbb\xbf"))
+        return from_json(raw.removeprefix(_BYTE_ORDER_MARK))
     except ValueError as error:
         raise ValueError(f"is not valid JSON: {error}") from None
 
 
 def _check_size(raw: bytes) -> None:
-    quotes = commas = containers = depth = 0
-    escape = b""  # a backslash that ended the slice before
+    quotes = 0
+    commas = 0
+    containers = 0
+    depth = 0
+    open_escape = b""  # a backslash that ended the previous slice
     for start in range(0, len(raw), SLICE_BYTES):
-        text = (escape + raw[start : start + SLICE_BYTES]).replace(b"\\\\", b"")
-        escape = b"\\" if text.endswith(b"\\") else b""
+        text = (open_escape + raw[start : start + SLICE_BYTES]).replace(b"\\\\", b"")
+        open_escape = b"\\" if text.endswith(b"\\") else b""
+        # These are in turn outside and inside strings. After an odd count, the first is inside.
         parts = text.replace(b'\\"', b"").split(b'"')
         unquoted = b"".join(parts[quotes % 2 :: 2])
         brackets = unquoted.translate(None, _NOT_BRACKETS)
         steps = (1 if bracket in b"[{" else -1 for bracket in brackets)
         depths = list(itertools.accumulate(steps, initial=depth))
+        depth = depths[-1]
         quotes += len(parts) - 1
         commas += unquoted.count(b",")
         containers += brackets.count(b"[") + brackets.count(b"{")
@@ -46,5 +52,5 @@ def _check_size(raw: bytes) -> None:
             raise ValueError(f"has more than {MAX_VALUES} values")
         if quotes // 2 + containers > MAX_HEAVY_VALUES:
             raise ValueError(f"has more than {MAX_HEAVY_VALUES} strings, arrays and objects")
-        if (depth := depths[-1]) < 0:
+        if depth < 0:
             return  # The parser will stop here too, and say why.

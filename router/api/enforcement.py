@@ -1,4 +1,4 @@
-"""Turns a request's constraint into its grammar, and into a check of whatever that leaves out."""
+"""Turns a request's constraint into its grammar, and into a check of what the grammar misses."""
 
 import contextlib
 import dataclasses
@@ -22,7 +22,7 @@ class Enforcement:
     check: AnswerCheck | None = None
 
 
-class Constraints:
+class Enforcer:
     def __init__(self, grammars: GrammarWriter) -> None:
         self._grammars = grammars
         # Each kind of work has threads of its own, so that it cannot starve tokenizing.
@@ -36,12 +36,13 @@ class Constraints:
         schema = constraint.answer
         if not (isinstance(schema, Schema) and schema.is_checked):
             return Enforcement(await write(constraint))
-        # A lenient grammar is known only for a schema whose strict one has failed before.
+        # A strict grammar needs no check, so try that first. The lenient grammar is written only
+        # after the strict one has failed, so if it is known, the strict one would fail again.
         if not self._grammars.known(constraint):
             strict = dataclasses.replace(constraint, answer=Schema(schema.definition, strict=True))
             with contextlib.suppress(ApiError):
                 return Enforcement(await write(strict))
-        check = partial(self._check, schema, constraint.field, tenant)
+        check = partial(self._check, schema, constraint.answer_field, tenant)
         return Enforcement(await write(constraint), check)
 
     async def _grammar(
@@ -55,5 +56,8 @@ class Constraints:
     async def _check(self, schema: Schema, field: str, tenant: Tenant, answer: str) -> None:
         check = partial(answer_check.violation, schema.definition, answer)
         if reason := await self._check_threads.run(tenant, check):
-            message = f"{field}: the answer is refused, since {reason}. No grammar can enforce "
-            raise ApiError(message + "all of this schema, so try again or simplify it.", field)
+            message = (
+                f"{field}: the answer is refused, since {reason}. No grammar can enforce all of "
+                "this schema, so try again or simplify it."
+            )
+            raise ApiError(message, field)

@@ -1,0 +1,85 @@
+"""Reads requests' bodies, within a deadline for each and one memory budget for all."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+
+from starlette.requests import Request
+
+from router.errors import ApiError
+
+MAX_BODY_BYTES = 16 << 20
+MAX_TOTAL_BYTES = 128 << 20
+# A body may pause this long, and fall this far behind the slowest rate.
+PATIENCE_S = 20.0
+SLOWEST_BYTES_PER_S = 64 << 10
+# A body that is no larger is never dropped to make room. The limit on connections bounds these.
+_SMALL_BODY_BYTES = 64 << 10
+
+
+class BodyReader:
+    def __init__(self) -> None:
+        self._held_bytes = 0
+        # The unfinished bodies, each under its deadline. One that is dropped leaves this dict.
+        self._arriving: dict[asyncio.Timeout, bytearray] = {}
+
+    @contextlib.asynccontextmanager
+    async def read(self, request: Request) -> AsyncIterator[bytes]:
+        """The body counts against the budget until the block ends."""
+        raw = await self._receive(request)
+        self._held_bytes += len(raw)
+        try:
+            yield raw
+        finally:
+            self._held_bytes -= len(raw)
+
+    async def _receive(self, request: Request) -> bytes:
+        deadline = asyncio.timeout(PATIENCE_S)
+        self._arriving[deadline] = bytearray()
+        try:
+            async with deadline:
+                return await self._receive_chunks(request, deadline)
+        except TimeoutError:
+            was_dropped = deadline not in self._arriving
+            if was_dropped:
+                message = "The server is receiving too many large bodies. Try again shortly."
+                raise ApiError(message, status=429, code="rate_limit_exceeded") from None
+            raise ApiError("The body stalled, or came too slowly.", status=408) from None
+        finally:
+            self._drop(deadline)
+
+    async def _receive_chunks(self, request: Request, deadline: asyncio.Timeout) -> bytes:
+        clock = asyncio.get_running_loop().time
+        began_s = clock()
+        raw = self._arriving[deadline]
+        async for chunk in request.stream():
+            self._stop_if_dropped(deadline)
+            raw += chunk
+            self._held_bytes += len(chunk)
+            if len(raw) > MAX_BODY_BYTES:
+                raise ApiError(f"The body is larger than {MAX_BODY_BYTES >> 20} MiB.", status=413)
+            due_at_slowest_rate_s = began_s + len(raw) / SLOWEST_BYTES_PER_S
+            deadline.reschedule(min(clock(), due_at_slowest_rate_s) + PATIENCE_S)
+            self._make_room()
+        self._stop_if_dropped(deadline)
+        return bytes(raw)
+
+    def _stop_if_dropped(self, deadline: asyncio.Timeout) -> None:
+        """A dropped body's deadline fires only at its next wait, and there may be no wait."""
+        if deadline not in self._arriving:
+            raise TimeoutError
+
+    def _make_room(self) -> None:
+        """Drop the largest unfinished bodies, so that stalled ones cannot lock small ones out."""
+        while self._held_bytes > MAX_TOTAL_BYTES and self._arriving:
+            largest = max(self._arriving, key=lambda deadline: len(self._arriving[deadline]))
+            if len(self._arriving[largest]) <= _SMALL_BODY_BYTES:
+                return
+            self._drop(largest)
+            if not largest.expired():
+                largest.reschedule(0)
+
+    def _drop(self, deadline: asyncio.Timeout) -> None:
+        raw = self._arriving.pop(deadline, bytearray())
+        self._held_bytes -= len(raw)
+        raw.clear()

@@ -1,0 +1,141 @@
+"""Writes a generation as a completion or a chat completion, whole or as server-sent events."""
+
+import time
+from collections.abc import AsyncIterator
+
+import msgspec
+
+from router import events
+from router.api.completions.choices import ChoiceWriter, ReplyOptions
+from router.api.errors import error_body
+from router.errors import ApiError
+from router.generation import Generation
+from router.request import Json
+from router.text.tokenizer import Tokenizer
+
+_PLACEHOLDER = "\0"
+_encode = msgspec.json.Encoder().encode
+
+
+class _TextFrame(msgspec.Struct, frozen=True):
+    """Most of a choice's chunks differ only in their text. These are the bytes around the text."""
+
+    before: bytes
+    after: bytes
+
+
+class CompletionReply:
+    def __init__(
+        self, generation: Generation, options: ReplyOptions, model: str, tokenizer: Tokenizer
+    ) -> None:
+        self._generation = generation
+        self._options = options
+        request = generation.request
+        self._writers = [ChoiceWriter(request, options, tokenizer) for _ in generation.choices]
+        self._head: Json = {  # the fields that the whole reply, or each chunk, begins with
+            "id": generation.id,
+            "object": _object_name(options),
+            "created": int(time.time()),
+            "model": model,
+        }
+        if options.stream and options.ends_with_usage:
+            self._head["usage"] = None
+        self._has_details_in_each_chunk = (
+            options.has_usage_in_each_chunk
+            or options.return_token_ids
+            or request.logprobs is not None
+        )
+        self._frames: dict[int, _TextFrame] = {}  # by the choice's index
+        self._begun_choices = 0  # how many have had a chunk
+
+    async def whole(self) -> bytes:
+        generation = self._generation
+        with generation:
+            while generation.unfinished:
+                await generation.more()
+                for index, added in generation.take():
+                    await self._writers[index].add(added)
+        self._note_fingerprint()
+        choices = [writer.take(index) for index, writer in enumerate(self._writers)]
+        reply = self._head | {"choices": choices, "usage": self._usage()}
+        for choice in choices:
+            # As in vLLM, a chat has its prompt's logprobs at the top, and not in each choice.
+            if self._options.is_chat and "prompt_logprobs" in choice:
+                reply["prompt_logprobs"] = choice.pop("prompt_logprobs")
+        return _encode(reply)
+
+    async def stream(self) -> AsyncIterator[bytes]:
+        """A chunk for each token. Chunks that are ready together go out in one write."""
+        generation = self._generation
+        unsent: list[bytes] = []
+        try:
+            with generation:
+                while generation.unfinished:
+                    if unsent:
+                        yield b"".join(unsent)
+                        unsent.clear()
+                    await generation.more()
+                    for index, added in generation.take():
+                        # The usual token gives two events: the token itself, and its text.
+                        last = added[-1]
+                        text = last.text if type(last) is events.Text and len(added) == 2 else ""
+                        frame = self._frames.get(index)
+                        if text and frame:
+                            unsent.append(frame.before + _encode(text) + frame.after)
+                        else:
+                            await self._write_chunks(index, added, unsent)
+            if self._options.ends_with_usage:
+                unsent.append(_server_event(self._head | {"choices": [], "usage": self._usage()}))
+        except ApiError as error:
+            unsent.append(_server_event(error_body(error)))
+        yield b"".join(unsent) + b"data: [DONE]\n\n"
+
+    async def _write_chunks(
+        self, index: int, added: list[events.Event], unsent: list[bytes]
+    ) -> None:
+        if index >= self._begun_choices:
+            self._note_fingerprint()
+            if self._options.is_chat:  # OpenAI's client needs its choices to begin in their order.
+                for earlier in range(self._begun_choices, index):
+                    unsent.append(self._take_chunk(earlier))
+            self._begun_choices = index + 1
+        writer = self._writers[index]
+        await writer.add(added)
+        unsent.append(self._take_chunk(index))
+        if not self._has_details_in_each_chunk and index not in self._frames:
+            await writer.add([events.Text(_PLACEHOLDER)])
+            before, _, after = self._take_chunk(index).rpartition(_encode(_PLACEHOLDER))
+            self._frames[index] = _TextFrame(before, after)
+
+    def _take_chunk(self, index: int) -> bytes:
+        chunk = self._head  # Each chunk overwrites the last one's fields, which saves a copy.
+        chunk["choices"] = [self._writers[index].take(index)]
+        if self._options.has_usage_in_each_chunk:
+            chunk["usage"] = self._usage()
+        return _server_event(chunk)
+
+    def _note_fingerprint(self) -> None:
+        """The weights' version is known only once the request has gone to a worker."""
+        version = self._generation.terms.version
+        if version is not None:
+            self._head["system_fingerprint"] = f"fp_{version}"
+
+    def _usage(self) -> Json:
+        generation = self._generation
+        return {
+            "prompt_tokens": generation.prompt_tokens,
+            "completion_tokens": generation.completion_tokens,
+            "total_tokens": generation.prompt_tokens + generation.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": generation.cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": generation.reasoning_tokens},
+        }
+
+
+def _object_name(options: ReplyOptions) -> str:
+    if not options.is_chat:
+        return "text_completion"
+    return "chat.completion.chunk" if options.stream else "chat.completion"
+
+
+def _server_event(content: Json) -> bytes:
+    return b"data: %b\n\n" % _encode(content)

@@ -1,0 +1,43 @@
+"""The routes of Anthropic's Messages API."""
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from router.api.messages.reply import MessageReply
+from router.api.messages.schema import CreateMessage
+from router.api.sending import json_response, respond
+from router.api.service import Service
+from router.request import GenerationRequest
+from router.settings import Limits
+
+
+class MessagesRoutes:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self.routes = [
+            Route("/v1/messages", self._create, methods=["POST"]),
+            Route("/v1/messages/count_tokens", self._count_tokens, methods=["POST"]),
+        ]
+
+    async def _create(self, http: Request) -> Response:
+        def parse(raw: bytes) -> tuple[GenerationRequest, bool]:
+            body = self._read(raw)
+            return body.to_request(), body.stream
+
+        generation, is_stream = await self._service.generate(http, "msg_", parse)
+        reply = MessageReply(generation, self._service.model_name)
+        return respond(http, reply.stream() if is_stream else await reply.whole())
+
+    async def _count_tokens(self, http: Request) -> Response:
+        def count(raw: bytes, limits: Limits) -> int:
+            conversation = self._read(raw).to_conversation()
+            return len(self._service.preprocessor.tokenize(conversation, limits))
+
+        async with self._service.read(http, count) as tokens:
+            return json_response({"input_tokens": tokens})
+
+    def _read(self, raw: bytes) -> CreateMessage:
+        body = CreateMessage.parse(raw)
+        self._service.check_model(body.model)
+        return body

@@ -1,0 +1,106 @@
+"""The routes of OpenAI's Responses API."""
+
+import asyncio
+from dataclasses import dataclass
+from functools import partial
+
+import msgspec
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from router.api.admission import ticket_of
+from router.api.responses.items import Item
+from router.api.responses.reply import ResponseReply
+from router.api.responses.schema import CreateResponse
+from router.api.responses.stored import StoredResponse, encode_items
+from router.api.responses.tools import namespaced_functions
+from router.api.sending import json_response, respond
+from router.api.service import Service
+from router.errors import ApiError
+from router.request import GenerationRequest, Json
+
+
+@dataclass(frozen=True, kw_only=True)
+class _ResponseOptions:
+    """All that a reply needs of the request's body, which may be too large to keep."""
+
+    stream: bool
+    repeated_fields: Json
+    namespaced_functions: dict[str, Json]
+    input_to_store: msgspec.Raw | None  # None if the response is not to be stored
+
+
+class ResponsesRoutes:
+    """Responses are stored under their tenant's name, so a tenant can find only its own."""
+
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._responses = service.peers.responses
+        self.routes = [
+            Route("/v1/responses", self._create, methods=["POST"]),
+            Route("/v1/responses/{id}", self._get_or_delete, methods=["GET", "DELETE"]),
+        ]
+
+    async def _create(self, http: Request) -> Response:
+        tenant = ticket_of(http.scope).tenant.name
+        parse = partial(self._parse, asyncio.get_running_loop(), tenant)
+        generation, options = await self._service.generate(http, "resp_", parse)
+        reply = ResponseReply(
+            generation,
+            model=self._service.model_name,
+            repeated_fields=options.repeated_fields,
+            namespaced_functions=options.namespaced_functions,
+            store=partial(self._store, tenant, options.input_to_store),
+        )
+        return respond(http, reply.stream() if options.stream else await reply.whole())
+
+    def _parse(
+        self, loop: asyncio.AbstractEventLoop, tenant: str, raw: bytes
+    ) -> tuple[GenerationRequest, _ResponseOptions]:
+        """This runs on a thread, and only the event `loop` may use the store."""
+        body = CreateResponse.parse(raw)
+        self._service.check_model(body.model)
+        history: list[Item] = []
+        if body.previous_response_id:
+            finding = self._find(tenant, body.previous_response_id, "previous_response_id")
+            data = asyncio.run_coroutine_threadsafe(finding, loop).result()
+            history = StoredResponse.decode(data).conversation()
+        options = _ResponseOptions(
+            stream=body.stream,
+            repeated_fields=body.repeated_fields(),
+            namespaced_functions=namespaced_functions(body.tools),
+            input_to_store=encode_items(history + body.input) if body.store else None,
+        )
+        return body.to_request(history), options
+
+    async def _store(self, tenant: str, items: msgspec.Raw | None, response: Json) -> None:
+        if items is None:
+            return
+        data = StoredResponse(response, items).encode()
+        if self._responses.has_room_for(data):
+            await self._responses.put(tenant, response["id"], data)
+        else:
+            response["store"] = False  # This tells the client that it was not stored.
+
+    async def _get_or_delete(self, http: Request) -> Response:
+        tenant = ticket_of(http.scope).tenant.name
+        response_id = http.path_params["id"][:200]
+        data = await self._find(tenant, response_id, field=None)
+        if http.method == "DELETE":
+            await self._responses.put(tenant, response_id, None)
+            return json_response({"id": response_id, "object": "response", "deleted": True})
+        stored = await asyncio.to_thread(StoredResponse.decode, data)
+        return json_response(stored.response)
+
+    async def _find(self, tenant: str, response_id: str, field: str | None) -> bytes:
+        """`field` is where the body gave the id, or None if the path gave it."""
+        data = await self._responses.get(tenant, response_id)
+        if data is None:
+            message = (
+                f"The response {response_id!r} was not found. It was never stored, or has been "
+                "forgotten to make room. Send the whole conversation as input."
+            )
+            code = "previous_response_not_found" if field else None
+            raise ApiError(message, field, status=404, code=code)
+        return data
