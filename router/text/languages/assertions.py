@@ -10,7 +10,7 @@ from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
 from router.text.languages import automata
-from router.text.languages.characters import ANY, EDGE
+from router.text.languages.characters import ANY, ANY_OR_EDGE, EDGE
 from router.text.languages.expressions import (
     EMPTY,
     NOTHING,
@@ -39,15 +39,15 @@ from router.text.languages.expressions import (
     within,
 )
 
-_ANYWHERE = ANY | EDGE
-
 
 class _Place(NamedTuple):
-    behind: int  # The last character is one of these, which no assertion tells apart.
-    ahead: int  # The next one must be one of these.
+    """What is known at a point between two characters of a text."""
+
+    behind: int  # The last character is in this set, whose members no assertion tells apart.
+    ahead: int  # The next character must be in this set.
 
 
-_Outcomes = dict[_Place, Expression]
+_Outcomes = dict[_Place, Expression]  # an expression's texts, by the place at which they end
 
 
 def resolved(rules: Productions) -> Productions:
@@ -62,6 +62,7 @@ def resolved_alone(expression: Expression) -> Expression:
 class _Resolver:
     def __init__(self, rules: Productions, assertions: list[Assertion]) -> None:
         self._rules = rules
+        # Split the characters into kinds, such that each look behind takes a kind whole or not.
         self._kinds = [ANY]
         for each in assertions:
             halves = ((kind & each.behind, kind & ~each.behind) for kind in self._kinds)
@@ -70,16 +71,18 @@ class _Resolver:
         self._outcomes = functools.cache(self._find_outcomes)
 
     def resolved(self) -> Productions:
-        """A rule becomes one for each two places at which it can begin and end."""
+        """Each rule becomes several: one for each pair of places where it can begin and end."""
         while True:
             known = self._count_known()
-            self._outcomes.cache_clear()
-            whole = self._outcomes(self._rules[ROOT], _Place(EDGE, _ANYWHERE), False)
+            self._outcomes.cache_clear()  # Outcomes grow as more is known of the rules.
+            whole = self._outcomes(self._rules[ROOT], _Place(EDGE, ANY_OR_EDGE), False)
             for name, start in list(self._rule_outcomes):
                 self._rule_outcomes[name, start] = self._outcomes(self._rules[name], start, True)
-            if self._count_known() == known:
+            has_settled = self._count_known() == known
+            if has_settled:
                 break
-        rules: Productions = {ROOT: either(*(whole[end] for end in whole if end.ahead & EDGE))}
+        complete_texts = [texts for end, texts in whole.items() if end.ahead & EDGE]
+        rules: Productions = {ROOT: either(*complete_texts)}
         for (name, start), outcomes in self._rule_outcomes.items():
             rules |= {(name, start, end): body for end, body in outcomes.items()}
         return rules
@@ -114,14 +117,14 @@ class _Resolver:
         return _merged(outcome for option in options for outcome in option.items())
 
     def _of_regular(self, expression: Expression, start: _Place, is_watched: bool) -> _Outcomes:
-        if start.ahead == _ANYWHERE and not is_watched:
+        if start.ahead == ANY_OR_EDGE and not is_watched:
             return {start: expression} if expression is not NOTHING else {}
         outcomes = [(start, EMPTY)] if may_be_empty(expression) else []
         texts = _narrowed(expression, start.ahead, at_end=False)
         if not is_watched:
-            return _merged([*outcomes, (_Place(ANY, _ANYWHERE), texts)])
+            return _merged([*outcomes, (_Place(ANY, ANY_OR_EDGE), texts)])
         for kind in self._kinds:
-            outcomes.append((_Place(kind, _ANYWHERE), _narrowed(texts, kind, at_end=True)))
+            outcomes.append((_Place(kind, ANY_OR_EDGE), _narrowed(texts, kind, at_end=True)))
         return _merged(outcomes)
 
     def _of_series(self, parts: Iterable[Expression], start: _Place, is_watched: bool) -> _Outcomes:
@@ -129,11 +132,11 @@ class _Resolver:
         last_watcher = max((at for at, run in enumerate(runs) if _looks_behind(run)), default=0)
         outcomes = {start: EMPTY}
         for at, run in enumerate(runs):
-            is_seen = is_watched or at < last_watcher
+            is_run_watched = is_watched or at < last_watcher
             outcomes = _merged(
                 (end, series(before, texts))
                 for middle, before in outcomes.items()
-                for end, texts in self._outcomes(run, middle, is_seen).items()
+                for end, texts in self._outcomes(run, middle, is_run_watched).items()
             )
         return outcomes
 
@@ -159,15 +162,16 @@ def _merged(outcomes: Iterable[tuple[_Place, Expression]]) -> _Outcomes:
 @functools.cache
 def _looks_behind(expression: Expression) -> bool:
     if isinstance(expression, Assertion):
-        return expression.behind != _ANYWHERE
+        return expression.behind != ANY_OR_EDGE
     return isinstance(expression, Reference) or any(map(_looks_behind, parts_of(expression)))
 
 
 @functools.cache
 def _narrowed(regular: Expression, members: int, at_end: bool) -> Expression:
-    """Its texts whose first character, or else whose last, is one of these."""
+    """Only its texts whose first character is in `members`, or whose last is, if `at_end`."""
 
     def joined(outer: Expression, *inner: Expression) -> Expression:
+        """`outer` is at the end that is narrowed, and `inner` runs inward from there."""
         return series(*reversed(inner), outer) if at_end else series(outer, *inner)
 
     match regular:

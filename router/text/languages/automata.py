@@ -34,17 +34,19 @@ _State = frozenset[Expression]
 _Ranking = tuple[Expression, ...]  # a state, in the order in which `re` would try its parts
 
 
-class _Step(NamedTuple):
+class _Move(NamedTuple):
+    """To read one of these characters, after which `rest` is left to match."""
+
     members: int
     rest: Expression
 
 
-_STOP = _Step(0, NOTHING)  # The match may end here.
+_STOP = _Move(0, NOTHING)  # The match may end here.
 
 
 @dataclass(frozen=True)
 class Contest:
-    """What happens when two lexemes begin at the same place. It errs towards more."""
+    """What may happen when two lexemes begin at the same place. It may overstate, but not miss."""
 
     may_tie: bool  # Some text matches both.
     overrun: int  # the characters with which the second can go on, where the first can end
@@ -76,7 +78,7 @@ def may_run_into(expression: Expression, follower: Expression) -> bool:
 
 @functools.cache
 def always_absorbed(expression: Expression) -> int:
-    """Characters that make a longer match of every match. It errs towards fewer."""
+    """The characters that turn any match into a longer match. It may miss some."""
     if _loosened(expression) is not expression:
         return 0
     absorbed = ANY
@@ -89,25 +91,27 @@ def always_absorbed(expression: Expression) -> int:
 def absorbs_itself(expression: Expression) -> bool:
     """Whether two matches in a row are one, if the first can go on into the second at all.
 
-    It errs towards no.
+    When in doubt, it answers no.
     """
     if isinstance(expression, Repeat) and expression.most is None:
         return True
     if _loosened(expression) is not expression:
         return False
-    return all(
-        not (_next_characters(second) & ~_next_characters(first))
-        and (_accepts(first) or not _accepts(second))
-        for end in _accepting_states(expression)
-        for first, second in _joint_states(end, _start(expression))
-    )
+    for end in _accepting_states(expression):
+        for first, second in _joint_states(end, _start(expression)):
+            only_second_goes_on = _next_characters(second) & ~_next_characters(first)
+            only_second_can_end = _accepts(second) and not _accepts(first)
+            if only_second_goes_on or only_second_can_end:
+                return False
+    return True
 
 
 @functools.cache
 def preferred(expression: Expression) -> Expression:
     """The texts that `re.match` would take whole. For `a|ab` that is only `a`."""
     rankings = _ranked_graph(_loosened(expression))
-    if all(_ranked_steps(ranking)[-1:] == _all_steps(ranking)[-1:] for ranking in rankings):
+    drops_no_move = all(_ranked_moves(each) == _all_moves(each) for each in rankings)
+    if drops_no_move:
         return expression
     graph = _ranked_graph(expression)
     ends = [ranking for ranking in graph if any(map(may_be_empty, ranking))]
@@ -115,7 +119,7 @@ def preferred(expression: Expression) -> Expression:
 
 
 def paths(graph: Graph, start: Hashable, ends: Iterable[Hashable]) -> Expression:
-    """The texts along a graph's edges, found by taking out one node after another."""
+    """The texts along a graph's paths from `start` to any of `ends`, by state elimination."""
     source = object()
     sink = object()
     edges = {node: dict(targets) for node, targets in graph.items()} | {source: {start: EMPTY}}
@@ -144,40 +148,40 @@ def paths(graph: Graph, start: Hashable, ends: Iterable[Hashable]) -> Expression
 
 
 @functools.cache
-def _steps(expression: Expression) -> tuple[_Step, ...]:
+def _moves(expression: Expression) -> tuple[_Move, ...]:
     """The ways to read one character, or to stop, in the order in which `re` tries them."""
-    steps: list[_Step] = []
+    moves: list[_Move] = []
     match expression:
         case Character(members):
-            steps = [_Step(members, EMPTY)]
+            moves = [_Move(members, EMPTY)]
         case Series(()):
-            steps = [_STOP]
+            moves = [_STOP]
         case Series(parts):
             tail = series(*parts[1:])
-            for step in _steps(parts[0]):
-                steps += _steps(tail) if step is _STOP else [_followed(step, tail)]
+            for move in _moves(parts[0]):
+                moves += _moves(tail) if move is _STOP else [_followed(move, tail)]
         case Repeat(body, least, _, is_lazy):
             tail = remaining(expression)
-            steps = [step if step is _STOP else _followed(step, tail) for step in _steps(body)]
+            moves = [move if move is _STOP else _followed(move, tail) for move in _moves(body)]
             if least == 0:
-                steps.insert(0 if is_lazy else len(steps), _STOP)
+                moves.insert(0 if is_lazy else len(moves), _STOP)
         case _:
-            steps = [step for part in parts_of(expression) for step in _steps(part)]
-    return tuple(dict.fromkeys(steps))
+            moves = [move for part in parts_of(expression) for move in _moves(part)]
+    return tuple(dict.fromkeys(moves))
 
 
-def _followed(step: _Step, tail: Expression) -> _Step:
-    return _Step(step.members, series(step.rest, tail))
+def _followed(move: _Move, tail: Expression) -> _Move:
+    return _Move(move.members, series(move.rest, tail))
 
 
-def _all_steps(state: Iterable[Expression]) -> list[_Step]:
-    return list(dict.fromkeys(step for expression in state for step in _steps(expression)))
+def _all_moves(state: Iterable[Expression]) -> list[_Move]:
+    return list(dict.fromkeys(move for expression in state for move in _moves(expression)))
 
 
-def _ranked_steps(ranking: _Ranking) -> list[_Step]:
+def _ranked_moves(ranking: _Ranking) -> list[_Move]:
     """Once `re` has a match, it tries nothing that ranks lower."""
-    steps = _all_steps(ranking)
-    return steps[: steps.index(_STOP) + 1] if _STOP in steps else steps
+    moves = _all_moves(ranking)
+    return moves[: moves.index(_STOP) + 1] if _STOP in moves else moves
 
 
 def _ranked_graph(expression: Expression) -> dict[_Ranking, dict[Hashable, Expression]]:
@@ -186,28 +190,29 @@ def _ranked_graph(expression: Expression) -> dict[_Ranking, dict[Hashable, Expre
     while unvisited:
         ranking = unvisited.pop()
         if ranking not in graph:
-            moves = _disjoint(_ranked_steps(ranking))
-            graph[ranking] = {after: character(members) for members, after in moves}
-            unvisited += [after for _, after in moves]
+            edges = _disjoint(_ranked_moves(ranking))
+            graph[ranking] = {after: character(members) for members, after in edges}
+            unvisited += [after for _, after in edges]
     return graph
 
 
-def _disjoint(steps: list[_Step]) -> list[tuple[int, _Ranking]]:
-    """Sets of characters that share none, each with all that is left after it, in order."""
+def _disjoint(moves: list[_Move]) -> list[tuple[int, _Ranking]]:
+    """Splits the moves' characters into disjoint sets, each with what may be left after it."""
     sets: list[int] = []
-    for members in dict.fromkeys(step.members for step in steps):
+    for members in dict.fromkeys(move.members for move in moves):
         pieces = [piece for known in sets for piece in (known & members, known & ~members)]
-        sets = [piece for piece in [*pieces, members & ~sum(sets)] if piece]
-    moves: dict[_Ranking, int] = {}
+        unseen = members & ~sum(sets)
+        sets = [piece for piece in [*pieces, unseen] if piece]
+    members_by_rests: dict[_Ranking, int] = {}
     for members in sets:
-        rests = tuple(dict.fromkeys(step.rest for step in steps if step.members & members))
-        moves[rests] = moves.get(rests, 0) | members
-    return [(members, rests) for rests, members in moves.items()]
+        rests = tuple(dict.fromkeys(move.rest for move in moves if move.members & members))
+        members_by_rests[rests] = members_by_rests.get(rests, 0) | members
+    return [(members, rests) for rests, members in members_by_rests.items()]
 
 
 @functools.cache
 def _transitions(state: _State) -> list[tuple[int, _State]]:
-    return [(members, frozenset(rests)) for members, rests in _disjoint(_all_steps(state))]
+    return [(members, frozenset(rests)) for members, rests in _disjoint(_all_moves(state))]
 
 
 def _joint_states(first: _State, second: _State) -> Iterator[tuple[_State, _State]]:
@@ -250,6 +255,7 @@ def _next_characters(state: _State) -> int:
 
 @functools.cache
 def _loosened(expression: Expression) -> Expression:
+    """With large counts made unbounded, so that it matches more texts but has few states."""
     match expression:
         case Repeat(body, least, most, is_lazy) if (most or least) > _LARGEST_EXACT_COUNT:
             return repeat(_loosened(body), min(least, 1), None, is_lazy)

@@ -11,13 +11,14 @@ import sys
 _SURROGATES = (1 << 0xE000) - (1 << 0xD800)
 _LAST_WITH_CASE = 0x1E943
 
-# No text has a surrogate, so the bit of one is free to stand for the text's start or end.
 ANY = ~_SURROGATES
+# No text has a surrogate, so the bit of one is free to stand for the text's start or end.
 EDGE = 1 << 0xD800
+ANY_OR_EDGE = ANY | EDGE
 
 
 def span(first: int, last: int) -> int:
-    """Empty if they are in the wrong order."""
+    """The code points from `first` to `last`. It is empty if they are in the wrong order."""
     if last >= sys.maxunicode:
         return -1 << first
     return max(0, (2 << last) - (1 << first))
@@ -45,9 +46,11 @@ def ranges(members: int) -> list[tuple[int, int]]:
 
 
 def in_both_cases(members: int, only_ascii: bool) -> int:
-    """No letter beyond ASCII pairs with one in it, so the Kelvin sign is not a `k`."""
+    """Adds each letter's other case. None crosses ASCII's edge: the Kelvin sign is no `k`."""
     distance = ord("a") - ord("A")
-    result = members | (members & UPPER) << distance | (members & LOWER) >> distance
+    lowered = (members & UPPER) << distance
+    raised = (members & LOWER) >> distance
+    result = members | lowered | raised
     if only_ascii or not members & ~ASCII:
         return result
     for first, last in ranges(members & span(0x80, _LAST_WITH_CASE)):

@@ -1,11 +1,13 @@
 """Finds the lexemes that would read past the place where one should end.
 
+A lexeme's rivals are the lexemes that the lexer may be reading at the same time, itself included.
 The lexer ends a lexeme only at a character with which none of its rivals can go on. So a text is
 lost if a lexeme can end, a rival can read on, and the next lexeme can begin with that character.
 
-One loss is let stand. In `name space "end"`, with an optional space, the name could end at any `e`.
-To weigh that in each word of a real vocabulary is beyond the parser. So where a name may stand, and
-white space may part two words, it must.
+One such loss is accepted. In `name space "end"`, with an optional space, the name could end at any
+`e`. The parser is too slow to weigh that in each word of a real vocabulary. So where a name may
+stand, and the grammar allows white space between two words, the model must write it. Such white
+space is called a gap.
 """
 
 import functools
@@ -26,7 +28,7 @@ from router.text.languages.expressions import (
     parts_of,
     within,
 )
-from router.text.languages.neighbours import Neighbours, first_characters
+from router.text.languages.neighbours import Neighbours, initials
 
 
 def overlong(rules: Productions) -> dict[Lexeme, int]:
@@ -48,24 +50,28 @@ def _conflicts(lexeme: Lexeme, rivals: set[Lexeme], neighbours: Neighbours) -> d
     """What to split so that this lexeme can end wherever it should."""
     body = lexeme.body
     followers = neighbours.followers[lexeme]
-    if not (first_characters(followers) and is_regular(body)):
+    is_text_before_text = initials(followers) and is_regular(body)
+    if not is_text_before_text:
         return {}
     rivals = {rival for rival in rivals if is_regular(rival.body)}
     distinct = neighbours.distinct_followers(lexeme)
     conflicts = _overruns(body, rivals, followers, distinct)
     is_within_word = any(culprits & characters.WORD for culprits in conflicts.values())
-    if not (is_within_word and any(_begins_with_name(rival.body) for rival in rivals)):
+    may_be_in_name = is_within_word and any(_begins_with_name(rival.body) for rival in rivals)
+    if not may_be_in_name:
         return conflicts
 
     excused = _words_after_a_gap(followers, neighbours)
     conflicts = _overruns(body, rivals, followers - excused, distinct - excused)
-    # A gap may yet be inside a lexeme, so split that before a name.
+    if not conflicts:
+        return {}
+    # A gap may be hidden inside a lexeme. Splitting that lexeme first may spare the name.
     troubled = {
         follower
         for follower in followers - excused
-        if any(first_characters({follower}) & culprits for culprits in conflicts.values())
+        if any(initials({follower}) & culprits for culprits in conflicts.values())
     }
-    hiding = [each for each in [lexeme, *troubled] if conflicts and _may_hide_gap(each)]
+    hiding = [each for each in [lexeme, *troubled] if _may_hide_gap(each)]
     return dict.fromkeys(hiding, characters.ANY) or conflicts
 
 
@@ -73,8 +79,8 @@ def _overruns(
     body: Expression, rivals: set[Lexeme], followers: set[Lexeme], distinct: set[Lexeme]
 ) -> dict[Lexeme, int]:
     """The rivals that would read on into a follower, and at which characters."""
-    upcoming = first_characters(followers)
-    upcoming_distinct = first_characters(distinct)
+    upcoming = initials(followers)
+    upcoming_distinct = initials(distinct)
     overruns = {}
     for rival in rivals:
         wanted = upcoming_distinct if rival.body is body else upcoming
@@ -88,8 +94,9 @@ def _words_after_a_gap(followers: set[Lexeme], neighbours: Neighbours) -> set[Le
     words = set()
     for gap in filter(_is_gap, followers):
         for lexeme in neighbours.followers[gap]:
-            firsts = first_characters({lexeme})
-            if firsts & characters.WORD and not firsts & characters.ASCII_SPACE:
+            firsts = initials({lexeme})
+            is_word = firsts & characters.WORD and not firsts & characters.ASCII_SPACE
+            if is_word:
                 words.add(lexeme)
     return words
 
@@ -110,10 +117,11 @@ def _may_hide_gap(lexeme: Lexeme) -> bool:
 
 @functools.cache
 def _begins_with_name(body: Expression) -> bool:
-    """A name takes a run of any letters, and no white space."""
+    """A name is whatever can repeat every lower-case letter, and has no white space."""
     if not _has_space(body):
         loops = [part for part in within([body]) if isinstance(part, Repeat) and part.most != 1]
-        return not characters.LOWER & ~_members(loops)
+        missing_letters = characters.LOWER & ~_members(loops)
+        return not missing_letters
     heads = parts_of(body)[:1] if isinstance(body, Series) else parts_of(body)
     return any(map(_begins_with_name, heads))
 
@@ -131,10 +139,13 @@ def _members(expressions: Iterable[Expression]) -> int:
 
 
 def _must_stay_whole(lexeme: Lexeme, rivals: set[Lexeme]) -> bool:
-    """A greedy name would read on past each piece of a keyword, so there the longest wins."""
+    """A greedy lexeme is never split, and nor is a terminal that begins like a greedy rival.
+
+    A greedy name would read on past each piece of a split keyword. Left whole, the longest wins.
+    """
     if lexeme.is_greedy:
         return True
     if not isinstance(lexeme.body, Terminal):
         return False
-    greedy = first_characters({rival for rival in rivals if rival.is_greedy})
+    greedy = initials({rival for rival in rivals if rival.is_greedy})
     return bool(greedy & automata.first_characters(lexeme.body))

@@ -24,7 +24,7 @@ class Expression:
 
 @dataclass(frozen=True, eq=False)
 class Character(Expression):
-    members: int
+    members: int  # a set, as `characters` defines them
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +52,7 @@ class Reference(Expression):
 
 @dataclass(frozen=True, eq=False)
 class Assertion(Expression):
-    """No text, between a character of one set and a character of the other."""
+    """Matches no text. It holds between a character in `behind` and a character in `ahead`."""
 
     behind: int
     ahead: int
@@ -78,14 +78,17 @@ class Lexeme(Expression):
     """What llguidance's lexer reads as one. Each place in a grammar has an object of its own."""
 
     body: Expression
-    is_greedy: bool = False  # It is meant to read as far as it can.
+    is_greedy: bool = False  # Whether the grammar's author wants its longest match.
 
 
 Productions = dict[Hashable, Expression]
 ROOT = "<root>"  # the name of the whole text, to which nothing refers
 
-EMPTY: Expression = Series(())
-NOTHING: Expression = Alternatives(())
+EMPTY: Expression = Series(())  # It matches the empty text.
+NOTHING: Expression = Alternatives(())  # It matches no text at all.
+
+# The least and the most rounds that each sign allows.
+REPEAT_SIGNS: dict[str, tuple[int, int | None]] = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 
 reference = functools.cache(Reference)
 assertion = functools.cache(Assertion)
@@ -120,7 +123,7 @@ def series(*parts: Expression) -> Expression:
 
 
 def either(*parts: Expression) -> Expression:
-    """Their order is kept, since a regex prefers the first."""
+    """The parts keep their order, since a regex prefers the first that matches."""
     kept = tuple(dict.fromkeys(part for part in parts if part is not NOTHING))
     if not kept:
         return NOTHING
@@ -144,7 +147,7 @@ def repeat(body: Expression, least: int, most: int | None, is_lazy: bool = False
 
 
 def remaining(whole: Repeat) -> Expression:
-    """What is left of it after one round."""
+    """What is left of a repetition after one round."""
     most = None if whole.most is None else whole.most - 1
     return repeat(whole.body, max(0, whole.least - 1), most, whole.is_lazy)
 
@@ -172,7 +175,7 @@ def parts_of(expression: Expression) -> tuple[Expression, ...]:
 
 
 def mapped(expression: Expression, change: Callable[[Expression], Expression]) -> Expression:
-    """With each of its parts changed."""
+    """The same kind of expression, with `change` applied to each of its direct parts."""
     match expression:
         case Series(parts):
             return series(*map(change, parts))
@@ -188,7 +191,7 @@ def mapped(expression: Expression, change: Callable[[Expression], Expression]) -
 def substituted(
     expression: Expression, replacements: Mapping[Expression, Expression]
 ) -> Expression:
-    """Only what is not regular is replaced, such as references and lexemes."""
+    """Replaces parts at any depth. It skips regular parts, so use it for references and lexemes."""
 
     @functools.cache
     def visit(part: Expression) -> Expression:
@@ -200,7 +203,7 @@ def substituted(
 
 
 def within(expressions: Iterable[Expression]) -> list[Expression]:
-    """They and their parts at any depth, each once."""
+    """These expressions and their parts at any depth, each once."""
     found = list(dict.fromkeys(expressions))
     seen = set(found)
     for expression in found:

@@ -10,19 +10,19 @@ from dataclasses import dataclass
 
 from router.text.languages import characters
 from router.text.languages.expressions import (
+    REPEAT_SIGNS,
     ROOT,
     BadGrammar,
     Expression,
     Productions,
     TokenSet,
     character,
-    either,
     literal,
     reference,
     repeat,
     series,
 )
-from router.text.languages.scanner import Scanner
+from router.text.languages.reader import ExpressionReader
 
 _BLANK = r"(?:[ \t\r\n]|#[^\r\n]*+)*+"
 _NAME = r"[A-Za-z0-9_-]++"
@@ -30,7 +30,6 @@ _DEFINITION = re.compile(rf"({_NAME}){_BLANK}::=")
 _END_OF_SERIES = re.compile(rf"[|)]|\Z|{_DEFINITION.pattern}")
 _COUNTS = re.compile(r"\{\s*([0-9]{1,20})\s*(?:(,)\s*([0-9]{0,20})\s*)?\}")
 _TOKEN_RANGE = r"([0-9]{1,9})(?:-([0-9]{1,9}))?"
-_SIGNS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 
 
 @dataclass(frozen=True)
@@ -50,18 +49,17 @@ def read(text: str, tokens: TokenNames) -> Productions:
     return _GbnfReader(text, tokens).whole()
 
 
-class _GbnfReader:
+class _GbnfReader(ExpressionReader):
     def __init__(self, text: str, tokens: TokenNames) -> None:
-        self._scanner = Scanner(text)
+        super().__init__(text)
         self._tokens = tokens
-        self._used: set[str] = set()
+        self._used_names: set[str] = set()
 
     def whole(self) -> Productions:
         rules: Productions = {}
         self._scanner.take(_BLANK)
         while not self._scanner.is_done:
-            if self._scanner.sees(r"\)"):
-                raise self._scanner.error("a ) closes no group")
+            self._refuse_stray_bracket()
             definition = self._scanner.take(_DEFINITION)
             if not definition:
                 raise self._scanner.error("a rule must begin with its name and ::=")
@@ -69,15 +67,9 @@ class _GbnfReader:
             rules[definition[1]] = self._alternatives()
         if "root" not in rules:
             raise BadGrammar("it has no rule named root")
-        if undefined := self._used.difference(rules):
+        if undefined := self._used_names.difference(rules):
             raise BadGrammar(f"the rule {min(undefined)} is used but not defined")
         return rules | {ROOT: reference("root")}
-
-    def _alternatives(self) -> Expression:
-        options = [self._series()]
-        while self._scanner.take(r"\|"):
-            options.append(self._series())
-        return either(*options)
 
     def _series(self) -> Expression:
         parts = []
@@ -90,10 +82,11 @@ class _GbnfReader:
         while True:
             self._scanner.take(_BLANK)
             if sign := self._scanner.take(r"[*+?]"):
-                body = repeat(body, *_SIGNS[sign[0]])
+                body = repeat(body, *REPEAT_SIGNS[sign[0]])
             elif counts := self._scanner.take(_COUNTS):
-                upper = counts[3] if counts[2] else counts[1]
-                body = repeat(body, int(counts[1]), int(upper) if upper else None)
+                lower, comma, after_comma = counts.groups()
+                upper = after_comma if comma else lower
+                body = repeat(body, int(lower), int(upper) if upper else None)
             else:
                 return body
 
@@ -106,16 +99,13 @@ class _GbnfReader:
         if scanner.take(r"\."):
             return character(characters.ANY)
         if scanner.take(r"\("):
-            body = self._alternatives()
-            if not scanner.take(r"\)"):
-                raise scanner.error("a group is not closed")
-            return body
+            return self._rest_of_group()
         if token := scanner.take(r"(!?)(<[^>]+>)"):
             return self._token(token[2], is_negated=bool(token[1]))
         if scanner.sees(rf"[?!]?{_NAME}[ \t]*:|%[a-z]"):
             raise scanner.error("Lark's syntax cannot be mixed with GBNF's ::=")
         if name := scanner.take(_NAME):
-            self._used.add(name[0])
+            self._used_names.add(name[0])
             return reference(name[0])
         if scanner.sees(r"\{"):
             raise scanner.error("a count must follow an item, as {2}, {2,} or {2,5}")
@@ -150,10 +140,13 @@ class _GbnfReader:
             found = re.findall(_TOKEN_RANGE, name)
             ranges = [(int(first), int(last or first)) for first, last in found]
         elif name in self._tokens.ids:
-            ranges = [(self._tokens.ids[name], self._tokens.ids[name])]
+            token = self._tokens.ids[name]
+            ranges = [(token, token)]
         else:
             raise self._scanner.error(f"{name} is not one of this model's tokens")
         if is_negated:
-            # Or the model could end its answer anywhere, with EOS as "any other token".
-            ranges += characters.ranges(sum(1 << token for token in self._tokens.special))
+            # Special tokens are excluded too. Otherwise EOS would count as "any other token", and
+            # the model could end its answer there.
+            special = sum(1 << token for token in self._tokens.special)
+            ranges += characters.ranges(special)
         return TokenSet(tuple(ranges), is_negated)

@@ -15,6 +15,7 @@ from lark.lexer import PatternStr
 from router.text.languages import automata, patterns
 from router.text.languages.expressions import (
     EMPTY,
+    REPEAT_SIGNS,
     ROOT,
     BadGrammar,
     Expression,
@@ -33,10 +34,9 @@ from router.text.languages.expressions import (
 _LIBRARIES = ("common.lark", "unicode.lark")
 # outlines has this in its own `common`, and its JSON grammar imports it.
 _MORE_COMMON = '\nUNESCAPED_STRING: /"[^"]*"/\n'
-# The inside of `common.ESCAPED_STRING` looks behind. The second pattern matches the same.
+# `common.ESCAPED_STRING` has a look-behind, which is replaced by a plain pattern for the same text.
 _ESCAPED_TEXT = r".*?(?<!\\)(\\\\)*?"
 _PLAIN_ESCAPED_TEXT = r"(?:[^\\\n]|\\.)*?"
-_SIGNS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 
 _Arguments = dict[str, Expression]  # of a template, by the names of its parameters
 
@@ -56,7 +56,7 @@ def read(text: str) -> Productions:
 
 
 def _library(_base: object, path: str) -> tuple[object, str]:
-    """Any error but OSError also keeps `lark` from looking among the server's files."""
+    """Serves `%import`. After an OSError, `lark` would go on to look among the server's files."""
     if path not in _LIBRARIES:
         raise BadGrammar(f"only common and unicode can be imported, not {path}")
     place, text = load_grammar.stdlib_loader(None, path)
@@ -70,7 +70,8 @@ class _LarkReader:
         self._terminals: dict[str, Expression] = {}
         self._rules: Productions = {}
         self._unread: list[tuple[Hashable, Tree[Any], _Arguments]] = []
-        self._gap = repeat(either(*map(self._named_terminal, grammar.ignore)), 0, None)
+        ignored = either(*map(self._named_terminal, grammar.ignore))
+        self._gap = repeat(ignored, 0, None)  # It may stand before each terminal, and at the end.
 
     def whole(self) -> Productions:
         if "start" not in self._rule_trees:
@@ -89,7 +90,7 @@ class _LarkReader:
             raise BadGrammar(f"the template {name} takes {len(parameters)} arguments")
         key = (name, *values)
         if key not in self._rules:
-            self._rules[key] = EMPTY
+            self._rules[key] = EMPTY  # a stand-in until its tree is read
             self._unread.append((key, tree, dict(zip(parameters, values, strict=True))))
         return reference(key)
 
@@ -111,7 +112,7 @@ class _LarkReader:
             case "maybe", [body]:
                 return repeat(inner(body), 0, 1)
             case "expr", [body, sign]:
-                return repeat(inner(body), *_SIGNS[sign])
+                return repeat(inner(body), *REPEAT_SIGNS[sign])
             case "expr", [body, _, *counts]:
                 return repeat(inner(body), _count(counts[0]), _count(counts[-1]))
             case "template_usage", [template, *values]:
@@ -141,7 +142,8 @@ def _terminal(name: str, tree: Tree[Any]) -> Expression:
     """Lark joins a terminal's parts into one regex, and takes the match that `re` prefers."""
     joiner = load_grammar.PrepareLiterals() * load_grammar.TerminalTreeToPattern()
     try:
-        pattern = joiner.transform(Tree("value", [load_grammar.nr_deepcopy_tree(tree)]))
+        copy = load_grammar.nr_deepcopy_tree(tree)
+        pattern = joiner.transform(Tree("value", [copy]))
         if isinstance(pattern, PatternStr) and not pattern.flags:
             return terminal(literal(pattern.value))
         body = patterns.read(pattern.to_regexp().replace(_ESCAPED_TEXT, _PLAIN_ESCAPED_TEXT))
@@ -152,6 +154,7 @@ def _terminal(name: str, tree: Tree[Any]) -> Expression:
         raise BadGrammar(f"in the terminal {name}: {error}") from None
     if is_regular(body):
         return terminal(automata.preferred(body))
-    if any(isinstance(part, Repeat) and part.is_lazy for part in within([body])):
+    is_lazy = any(isinstance(part, Repeat) and part.is_lazy for part in within([body]))
+    if is_lazy:
         raise BadGrammar(f"the terminal {name} cannot have both a lazy quantifier and an anchor")
     return terminal(body)

@@ -28,7 +28,7 @@ from router.text.languages.expressions import (
     terminal,
 )
 
-# Longer lists of alternatives are halved, so that those with no part in the trouble stay together.
+# Longer lists of alternatives are halved, so that those outside the conflict stay together.
 _MOST_PIECES = 8
 
 
@@ -43,7 +43,7 @@ def cut(rules: Productions) -> Productions:
 
 
 def _longest(expression: Expression) -> Expression:
-    """With each run of regular parts as one lexeme."""
+    """The same expression, with each run of regular parts as one lexeme."""
     if is_regular(expression) or isinstance(expression, TokenSet):
         return _lexeme(expression)
     match expression:
@@ -59,7 +59,7 @@ def _longest(expression: Expression) -> Expression:
 
 
 def _longest_alternatives(parts: tuple[Expression, ...], is_looped: bool) -> Expression:
-    """The regular ones are one lexeme. In a loop, that takes as many rounds as it can."""
+    """The regular parts become one lexeme. In a loop, that lexeme takes all the rounds it can."""
     regular = either(*filter(is_regular, parts))
     others = [_longest(part) for part in parts if not is_regular(part)]
     return either(*others, _lexeme(repeat(regular, 1, None) if is_looped else regular))
@@ -70,6 +70,7 @@ def _lexeme(body: Expression) -> Expression:
 
 
 def _split(body: Expression, culprits: int) -> Expression:
+    """Smaller lexemes for the same texts. `culprits` are the characters at which it overran."""
     match body:
         case Repeat(Character(members), 0 | 1 as least, None) if members & ~culprits:
             # Only the culprits need come one at a time, which is slow.

@@ -17,7 +17,10 @@ _PIECES = re.compile(
 
 
 def is_meant(text: str) -> bool:
-    """Of a text that `lark` refuses. With such a directive, llguidance's error is the apt one."""
+    """Whether a text that `lark` refuses is written for llguidance.
+
+    A text with one of llguidance's directives is, even if it has an error.
+    """
     from llguidance import LLMatcher
 
     if re.search(r"%(json|regex|lark|llguidance)\s*\{", text):
@@ -28,7 +31,7 @@ def is_meant(text: str) -> bool:
 
 
 def rewritten(text: str) -> str:
-    """With regexes that mean what they do in any other constraint."""
+    """The same grammar, with its regexes translated to mean what they do in other constraints."""
     return _PIECES.sub(_piece, text)
 
 

@@ -1,6 +1,6 @@
 """Finds which lexemes of a grammar may follow each other, and which may begin at the same place.
 
-It forgets from where a rule was entered, so it errs towards more of both.
+It does not track from where a rule was entered, so it may find too many, but never too few.
 """
 
 from collections import defaultdict
@@ -28,7 +28,7 @@ _SKIPPED = Lexeme(EMPTY)  # Among an expression's first lexemes, it says that th
 
 
 @dataclass(frozen=True, eq=False)
-class _Again(Lexeme):
+class _NextRound(Lexeme):
     """A follower that begins a loop's next round, and that may safely read on into itself.
 
     In `([a-z]+ | group)*`, two words in a row can as well be read as one.
@@ -49,6 +49,7 @@ class Neighbours:
         self._find_firsts()
 
         self.followers: defaultdict[Lexeme, set[Lexeme]] = defaultdict(set)
+        # The lexemes that can follow themselves where the two cannot be read as one.
         self._needs_itself: set[Lexeme] = set()
         self._next_rounds: dict[Repeat, _Lexemes] = {}
         self._rule_followers: dict[Hashable, _Lexemes] = dict.fromkeys(rules, frozenset())
@@ -59,7 +60,7 @@ class Neighbours:
             self._pass_down(rules[name], self._rule_followers[name])
 
     def distinct_followers(self, lexeme: Lexeme) -> set[Lexeme]:
-        """Those into which it must not read on."""
+        """The followers that the lexeme must not read on into."""
         followers = self.followers[lexeme]
         return followers if lexeme in self._needs_itself else followers - {lexeme}
 
@@ -110,13 +111,19 @@ class Neighbours:
         return frozenset[Lexeme]().union(*map(self._first, parts_of(expression)))
 
     def _first_before(self, expression: Expression, after: _Lexemes) -> _Lexemes:
+        """The first lexemes of the expression, if what follows it begins with one of `after`."""
         firsts = self._first(expression)
-        return firsts - {_SKIPPED} | after if _SKIPPED in firsts else firsts
+        if _SKIPPED in firsts:
+            return (firsts - {_SKIPPED}) | after
+        return firsts
 
     def _pass_down(self, expression: Expression, after: _Lexemes) -> None:
+        """Records the followers of each lexeme within an expression that `after` may follow."""
         match expression:
             case Lexeme():
-                originals = (each.original if isinstance(each, _Again) else each for each in after)
+                originals = (
+                    each.original if isinstance(each, _NextRound) else each for each in after
+                )
                 self.followers[expression].update(originals)
                 if expression in after:
                     self._needs_itself.add(expression)
@@ -136,22 +143,24 @@ class Neighbours:
                     after = self._first_before(part, after)
 
     def _next_round(self, loop: Repeat) -> _Lexemes:
+        """The lexemes that may begin another round of the loop."""
         if loop not in self._next_rounds:
             firsts = self._first(loop.body) - {_SKIPPED}
             can_lose_a_round = loop.least <= 1
             mergeable = set(filter(_absorbs_itself, firsts)) if can_lose_a_round else set()
             if mergeable:
                 mergeable -= self._last_after_others(loop.body)
-            again = {_Again(lexeme.body, original=lexeme) for lexeme in mergeable}
-            self._next_rounds[loop] = firsts - mergeable | again
+            again = {_NextRound(lexeme.body, original=lexeme) for lexeme in mergeable}
+            self._next_rounds[loop] = (firsts - mergeable) | again
         return self._next_rounds[loop]
 
     def _last_after_others(self, whole: Expression) -> set[Expression]:
-        """The parts that may end it without being all of it."""
+        """The parts that may end the `whole` after some other part of it has matched."""
         seen = set()
         unvisited = [(whole, False)]
         while unvisited:
-            if (visit := unvisited.pop()) in seen:
+            visit = unvisited.pop()
+            if visit in seen:
                 continue
             seen.add(visit)
             expression, is_preceded = visit
@@ -170,7 +179,8 @@ class Neighbours:
         return {expression for expression, is_preceded in seen if is_preceded}
 
 
-def first_characters(lexemes: set[Lexeme]) -> int:
+def initials(lexemes: set[Lexeme]) -> int:
+    """The characters with which any of these lexemes can begin."""
     members = 0
     for body in {lexeme.body for lexeme in lexemes if is_regular(lexeme.body)}:
         members |= automata.first_characters(body)

@@ -8,8 +8,19 @@ import contextlib
 import unicodedata
 
 from router.text.languages import characters
-from router.text.languages.characters import ANY, DIGIT, EDGE, LOWER, NEWLINE, UPPER, of, span
+from router.text.languages.characters import (
+    ANY,
+    ANY_OR_EDGE,
+    DIGIT,
+    EDGE,
+    LOWER,
+    NEWLINE,
+    UPPER,
+    of,
+    span,
+)
 from router.text.languages.expressions import (
+    REPEAT_SIGNS,
     Expression,
     assertion,
     character,
@@ -17,13 +28,13 @@ from router.text.languages.expressions import (
     repeat,
     series,
 )
-from router.text.languages.scanner import Scanner
+from router.text.languages.reader import ExpressionReader
 
-_ANYWHERE = ANY | EDGE
-_START = assertion(EDGE, _ANYWHERE)
-_END = assertion(_ANYWHERE, EDGE)
+_START = assertion(EDGE, ANY_OR_EDGE)
+_END = assertion(ANY_OR_EDGE, EDGE)
 _COUNTS = r"\{(?=[0-9,])([0-9]{0,20})(,?)([0-9]{0,20})\}"
-_SIGNS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
+_COMMENTS = r"(\(\?#[^)]*\))*"
+_VERBOSE_COMMENTS = r"(?a:\(\?#[^)]*\)|\s|#.*)*"
 _UNENFORCEABLE = {
     r"\(\?<?[=!]": "look-around",
     r"\(\?P=|\\k<|\\(?![0-7]{3})[1-9]": "a backreference",
@@ -53,22 +64,15 @@ def read(pattern: str) -> Expression:
     return _PatternReader(pattern).whole()
 
 
-class _PatternReader:
+class _PatternReader(ExpressionReader):
     def __init__(self, pattern: str) -> None:
-        self._scanner = Scanner(pattern)
+        super().__init__(pattern)
         self._flags = frozenset[str]()
 
     def whole(self) -> Expression:
         expression = self._alternatives()
-        if not self._scanner.is_done:
-            raise self._scanner.error("a ) closes no group")
+        self._refuse_stray_bracket()
         return expression
-
-    def _alternatives(self) -> Expression:
-        options = [self._series()]
-        while self._scanner.take(r"\|"):
-            options.append(self._series())
-        return either(*options)
 
     def _series(self) -> Expression:
         parts: list[Expression] = []
@@ -82,25 +86,27 @@ class _PatternReader:
                 parts.append(self._repeated(self._atom()))
 
     def _skip_comments(self) -> None:
-        self._scanner.take(
-            r"(?a:\(\?#[^)]*\)|\s|#.*)*" if "x" in self._flags else r"(\(\?#[^)]*\))*"
-        )
+        is_verbose = "x" in self._flags
+        self._scanner.take(_VERBOSE_COMMENTS if is_verbose else _COMMENTS)
 
     def _set_flags(self, on: str, off: str) -> None:
         if unknown := set(on + off) - set("aimsux"):
             raise self._scanner.error(f"{min(unknown)} is an unknown flag")
-        replaced = set("au") if set(on) & set("au") else set()
-        self._flags = (self._flags - replaced | set(on)) - set(off)
+        if "a" in on or "u" in on:  # ASCII and Unicode replace each other.
+            self._flags -= set("au")
+        self._flags |= set(on)
+        self._flags -= set(off)
 
     def _repeated(self, body: Expression) -> Expression:
         self._skip_comments()
         least: int
         most: int | None
         if sign := self._scanner.take(r"[*+?]"):
-            least, most = _SIGNS[sign[0]]
+            least, most = REPEAT_SIGNS[sign[0]]
         elif counts := self._scanner.take(_COUNTS):
-            least = int(counts[1] or 0)
-            upper = counts[3] if counts[2] else counts[1]
+            lower, comma, after_comma = counts.groups()
+            upper = after_comma if comma else lower
+            least = int(lower or 0)
             most = int(upper) if upper else None
         else:
             return body
@@ -130,13 +136,15 @@ class _PatternReader:
 
     def _anchor(self, text: str) -> Expression:
         if text == "^" and "m" in self._flags:
-            return assertion(EDGE | NEWLINE, _ANYWHERE)
+            return assertion(EDGE | NEWLINE, ANY_OR_EDGE)
         if text == "$" and "m" in self._flags:
-            return assertion(_ANYWHERE, EDGE | NEWLINE)
-        if text not in (r"\b", r"\B"):
-            return _START if text in ("^", r"\A") else _END
+            return assertion(ANY_OR_EDGE, EDGE | NEWLINE)
+        if text in ("^", r"\A"):
+            return _START
+        if text in ("$", r"\Z", r"\z"):
+            return _END
         word = self._shorthand("w")
-        other = _ANYWHERE & ~word
+        other = ANY_OR_EDGE & ~word
         if text == r"\b":
             return either(assertion(word, other), assertion(other, word))
         return either(assertion(word, word), assertion(other, other))
@@ -148,9 +156,7 @@ class _PatternReader:
             self._set_flags(flags[1], flags[2] or "")
         elif scanner.sees(r"\?") and not scanner.take(r"\?P?<\w+>"):
             raise scanner.error("this kind of group is unknown")
-        body = self._alternatives()
-        if not scanner.take(r"\)"):
-            raise scanner.error("a group is not closed")
+        body = self._rest_of_group()
         self._flags = outer_flags
         return body
 
@@ -166,6 +172,7 @@ class _PatternReader:
         return ~members if is_negated else members
 
     def _range(self) -> int:
+        """Reads one entry of a class: a character, a range of them, or a named set."""
         scanner = self._scanner
         if scanner.sees(r"(&&|--)\["):
             raise scanner.error("an operation on classes is not supported")
@@ -228,6 +235,7 @@ class _PatternReader:
         return members
 
     def _cased(self, members: int) -> int:
+        """Adds the other case of each letter, if case is being ignored."""
         if "i" not in self._flags:
             return members
         return characters.in_both_cases(members, only_ascii="a" in self._flags)

@@ -25,20 +25,25 @@ from router.text.languages.expressions import (
 
 
 def pruned(rules: Productions) -> Productions:
-    """Without the rules that are never reached or can never end. Each follows those it uses."""
+    """Drops the rules that are never reached or can never end. The rest are `_in_order`."""
     names = _in_order(rules)
+    # Take every rule to be endless, and clear each one that has a text without the endless ones.
     endless: dict[Expression, Expression] = {reference(name): NOTHING for name in names}
     count = 0
     while count != len(endless):
         count = len(endless)
         for name in names:
-            if reference(name) in endless and substituted(rules[name], endless) is not NOTHING:
+            if reference(name) not in endless:
+                continue
+            can_end = substituted(rules[name], endless) is not NOTHING
+            if can_end:
                 del endless[reference(name)]
     rules = {name: substituted(rules[name], endless) for name in names}
     return {name: rules[name] for name in _in_order(rules)}
 
 
 def simplified(rules: Productions) -> Productions:
+    """Turns recursion at a rule's ends into loops. Inlines rules that are regular or used once."""
     rules = pruned(rules)
     uses = Counter[Hashable]()
     for body in rules.values():
@@ -94,7 +99,10 @@ def _with_loops(body: Expression, itself: Expression) -> Expression:
 
 
 def _factored(body: Expression, itself: Expression, at_end: bool) -> tuple[Expression, Expression]:
-    """What stands beside `itself` where that is at this end of the body, and the other texts."""
+    """Splits a rule's body by whether a text has the rule `itself` at its start, or `at_end`.
+
+    Returns what stands beside `itself` in the texts that do, and the texts that do not.
+    """
     if body is itself:
         return EMPTY, NOTHING
     if is_regular(body):

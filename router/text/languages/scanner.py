@@ -10,6 +10,8 @@ _CONTROLS = {"a": "\a", "b": "\b", "f": "\f", "n": "\n", "r": "\r", "t": "\t", "
 
 
 class Scanner:
+    """`sees` only looks at what comes next, and `take` also moves past it."""
+
     def __init__(self, text: str) -> None:
         self._text = text
         self._at = 0

@@ -5,6 +5,7 @@ import functools
 from router.text.languages import characters
 from router.text.languages.expressions import (
     EMPTY,
+    REPEAT_SIGNS,
     ROOT,
     Alternatives,
     BadGrammar,
@@ -85,12 +86,15 @@ class _Speller:
 def _joined(expression: Expression, parts: list[str]) -> str:
     if isinstance(expression, Repeat):
         return parts[0] + _counts(expression)
-    return (" | " if isinstance(expression, Alternatives) else " ").join(parts)
+    separator = " | " if isinstance(expression, Alternatives) else " "
+    return separator.join(parts)
 
 
 def _counts(repeat: Repeat) -> str:
-    signs = {(0, None): "*", (1, None): "+", (0, 1): "?"}
-    return signs.get((repeat.least, repeat.most), f"{{{repeat.least},{repeat.most or ''}}}")
+    for sign, counts in REPEAT_SIGNS.items():
+        if counts == (repeat.least, repeat.most):
+            return sign
+    return f"{{{repeat.least},{repeat.most or ''}}}"
 
 
 @functools.cache
@@ -120,14 +124,16 @@ def _pattern(regular: Expression) -> str:
 def _class(members: int) -> str:
     if members == characters.ANY:
         return "(?s:.)"
-    if members > 0 and members.bit_count() == 1:
+    is_negated = members <= 0
+    if not is_negated and members.bit_count() == 1:
         return _escaped(members.bit_length() - 1)
-    listed = members if members > 0 else ~members & characters.ANY
+    listed = ~members & characters.ANY if is_negated else members
     ranges = [
         _escaped(first) if first == last else f"{_escaped(first)}-{_escaped(last)}"
         for first, last in characters.ranges(listed)
     ]
-    return f"[{'' if members > 0 else '^'}{''.join(ranges)}]"
+    opener = "[^" if is_negated else "["
+    return f"{opener}{''.join(ranges)}]"
 
 
 def _escaped(point: int) -> str:

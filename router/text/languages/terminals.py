@@ -15,11 +15,11 @@ from router.text.languages.expressions import (
     substituted,
     terminal,
 )
-from router.text.languages.neighbours import END, Neighbours, first_characters
+from router.text.languages.neighbours import END, Neighbours, initials
 
 
 def settled(rules: Productions) -> Productions:
-    """With a greedy lexeme wherever a terminal's greed matters."""
+    """The same rules, with a greedy lexeme wherever a terminal's greed matters."""
     marked = {name: _marked(body) for name, body in recursion.pruned(rules).items()}
     neighbours = Neighbours(marked)
     meanings: dict[Expression, Expression] = {
@@ -39,8 +39,9 @@ def _marked(expression: Expression) -> Expression:
 def _meaning(lexeme: Lexeme, neighbours: Neighbours) -> Expression:
     body = lexeme.body
     distinct = neighbours.distinct_followers(lexeme)
-    if not any(automata.may_run_into(body, follower.body) for follower in distinct):
+    greed_matters = any(automata.may_run_into(body, follower.body) for follower in distinct)
+    if not greed_matters:
         return terminal(body)
     followers = neighbours.followers[lexeme]
-    can_end = END in followers or first_characters(followers) & ~automata.always_absorbed(body)
+    can_end = END in followers or initials(followers) & ~automata.always_absorbed(body)
     return lexeme if can_end else NOTHING

@@ -25,7 +25,7 @@ from router.text.languages.expressions import (
 
 
 def regex(pattern: str) -> str:
-    """A grammar of the texts that match it whole."""
+    """A grammar of the texts that match the pattern from start to end."""
     return _written(assertions.resolved({ROOT: patterns.read(pattern)}))
 
 
@@ -42,7 +42,8 @@ def grammar(text: str, tokens: gbnf.TokenNames) -> str:
     try:
         return _written(gbnf.read(text, tokens)) if is_gbnf else _lark(text)
     except BadGrammar as error:
-        raise BadGrammar(f"read as {'GBNF' if is_gbnf else 'Lark'}: {error}") from None
+        syntax = "GBNF" if is_gbnf else "Lark"
+        raise BadGrammar(f"read as {syntax}: {error}") from None
 
 
 def _lark(text: str) -> str:
@@ -54,7 +55,8 @@ def _lark(text: str) -> str:
     except lark_grammar.NotLark:
         if llguidance_dialect.is_meant(text):
             return llguidance_dialect.rewritten(text)
-        if re.search(r"(?m)^[ \t]*[\w-]+[ \t]*::=", text):
+        has_gbnf_rule = re.search(r"(?m)^[ \t]*[\w-]+[ \t]*::=", text)
+        if has_gbnf_rule:
             raise BadGrammar("GBNF's ::= cannot be mixed with Lark's syntax") from None
         raise
     return _written(terminals.settled(assertions.resolved(rules)))
