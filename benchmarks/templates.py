@@ -14,7 +14,7 @@ from tokenizers import Tokenizer as Core
 from tokenizers import decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from router.conversation import Conversation, Tool, ToolCall, Turn
+from router.conversation import ChatTurn, Conversation, Tool, ToolCall
 from router.events import ToolCallArguments, ToolCallStart
 from router.request import Constraint, Schema, Thinking
 from router.settings import TextSettings
@@ -54,10 +54,10 @@ def read(parser: Parser, parts: list[str]) -> list[tuple[str, object]]:
 
 def check(tokenizer: Tokenizer) -> str:
     template = tokenizer.template
-    asked = Turn(role="user", content="Plan it.")
+    asked = ChatTurn(role="user", content="Plan it.")
     call = ToolCall(id="1", name="plan_trip", arguments=ARGUMENTS)
     if template.own_format is None:
-        called = Turn(role="assistant", content="", tool_calls=[call])
+        called = ChatTurn(role="assistant", content="", tool_calls=[call])
         try:
             writes = "Zürich" in template.apply(
                 [asked.for_template(), called.for_template()], [TOOL]
@@ -69,7 +69,7 @@ def check(tokenizer: Tokenizer) -> str:
     functions = {"plan_trip": PARAMETERS}
     count = 1 if form.separator is None else 2
     conversation = Conversation(
-        turns=[asked, Turn(role="assistant", content="", tool_calls=[call] * count)],
+        turns=[asked, ChatTurn(role="assistant", content="", tool_calls=[call] * count)],
         field="messages",
         tools=[Tool(name="plan_trip", parameters=PARAMETERS, strict=False, listing=TOOL)],
         add_generation_prompt=False,

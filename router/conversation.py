@@ -23,7 +23,7 @@ class ToolCall:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Turn:
+class ChatTurn:
     role: Speaker
     content: str
     reasoning: str | None = None
@@ -58,7 +58,7 @@ class Tool:
 
 @dataclass(frozen=True, kw_only=True)
 class Conversation:
-    turns: Sequence[Turn]
+    turns: Sequence[ChatTurn]
     field: str  # The client's name for the turns, which errors use.
     tools: Sequence[Tool] = ()
     add_generation_prompt: bool = True

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
 from router.api.schema.body import Body, TolerantBody
 from router.api.schema.content import GivenContent, read_arguments, read_content
-from router.conversation import Speaker, ToolCall, Turn
+from router.conversation import ChatTurn, Speaker, ToolCall
 from router.request import Json
 
 # Chat templates know neither OpenAI's `developer` role nor its older `function` role.
@@ -71,14 +71,14 @@ class ChatMessage(Body):
             raise ValueError("content is required")
         return self
 
-    def to_turn(self) -> Turn:
+    def to_turn(self) -> ChatTurn:
         content = read_content(self.content)
         other_fields = dict(self.model_extra or {})
         reasoning = _take_text(other_fields, "reasoning_content")
         tool_call_id = _take_text(other_fields, "tool_call_id")
         if content.reasoning and not reasoning:
             reasoning = content.reasoning
-        return Turn(
+        return ChatTurn(
             role=_SPEAKERS[self.role],
             content=content.text,
             reasoning=reasoning,

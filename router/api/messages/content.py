@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field
 
 from router.api.schema.body import Body, TolerantBody, reader_by_type
 from router.api.schema.content import GivenContent, read_content
-from router.conversation import ToolCall, Turn
+from router.conversation import ChatTurn, ToolCall
 
 # Claude Code's system text begins with such a line. It differs in each request, which would
 # defeat the prefix cache.
@@ -34,9 +34,9 @@ class _ToolResultBlock(TolerantBody):
     tool_use_id: str = ""
     content: GivenContent = ""
 
-    def to_turn(self) -> Turn:
+    def to_turn(self) -> ChatTurn:
         content = read_content(self.content)
-        return Turn(
+        return ChatTurn(
             role="tool",
             content=content.text,
             reasoning=content.reasoning,
@@ -61,15 +61,14 @@ _read_block = reader_by_type(
 _Block = Annotated[
     _TextBlock | _ThinkingBlock | _ToolUseBlock | _ToolResultBlock, BeforeValidator(_read_block)
 ]
-_SystemBlock = Annotated[_TextBlock, BeforeValidator(reader_by_type({"text": _TextBlock}))]
-SystemBlocks = Annotated[list[_SystemBlock], Field(fail_fast=True), BeforeValidator(_listed_blocks)]
+ContentBlocks = Annotated[list[_Block], Field(fail_fast=True), BeforeValidator(_listed_blocks)]
 
 
 class InputMessage(Body):
     role: Literal["user", "assistant", "system"]
-    content: Annotated[list[_Block], Field(fail_fast=True), BeforeValidator(_listed_blocks)]
+    content: ContentBlocks
 
-    def to_turns(self) -> list[Turn]:
+    def to_turns(self) -> list[ChatTurn]:
         """Each tool's result is a turn of its own. The other blocks make one turn, after those."""
         texts = []
         thoughts = []
@@ -87,7 +86,7 @@ class InputMessage(Body):
                     results.append(block.to_turn())
         if results and not texts:
             return results
-        own_turn = Turn(
+        own_turn = ChatTurn(
             role=self.role,
             content="\n".join(texts),
             reasoning="\n".join(thoughts) or None,
@@ -96,10 +95,11 @@ class InputMessage(Body):
         return [*results, own_turn]
 
 
-def to_turns(system: SystemBlocks, messages: list[InputMessage]) -> list[Turn]:
+def to_turns(system: ContentBlocks, messages: list[InputMessage]) -> list[ChatTurn]:
     turns = []
-    if texts := [block.text for block in system if not block.text.startswith(_BILLING_LINE)]:
-        turns.append(Turn(role="system", content="\n".join(texts)))
+    given_texts = (block.text for block in system if isinstance(block, _TextBlock))
+    if texts := [text for text in given_texts if not text.startswith(_BILLING_LINE)]:
+        turns.append(ChatTurn(role="system", content="\n".join(texts)))
     for message in messages:
         turns += message.to_turns()
     return turns

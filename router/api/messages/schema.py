@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from router.api.messages.content import InputMessage, SystemBlocks, to_turns
+from router.api.messages.content import ContentBlocks, InputMessage, to_turns
 from router.api.schema.answers import Effort
 from router.api.schema.body import Body
 from router.api.schema.tools import MAX_TOOLS, Function, ToolMode, ToolUse
@@ -68,7 +68,7 @@ class _OutputConfig(Body):
 class CreateMessage(Body, CommonSampling):
     model: str | None = None
     messages: list[InputMessage] = Field(min_length=1, fail_fast=True)
-    system: SystemBlocks = []
+    system: ContentBlocks = []
     max_tokens: int | None = Field(None, ge=1)
     stop_sequences: list[StopString] = Field([], max_length=MAX_STOP_STRINGS)
     stream: bool = False

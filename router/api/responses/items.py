@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, TypeAdapter, model_validator
 from router.api.responses.tools import qualified_name
 from router.api.schema.body import Body, TolerantBody, reader_by_type
 from router.api.schema.content import Content, GivenContent, read_arguments, read_content, read_text
-from router.conversation import Speaker, ToolCall, Turn
+from router.conversation import ChatTurn, Speaker, ToolCall
 
 
 @dataclass
@@ -21,8 +21,8 @@ class _TurnDraft:
     tool_calls: list[ToolCall] = field(default_factory=list)
     tool_call_id: str | None = None
 
-    def to_turn(self) -> Turn:
-        return Turn(
+    def to_turn(self) -> ChatTurn:
+        return ChatTurn(
             role=self.role,
             content=self.content.text,
             reasoning=self.content.reasoning,
@@ -112,7 +112,7 @@ Item = Annotated[
 read_items = TypeAdapter(list[Item]).validate_python
 
 
-def to_turns(items: Iterable[Item]) -> list[Turn]:
+def to_turns(items: Iterable[Item]) -> list[ChatTurn]:
     """Joins neighbouring items of the assistant into one turn, and likewise those of the system.
 
     An answer's reasoning, text and calls are separate items, but one turn to a chat template. And
