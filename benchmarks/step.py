@@ -32,8 +32,9 @@ from workers.engine.loop import Engine, Event
 from workers.engine.model_runner import ModelRunner
 from workers.engine.steps import Forward, Sampled
 from workers.kernels import cuda
-from workers.protocol import Peer, Ping, Request, Sampling, StepCost, Submit, WorkerInfo, encode
+from workers.protocol import Peer, Ping, Request, Sampling, Submit, WorkerInfo, encode
 from workers.settings import WorkerSettings
+from workers.step_cost import StepCost
 
 # An estimate for Llama-8B on an H100: 3 TB/s of memory, and 600 TFLOP/s.
 H100 = StepCost(fixed_s=5e-3, token_s=25e-6, context_s=44e-9, pair_s=0.9e-9)

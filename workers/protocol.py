@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from transceiver.messages import Fingerprint, Grant, Notice
 from workers.settings import WorkerSettings
+from workers.step_cost import StepCost
 
 VERSION = 5
 PING_S = 0.5
@@ -190,18 +191,6 @@ class Retry(Struct, frozen=True):
     lost_peer: str | None = None  # the incarnation whose death or silence made it do so
 
 
-class StepCost(Struct, frozen=True):
-    """The parts of a step's time, in seconds, as a worker has fitted them."""
-
-    fixed_s: float = 0.0  # chiefly to read the weights
-    token_s: float = 0.0  # for each token that it computes
-    context_s: float = 0.0  # for each cached token that a span reads
-    pair_s: float = 0.0  # for each pair of a prefill token and a token that it attends to
-
-    def step_s(self, tokens: float, context: float = 0, pairs: float = 0) -> float:
-        return self.fixed_s + tokens * self.token_s + context * self.context_s + pairs * self.pair_s
-
-
 class Status(Struct, frozen=True):
     running: int = 0
     waiting: int = 0
@@ -222,6 +211,7 @@ class Status(Struct, frozen=True):
     prefill_token_s: float = 0.0
     itl_goal_s: float = 0.0
     step_cost: StepCost = StepCost()
+    mean_context: int = 0  # the cached tokens that each sequence of its last step read
 
 
 class Load(Struct, frozen=True, array_like=True):

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from workers.engine.cost import DEFAULT_GOAL, CostModel
+from workers.engine.cost import CostModel
 from workers.engine.steps import Forward
-from workers.protocol import StepCost
+from workers.step_cost import DEFAULT_GOAL, StepCost
 
 GPU = StepCost(5e-3, 25e-6, 44e-9, 1e-9)
 CPU = StepCost(10e-3, 400e-6, 1e-6, 2e-7)
@@ -51,6 +51,23 @@ def test_steps_with_prefill_come_near_the_goal(cost, goal_s, noise):
 
 def test_a_goal_that_decoding_alone_misses_does_not_starve_a_prompt():
     assert len(prefill(CostModel(1e-3), GPU, 4096)) < 120
+
+
+def test_a_goal_that_decoding_nearly_fills_is_kept():
+    goal_s = took_s(GPU) / 0.9
+    model = CostModel(goal_s)
+    prefill(model, GPU, 1024)
+    assert max(step_s for _, step_s in prefill(model, GPU, 1024)) < 1.02 * goal_s
+
+
+def test_a_goal_is_kept_where_any_prefill_makes_a_step_read_all_experts():
+    experts = StepCost(4e-3, 15e-6, 40e-9, 1e-9, mixed_s=9e-3)
+    model = CostModel(0.016)
+    for _ in range(3):  # An idle worker's whole chunks
+        model.observe(Forward([0], [0], [4096], [0] * 4096), experts.step_s(4096, 0, 4096**2 / 2))
+    prefill(model, experts, 2048)
+    for _, step_s in prefill(model, experts, 8192):
+        assert step_s == pytest.approx(0.016, rel=0.03)
 
 
 def test_a_chunk_pays_for_attending_to_itself_and_to_its_prefix():

@@ -6,16 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from workers.engine.steps import Forward
-from workers.protocol import StepCost
+from workers.step_cost import DEFAULT_GOAL, StepCost, spare_s
 
-# With no goal set, a step with prefill may take this many times as long as its decoding alone.
-DEFAULT_GOAL = 2.0
-# However tight the goal, prefill gets this share of a decode step's time, or no prompt would end.
-_LEAST_SHARE = 0.25
 _FIRST_CHUNK_TOKENS = 32
 _SHALLOW_TOKENS = 1024
 _MEMORY_STEPS = 8  # of each size
 _FIT_EVERY = 32  # decode steps
+_FIXED, _TOKEN, _CONTEXT, _PAIR, _MIXED = range(5)  # the parts, in the order of `StepCost`
 
 
 def work_in(step: Forward) -> tuple[int, int, float]:
@@ -41,6 +38,7 @@ class CostModel:
     def __init__(self, itl_goal_s: float | None) -> None:
         self.cost = StepCost()
         self.decode_step_s = self.prefill_token_s = 0.0  # zero until such work has been timed
+        self.mean_context = 0
         self._itl_goal_s = itl_goal_s
         self._means: dict[tuple[bool, int, int], _Mean] = {}
         self._steps = self._largest_prefill = 0
@@ -48,7 +46,7 @@ class CostModel:
 
     @property
     def itl_goal_s(self) -> float:
-        return self._goal_s(self.decode_step_s)
+        return self._itl_goal_s or DEFAULT_GOAL * self.decode_step_s
 
     def observe(self, step: Forward, took_s: float) -> None:
         # An engine that was late hears of two steps at once, and the second seems to take no time.
@@ -57,6 +55,7 @@ class CostModel:
         decodes_s = [mean.values[-1] for key, mean in self._means.items() if not key[0]]
         took_s = max(took_s, min(decodes_s, default=0) / 2)
         tokens, context, pairs = work_in(step)
+        self.mean_context = context // len(step.rows)
         is_mixed, values = tokens > len(step.rows), [tokens, context, pairs, took_s]
         # Early and late chunks stay apart, or the fit could not tell a token's time from a pair's.
         depth = (int(pairs) // tokens // _SHALLOW_TOKENS).bit_length()
@@ -86,28 +85,31 @@ class CostModel:
             # prompts, no other step would ever be.
             return 1
         decode_s = cost.step_s(streams, context)
-        spare_s = self.slowest_step_s(decode_s) - decode_s
+        chunk_s = spare_s(decode_s, self._itl_goal_s, cost.mixed_s)
         # The chunk also attends to itself, so its time is quadratic in its tokens.
         linear_s = cost.token_s + cost.pair_s * position
-        tokens = 2 * spare_s / (linear_s + math.sqrt(linear_s**2 + 2 * cost.pair_s * spare_s))
+        tokens = 2 * chunk_s / (linear_s + math.sqrt(linear_s**2 + 2 * cost.pair_s * chunk_s))
         # The fit says little of steps that are far larger than any that it has seen.
         return max(2, min(int(tokens), 4 * max(self._largest_prefill, _FIRST_CHUNK_TOKENS)))
 
     def slowest_step_s(self, decode_s: float) -> float:
         """How long prefill or drafts may make a step whose decoding alone would take so long."""
-        return max(self._goal_s(decode_s), (1 + _LEAST_SHARE) * decode_s)
-
-    def _goal_s(self, decode_s: float) -> float:
-        return self._itl_goal_s or DEFAULT_GOAL * decode_s
+        return decode_s + spare_s(decode_s, self._itl_goal_s)
 
     def _fit(self) -> None:
         """Least squares of the relative error, with no negative part. Recent sizes weigh most."""
         means = self._means.values()
         *columns, times_s = np.array([[1, *mean.values] for mean in means]).T
+        columns.append(np.array([key[0] for key in self._means], dtype=float))
         ages = np.array([self._steps - mean.last_step for mean in means])
         weights = np.maximum(0.05, 0.5 ** (ages / 64)) / np.maximum(times_s, 1e-9)
         # Fit at most one part for each size of step. From one prefill alone, fit the tokens' part.
-        order = [0, 1, 3, 2] if self._decode_load or len(means) > 1 else [1]
+        if self._decode_load:
+            order = [_FIXED, _TOKEN, _PAIR, _MIXED, _CONTEXT]
+        elif len(means) > 1:
+            order = [_FIXED, _TOKEN, _PAIR, _CONTEXT]
+        else:
+            order = [_TOKEN]
         kept = [part for part in order if columns[part].any()][: len(means)]
         while True:
             scaled = np.array([columns[part] * weights for part in kept]).T
@@ -119,8 +121,9 @@ class CostModel:
             negative = max(np.flatnonzero(fit < 0))
             del kept[negative if negative or len(kept) <= 2 else -1]
         parts = dict(zip(kept, fit.tolist(), strict=True))
-        parts[1] = max(parts.get(1, 0.0), 1e-9)  # No token is free, so no step's time is zero.
-        self.cost = cost = StepCost(*(parts.get(part, 0.0) for part in range(4)))
+        # No token is free, so no step's time is zero.
+        parts[_TOKEN] = max(parts.get(_TOKEN, 0.0), 1e-9)
+        self.cost = cost = StepCost(*(parts.get(part, 0.0) for part in range(5)))
         if self._decode_load:
             self.decode_step_s = cost.step_s(*self._decode_load)
         if prefills := [mean.values for key, mean in self._means.items() if key[0]]:

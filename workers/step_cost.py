@@ -1,0 +1,35 @@
+"""What a step takes, and how long prefill may make it. Workers and routers share these rules."""
+
+from msgspec import Struct
+
+# With no goal set, a chunk's tokens or drafts may make a step this many times as long.
+DEFAULT_GOAL = 2.0
+# Prefill always gets some share of a decode step's time, or no prompt would end. While the goal can
+# be met, that is little. Once decoding is far past the goal, no stream gains from such thrift.
+_SHARE_NEAR_THE_GOAL = 0.05
+_SHARE_PAST_THE_GOAL = 0.25
+
+
+class StepCost(Struct, frozen=True):
+    """The parts of a step's time, in seconds, as a worker has fitted them."""
+
+    fixed_s: float = 0.0  # chiefly to read the weights
+    token_s: float = 0.0  # for each token that it computes
+    context_s: float = 0.0  # for each cached token that a span reads
+    pair_s: float = 0.0  # for each pair of a prefill token and a token that it attends to
+    # For having any prefill in it. With experts, a few prompt tokens make it read all of them.
+    mixed_s: float = 0.0
+
+    def step_s(self, tokens: float, context: float = 0, pairs: float = 0) -> float:
+        """Only a step with prefill has pairs."""
+        decode_s = self.fixed_s + tokens * self.token_s + context * self.context_s
+        return decode_s + pairs * self.pair_s + self.mixed_s if pairs else decode_s
+
+
+def spare_s(decode_s: float, itl_goal_s: float | None, mixed_s: float = 0.0) -> float:
+    """The time that a step of streams has for a chunk's tokens, or for drafts."""
+    if itl_goal_s is None:
+        return (DEFAULT_GOAL - 1) * decode_s
+    left_s = itl_goal_s - decode_s - mixed_s
+    missed_by_s = min(-left_s, _SHARE_PAST_THE_GOAL * (decode_s + mixed_s))
+    return max(left_s, missed_by_s, _SHARE_NEAR_THE_GOAL * decode_s)
