@@ -209,6 +209,7 @@ class Dispatcher:
         self._end_prefill(attempt)
         if token.finish:
             self._detach(job, token.sample)
+            self._policy.note_answer(len(output))
         job.deliver(token)
 
     def _start_each(self, job: Job, samples: Iterable[int], is_retry: bool = False) -> list[Post]:

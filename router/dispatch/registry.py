@@ -42,7 +42,7 @@ class WorkerHandle:
     prefill_tokens: int = 0
     others: Load = field(default_factory=Load)
     cached: set[bytes] = field(default_factory=set)  # the block hashes in its prefix cache
-    reserved_s: float = 0.0  # how much longer it is kept free for long prompts
+    reserved_s: float = 0.0  # how much longer it is kept free for a light tenant's prompts
     last_picked: int = 0
     idle_ticks: int = 0  # while it drains
 

@@ -3,9 +3,12 @@
 import dataclasses
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from router.dispatch.dispatcher import Job
+from router.dispatch.reasons import Reason
 from tests.router.test_dispatcher import cluster, report, submit
 from tests.simulator import model
 from workers.protocol import (
@@ -19,22 +22,36 @@ from workers.protocol import (
     block_hash,
     snapshot_hash,
 )
+from workers.step_cost import StepCost
+
+COST = StepCost(fixed_s=0.01, token_s=0.001)
 
 
-def measured(count=1, **settings):
+def timed(cost, **fields):
+    costs = {"decode_step_s": cost.step_s(1), "prefill_token_s": cost.token_s}
+    return Status(step_cost=cost, **{"free_tokens": 1000} | costs | fields)
+
+
+def measured(count=1, cost=COST, itl_goal_s=None, **settings):
     dispatcher = cluster(count, max_local_prefill_tokens=None, **settings)
     for worker in dispatcher.registry.workers.values():
-        costs = {"decode_step_s": 0.01, "prefill_token_s": 0.001, "itl_goal_s": 0.03}
-        worker.status = Status(free_tokens=1000, **costs)
+        worker.status = timed(cost)
+        configure(worker, itl_goal_s=itl_goal_s)
     return dispatcher, dispatcher.registry.workers
+
+
+def reason(dispatcher, length, answer=9):
+    job = Job([1] * length, Sampling(answer), 1, id)
+    dispatcher.submit(job, [0])
+    return job.path.legs[0].reason
 
 
 def route(post):
     return post.message.prefiller and post.message.prefiller.address, post.peer.address
 
 
-def begin(dispatcher, length=5):
-    post, _ = submit(dispatcher, length)
+def begin(dispatcher, length=5, answer=9):
+    *_, post = dispatcher.submit(Job([1] * length, Sampling(answer), 1, id), [0])
     report(dispatcher, Token(post.message.request.id, 0, 0, 7), by=post.peer.incarnation)
     return route(post)
 
@@ -59,22 +76,83 @@ def test_a_short_prompt_is_prefilled_where_it_decodes_and_a_long_one_is_split():
 
 
 def test_what_is_long_follows_the_measured_costs():
-    dispatcher, workers = measured()
-    for worker in workers.values():
-        worker.status = replace(worker.status, prefill_token_s=0.00001)
+    dispatcher, _ = measured(cost=StepCost(0.01, 0.00001))
     begin(dispatcher)
-    assert begin(dispatcher, 500) == (None, "generation-0")
+    assert reason(dispatcher, 500) is Reason.SHORT_PROMPT
+
+
+def test_the_first_request_is_split_so_that_both_jobs_are_timed():
+    assert reason(cluster(1, max_local_prefill_tokens=None), 5) is Reason.SPLIT
 
 
 def test_a_tight_itl_goal_does_not_stop_splitting():
-    dispatcher, workers = measured()
-    for worker in workers.values():
-        configure(worker, itl_goal_s=0.011)
-        worker.status = replace(worker.status, itl_goal_s=0.011)
+    dispatcher, workers = measured(cost=StepCost(0.01, 0.0001), itl_goal_s=0.011)
     assert [begin(dispatcher, 500) for _ in range(4)] == [("context-0", "generation-0")] * 4
-    # A local prefill would end sooner, but would make every stream miss the goal.
+    # The generation worker would take 100 times as long over it as a context worker does.
+    workers["context-0"].prefill_tokens = 3000
+    assert reason(dispatcher, 500, 200) is Reason.SPLIT
+
+
+@pytest.mark.parametrize("itl_goal_s", [None, 0.03, 1e-6, 1e6])
+@pytest.mark.parametrize("ttft_goal_s", [None, 2, 1e-6, 1e6])
+def test_whatever_the_goals_a_far_backlog_is_shared(ttft_goal_s, itl_goal_s):
+    dispatcher, workers = measured(itl_goal_s=itl_goal_s, ttft_goal_s=ttft_goal_s)
+    begin(dispatcher)
     workers["context-0"].prefill_tokens = 100_000
-    assert begin(dispatcher, 500) == ("context-0", "generation-0")
+    assert begin(dispatcher, 500) == (None, "generation-0")
+
+
+@pytest.mark.parametrize(("ttft_goal_s", "expected"), [(None, "split"), (1.2, "context_busy")])
+def test_streams_are_slowed_sooner_to_keep_a_ttft_goal(ttft_goal_s, expected):
+    dispatcher, workers = measured(ttft_goal_s=ttft_goal_s)
+    workers["generation-0"].streams = 16
+    workers["context-0"].prefill_tokens = 750
+    assert reason(dispatcher, 300, 100) == expected
+
+
+def test_prompts_that_need_no_decode_are_shared_evenly():
+    dispatcher, workers = measured(itl_goal_s=0.011)
+    for _ in range(10):
+        reason(dispatcher, 500, answer=1)
+    assert [worker.prefill_tokens for worker in workers.values()] == [2500, 2500]
+
+
+def test_with_an_itl_goal_a_context_worker_decodes_only_what_the_others_cannot():
+    dispatcher, workers = measured(itl_goal_s=0.03)
+    decoders = [begin(dispatcher, 100, 200)[1] for _ in range(30)]
+    assert set(decoders[:15]) == {"generation-0"}
+    assert 0.01 + 0.001 * workers["generation-0"].streams <= 0.032
+
+
+@pytest.mark.parametrize("lacking", ["batch slots", "blocks"])
+def test_a_context_worker_decodes_when_the_others_have_no_room(lacking):
+    cost = StepCost(0.01, 0.00001)
+    dispatcher, workers = measured(cost=cost, itl_goal_s=0.1)
+    decoder = workers["generation-0"]
+    decoder.streams = 8
+    assert reason(dispatcher, 500, 200) is not Reason.GENERATION_BUSY
+    if lacking == "blocks":
+        full = {"running": 9, "mean_context": 500, "blocks_total": 600, "blocks_in_use": 590}
+        decoder.status = timed(cost, **full)
+    else:
+        configure(decoder, max_batch_size=9)
+    assert reason(dispatcher, 500, 200) is Reason.GENERATION_BUSY
+
+
+SECONDS = st.sampled_from([0, 1e-9, 1e-4, 0.01, 100])
+COSTS = st.builds(StepCost, SECONDS, SECONDS.filter(bool), SECONDS, SECONDS, SECONDS)
+GOALS = st.none() | SECONDS.filter(bool)
+SIZES = st.lists(st.tuples(st.integers(1, 499), st.integers(1, 499)), max_size=8)
+
+
+@given(COSTS, COSTS, GOALS, GOALS, st.sampled_from([1, 2, 256]), SIZES)
+def test_any_costs_and_goals_give_every_request_a_worker(one, other, ttft_s, itl_s, chunk, sizes):
+    dispatcher, workers = measured(cost=one, itl_goal_s=itl_s, ttft_goal_s=ttft_s)
+    workers["context-0"].status = timed(other, running=1, blocks_in_use=1, blocks_total=1)
+    configure(workers["generation-0"], max_num_tokens=chunk)
+    for length, answer in sizes:
+        begin(dispatcher, length, answer)
+    assert sum(worker.streams for worker in workers.values()) == len(sizes)
 
 
 def wait(dispatcher, seconds):
@@ -82,29 +160,27 @@ def wait(dispatcher, seconds):
         dispatcher.tick(changes_roles=False)
 
 
-def test_a_huge_prompt_reserves_its_prefiller_until_a_minute_after_it_has_gone():
-    dispatcher, workers = measured()
-    for worker in workers.values():
-        worker.status = replace(worker.status, prefill_token_s=0.5)
-    job = Job([1] * 500, Sampling(9), 1, id)
-    dispatcher.submit(job, [0])
-    wait(dispatcher, 100)
-    assert workers["context-0"].reserved_s
-    dispatcher.cancel(job, [0])
-    wait(dispatcher, 60)
-    assert not workers["context-0"].reserved_s
+def flood(dispatcher):
+    """Leaves 5 streams on each of two workers."""
+    for number in range(10):
+        job = Job([1] * 5, Sampling(9), 1, id, order=60_000_000 + number)
+        (post,) = dispatcher.submit(job, [0])
+        report(dispatcher, Token(post.message.request.id, 0, 0, 7), by=post.peer.incarnation)
+    assert [worker.streams for worker in dispatcher.registry.workers.values()] == [5, 5]
+
+
+def ask_as_light_tenant(dispatcher):
+    return dispatcher.submit(Job([1] * 5, Sampling(9), 1, id, order=9, has_rivals=True), [0])
 
 
 def test_a_light_tenants_prompt_gets_a_context_worker_without_streams():
     dispatcher, workers = measured()
-    for number in range(8):
-        (post,) = dispatcher.submit(
-            Job([1] * 5, Sampling(9), 1, id, order=60_000_000 + number), [0]
-        )
-        report(dispatcher, Token(post.message.request.id, 0, 0, 7), by=post.peer.incarnation)
-    assert workers["context-0"].streams
-    posts = dispatcher.submit(Job([1] * 5, Sampling(9), 1, id, order=9, has_rivals=True), [0])
+    flood(dispatcher)
+    posts = ask_as_light_tenant(dispatcher)
     assert route(posts[-1]) == ("context-0", "generation-0") and not workers["context-0"].streams
+    assert {begin(dispatcher)[1] for _ in range(8)} == {"generation-0"}
+    wait(dispatcher, 60)
+    assert begin(dispatcher)[1] == "context-0"
 
 
 def test_a_cached_prompt_is_not_split():
@@ -128,7 +204,7 @@ def test_a_hybrid_has_cached_only_what_ends_in_a_snapshot():
 
 def test_an_idle_prefiller_that_seems_slow_still_gets_a_prompt_that_would_slow_streams():
     dispatcher, workers = measured()
-    workers["context-0"].status = Status(prefill_token_s=0.1)
+    workers["context-0"].status = timed(StepCost(0.01, 0.1))
     begin(dispatcher)
     assert begin(dispatcher, 500) == ("context-0", "generation-0")
 
@@ -142,14 +218,14 @@ def test_pairing_weighs_a_cached_prefix_against_load():
 
 def test_an_idle_context_worker_decodes_until_a_long_prompt_comes():
     dispatcher, workers = measured()
-    decoders = [begin(dispatcher)[1] for _ in range(8)]
-    assert decoders.count("context-0") == 4
-    posts = dispatcher.submit(Job([1] * 500, Sampling(9), 1, print), [0])
+    decoders = [begin(dispatcher)[1] for _ in range(10)]
+    assert decoders == ["generation-0"] * 5 + ["context-0"] * 5
+    posts = dispatcher.submit(Job([1] * 900, Sampling(9), 1, print), [0])
     assert route(posts[-1]) == ("context-0", "generation-0")
-    assert [type(post.message) for post in posts] == [Cancel, Submit] * 4 + [Submit]
+    assert [type(post.message) for post in posts] == [Cancel, Submit] * 5 + [Submit]
     assert {route(post) for post in posts[1::2]} == {("context-0", "generation-0")}
     assert workers["context-0"].streams == 0
-    assert begin(dispatcher)[1] == "generation-0"
+    assert route(submit(dispatcher)[0]) == (None, "generation-0")
 
 
 @pytest.mark.parametrize(
@@ -163,20 +239,30 @@ def test_a_context_worker_takes_only_streams_that_it_has_slots_for_and_can_migra
 
 def test_streams_migrate_only_to_free_batch_slots():
     dispatcher, workers = measured()
-    configure(workers["generation-0"], max_batch_size=6)
-    for _ in range(8):
-        begin(dispatcher)
-    begin(dispatcher, 500)
+    flood(dispatcher)
+    configure(workers["generation-0"], max_batch_size=8)
+    ask_as_light_tenant(dispatcher)
     assert workers["context-0"].streams == 2
 
 
 def test_streams_migrate_only_as_far_as_the_target_has_memory():
     dispatcher, workers = measured()
-    for _ in range(8):
-        begin(dispatcher)
-    workers["generation-0"].status = replace(workers["generation-0"].status, free_tokens=30)
-    begin(dispatcher, 500)
-    assert workers["context-0"].streams == 2  # Each may come to hold 14 tokens.
+    flood(dispatcher)
+    workers["generation-0"].status = timed(COST, free_tokens=30)
+    ask_as_light_tenant(dispatcher)
+    assert workers["context-0"].streams == 3  # Each may come to hold 14 tokens.
+
+
+def test_no_stream_migrates_for_a_prompt_if_the_pause_would_miss_a_goal():
+    dispatcher, workers = measured()
+    flood(dispatcher)
+    for worker in workers.values():
+        configure(worker, itl_goal_s=0.02)
+    posts = [
+        *ask_as_light_tenant(dispatcher),
+        *dispatcher.submit(Job([1] * 900, Sampling(9), 1, id), [0]),
+    ]
+    assert [type(post.message) for post in posts] == [Submit, Submit]
 
 
 def test_a_draining_worker_keeps_a_stream_until_another_has_memory_for_it():

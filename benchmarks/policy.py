@@ -1,0 +1,159 @@
+"""`--split auto` against the two fixed choices, in simulation with estimated H100 costs."""
+
+import argparse
+import functools
+import json
+import logging
+import tempfile
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from disagg.bench import trace
+from disagg.bench.endpoint import Shape
+from disagg.bench.stream import Limits
+from disagg.bench.workloads import Arrival
+from disagg.plan import processes
+from disagg.plan.estimated import Estimated
+from disagg.plan.layouts import GPU_PACE, Layout, Layouts, Sizing
+from disagg.plan.trials import Judge, Verdict
+from disagg.plan.workload import Workload
+from workers.models import catalog
+from workers.protocol import Role
+
+PUBLISHED = Path(__file__).parents[1] / "tests" / "published"
+# Each model's published config, its workers' tensor-parallel size, and its tight goal for the
+# longest gap. That is about twice the decode step of a few streams.
+MODELS = {
+    "dense": ("llama-3.1-70b-modelopt-fp8", 4, 0.036),
+    "expert": ("qwen3-30b-a3b-fp8", 1, 0.016),
+    "hybrid": ("qwen3.5-27b", 2, 0.025),
+}
+SHAPES = {"short": Shape(256, 512), "medium": Shape(2000, 200), "long": Shape(8000, 200)}
+WORKERS = 6
+LONGEST_TRACE_TOKENS = 32_768  # Every model has room for a request of this length.
+GAPS = {"tight": 1, "loose": 2}  # times the tight goal
+# The longest TTFT is 1 s, or so many times the prefill of a lone prompt of the mean length.
+TTFT_PREFILLS = 8
+# What the user has set, other than both goals as the requests are judged
+OTHER_SETTINGS = {
+    "no-ttft-goal": {"ttft_goal_ms": None},
+    "no-goals": {"ttft_goal_ms": None, "itl_goal_ms": None},
+    "unreachable-ttft": {"ttft_goal_ms": 1},
+    "unreachable-itl": {"itl_goal_ms": 1},
+}
+
+
+@dataclass(frozen=True)
+class Cell:
+    name: str
+    layouts: Layouts
+    sizing: Sizing
+    changes: Mapping[str, float | None] = field(default_factory=dict)  # to the config
+
+    @property
+    def judge(self) -> Judge:
+        return Judge(
+            self.layouts.workload, self.layouts.limits, None, workers=WORKERS, precision=1.03
+        )
+
+    def layout(self, context: int) -> Layout:
+        """Its bound sets the length of its trials, so `changes` must leave that as it is."""
+        shape = context, WORKERS - context, self.sizing, self.sizing
+        changed = replace(self.layouts, config={**self.layouts.config, **self.changes})
+        return replace(changed.make(*shape), bound=self.layouts.make(*shape).bound)
+
+    def aggregated(self) -> Verdict:
+        return self.judge.search(self.layout(0))
+
+    def always(self) -> Verdict:
+        """Of the two likeliest ways to divide the workers, the better."""
+        splits = sorted(map(self.layout, range(1, WORKERS)), key=lambda each: -each.bound.rate)
+        first, second = (
+            replace(each, router=replace(each.router, max_local_prefill_tokens=0))
+            for each in splits[:2]
+        )
+        best = self.judge.search(first)
+        return self.judge.challenge(second, best) or best
+
+    def auto(self, context: int) -> Verdict:
+        return self.judge.search(self.layout(context))
+
+
+def identify(name: str) -> catalog.Model:
+    config = json.loads((PUBLISHED / f"{name}.json").read_text())["config"]
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(config))
+        return catalog.identify(Path(folder))
+
+
+def workloads(trace_path: Path | None) -> dict[str, Workload]:
+    found = {name: Workload([Arrival(0, shape)]) for name, shape in SHAPES.items()}
+    if trace_path:
+        requests = [
+            each
+            for each in trace.read(trace_path)
+            if each.shape.prompt_tokens + each.shape.answer_tokens <= LONGEST_TRACE_TOKENS
+        ]
+        found["trace"] = Workload(requests)
+    return found
+
+
+def cells(trace_path: Path | None) -> Iterator[Cell]:
+    for kind, (name, tensor, tight_s) in MODELS.items():
+        model = identify(name)
+        hardware = Estimated(model, "h100", WORKERS * tensor)
+        sizing = Sizing(tensor, 1, max_batch_size=256)
+        for load, workload in workloads(trace_path).items():
+            free = Layouts(
+                model, {"model": name, "itl_goal_ms": None}, hardware, workload, Limits()
+            )
+            spec = free.make(0, 1, sizing, sizing).specs[Role.GENERATION]
+            prompt, _, _ = workload.means
+            prefill_s = spec.costs.step_s(1, prompt, 0, prompt**2 / 2, 1)
+            for goal, times in GAPS.items():
+                limits = Limits(max(1, TTFT_PREFILLS * prefill_s), times * tight_s)
+                config = {
+                    "model": name,
+                    "ttft_goal_ms": 1e3 * limits.first_token_s,
+                    "itl_goal_ms": 1e3 * GPU_PACE * limits.gap_s,
+                }
+                layouts = Layouts(model, config, hardware, workload, limits)
+                yield Cell(f"{kind} {load} {goal}", layouts, sizing)
+                if (kind, goal) == ("dense", "loose") and load in ("short", "long"):
+                    for setting, changes in OTHER_SETTINGS.items():
+                        yield Cell(f"{kind} {load} {setting}", layouts, sizing, changes)
+
+
+def compare(cell: Cell) -> float:
+    """`auto` starts with the roles of the best layout that always splits."""
+    aggregated = cell.aggregated()
+    always = cell.always()
+    context = always.layout.count(Role.CONTEXT)
+    auto = cell.auto(context)
+    ratio = auto.capacity_rps / max(always.capacity_rps, aggregated.capacity_rps)
+    limits = cell.layouts.limits
+    print(
+        f"{cell.name:28} TTFT {limits.first_token_s:3.1f} s, gap {1e3 * limits.gap_s:2.0f} ms: "
+        f"auto {auto.capacity_rps:.3g}, "
+        f"always {always.capacity_rps:.3g} ({context} + {WORKERS - context}), "
+        f"aggregated {aggregated.capacity_rps:.3g}: {ratio:.2f}",
+        flush=True,
+    )
+    return ratio
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--trace", type=Path, help="in Mooncake's format, as a further workload")
+    parser.add_argument("words", nargs="*", help="only the cells whose names have all of these")
+    options = parser.parse_args()
+    logging.disable(logging.WARNING)
+    chosen = [cell for cell in cells(options.trace) if {*options.words} <= {*cell.name.split()}]
+    print("Goodput in requests a second, and that of auto over the better fixed choice")
+    tasks = [functools.partial(compare, cell) for cell in chosen]
+    print(f"The worst of {len(tasks)} cells has {min(processes.run_all(tasks)):.2f}.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,124 @@
+"""What a worker's steps and queue would be like under some load, by its own cost model."""
+
+import math
+from dataclasses import dataclass, replace
+
+from router.dispatch.registry import WorkerHandle
+from workers.protocol import Status
+from workers.settings import WorkerSettings
+from workers.step_cost import StepCost, spare_s
+
+# Requests arrive in bursts and streams grow, so some wait for room once a worker is this full.
+_NEARLY_FULL = 0.8
+
+
+@dataclass(frozen=True, slots=True)
+class Forecast:
+    settings: WorkerSettings
+    decode_cost: StepCost
+    prefill_cost: StepCost
+    cache_tokens: float  # that its KV cache holds
+    requests: int  # that it is to decode
+    request_tokens: float  # the sum of their lengths
+    decoding_share: float  # of those requests, at any one time. The rest wait for a prefill.
+    queued_s: float  # what the tokens of its queued prompts cost, without the steps' own time
+
+    @classmethod
+    def of(cls, worker: WorkerHandle, peer: WorkerHandle, usual_length: float) -> "Forecast":
+        """As it is now. The costs that `worker` has not timed yet are taken from `peer`."""
+        status = worker.status
+        decoding = status if status.decode_step_s else peer.status
+        prefilling = _whose_prefill_times(worker, peer).status
+        length = max(1, status.mean_context) if status.running else usual_length
+        return cls(
+            settings=worker.info.settings,
+            decode_cost=decoding.step_cost,
+            prefill_cost=prefilling.step_cost,
+            cache_tokens=length * _requests_in_a_full_cache(status),
+            requests=worker.streams,
+            request_tokens=length * worker.streams,
+            decoding_share=1,
+            queued_s=worker.prefill_tokens * prefilling.prefill_token_s,
+        )
+
+    def with_requests(self, requests: int, tokens: float) -> "Forecast":
+        """With so many more to decode, whose lengths add up to `tokens`."""
+        return replace(
+            self, requests=self.requests + requests, request_tokens=self.request_tokens + tokens
+        )
+
+    def without_requests(self) -> "Forecast":
+        return replace(self, requests=0, request_tokens=0)
+
+    def with_prefill(self, tokens: float, length: float) -> "Forecast":
+        """With the last `tokens` of a prompt of `length` at the end of its queue."""
+        pairs = tokens * (length - tokens / 2)
+        added_s = tokens * self.prefill_cost.token_s + pairs * self.prefill_cost.pair_s
+        return replace(self, queued_s=self.queued_s + added_s)
+
+    @property
+    def streams(self) -> float:
+        return self.decoding_share * self.requests
+
+    @property
+    def decode_step_s(self) -> float:
+        context = self.decoding_share * self.request_tokens
+        return self.decode_cost.step_s(max(1, self.streams), context)
+
+    @property
+    def longest_step_s(self) -> float:
+        """Of those that its streams will wait for."""
+        if not self.queued_s:
+            return self.decode_step_s
+        return self.decode_step_s + self.prefill_cost.mixed_s + self._paced_chunk_s
+
+    @property
+    def prefill_wait_s(self) -> float:
+        """Until its queue has been prefilled. Half a stream paces it for half of the time."""
+        if not self.queued_s:
+            return 0.0
+        cost = self.prefill_cost
+        full_steps = math.ceil(self.queued_s / self._full_chunk_s)
+        alone_s = full_steps * (cost.fixed_s + cost.mixed_s)
+        paced_steps = 1 + self.queued_s / self._paced_chunk_s  # One is running already.
+        paced_s = paced_steps * (self.decode_step_s + cost.mixed_s)
+        paced_share = min(1, self.streams)
+        return self.queued_s + paced_share * paced_s + (1 - paced_share) * alone_s
+
+    def room_wait_s(self, answer_tokens: float) -> float:
+        """Until its last request has a batch slot and blocks, as the streams before it end."""
+        of_slots = self.requests / self.settings.batch_slots
+        of_cache = self.request_tokens / self.cache_tokens
+        excess = max(0, max(of_slots, of_cache) - _NEARLY_FULL)
+        return excess * answer_tokens * self.longest_step_s
+
+    @property
+    def _full_chunk_s(self) -> float:
+        tokens = max(1, self.settings.max_num_tokens - self.streams)
+        return tokens * self.prefill_cost.token_s
+
+    @property
+    def _paced_chunk_s(self) -> float:
+        allowed_s = spare_s(self.decode_step_s, self.settings.itl_goal_s, self.prefill_cost.mixed_s)
+        return min(allowed_s, self.queued_s, self._full_chunk_s)
+
+
+def _whose_prefill_times(worker: WorkerHandle, peer: WorkerHandle) -> WorkerHandle:
+    """A worker with no prompt is taken to be as quick as a peer of its size.
+
+    Otherwise, after one slow prefill, it might never get a prompt again, and never be timed again.
+    """
+    own_s = worker.status.prefill_token_s
+    peer_s = peer.status.prefill_token_s
+    if not (own_s and peer_s):
+        return worker if own_s else peer
+    is_same_size = worker.info.settings.ranks == peer.info.settings.ranks
+    return peer if is_same_size and peer_s < own_s and not worker.prefill_tokens else worker
+
+
+def _requests_in_a_full_cache(status: Status) -> float:
+    """Judged by its present requests' blocks, which allows for windows and shared prefixes."""
+    holders = status.running + status.transfers_in_flight
+    if not (holders and status.blocks_in_use):
+        return math.inf
+    return holders * status.blocks_total / status.blocks_in_use

@@ -1,0 +1,200 @@
+"""The rule of `--split auto`: forecast each way to serve a request, and take the cheapest.
+
+A way's cost is about the number of requests that would then miss a goal: this one, the streams on
+both workers, and the next prompt to come. Waiting costs something too, even within the goals. That
+decides when no request is at risk, when no goal is set, and when a goal cannot be met at all.
+"""
+
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+
+from router.dispatch.forecast import Forecast
+from router.dispatch.registry import WorkerHandle
+
+# Waits are counted in the decode steps of a lone stream, so that no constant depends on a device.
+# A TTFT of so many steps costs as much as a missed goal, and so does a mean ITL of so many.
+_TTFT_STEPS = 50
+_ITL_STEPS = 2
+# A user who sets an ITL goal accepts steps of that length, so their cost is cut to this share.
+_WITHIN_ITL_GOAL = 0.1
+# A forecast is uncertain. Between these shares of its goal, a request goes from safe to late.
+_TTFT_RISK = 0.5, 1.0
+_ITL_RISK = 1.0, 1.2  # Prefill is paced to the goal, so a step of that very length is safe.
+# A stream that is handed over waits for its decoder's step to end, and then for one to be queued.
+_HAND_OVER_STEPS = 1.5
+_NEXT_PROMPT = 0.5  # the chance that another prompt comes soon enough to be affected
+# A second batch reads all the weights again, and on a CPU it halves the first one's cores. So a
+# context worker begins to decode only for a gain of at least this.
+_SECOND_BATCH = 0.3
+_REMEMBERED = 32  # about how many requests make up the usual one
+
+
+class Way(Enum):
+    SPLIT = auto()
+    CLEAR_AND_SPLIT = auto()  # The context worker's streams first migrate to the other.
+    ON_GENERATION = auto()
+    ON_CONTEXT = auto()
+
+
+@dataclass(frozen=True)
+class Demand:
+    """The size of the request that is being placed, in tokens."""
+
+    length: int
+    most_answer: int
+    uncached_on_generation: int
+    uncached_on_context: int
+
+
+@dataclass
+class UsualRequest:
+    """Moving averages, in tokens. They stand for the requests that have yet to come."""
+
+    length: float = 0
+    uncached: float = 0
+    answer: float = 256
+
+    def note_prompt(self, demand: Demand) -> None:
+        weight = 1 / _REMEMBERED if self.length else 1
+        uncached = min(demand.uncached_on_generation, demand.uncached_on_context)
+        self.length += weight * (demand.length - self.length)
+        self.uncached += weight * (uncached - self.uncached)
+
+    def note_answer(self, tokens: int) -> None:
+        self.answer += (tokens - self.answer) / _REMEMBERED
+
+
+@dataclass(frozen=True)
+class _Future:
+    """The request's TTFT, and the two workers once they have it."""
+
+    ttft_s: float
+    generation: Forecast
+    context: Forecast
+
+
+class Weighing:
+    """Of one request. Between them, the two workers must have timed both prefill and decode."""
+
+    def __init__(
+        self,
+        demand: Demand,
+        usual: UsualRequest,
+        generation: WorkerHandle,
+        context: WorkerHandle,
+        ttft_goal_s: float | None,
+    ) -> None:
+        self._demand = demand
+        self._usual = usual
+        self._ttft_goal_s = ttft_goal_s
+        self._answer = min(demand.most_answer, usual.answer)
+        self._generation = Forecast.of(generation, context, usual.length)
+        self._context = Forecast.of(context, generation, usual.length)
+        self._lone_step_s = self._generation.decode_cost.step_s(1, demand.length)
+        share = self._decoding_share()
+        self._generation = replace(self._generation, decoding_share=share)
+        self._context = replace(self._context, decoding_share=share)
+
+    def cost(self, way: Way) -> float:
+        future = self._future(way)
+        workers = future.generation, future.context
+        cost = self._ttft_cost(future.ttft_s)
+        cost += sum(map(self._streams_cost, workers))
+        cost += _NEXT_PROMPT * min(map(self._next_prompt_cost, workers))
+        if way is Way.ON_CONTEXT:
+            cost += self._out_of_role_cost(future.context)
+        if way is Way.CLEAR_AND_SPLIT:
+            # A migrating stream pauses for a step on the worker that it leaves, and a hand-over.
+            pause_s = self._context.longest_step_s + self._hand_over_s(future.generation)
+            cost += self._context.streams * self._wait_cost(pause_s)
+        return cost
+
+    def is_prompt_short(self) -> bool:
+        """Whether even an idle context worker would give it no earlier first token."""
+        idle = replace(self._context.without_requests(), queued_s=0)
+        split = self._split(self._generation, idle)
+        return self._future(Way.ON_GENERATION).ttft_s <= split.ttft_s
+
+    def _decoding_share(self) -> float:
+        """The share of its life for which a request like this one decodes."""
+        context = self._with_own_prefill(self._context.without_requests(), is_context=True)
+        generation = self._with_own_prefill(self._generation, is_context=False)
+        waiting_s = min(context.prefill_wait_s, generation.prefill_wait_s)
+        decoding_s = (self._answer - 1) * generation.decode_step_s
+        return decoding_s / (decoding_s + waiting_s)
+
+    def _future(self, way: Way) -> _Future:
+        generation = self._generation
+        context = self._context
+        match way:
+            case Way.SPLIT:
+                return self._split(generation, context)
+            case Way.CLEAR_AND_SPLIT:
+                crowded = generation.with_requests(context.requests, context.request_tokens)
+                return self._split(crowded, context.without_requests())
+            case Way.ON_GENERATION:
+                alone = self._with_own_stream(self._with_own_prefill(generation, is_context=False))
+                ttft_s = alone.room_wait_s(self._usual.answer) + alone.prefill_wait_s
+                return _Future(ttft_s, alone, context)
+            case Way.ON_CONTEXT:
+                alone = self._with_own_stream(self._with_own_prefill(context, is_context=True))
+                ttft_s = alone.room_wait_s(self._usual.answer) + alone.prefill_wait_s
+                return _Future(ttft_s, generation, alone)
+
+    def _split(self, generation: Forecast, context: Forecast) -> _Future:
+        """The prefill begins only once the generation worker has granted blocks."""
+        generation = self._with_own_stream(generation)
+        context = self._with_own_prefill(context, is_context=True)
+        ttft_s = generation.room_wait_s(self._usual.answer) + context.prefill_wait_s
+        if self._answer > 1:
+            ttft_s += self._hand_over_s(generation)
+        return _Future(ttft_s, generation, context)
+
+    def _with_own_prefill(self, worker: Forecast, is_context: bool) -> Forecast:
+        demand = self._demand
+        tokens = demand.uncached_on_context if is_context else demand.uncached_on_generation
+        return worker.with_prefill(tokens, demand.length)
+
+    def _with_own_stream(self, worker: Forecast) -> Forecast:
+        return worker.with_requests(1, self._demand.length + self._answer / 2)
+
+    def _hand_over_s(self, generation: Forecast) -> float:
+        return _HAND_OVER_STEPS * generation.longest_step_s
+
+    def _wait_cost(self, wait_s: float) -> float:
+        return wait_s / (_TTFT_STEPS * self._lone_step_s)
+
+    def _ttft_cost(self, ttft_s: float) -> float:
+        return self._wait_cost(ttft_s) + _risk(ttft_s, self._ttft_goal_s, *_TTFT_RISK)
+
+    def _next_prompt_cost(self, worker: Forecast) -> float:
+        queued = worker.with_prefill(self._usual.uncached, self._usual.length)
+        return self._ttft_cost(queued.prefill_wait_s)
+
+    def _out_of_role_cost(self, context: Forecast) -> float:
+        """Every stream on a context worker pays for pacing that worker's prompts.
+
+        If only the first did, the others would follow it for free, and it would never be clear.
+        """
+        paced = self._next_prompt_cost(context)
+        unpaced = self._next_prompt_cost(context.without_requests())
+        cost = _NEXT_PROMPT * (paced - unpaced)
+        return cost + _SECOND_BATCH if context.requests == 1 else cost
+
+    def _streams_cost(self, worker: Forecast) -> float:
+        decode_s = worker.decode_step_s
+        longest_s = worker.longest_step_s
+        # The queue's prefill is spread over an answer, and delays all streams but the last to come.
+        delay_s = min(longest_s - decode_s, worker.queued_s / self._usual.answer)
+        delayed = max(0, worker.streams - worker.decoding_share)
+        cost = (worker.streams * decode_s + delayed * delay_s) / (_ITL_STEPS * self._lone_step_s)
+        if goal_s := worker.settings.itl_goal_s:
+            return _WITHIN_ITL_GOAL * cost + worker.streams * _risk(longest_s, goal_s, *_ITL_RISK)
+        return cost
+
+
+def _risk(time_s: float, goal_s: float | None, safe: float, late: float) -> float:
+    """The chance that a request misses a goal, from 0 to 1."""
+    if goal_s is None:
+        return 0.0
+    return min(1, max(0, (time_s / goal_s - safe) / (late - safe)))
