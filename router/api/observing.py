@@ -5,7 +5,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from router.api.service import Service, json_response
+from router.api.sending import json_response
+from router.api.service import Service
 from router.dispatch.registry import WorkerHandle
 from router.errors import ApiError
 from router.observability.viewer import Viewer, viewer_for

@@ -20,7 +20,6 @@ from router.api.admission import Ticket, ticket_of
 from router.api.body_reader import BodyReader
 from router.api.enforcement import Enforcement, Enforcer
 from router.api.fair_threads import FairThreads
-from router.api.sending import json_response as json_response
 from router.dispatch.cluster import Cluster
 from router.dispatch.dispatcher import Terms
 from router.errors import ApiError

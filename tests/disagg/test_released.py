@@ -11,7 +11,8 @@ import disagg
 from disagg.bench import figures
 from disagg.config import foreign, keys
 from disagg.config.options import OPTIONS
-from router.api.openai import schema
+from router.api.completions import schema
+from router.api.operating import Counts
 from tests.checkpoints import tiny
 from tests.disagg.test_manual import flags_in, help_of, leaves  # noqa: F401
 from tests.local import local
@@ -36,7 +37,7 @@ def offered_in_code(help_of):  # noqa: F811
     for command in re.search(r"\{(.+?)\}", help_of())[1].split(","):
         names |= {f"{command} {flag}" for flag in ["", *flags_in(help_of(command))]}
     names |= {f"key {key}" for key in [*dict(leaves(keys.File)), *foreign.MEANINGLESS]}
-    for body in (schema.Completion, schema.Chat, schema.Tokenize, schema.Detokenize, schema.Counts):
+    for body in (schema.Completion, schema.Chat, schema.Tokenize, schema.Detokenize, Counts):
         names |= {f"{body.__name__}.{field}" for field in body.model_fields}
     return names
 

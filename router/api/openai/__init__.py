@@ -1,1 +1,0 @@
-"""See `completions/` and `responses/`."""
