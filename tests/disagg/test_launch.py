@@ -159,7 +159,11 @@ def test_a_worker_on_a_shared_gpu_is_replaced_at_once_and_the_server_exits_with_
 
 
 def named(name, processes):
-    (found,) = (each for each in processes if each.name() == name)
+    def has_name(process):
+        with contextlib.suppress(psutil.NoSuchProcess):  # Ray ends idle workers at any time.
+            return process.name() == name
+
+    (found,) = filter(has_name, processes)
     return found
 
 
@@ -176,12 +180,12 @@ def test_a_server_outlives_its_forker_and_finishes_its_streams_before_it_exits_w
         router.kill()
         read_until(process, "Replacing router-0")
         server = Live(server.url, server.model)
-        stream = server.stream(prompt(5), max_tokens=200, ignore_eos=True)
-        next(stream)
+        # The worker is frozen first. If the stream could end, the server would exit at once.
         with frozen(*server.workers()["generation-0"]["pids"]):
+            stream = server.open_stream(prompt(5), max_tokens=200, ignore_eos=True)
             named("gcs_server", descendants()).kill()
             until(lambda: server.http.get("/health/live").status_code == 503)
-        assert sum(map(len, samples(stream).values())) == 199
+        assert sum(map(len, samples(stream).values())) == 200
         read_until(process, "^disagg: Ray's gcs_server has exited")
         assert process.wait() == 1 and not descendants()
 

@@ -37,8 +37,9 @@ def server():
 def test_requests_wait_a_bounded_time_and_service_returns(server):
     (worker,) = server.workers().values()
     options = {"model": server.model, "prompt": prompt(9), "stream": True}
+    # No buffer holds so long an answer, so it cannot end while nobody reads it.
     stream = server.openai.completions.create(
-        **options, max_tokens=4000, extra_body={"ignore_eos": True}
+        **options, n=64, max_tokens=4000, extra_body={"ignore_eos": True}
     )
     next(stream)
     with frozen(*worker["pids"]):

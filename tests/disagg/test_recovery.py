@@ -80,7 +80,8 @@ def begin_transfer(server, clients, call, *arguments):
 
 def begin_streams(server, tokens):
     """One of each kind, with every sample under way."""
-    streams = [server.stream(tokens, **kind) for kind in KINDS]
+    # Both are sent before either is read, or the first could end while the second begins.
+    streams = [server.open_stream(tokens, **kind) for kind in KINDS]
     return [itertools.chain(list(itertools.islice(stream, 10)), stream) for stream in streams]
 
 
@@ -102,13 +103,15 @@ def test_a_worker_killed_during_a_transfer_changes_no_token(server, clients, vic
 def test_streams_outlive_one_rank_and_the_context_worker_serves_alone(server, clients):
     tokens = fresh(30)
     expected = [answer(server, tokens, kind) for kind in KINDS]
-    streams = begin_streams(server, tokens)
     before = server.workers()
+    streams = begin_streams(server, tokens)
     with frozen(before[GENERATION]["pids"][1]):
-        assert server.workers()[GENERATION]["running"] == 3
-        # This one is granted its pages, but has no token yet.
+        stalled = server.workers()
+        assert stalled[GENERATION]["running"] == 3
+        # This one is granted its pages, so its prefill begins, but it has no token yet.
         late = clients.submit(server.check, fresh(50))
-        until(lambda: server.workers()[GENERATION]["transfers_in_flight"])
+        computed = stalled[CONTEXT]["tokens_computed"]
+        until(lambda: server.workers()[CONTEXT]["tokens_computed"] > computed)
         os.kill(before[GENERATION]["pids"][1], signal.SIGKILL)
     assert list(map(samples, streams)) == expected
     late.result()
@@ -119,11 +122,12 @@ def test_streams_outlive_one_rank_and_the_context_worker_serves_alone(server, cl
 def test_streams_wait_while_every_worker_is_dead(server, clients):
     tokens = fresh(30)
     expected = [answer(server, tokens, kind) for kind in KINDS]
-    streams = begin_streams(server, tokens)
     before = server.workers()
-    assert before[GENERATION]["running"] == 3
-    for worker in before.values():
-        os.kill(worker["pids"][0], signal.SIGKILL)
+    streams = begin_streams(server, tokens)
+    with frozen(before[GENERATION]["pids"][0]):
+        assert server.workers()[GENERATION]["running"] == 3
+        for worker in before.values():
+            os.kill(worker["pids"][0], signal.SIGKILL)
     until(lambda: server.http.get("/health").status_code == 503)
     newcomer = clients.submit(server.check, fresh(20))
     assert list(map(samples, streams)) == expected

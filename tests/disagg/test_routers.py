@@ -19,6 +19,7 @@ from tests.browser import browser_page
 from tests.checkpoints import prompt
 from tests.disagg.test_history import events
 from tests.live import Live, frozen, live, roomy, samples, until
+from tests.network import PATIENT
 from tests.workers.test_loading import edited
 
 pytestmark = pytest.mark.server
@@ -29,7 +30,7 @@ LONG = {"prompt": prompt(40), "max_tokens": 3000, "ignore_eos": True}
 
 @pytest.fixture(scope="module")
 def running():
-    config = {"tenants": TENANTS, "drain_timeout_ms": 300_000}
+    config = PATIENT | {"tenants": TENANTS, "drain_timeout_ms": 300_000}
     options = {"routers": 2, "api_key": "d", "admin_key": "a", "config": config}
     with live(roomy("llama"), context=0, **options) as server:
         yield server
@@ -74,7 +75,8 @@ def test_what_one_router_serves_the_other_knows_even_without_the_supervisor_and_
         until(lambda: listed_id in second.http.get("/perf_metrics").text)
         assert stored["id"] not in second.http.get("/perf_metrics").text
         second.check(prompt(20), 5)
-        series = 'disagg_tenant_tokens_total{kind="completion",tenant="chat"} 8.0'
+        total = stored["usage"]["output_tokens"] + 5  # A sampled answer may end early.
+        series = f'disagg_tenant_tokens_total{{kind="completion",tenant="chat"}} {total}.0'
         until(lambda: all(series in each.http.get("/metrics").text for each in (first, second)))
     stranger = connect(server, "b")
     assert ray and stranger.http.get(f"/v1/responses/{stored['id']}").status_code == 404
@@ -153,16 +155,15 @@ def test_a_killed_router_costs_only_its_own_streams_and_its_successor_knows_all(
 def test_a_router_that_is_asked_to_stop_finishes_its_streams(server):
     (leaving, staying), pids = each_router(server)
     (worker,) = staying.workers()["generation-0"]["pids"]
-    stream = leaving.stream(**LONG | {"max_tokens": 1000})
-    next(stream)
     with frozen(worker):
+        stream = leaving.open_stream(**LONG | {"max_tokens": 100})
         os.kill(pids[0], signal.SIGTERM)
         # Its successor does not wait for it.
         until(
             lambda: [each["state"] for each in routers(staying)] == ["ready", "ready", "draining"]
         )
         assert connect(server).http.get("/health").status_code == 200
-    assert len(list(stream)) == 999
+    assert len(list(stream)) == 100
     until(lambda: len(routers(staying)) == 2)
 
 
