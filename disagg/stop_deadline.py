@@ -14,11 +14,13 @@ import threading
 import time
 from collections.abc import Callable
 
+from disagg.stop_signals import STOP_SIGNALS
+
 log = logging.getLogger(__name__)
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _CLEANING_UP_S = 20.0
 _LAST_ACT_S = 5.0
+_LONGEST_POLL_S = 60.0  # A long drain's timeout would overflow `poll`.
 
 
 class StopDeadline:
@@ -40,21 +42,27 @@ class StopDeadline:
         os.write(self._writing, bytes([signal.SIGTERM]))
 
     def _watch(self) -> None:
-        poller = select.poll()
-        poller.register(self._reading, select.POLLIN)
-        deadline_s = math.inf
-        while (left_s := deadline_s - time.monotonic()) > 0:
-            is_first = deadline_s == math.inf
-            if not poller.poll(None if is_first else 1000 * min(left_s, 60)):
-                continue
-            if os.read(self._reading, 1)[0] in STOP_SIGNALS:
-                allowed_s = _CLEANING_UP_S + (self.drain_s if is_first else 0)
-                deadline_s = min(deadline_s, time.monotonic() + allowed_s)
+        self._wait_for_the_deadline()
         # The last act may be stuck too, if only on a full standard error.
         last_act = threading.Thread(target=self._say_why_and_act, daemon=True)
         last_act.start()
         last_act.join(_LAST_ACT_S)
         os._exit(1)
+
+    def _wait_for_the_deadline(self) -> None:
+        """The first signal allows a drain and the cleaning up. A later one cuts the drain short."""
+        poller = select.poll()
+        poller.register(self._reading, select.POLLIN)
+        deadline_s = math.inf
+        while (left_s := deadline_s - time.monotonic()) > 0:
+            awaits_first_signal = deadline_s == math.inf
+            timeout_ms = None if awaits_first_signal else 1000 * min(left_s, _LONGEST_POLL_S)
+            if not poller.poll(timeout_ms):
+                continue
+            (number,) = os.read(self._reading, 1)
+            if number in STOP_SIGNALS:
+                drain_s = self.drain_s if awaits_first_signal else 0
+                deadline_s = min(deadline_s, time.monotonic() + drain_s + _CLEANING_UP_S)
 
     def _say_why_and_act(self) -> None:
         log.error("The server is stuck, probably in a call to Ray, and is ended by force.")

@@ -1,1 +1,1 @@
-"""Ray, the placement of ranks, and the supervisor that replaces dead workers."""
+"""Ray and the machines: where each rank runs, and how its process is started and ended."""

@@ -1,4 +1,8 @@
-"""The Ray actor that hosts a rank. Ray starts and watches it, and carries none of its tokens."""
+"""The Ray actor that hosts a rank. Ray starts and watches it, and carries none of its tokens.
+
+The supervisor imports this file, and does without torch. A GPU's tests import it, and do without
+Ray and pydantic. So each of those is imported only where it is used.
+"""
 
 import os
 import pickle
@@ -7,14 +11,21 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from disagg import logs
-from disagg.cluster import machine
+from disagg.cluster import machine, processes
+from disagg.cluster.processes import ProcessId
 from workers.models.catalog import Model
 from workers.protocol import RankContact, WorkerInfo
 from workers.settings import CheckpointError, RankResources, SetupError, WorkerSettings
 from workers.vocabulary import Vocabulary
 
-if TYPE_CHECKING:  # A GPU benchmark imports this file where there is no pydantic.
+if TYPE_CHECKING:
     from disagg.config.merge import Config
+
+
+@dataclass(frozen=True)
+class RankLocation:
+    node_id: str  # Ray's
+    process: ProcessId
 
 
 @dataclass(frozen=True)
@@ -27,7 +38,9 @@ def probe_gpus() -> tuple[str | None, float]:
     """Why torch cannot use this machine's GPUs, or else how much of their memory is free."""
     from workers.devices import gpu
 
-    return (reason, 0.0) if (reason := gpu.obstacle()) else (None, gpu.free_share())
+    if reason := gpu.obstacle():
+        return reason, 0.0
+    return None, gpu.free_share()
 
 
 class RankActor:
@@ -36,11 +49,12 @@ class RankActor:
         # By default OpenMP's threads spin for milliseconds, on cores that others may need.
         os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 
-    def locate(self) -> tuple[str, machine.ProcessId]:
-        """Its Ray node and its process. Call this first, so that a later freeze can be detected."""
+    def locate(self) -> RankLocation:
+        """Call this first, so that a freeze in any later call can be detected."""
         import ray
 
-        return ray.get_runtime_context().get_node_id(), machine.identify(os.getpid())
+        node_id = ray.get_runtime_context().get_node_id()
+        return RankLocation(node_id, processes.identify(os.getpid()))
 
     @machine.blaming_memory()
     def handshake(self) -> Handshake:
@@ -49,7 +63,7 @@ class RankActor:
 
         host = ray.util.get_node_ip_address()
         machine.use_interface_of(host)
-        # This loads torch, while the launcher reads the model's config.
+        # This loads torch, while the routers' forker reads the model's config.
         from workers.parallel.collectives import is_one_machine
         from workers.worker import RankProcess
 
@@ -64,14 +78,15 @@ class RankActor:
         self,
         name: str,
         config: "Config",
-        pickled: bytes,
+        pickled_model: bytes,
         settings: WorkerSettings,
         resources: RankResources,
         contacts: Sequence[RankContact],
     ) -> WorkerInfo:
         logs.configure(config.log_level, config.log_format, name)
-        model: Model = pickle.loads(pickled)
-        if not all(each.folder.is_dir() for each in (model, model.drafter) if each):
+        model: Model = pickle.loads(pickled_model)
+        is_on_this_machine = all(each.folder.is_dir() for each in (model, model.drafter) if each)
+        if not is_on_this_machine:
             from disagg import served  # It is slow to import, and few ranks need it.
 
             try:

@@ -1,84 +1,32 @@
-"""What we do to the machine that a rank runs on: its cores, its network and its processes."""
+"""What we do to the machine that a process of ours runs on: its limits, cores and network."""
 
 import contextlib
-import ctypes
 import gc
 import os
 import resource
-import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Literal
 
 import psutil
 
 from workers.settings import SetupError
 
-# A pid and its process's start time, since pids are reused. The time is in ticks since boot:
-# psutil's `create_time` would change whenever the clock is set, as after a laptop's sleep.
-ProcessId = tuple[int, int]
-_START_FIELD = 19  # in /proc/PID/stat, counted from after the command's name
-
-
-def identify(pid: int) -> ProcessId:
-    try:
-        stat = Path(f"/proc/{pid}/stat").read_bytes()
-    except (FileNotFoundError, ProcessLookupError):
-        raise psutil.NoSuchProcess(pid) from None
-    return pid, int(stat.rpartition(b")")[2].split()[_START_FIELD])
-
-
-def end(pid: int, began: int) -> Literal[True]:
-    """Kill a process, and return only once none of its threads can run.
-
-    The result tells this from a call to a node that is lost, which gives None.
-    """
-    with contextlib.suppress(psutil.NoSuchProcess):
-        process = psutil.Process(pid)
-        if identify(pid) == (pid, began):
-            process.kill()
-            while process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1:
-                time.sleep(0.01)
-    return True
-
-
-def is_running(pid: int, began: int) -> bool:
-    with contextlib.suppress(psutil.NoSuchProcess):
-        process = psutil.Process(pid)
-        return identify(pid) == (pid, began) and process.status() != psutil.STATUS_ZOMBIE
-    return False
-
-
-def cpu_time_ns(pid: int, began: int) -> int | None:
-    """None if it has exited. psutil's figure is too coarse to tell idle from frozen."""
-    clock = ctypes.c_int()
-    with contextlib.suppress(psutil.NoSuchProcess, OSError):
-        is_same = identify(pid) == (pid, began)
-        if is_same and ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock)) == 0:
-            return time.clock_gettime_ns(clock.value)
-    return None
-
-
-def busy_s(cores: list[int], except_for: Iterable[int]) -> float:
-    """All the time that these cores have worked, less that of some processes."""
-    times = psutil.cpu_times(percpu=True)
-    total_s = sum(t.user + t.nice + t.system for core, t in enumerate(times) if core in cores)
-    for pid in except_for:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            total_s -= sum(psutil.Process(pid).cpu_times()[:2])
-    return total_s
+_WANTED_FILES = 65_536
+_LONGEST_REASON = 200
 
 
 def allow_more_files() -> None:
     """Each connection takes a descriptor, and the usual soft limit is 1,024."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 1 << 16)), hard))
+    allowed = min(hard, _WANTED_FILES)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, allowed), hard))
 
 
 def address_space_advice(at_least: int = 0) -> str:
     """Empty unless `ulimit -v` is set, and lower than `at_least` if that is given."""
     limit, _ = resource.getrlimit(resource.RLIMIT_AS)
-    if limit == resource.RLIM_INFINITY or 0 < at_least <= limit:
+    is_enough = 0 < at_least <= limit
+    if limit == resource.RLIM_INFINITY or is_enough:
         return ""
     return (
         f"`ulimit -v` allows a process only {limit / 2**30:.1f} GiB of virtual memory. Raise it to "
@@ -97,7 +45,8 @@ def blaming_memory() -> Iterator[None]:
         advice = address_space_advice()
         if not (advice or isinstance(error, MemoryError)):
             raise
-        reason = str(error).strip().partition("\n")[0][:200] or type(error).__name__
+        first_line = str(error).strip().partition("\n")[0]
+        reason = first_line[:_LONGEST_REASON] or type(error).__name__
         raise SetupError(f"too little memory ({reason}). {advice}".strip()) from None
 
 
@@ -105,24 +54,47 @@ def freeze_gc() -> None:
     """Call this once loaded. A collection that walked torch's objects would pause every stream."""
     gc.collect()
     gc.freeze()
-    gc.set_threshold(10_000)  # At the default, one large batch's objects set off several.
+    gc.set_threshold(10_000)  # At the default, one large batch sets off several collections.
 
 
 def physical_cores() -> list[int]:
     """One of the hardware threads of each core that we may use."""
-    siblings = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-    cores: dict[object, int] = {}
+    first_by_siblings: dict[str, int] = {}
     for cpu in sorted(os.sched_getaffinity(0)):
-        path = Path(siblings.format(cpu))
-        cores.setdefault(path.read_text() if path.exists() else cpu, cpu)
-    return list(cores.values())
+        path = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+        siblings = path.read_text() if path.exists() else str(cpu)
+        first_by_siblings.setdefault(siblings, cpu)
+    return list(first_by_siblings.values())
+
+
+def busy_s(cores: list[int], except_for: Iterable[int]) -> float:
+    """All the time that these cores have worked, less that of the pids in `except_for`."""
+    total_s = 0.0
+    for core, times in enumerate(psutil.cpu_times(percpu=True)):
+        if core in cores:
+            total_s += times.user + times.nice + times.system
+    for pid in except_for:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            own = psutil.Process(pid).cpu_times()
+            total_s -= own.user + own.system
+    return total_s
 
 
 def pin(pid: int, cores: list[int]) -> None:
+    """Confine every thread of a process. It, or any of its threads, may exit meanwhile."""
     with contextlib.suppress(FileNotFoundError, ProcessLookupError):
         for thread in os.listdir(f"/proc/{pid}/task"):
             with contextlib.suppress(ProcessLookupError):
                 os.sched_setaffinity(int(thread), cores)
+
+
+def rdma_ports() -> dict[str, str]:
+    """Each port's state, such as ACTIVE, by the port's name in UCX, such as mlx5_0:1."""
+    states = {}
+    for port in sorted(Path("/sys/class/infiniband").glob("*/ports/*")):
+        device = port.parents[1].name
+        states[f"{device}:{port.name}"] = (port / "state").read_text().split()[-1]
+    return states
 
 
 def use_interface_of(address: str) -> None:
@@ -130,13 +102,11 @@ def use_interface_of(address: str) -> None:
 
     Left alone, they also listen on public interfaces, and try bridges that lead nowhere.
     """
-    for name, addresses in psutil.net_if_addrs().items():
+    for interface, addresses in psutil.net_if_addrs().items():
         if any(each.address == address for each in addresses):
-            ports = sorted(Path("/sys/class/infiniband").glob("*/ports/*"))
-            active = [port for port in ports if "ACTIVE" in (port / "state").read_text()]
-            rdma = [f"{port.parents[1].name}:{port.name}" for port in active]
-            os.environ.setdefault("UCX_NET_DEVICES", ",".join([*rdma, name]))
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={name}")
+            active = [name for name, state in rdma_ports().items() if "ACTIVE" in state]
+            os.environ.setdefault("UCX_NET_DEVICES", ",".join([*active, interface]))
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
 
 
 def keep_nccl_private() -> None:

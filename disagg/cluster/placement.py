@@ -6,6 +6,10 @@ from dataclasses import dataclass
 
 from workers.settings import SetupError, WorkerSettings
 
+# Ray gives each node one unit of the resource `node:ADDRESS`. To ask for this little of it pins
+# something to that node, and leaves room for a thousand more.
+TRACE_AMOUNT = 0.001
+
 
 @dataclass
 class Node:
@@ -26,13 +30,16 @@ def gpu_need(workers: Sequence[WorkerSettings], gpus: float) -> Need:
     if gpus < 1 or any(worker.ranks > 1 for worker in workers):
         return Need("GPU", 1)
     sharers = math.ceil(len(workers) / math.floor(gpus))
+    # Round down, so that the shares of one GPU add up to no more than 1.
     return Need("GPU", math.floor(1000 / sharers) / 1000)
 
 
 def place(workers: Sequence[WorkerSettings], need: Need, nodes: Sequence[Node]) -> list[list[str]]:
     """Each rank's address. Workers are spread out, and the ranks of one are kept together."""
+    # The small addition keeps a quotient such as 2.9999999 from losing a rank.
     room = {node.address: math.floor(node.free / need.amount + 1e-6) for node in nodes}
-    ranks, most = sum(worker.ranks for worker in workers), sum(room.values())
+    ranks = sum(worker.ranks for worker in workers)
+    most = sum(room.values())
     if ranks > most:
         free = ", ".join(f"{node.free:g} on {node.address}" for node in nodes)
         raise SetupError(
@@ -41,14 +48,21 @@ def place(workers: Sequence[WorkerSettings], need: Need, nodes: Sequence[Node]) 
             "ranks. Start fewer or smaller workers, or add nodes."
         )
     placed: list[list[str]] = [[] for _ in workers]
-    for index in sorted(range(len(workers)), key=lambda index: -workers[index].ranks):
-        worker, addresses = workers[index], placed[index]
-        while missing := worker.ranks - len(addresses):
-            roomiest = max(room, key=room.__getitem__)
-            count = min(missing, room[roomiest])
-            # Tensor parallel ranks all-reduce in every layer, so cut between pipeline stages.
-            if count < missing and count > worker.tensor_parallel:
-                count -= count % worker.tensor_parallel
-            addresses += [roomiest] * count
-            room[roomiest] -= count
+    largest_first = sorted(range(len(workers)), key=lambda index: -workers[index].ranks)
+    for index in largest_first:
+        placed[index] = _take_room(workers[index], room)
     return placed
+
+
+def _take_room(worker: WorkerSettings, room: dict[str, int]) -> list[str]:
+    """Each of one worker's ranks' address. `room` says how many more ranks each address holds."""
+    addresses: list[str] = []
+    while missing := worker.ranks - len(addresses):
+        roomiest = max(room, key=lambda address: room[address])
+        count = min(missing, room[roomiest])
+        # Tensor parallel ranks all-reduce in every layer, so cut between pipeline stages.
+        if worker.tensor_parallel < count < missing:
+            count -= count % worker.tensor_parallel
+        addresses += [roomiest] * count
+        room[roomiest] -= count
+    return addresses

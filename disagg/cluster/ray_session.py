@@ -18,10 +18,10 @@ from typing import Any
 
 import psutil
 
-from disagg.cluster import machine
+from disagg.cluster import machine, processes
 from workers.settings import SetupError
 
-_ENVIRONMENT = {
+_LOCAL_ENVIRONMENT = {
     # Otherwise Ray finds its address by looking up a route to a public one.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -32,10 +32,23 @@ _ENVIRONMENT = {
     # By default every worker exits once Ray's head has been away for a minute.
     "RAY_gcs_rpc_server_reconnect_timeout_s": "86400",
 }
-# Our ranks' log lines say whose they are, and one that is JSON must stay so.
+# Ray must not prefix or merge the ranks' log lines. They name their rank, and may be JSON.
 _PLAIN_LOGS = {"RAY_DISABLE_WORKER_LOG_PREFIX": "1", "RAY_DEDUP_LOGS": "0"}
 _SMALLEST_OBJECT_STORE_BYTES = 80 << 20
 _LONGEST_EXIT_S = 10  # A process that is stuck in a driver outlasts even SIGKILL.
+
+# A shell script, whose $0 is Ray's folder. It keeps the last line of pids that it has read, and
+# kills those once its input closes.
+_REAPER = """
+# A service manager may signal every process of ours at once, and the reaper must outlive that.
+trap '' TERM HUP INT
+exec 2>/dev/null
+while read line; do pids=$line; done
+kill -9 $pids
+# Ranks start after that line. They are known by their standard error, a log in the folder.
+kill -9 $(find /proc/[0-9]*/fd/2 -maxdepth 0 -lname "$0/*" | cut -d/ -f3)
+rm -rf "$0"
+"""
 
 
 def without_dashboard() -> None:
@@ -46,7 +59,7 @@ def without_dashboard() -> None:
     Node.start_monitor = lambda *args, **kwargs: None  # We need no autoscaler either.
 
 
-def _job() -> Any:
+def _job_config() -> Any:
     """Otherwise actors import from the current folder, where a `workers.py` would shadow ours."""
     from ray.job_config import JobConfig
 
@@ -65,7 +78,7 @@ def joined_ray(address: str) -> Iterator[str]:
             # Ray itself would go on trying for minutes.
             host, _, port = address.rpartition(":")
             socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
-        context = ray.init(address=address, job_config=_job(), logging_level=logging.ERROR)
+        context = ray.init(address=address, job_config=_job_config(), logging_level=logging.ERROR)
     except Exception as error:  # Its connection, its token and its version each fail in their way.
         reason = str(error).strip().partition("\n")[0]
         raise SetupError(
@@ -82,19 +95,20 @@ def local_ray() -> Iterator[str]:
     Call this before Ray is imported, from the main thread: Ray's processes die with it.
     """
     # Without a token of ours, Ray would write one into the user's home.
-    os.environ.update(
-        _ENVIRONMENT | _PLAIN_LOGS, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex()
-    )
+    os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex())
+    os.environ.update(_LOCAL_ENVIRONMENT)
+    os.environ.update(_PLAIN_LOGS)
     import ray
 
     without_dashboard()
     # Unix sockets live in here, and their paths must be short.
-    folder = tempfile.mkdtemp(prefix="disagg-", dir="/tmp" if os.access("/tmp", os.W_OK) else None)
+    parent = "/tmp" if os.access("/tmp", os.W_OK) else None
+    folder = tempfile.mkdtemp(prefix="disagg-", dir=parent)
     with _cleaned_up(folder) as note_children:
         try:
             context = ray.init(
                 address="local",
-                job_config=_job(),
+                job_config=_job_config(),
                 include_dashboard=False,
                 # Ray would start an idle process for each CPU, and we place by core ourselves.
                 num_cpus=0,
@@ -115,25 +129,19 @@ def local_ray() -> Iterator[str]:
 def _cleaned_up(folder: str) -> Iterator[Callable[[], None]]:
     """End Ray's processes and remove its folder, when the block ends or we are killed.
 
-    Ray's agents would outlive us by a minute, and a frozen rank for ever. So a shell waits for its
-    input to close, and then kills the pids on the last line that it has read. The function that is
-    yielded sends it those of our children.
+    Ray's agents would outlive us by a minute, and a frozen rank for ever. So a reaper waits beside
+    us. The function that is yielded tells it of the children that we have by then.
     """
-    # Ranks start later. They are known by their standard error, which is a log in our folder.
-    ranks = 'find /proc/[0-9]*/fd/2 -maxdepth 0 -lname "$0/*" | cut -d/ -f3'
-    # A service manager may signal every process of ours at once, and the shell must outlive that.
-    script = "trap '' TERM HUP INT; exec 2>/dev/null; while read line; do pids=$line; done; "
-    script += f'kill -9 $pids; kill -9 $({ranks}); rm -rf "$0"'
-    command = ["sh", "-c", script, folder]
+    command = ["sh", "-c", _REAPER, folder]
     with subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, process_group=0) as reaper:
 
         def children() -> list[psutil.Process]:
             found = psutil.Process().children(recursive=True)
             return [child for child in found if child.pid != reaper.pid]
 
-        def tell(processes: list[psutil.Process]) -> None:
+        def tell(to_kill: list[psutil.Process]) -> None:
             assert reaper.stdin is not None
-            line = " ".join(str(process.pid) for process in processes) + "\n"
+            line = " ".join(str(process.pid) for process in to_kill) + "\n"
             with contextlib.suppress(BrokenPipeError):
                 reaper.stdin.write(line.encode())
 
@@ -145,13 +153,13 @@ def _cleaned_up(folder: str) -> Iterator[Callable[[], None]]:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def _end_all(processes: list[psutil.Process]) -> None:
+def _end_all(children: list[psutil.Process]) -> None:
     """All are killed before any is waited for, so that none has time to report another's death."""
     killed = []
-    for process in processes:
+    for process in children:
         with contextlib.suppress(psutil.NoSuchProcess):
-            killed.append(machine.identify(process.pid))
+            killed.append(processes.identify(process.pid))
             process.kill()
     deadline_s = time.monotonic() + _LONGEST_EXIT_S
-    while any(machine.is_running(*each) for each in killed) and time.monotonic() < deadline_s:
+    while any(map(processes.is_running, killed)) and time.monotonic() < deadline_s:
         time.sleep(0.01)

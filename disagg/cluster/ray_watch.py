@@ -9,16 +9,18 @@ from dataclasses import dataclass
 
 import psutil
 
-from disagg.cluster import machine
+from disagg.cluster import processes
+from disagg.cluster.processes import ProcessId
 
-# Both have timers that fire every second or sooner, so one that uses no CPU for longer is frozen.
+# Ray's gcs_server and its raylet have timers that fire every second or sooner. So one that uses no
+# CPU for longer is frozen.
 _SHORTEST_FREEZE_S = 3.0
 
 
 @dataclass
-class _Watched:
+class _RayProcess:
     name: str
-    process: machine.ProcessId
+    process: ProcessId
     cpu_time_ns: int | None = None
     idle_s: float = 0.0
 
@@ -27,7 +29,7 @@ class RayWatch:
     def __init__(self, raylet_socket: str, frozen_after_s: float) -> None:
         """`raylet_socket` is the path by which this process is connected to Ray."""
         self._frozen_after_s = max(frozen_after_s, _SHORTEST_FREEZE_S)
-        self._watched: list[_Watched] = []
+        self._watched: list[_RayProcess] = []
         own_pid = psutil.Process().pid
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
@@ -38,12 +40,12 @@ class RayWatch:
                     and f"--raylet_socket_name={raylet_socket}" in process.cmdline()
                 )
                 if is_our_head or is_our_raylet:
-                    self._watched.append(_Watched(name, machine.identify(process.pid)))
+                    self._watched.append(_RayProcess(name, processes.identify(process.pid)))
 
     def exited(self) -> str | None:
         """Says which has exited, if any has. Ray never starts one again."""
         for each in self._watched:
-            if not machine.is_running(*each.process):
+            if not processes.is_running(each.process):
                 hint = ", or one of its agents," if each.name == "raylet" else ""
                 return f"Ray's {each.name}{hint} has exited"
         return None
@@ -51,7 +53,7 @@ class RayWatch:
     def frozen(self, since_last_s: float) -> str | None:
         """Says which is frozen, if any is. Time is counted by calls, in case we were paused too."""
         for each in self._watched:
-            cpu_time_ns = machine.cpu_time_ns(*each.process)
+            cpu_time_ns = processes.cpu_time_ns(each.process)
             is_idle = cpu_time_ns is not None and cpu_time_ns == each.cpu_time_ns
             each.idle_s = each.idle_s + since_last_s if is_idle else 0.0
             each.cpu_time_ns = cpu_time_ns

@@ -10,11 +10,12 @@ from typing import Any
 import ray
 from ray.util import scheduling_strategies as strategies
 
-from disagg.cluster import machine
-from disagg.cluster.actor import Handshake, RankActor
+from disagg.cluster import machine, processes
+from disagg.cluster.actor import Handshake, RankActor, RankLocation
 from disagg.cluster.blocking import in_thread
-from disagg.cluster.placement import Need
-from disagg.routing.host import Description
+from disagg.cluster.placement import TRACE_AMOUNT, Need
+from disagg.cluster.processes import ProcessId
+from disagg.description import Description
 from workers.protocol import Role, WorkerInfo
 from workers.settings import CheckpointError, RankResources, SetupError, WorkerSettings
 
@@ -31,32 +32,41 @@ class RankOptions:
     need: Need
     threads: int
     frozen_after_s: float
-    is_local: bool  # every rank is on this machine, in a Ray of our own
-    free_gpu_share: float  # before any rank was started
+    is_local: bool  # whether every rank is on this machine, in a Ray of our own
+    free_gpu_share: float  # of a GPU's memory, before any rank was started
 
 
 class Replica:
     """Making one blocks while Ray's head is away. Whatever happens to it, call `end`."""
 
     def __init__(self, name: str, role: Role, nodes: Sequence[str], options: RankOptions) -> None:
-        self.name, self.role, self.nodes = name, role, nodes
+        """`nodes` has each rank's address."""
+        self.name = name
+        self.role = role
+        self.nodes = nodes
         self.handshakes: list[Handshake] = []
         self.has_exited = False  # whether `end` saw every rank exit
-        self._processes: list[tuple[str, machine.ProcessId]] = []  # each with its Ray node
-        self._options, need = options, options.need
+        self._locations: list[RankLocation] = []
+        self._options = options
+
+        need = options.need
         gpus = need.amount if need.resource == "GPU" else 0
-        self.gpu_share = gpus * options.free_gpu_share if gpus < 1 else gpus
-        takes = {need.resource: need.amount}
-        self._group = ray.util.placement_group([{f"node:{node}": 0.001} | takes for node in nodes])
-        actor = ray.remote(num_cpus=takes.get("CPU", 0), num_gpus=gpus)(RankActor)
-        strategy = strategies.PlacementGroupSchedulingStrategy
-        bundles = [strategy(self._group, rank) for rank in range(len(nodes))]
-        self._actors = [actor.options(scheduling_strategy=bundle).remote() for bundle in bundles]
+        cpus = need.amount if need.resource == "CPU" else 0
+        shares_its_gpu = gpus < 1
+        self.gpu_share = gpus * options.free_gpu_share if shares_its_gpu else gpus
+
+        bundles = [{f"node:{node}": TRACE_AMOUNT, need.resource: need.amount} for node in nodes]
+        self._group = ray.util.placement_group(bundles)
+        actor_class = ray.remote(num_cpus=cpus, num_gpus=gpus)(RankActor)
+        self._actors = []
+        for rank in range(len(nodes)):
+            in_its_bundle = strategies.PlacementGroupSchedulingStrategy(self._group, rank)
+            self._actors.append(actor_class.options(scheduling_strategy=in_its_bundle).remote())
 
     async def handshake(self) -> None:
         try:
             async with asyncio.timeout(_PLACING_S):
-                self._processes = await self._all(actor.locate.remote() for actor in self._actors)
+                self._locations = await self._all(actor.locate.remote() for actor in self._actors)
         except TimeoutError:
             raise SetupError(
                 f"{self.name}: Ray did not start it on {', '.join(self.nodes)} in {_PLACING_S} s. "
@@ -69,7 +79,9 @@ class Replica:
     ) -> WorkerInfo:
         contacts = [handshake.contact for handshake in self.handshakes]
         infos: list[WorkerInfo] = await self._watched(
-            actor.load.remote(self.name, served.config, served.model, settings, share, contacts)
+            actor.load.remote(
+                self.name, served.config, served.pickled_model, settings, share, contacts
+            )
             for actor, share in zip(self._actors, shares, strict=True)
         )
         for info, node in zip(infos, self.nodes, strict=True):
@@ -82,7 +94,10 @@ class Replica:
         return infos[0]
 
     async def run(self) -> str:
-        """Returns why, when any rank has stopped. An error's own text could quote a request."""
+        """Returns why, once any rank has stopped.
+
+        An error's own text goes only to the log, since it could quote a request.
+        """
         try:
             await _results(actor.run.remote() for actor in self._actors)
         except ray.exceptions.RayActorError:
@@ -97,7 +112,7 @@ class Replica:
 
         A KV transfer within a machine runs inside the sending process, so only its exit stops one.
         """
-        _, exits = await asyncio.gather(self._remove_group(), self._on_each_node(machine.end))
+        _, exits = await asyncio.gather(self._remove_group(), self._for_each_rank(processes.end))
         self.has_exited = all(exits)
 
     async def _remove_group(self) -> None:
@@ -107,15 +122,11 @@ class Replica:
                 return await in_thread(ray.util.remove_placement_group, self._group)
 
     async def _watched(self, calls: Iterable[Any]) -> list[Any]:
-        """A loading rank cannot answer pings. But unless it is frozen, it uses some CPU time."""
-        work, period_s = asyncio.ensure_future(self._all(calls)), self._options.frozen_after_s
-        times: list[int | None] = [None] * len(self._actors)
+        """As `_all`, but raises `SetupError` if a rank freezes or takes too long."""
+        work = asyncio.ensure_future(self._all(calls))
         try:
             async with asyncio.timeout(_LONGEST_LOAD_S):
-                while not (await asyncio.wait([work], timeout=period_s))[0]:
-                    earlier, times = times, await self._on_each_node(machine.cpu_time_ns)
-                    if any(now and now == then for now, then in zip(times, earlier, strict=True)):
-                        raise SetupError(f"{self.name} froze for {period_s:g} s as it loaded.")
+                await self._wait_unless_frozen(work)
             return work.result()
         except TimeoutError:
             raise SetupError(
@@ -125,27 +136,40 @@ class Replica:
         finally:
             work.cancel()
 
-    async def _on_each_node(self, function: Callable[[int, int], Any]) -> list[Any]:
-        """Call it on each rank's machine, with its process. A node that is lost gives None."""
+    async def _wait_unless_frozen(self, work: asyncio.Future[Any]) -> None:
+        """A loading rank cannot answer pings. But unless it is frozen, it uses some CPU time."""
+        period_s = self._options.frozen_after_s
+        earlier_ns: list[int | None] = [None] * len(self._actors)
+        while True:
+            done, _ = await asyncio.wait([work], timeout=period_s)
+            if done:
+                return
+            used_ns = await self._for_each_rank(processes.cpu_time_ns)
+            if any(now and now == then for now, then in zip(used_ns, earlier_ns, strict=True)):
+                raise SetupError(f"{self.name} froze for {period_s:g} s as it loaded.")
+            earlier_ns = used_ns
 
-        async def call(node: str, process: machine.ProcessId) -> Any:
-            if self._options.is_local:  # Ray would start a process for the call.
-                return await in_thread(function, *process)
-            there = strategies.NodeAffinitySchedulingStrategy(node, soft=False)
-            task = ray.remote(num_cpus=0, scheduling_strategy=there)(function)
-            try:
-                return await (await in_thread(task.remote, *process))
-            except ray.exceptions.RayError:
-                return None
+    async def _for_each_rank(self, function: Callable[[ProcessId], Any]) -> list[Any]:
+        return await asyncio.gather(*(self._beside(rank, function) for rank in self._locations))
 
-        return await asyncio.gather(*(call(*each) for each in self._processes))
+    async def _beside(self, rank: RankLocation, function: Callable[[ProcessId], Any]) -> Any:
+        """Call a function on a rank's machine, with its process. A node that is lost gives None."""
+        if self._options.is_local:  # Ray would start a process for the call.
+            return await in_thread(function, rank.process)
+        on_its_node = strategies.NodeAffinitySchedulingStrategy(rank.node_id, soft=False)
+        task = ray.remote(num_cpus=0, scheduling_strategy=on_its_node)(function)
+        try:
+            reference = await in_thread(task.remote, rank.process)
+            return await reference
+        except ray.exceptions.RayError:
+            return None
 
     async def _all(self, calls: Iterable[Any]) -> list[Any]:
         """Raises the first error at once: the other ranks may be waiting for the failed one."""
         try:
             return await _results(calls)
         except ray.exceptions.RayTaskError as error:
-            if isinstance(error.cause, SetupError):
+            if isinstance(error.cause, SetupError):  # A `CheckpointError` must stay one.
                 raise type(error.cause)(f"{self.name}: {error.cause}") from None
             raise SetupError(f"{self.name}: {error}") from None
         except ray.exceptions.ActorDiedError as error:

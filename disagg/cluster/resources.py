@@ -7,6 +7,7 @@ import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from importlib.metadata import version
 
 import ray
@@ -17,7 +18,7 @@ from disagg.cluster import machine
 from disagg.cluster.actor import probe_gpus
 from disagg.cluster.blocking import in_thread
 from disagg.cluster.cores import Cores
-from disagg.cluster.placement import Need, Node, gpu_need, place
+from disagg.cluster.placement import TRACE_AMOUNT, Need, Node, gpu_need, place
 from disagg.cluster.replica import RankOptions, Replica
 from disagg.config.merge import Config
 from workers.protocol import Role
@@ -29,40 +30,74 @@ log = logging.getLogger(__name__)
 _PROCESS_BYTES = 384 << 20
 # How long Ray may take to report that a resource has been given back.
 _REPORT_LAG_S = 3
+_CORES_PER_ROUTER = 4  # The other three are left to the ranks.
+_MOST_USUAL_ROUTERS = 8
+
+
+@dataclass(frozen=True)
+class _WeightsCopy:
+    """On a CPU, the ranks that agree in all of this map one copy of their weights."""
+
+    node: str
+    rank: int
+    tensor_parallel: int
+    pipeline_parallel: int
+    attention_dp: bool
 
 
 class ResourceManager:
     def __init__(self, config: Config) -> None:
         """It blocks while Ray's head is away."""
-        is_local = config.ray_address is None
+        self._config = config
         self._launching = asyncio.Lock()  # Two launches at once could choose the same room.
-        self._memory_bytes: dict[str, int] = {}  # a rank's share, by node
+        self._first_share_bytes: dict[str, int] = {}  # of a rank's memory, by node
         self._replicas: list[Replica] = []
-        gpus = (ray.cluster_resources if is_local else ray.available_resources)().get("GPU", 0)
-        device, free_share = _choose_device(config, gpus)
-        if device == "cpu" and any(each.fabric_memory for each in config.workers.values()):
+
+        is_local = config.ray_address is None
+        resources = ray.cluster_resources() if is_local else ray.available_resources()
+        gpus = resources.get("GPU", 0)
+        self._device, free_gpu_share = _choose_device(config, gpus)
+        wants_fabric_memory = any(settings.fabric_memory for settings in config.workers.values())
+        if self._device == "cpu" and wants_fabric_memory:
             log.warning("fabric memory needs a GPU, so the KV cache is in ordinary memory")
-        self._config, self._device, self.counts = config, device, config.counts
-        pair = sum(settings.ranks for settings in config.workers.values())
-        if device == "cuda" and gpus < pair and config.chooses_counts:
-            log.info(
-                "With too few GPUs for a pair, one worker does prefill and decode. To have a pair "
-                "share them, use --context 1."
-            )
-            self.counts = {Role.CONTEXT: 0, Role.GENERATION: 1}
-        if device == "cuda":
-            workers = [config.workers[role] for role, n in self.counts.items() for _ in range(n)]
-            need, threads = gpu_need(workers, gpus), 1
-        elif is_local:
+
+        self.counts = _first_counts(config, self._device, gpus)
+        self.cores = Cores() if is_local and self._device == "cpu" else None
+        need, threads = self._need_and_threads(gpus, is_local)
+        self._options = RankOptions(
+            need=need,
+            threads=threads,
+            frozen_after_s=config.router.replace_after_s,
+            is_local=is_local,
+            free_gpu_share=free_gpu_share,
+        )
+
+    def _need_and_threads(self, gpus: float, is_local: bool) -> tuple[Need, int]:
+        """What each rank takes from Ray, and how many threads it has."""
+        if self._device == "cuda":
+            workers = []
+            for role, count in self.counts.items():
+                workers += [self._config.workers[role]] * count
+            return gpu_need(workers, gpus), 1
+        if is_local:
             # We divide the cores ourselves, so that there may be more ranks than cores.
-            need = Need(f"node:{ray.util.get_node_ip_address()}", 0.001)
-            threads = len(machine.physical_cores())
-        else:
-            need = Need("CPU", config.cpus_per_rank)
-            threads = math.ceil(config.cpus_per_rank)
-        frozen_after_s = config.router.replace_after_s
-        self._options = RankOptions(need, threads, frozen_after_s, is_local, free_share)
-        self.cores = Cores() if is_local and device == "cpu" else None
+            this_node = Need(f"node:{ray.util.get_node_ip_address()}", TRACE_AMOUNT)
+            return this_node, len(machine.physical_cores())
+        cpus = self._config.cpus_per_rank
+        return Need("CPU", cpus), math.ceil(cpus)
+
+    @property
+    def usual_routers(self) -> int:
+        """One router keeps up with about one GPU, and needs a core that no rank does."""
+        if self._device != "cuda":
+            return 1
+        ranks = sum(len(replica.nodes) for replica in self._replicas)
+        gpus = math.ceil(ranks * self._options.need.amount)
+        spare_cores = len(machine.physical_cores()) // _CORES_PER_ROUTER
+        return max(1, min(gpus, spare_cores, _MOST_USUAL_ROUTERS))
+
+    def settings(self, replica: Replica, has_fixed_state: bool) -> WorkerSettings:
+        return self._config.worker(replica.role, self._device, has_fixed_state)
 
     async def launch(self, workers: Mapping[str, Role]) -> list[Replica]:
         """Start the processes of all these workers, or refuse them all."""
@@ -75,64 +110,78 @@ class ResourceManager:
             try:
                 for (name, role), nodes in zip(workers.items(), placed, strict=True):
                     replicas.append(await in_thread(Replica, name, role, nodes, self._options))
-            except Exception:  # Ray's head has gone away, and those before would keep their room.
+            except Exception:
+                # Ray's head has gone away. The replicas made so far would keep their room.
                 await asyncio.gather(*(replica.end() for replica in replicas))
                 raise
             self._replicas += replicas
         return replicas
 
-    def settings(self, replica: Replica, has_fixed_state: bool) -> WorkerSettings:
-        return self._config.worker(replica.role, self._device, has_fixed_state)
-
-    @property
-    def usual_routers(self) -> int:
-        """One router keeps up with about one GPU, and needs a core that no rank does."""
-        gpus = math.ceil(sum(len(r.nodes) for r in self._replicas) * self._options.need.amount)
-        return (
-            max(1, min(gpus, len(machine.physical_cores()) // 4, 8))
-            if self._device == "cuda"
-            else 1
-        )
-
     async def allot(self, replicas: Sequence[Replica]) -> list[list[RankResources]]:
         """Wait for their processes, and give them cores. Returns the share of each one's ranks."""
         await asyncio.gather(*(replica.handshake() for replica in replicas))
-        ranks = [pair for r in replicas for pair in zip(r.nodes, r.handshakes, strict=True)]
-        counts = Counter(node for node, _ in ranks)
-        shares = {node: handshake.free_memory_bytes // counts[node] for node, handshake in ranks}
-        self._share_cores()
-        # Never exceed the first share: memory that looks free later may be an unfilled KV cache.
-        memory = {
-            n: min(size, self._memory_bytes.setdefault(n, size)) for n, size in shares.items()
-        }
-        sharers = Counter(key for replica in self._replicas for key in self._weight_keys(replica))
-        threads = self._options.threads
-        return [
-            [
-                RankResources(threads, memory[key[0]], r.gpu_share, sharers[key])
-                for key in self._weight_keys(r)
+        self._divide_cores()
+        memory_bytes = self._divide_memory(replicas)
+        sharers = Counter(copy for each in self._replicas for copy in self._weights_copies(each))
+        allotted = []
+        for replica in replicas:
+            shares = [
+                RankResources(
+                    threads=self._options.threads,
+                    memory_bytes=memory_bytes[copy.node],
+                    gpu_share=replica.gpu_share,
+                    weight_sharers=sharers[copy],
+                )
+                for copy in self._weights_copies(replica)
             ]
-            for r in replicas
-        ]
-
-    def _weight_keys(self, replica: Replica) -> list[tuple[str, object]]:
-        """For each rank, its node, and what decides which weights it holds."""
-        s = self._config.workers[replica.role]
-        layout = s.tensor_parallel, s.pipeline_parallel, s.attention_dp
-        return [(node, (rank, layout)) for rank, node in enumerate(replica.nodes)]
+            allotted.append(shares)
+        return allotted
 
     async def end(self, replica: Replica) -> None:
         self._replicas.remove(replica)
         await replica.end()
-        self._share_cores()
+        self._divide_cores()
 
-    def _share_cores(self) -> None:
+    def _divide_cores(self) -> None:
         if self.cores:
+            # In the order of their names, so that a replacement gets its predecessor's cores.
             replicas = sorted(self._replicas, key=lambda replica: replica.name)
-            self.cores.divide([h.contact.pid for replica in replicas for h in replica.handshakes])
+            handshakes = [handshake for replica in replicas for handshake in replica.handshakes]
+            self.cores.divide([handshake.contact.pid for handshake in handshakes])
+
+    def _divide_memory(self, replicas: Sequence[Replica]) -> dict[str, int]:
+        """The bytes that each of these replicas' ranks may use, by its node."""
+        ranks = Counter(node for replica in replicas for node in replica.nodes)
+        free_bytes = {}
+        for replica in replicas:
+            for node, handshake in zip(replica.nodes, replica.handshakes, strict=True):
+                free_bytes[node] = handshake.free_memory_bytes
+        shares = {}
+        for node, count in ranks.items():
+            even_share = free_bytes[node] // count
+            # Memory that looks free later may be a KV cache that has yet to fill.
+            first_share = self._first_share_bytes.setdefault(node, even_share)
+            shares[node] = min(even_share, first_share)
+        return shares
+
+    def _weights_copies(self, replica: Replica) -> list[_WeightsCopy]:
+        """One for each rank."""
+        settings = self._config.workers[replica.role]
+        return [
+            _WeightsCopy(
+                node=node,
+                rank=rank,
+                tensor_parallel=settings.tensor_parallel,
+                pipeline_parallel=settings.pipeline_parallel,
+                attention_dp=settings.attention_dp,
+            )
+            for rank, node in enumerate(replica.nodes)
+        ]
 
     async def _place(self, settings: Sequence[WorkerSettings]) -> list[list[str]]:
-        deadline_s = time.monotonic() + (0 if self._options.is_local else _REPORT_LAG_S)
+        """On a cluster, room that has just been given back may show only after a while."""
+        patience_s = 0 if self._options.is_local else _REPORT_LAG_S
+        deadline_s = time.monotonic() + patience_s
         while time.monotonic() < deadline_s:
             with contextlib.suppress(SetupError):
                 return place(settings, self._options.need, await self._nodes())
@@ -143,38 +192,56 @@ class ResourceManager:
         """Ray's report of what is free lags, so we go by our own count wherever we can."""
         need = self._options.need
         reports = await in_thread(available_resources_per_node)
-        nodes = await in_thread(ray.nodes)
         total: dict[str, float] = defaultdict(float)
-        free: dict[str, float] = defaultdict(float)
-        for node in (node for node in nodes if node["Alive"]):
-            address = node["NodeManagerAddress"]
-            total[address] += node["Resources"].get(need.resource, 0)
-            free[address] += reports.get(node["NodeID"], {}).get(need.resource, 0)
-        ranks = Counter(address for replica in self._replicas for address in replica.nodes)
-        left = {address: max(0, total[address] - ranks[address] * need.amount) for address in total}
-        if self._options.is_local:  # No other job takes any.
-            free = left
-        return [Node(address, min(left[address], free[address])) for address in sorted(total)]
+        reported_free: dict[str, float] = defaultdict(float)
+        for node in await in_thread(ray.nodes):
+            if node["Alive"]:
+                address = node["NodeManagerAddress"]
+                total[address] += node["Resources"].get(need.resource, 0)
+                reported_free[address] += reports.get(node["NodeID"], {}).get(need.resource, 0)
+
+        our_ranks = Counter(address for replica in self._replicas for address in replica.nodes)
+        nodes = []
+        for address in sorted(total):
+            free = max(0, total[address] - our_ranks[address] * need.amount)
+            if not self._options.is_local:  # Other jobs may have taken some.
+                free = min(free, reported_free[address])
+            nodes.append(Node(address, free))
+        return nodes
 
 
 def _choose_device(config: Config, free_gpus: float) -> tuple[str, float]:
     """Also returns the part of a GPU's memory that the workers on it may divide."""
     if config.device == "cpu":
         return "cpu", 1.0
-    usable = ray.cluster_resources().get("GPU") and not version("torch").endswith("+cpu")
-    reason, free_share = None, 1.0
-    if usable and config.ray_address is None:
-        # Ray also counts GPUs that are too old, and torch stays out of this process.
+    obstacle = None
+    has_gpus = ray.cluster_resources().get("GPU") and not version("torch").endswith("+cpu")
+    if has_gpus:
+        if config.ray_address is not None:
+            return "cuda", 1.0
+        # Ray also counts GPUs that are too old. A task asks torch, which stays out of this process.
         probe = ray.remote(num_cpus=0, num_gpus=free_gpus)(probe_gpus)
-        reason, free_share = ray.get(probe.remote())
-    if usable and not reason:
-        return "cuda", free_share
+        obstacle, free_share = ray.get(probe.remote())
+        if not obstacle:
+            return "cuda", free_share
     if config.device == "cuda":
-        why = f": {reason}" if reason else ""
+        why = f": {obstacle}" if obstacle else ""
         raise SetupError(f"there is no GPU here that torch can use{why}. Use --device cpu.")
-    if reason:
-        log.warning("Serving on the CPU: %s", reason)
+    if obstacle:
+        log.warning("Serving on the CPU: %s", obstacle)
     return "cpu", 1.0
+
+
+def _first_counts(config: Config, device: str, gpus: float) -> Mapping[Role, int]:
+    """How many workers of each role the server starts with."""
+    ranks_of_a_pair = sum(settings.ranks for settings in config.workers.values())
+    if device == "cuda" and gpus < ranks_of_a_pair and config.chooses_counts:
+        log.info(
+            "With too few GPUs for a pair, one worker does prefill and decode. To have a pair "
+            "share them, use --context 1."
+        )
+        return {Role.CONTEXT: 0, Role.GENERATION: 1}
+    return config.counts
 
 
 def _check_memory(ranks: int) -> None:

@@ -16,19 +16,26 @@ from transceiver.local import unsafe_setting
 from workers.devices import gpu
 from workers.kernels.cpu import amx, simd
 
-_PIECES, _PIECE_BYTES, _ROUNDS = 64, 1 << 20, 5
+_PIECES = 64
+_PIECE_BYTES = 1 << 20
+_ROUNDS = 5
 # Below this, a long prompt's KV transfer takes long enough for a user to notice.
 _SLOW_BYTES_PER_S = 1e9
 
 
 def run() -> bool:
     """Returns whether every installed back end moved its data."""
-    gpus = _devices()
-    _line("RDMA ports", ", ".join(_rdma_ports()) or "none")
-    names = {name for name in os.environ if name.startswith("UCX_")} - {"UCX_NET_DEVICES"}
-    if settings := [f"{name}={os.environ[name]}" for name in sorted(names)]:
-        _line("UCX settings", " ".join(settings))
-    advice = [warning] if (warning := unsafe_setting()) else []
+    _report_cpu()
+    gpus = _report_gpus()
+    ports = [f"{name} ({state})" for name, state in machine.rdma_ports().items()]
+    _line("RDMA ports", ", ".join(ports) or "none")
+    ucx_settings = _ucx_settings()
+    if ucx_settings:
+        _line("UCX settings", " ".join(ucx_settings))
+
+    advice = []
+    if warning := unsafe_setting():
+        advice.append(warning)
     is_sound = True
     for backend in Backend:
         name = f"Back end {backend.name}"
@@ -40,7 +47,7 @@ def run() -> bool:
         except Failed as error:
             is_sound = False
             _line(name, f"FAILED: {error}")
-            if settings:
+            if ucx_settings:
                 advice.append("A transfer failed. Try again without the UCX settings above.")
             continue
         between = "GPU memory of two processes" if gpus else "two processes"
@@ -48,7 +55,8 @@ def run() -> bool:
         _line("  chosen", ", ".join(result.chosen) or "unknown")
         _line("  available", ", ".join(result.available) or "unknown")
         advice += _advice(result, on_gpu=bool(gpus))
-    for text in dict.fromkeys(advice):
+
+    for text in dict.fromkeys(advice):  # Both back ends may have given the same advice.
         print(f"\n{textwrap.fill(text, 100)}")
     return is_sound
 
@@ -58,15 +66,22 @@ def processor() -> str:
     return named[1] if named else platform.machine()
 
 
-def _devices() -> tuple[str, str] | None:
-    """Returns the GPUs for a sender and a receiver, if workers would use any."""
+def _report_cpu() -> None:
     free_gib = psutil.virtual_memory().available / 2**30
     cores = len(machine.physical_cores())
     _line("CPU", f"{processor()}; physical cores: {cores}; free memory: {free_gib:.1f} GiB")
     vectors = "AVX-512" if simd.TILE_COLUMNS == 64 else "AVX2, NEON or narrower vectors"
-    bfloat16 = "by the CPU's dot product" if simd.HAS_PAIR_DOT else "widened to float32"
-    bfloat16 = "on AMX tiles" if amx.IS_USABLE else bfloat16
+    if amx.IS_USABLE:
+        bfloat16 = "on AMX tiles"
+    elif simd.HAS_PAIR_DOT:
+        bfloat16 = "by the CPU's dot product"
+    else:
+        bfloat16 = "widened to float32"
     _line("CPU kernels", f"{vectors}; bfloat16 {bfloat16}")
+
+
+def _report_gpus() -> tuple[str, str] | None:
+    """Returns the GPUs for a sender and a receiver, if workers would use any."""
     if reason := gpu.obstacle():
         _line("GPU", f"none: {reason} (torch {torch.__version__})")
         _line("Fabric memory", "no: it needs a GPU")
@@ -78,17 +93,21 @@ def _devices() -> tuple[str, str] | None:
     reason = gpu.fabric_obstacle()
     _line("Fabric memory", f"no: {reason}" if reason else "yes, with use_fabric_memory: true")
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")[:count]
-    return visible[0], visible[:2][-1]
+    sender = visible[0]
+    receiver = visible[1] if len(visible) > 1 else sender
+    return sender, receiver
 
 
-def _rdma_ports() -> list[str]:
-    states = sorted(Path("/sys/class/infiniband").glob("*/ports/*/state"))
-    return [f"{s.parents[2].name}:{s.parent.name} ({s.read_text().split()[-1]})" for s in states]
+def _ucx_settings() -> list[str]:
+    """Those of the user's that affect a trial. A trial sets UCX_NET_DEVICES itself."""
+    names = {name for name in os.environ if name.startswith("UCX_")} - {"UCX_NET_DEVICES"}
+    return [f"{name}={os.environ[name]}" for name in sorted(names)]
 
 
 def _advice(result: Result, on_gpu: bool) -> list[str]:
     fast = "cuda_ipc" if on_gpu else "cma"
-    if result.chosen and not any(name.startswith(fast) for name in result.chosen):
+    uses_fast = any(name.startswith(fast) for name in result.chosen)
+    if result.chosen and not uses_fast:
         if "UCX_TLS" in os.environ:
             remedy = f"Unset UCX_TLS, or add {fast} to it."
         elif on_gpu:

@@ -3,15 +3,12 @@
 It also reads the config of the model, so that the supervisor need not import transformers.
 """
 
-import asyncio
 import hashlib
 import logging
 import os
 import pickle
 import signal
 import socket
-import sys
-from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
@@ -20,15 +17,16 @@ import uvloop
 from disagg import download, logs, served
 from disagg.cluster import machine
 from disagg.config.merge import Config
+from disagg.description import Description
 from disagg.routing import process
-from disagg.routing.host import Description
+from disagg.routing.host import RouterIdentity
 from router.text.preprocessor import Preprocessor
 from workers.settings import SetupError
 
 log = logging.getLogger(__name__)
 
 
-def run(channel: Connection, listener: int) -> None:
+def run(channel: Connection, listener_descriptor: int) -> None:
     """It ends when its parent closes the channel. Routers end when standard input does."""
     config: Config = channel.recv()
     logs.configure(config.log_level, config.log_format, "router")
@@ -41,10 +39,12 @@ def run(channel: Connection, listener: int) -> None:
     machine.freeze_gc()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # No router is left as a zombie.
     channel.send(description)
-    while where := channel.recv():
-        if (pid := os.fork()) == 0:
+    while True:
+        identity: RouterIdentity = channel.recv()
+        pid = os.fork()
+        if pid == 0:
             channel.close()
-            _route(config, preprocessor, socket.socket(fileno=listener), where)
+            _be_a_router(config, preprocessor, socket.socket(fileno=listener_descriptor), identity)
         channel.send(pid)
 
 
@@ -52,31 +52,36 @@ def _read(config: Config) -> tuple[Description, Preprocessor]:
     model = served.describe(config, download.find(config.model, config.revision))
     preprocessor = served.preprocessor(config, model)
     tokenizer = preprocessor.tokenizer
-    facts = {
+    # The routers go on running through an upgrade, so none of this may change in one.
+    fixed = {
         "architecture": model.architecture,
         "dtype": model.dtype,
         "tokenizer": (tokenizer.vocabulary.tokens, sorted(tokenizer.vocabulary.special)),
         "chat template": tokenizer.template.source,
         "generation config": preprocessor.defaults,
     }
-    digests = {name: hashlib.sha256(repr(fact).encode()).digest() for name, fact in facts.items()}
-    shipped = pickle.dumps(model), tokenizer.vocabulary
-    return Description(config, *shipped, model.has_fixed_state, digests), preprocessor
+    description = Description(
+        config=config,
+        pickled_model=pickle.dumps(model),
+        vocabulary=tokenizer.vocabulary,
+        has_fixed_state=model.has_fixed_state,
+        digests={name: _digest(value) for name, value in fixed.items()},
+    )
+    return description, preprocessor
 
 
-def _route(
-    config: Config, preprocessor: Preprocessor, listener: socket.socket, where: tuple[str, str, str]
+def _digest(value: object) -> bytes:
+    return hashlib.sha256(repr(value).encode()).digest()
+
+
+def _be_a_router(
+    config: Config, preprocessor: Preprocessor, listener: socket.socket, identity: RouterIdentity
 ) -> NoReturn:
-    def on_signal(stop: Callable[[], None]) -> None:
-        loop = asyncio.get_running_loop()
-        loop.add_reader(sys.stdin.fileno(), os._exit, 1)
-        for number in (signal.SIGINT, signal.SIGTERM):
-            loop.add_signal_handler(number, stop)
-
+    """Whatever happens, the forked process must not return into the forker's loop."""
     try:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        logs.configure(config.log_level, config.log_format, where[0])
-        uvloop.run(process.serve(config, preprocessor, listener, where, on_signal))
+        logs.configure(config.log_level, config.log_format, identity.id)
+        uvloop.run(process.serve(config, preprocessor, listener, identity))
     except BaseException:
-        log.exception("%s failed", where[0])
+        log.exception("%s failed", identity.id)
     os._exit(0)

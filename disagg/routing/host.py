@@ -11,10 +11,11 @@ from typing import Any
 
 import psutil
 
-from disagg.cluster import machine
+from disagg.cluster import machine, processes
+from disagg.cluster.processes import ProcessId
 from disagg.config.merge import Config
+from disagg.description import Description
 from workers.settings import SetupError
-from workers.vocabulary import Vocabulary
 
 # A client that reads none of its response for this long is disconnected.
 _UNREAD_MS = 300_000
@@ -29,39 +30,41 @@ with contextlib.suppress(EOFError, ConnectionError):
 """
 
 
-@dataclass(eq=False)
-class Description:
-    """What the supervisor knows of one checkpoint."""
+@dataclass(frozen=True)
+class RouterIdentity:
+    """What a router is told as it is forked."""
 
-    config: Config
-    model: bytes  # pickled, since to read it would import torch
-    vocabulary: Vocabulary
-    has_fixed_state: bool
-    digests: dict[str, bytes]  # of all that an upgrade must leave as it is
-    version: str | None = None  # of its weights, once a worker has loaded them
+    id: str
+    host: str  # the address of its machine
+    supervisor: str  # the address of the supervisor's socket
 
 
 class RouterHost:
     """Its routers end with this process, however that ends. Its methods block."""
 
     def __init__(self, config: Config, listener: socket.socket | None = None) -> None:
-        self._config, self._listener, self._lock = config, listener, threading.Lock()
-        self._lifeline, self._held = os.pipe()
+        self._config = config
+        self._listener = listener
+        self._forking = threading.Lock()  # The channel carries one question at a time.
+        # The lifeline is every router's standard input. Only this process holds the other end, so
+        # they see it close even if we are killed.
+        self._lifeline, self._lifeline_held = os.pipe()
         self._is_closed = False
         self._description: Description | SetupError | None = None
         self._forker: subprocess.Popen[bytes] | None = None
-        self._routers: set[machine.ProcessId] = set()  # that have been forked and not ended
+        self._routers: set[ProcessId] = set()  # that have been forked and not ended
 
     def start(self) -> None:
+        """Start the forker, which begins to read the model."""
         self._listener = self._listener or bind(self._config.host, self._config.port)
-        self._channel, theirs = Pipe()
-        descriptors = theirs.fileno(), self._listener.fileno()
-        with theirs:
+        self._channel, forkers_end = Pipe()
+        descriptors = (forkers_end.fileno(), self._listener.fileno())
+        with forkers_end:
             self._forker = subprocess.Popen(
                 [sys.executable, "-P", "-c", _FORKER, *map(str, descriptors)],
                 stdin=self._lifeline,
                 pass_fds=descriptors,
-                # The library's pool of threads would not survive a fork.
+                # The tokenizers library's pool of threads would not survive a fork.
                 env=os.environ | {"TOKENIZERS_PARALLELISM": "false"},
                 process_group=0,  # A terminal's Ctrl-C is for the supervisor alone.
             )
@@ -69,6 +72,7 @@ class RouterHost:
         self._channel.send(self._config)
 
     def describe(self) -> Description:
+        """Wait until the forker has read the model."""
         if self._description is None:
             try:
                 self._description = self._receive()
@@ -79,15 +83,16 @@ class RouterHost:
             raise self._description
         return self._description
 
-    def fork(self, config: Config, where: tuple[str, str, str]) -> machine.ProcessId:
-        """`config` matters only if the forker has died, and must be started again."""
-        with self._lock:
-            if not self._is_closed and (self._forker is None or self._forker.poll() is not None):
+    def fork(self, config: Config, identity: RouterIdentity) -> ProcessId:
+        """`config` matters only if no forker is running, so that one must be started."""
+        with self._forking:
+            has_forker = self._forker is not None and self._forker.poll() is None
+            if not has_forker and not self._is_closed:
                 self._config = config
                 self.start()
-            self.describe()
-            self._channel.send(where)
-            router = machine.identify(self._receive())
+            self.describe()  # A forker's first message is the description.
+            self._channel.send(identity)
+            router = processes.identify(self._receive())
             self._routers.add(router)
             return router
 
@@ -98,33 +103,34 @@ class RouterHost:
         period_s = self._config.router.replace_after_s
         while not self._channel.poll(period_s):
             if forker.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
-                machine.end(*machine.identify(forker.pid))
+                processes.end(processes.identify(forker.pid))
                 raise SetupError("the process that forks routers froze.")
         return self._channel.recv()
 
-    def is_running(self, router: machine.ProcessId) -> bool:
-        return machine.is_running(*router)
+    def is_running(self, router: ProcessId) -> bool:
+        return processes.is_running(router)
 
-    def end(self, router: machine.ProcessId) -> None:
-        machine.end(*router)
+    def end(self, router: ProcessId) -> None:
+        processes.end(router)
         self._routers.discard(router)
 
     def close(self) -> None:
-        if not self._is_closed:
-            self._is_closed = True
-            os.close(self._held)
-            os.close(self._lifeline)
-            if self._forker:
-                self._forker.kill()
-                self._forker.wait()
-            for router in list(self._routers):  # One that is frozen would not notice its lifeline.
-                self.end(router)
+        if self._is_closed:
+            return
+        self._is_closed = True
+        os.close(self._lifeline_held)
+        os.close(self._lifeline)
+        if self._forker:
+            self._forker.kill()
+            self._forker.wait()
+        for router in list(self._routers):  # One that is frozen would not notice its lifeline.
+            self.end(router)
 
 
 def bind(host: str, port: int) -> socket.socket:
-    """Take the port first, so that a busy one is reported before anything slow."""
+    """The listening socket that all of a machine's routers inherit."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, port), family=family, backlog=2048)
     except OSError as error:
         reason = (error.strerror or str(error)).partition(" (")[0]

@@ -2,11 +2,15 @@
 
 import asyncio
 import contextlib
+import os
+import signal
 import socket
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from disagg.config.merge import Config
+from disagg.routing.host import RouterIdentity
 from router.api.app import create_app
 from router.api.http_server import HttpServer
 from router.api.service import Service
@@ -20,14 +24,15 @@ from workers.sockets import Sockets
 if TYPE_CHECKING:
     from router.observability.traces import Traces
 
-_FIRST_REPORTS_S = 1.0  # They say what each worker has cached. One that is frozen sends none.
-_LAST_WORDS_S = 0.05
+_FIRST_REPORTS_S = 1.0  # A frozen worker sends no report, so the wait for them is bounded.
+_LAST_WORDS_S = 0.05  # for a router's last summary to leave its socket
 
 
 @contextlib.contextmanager
 def assembled(
     config: Config, preprocessor: Preprocessor, cluster: Cluster
 ) -> Iterator[tuple[Service, HttpServer]]:
+    """A router's parts, put together. The cluster is closed as the block ends."""
     with contextlib.closing(cluster), traces(config) as exporter:
         tracker = RequestTracker(cluster, config.names[0], exporter)
         service = Service(config.names, preprocessor, cluster, tracker)
@@ -35,29 +40,19 @@ def assembled(
 
 
 async def serve(
-    config: Config,
-    preprocessor: Preprocessor,
-    listener: socket.socket,
-    where: tuple[str, str, str],
-    on_signal: Callable[[Callable[[], None]], None],
+    config: Config, preprocessor: Preprocessor, listener: socket.socket, identity: RouterIdentity
 ) -> None:
-    """`where` is its id, this machine's address, and the supervisor's."""
-    id_, host, supervisor = where
-    cluster = Cluster(config.router, host, supervises=False)
+    cluster = Cluster(config.router, identity.host, supervises=False)
     with assembled(config, preprocessor, cluster) as (service, http):
-        peers, sockets = service.peers, Sockets(host)
-        on_signal(lambda: http.stop(is_whole_server=False))
+        peers = service.peers
+        sockets = Sockets(identity.host)
+        _stop_when_asked(http)
         async with asyncio.TaskGroup() as tasks:
-            listening = [
-                tasks.create_task(peers.listen(id_, sockets, supervisor, http.stop)),
-                tasks.create_task(cluster.listen()),
-            ]
+            hearing_peers = peers.listen(identity.id, sockets, identity.supervisor, http.stop)
+            listening = [tasks.create_task(hearing_peers), tasks.create_task(cluster.listen())]
             await peers.has_joined.wait()
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_FIRST_REPORTS_S):
-                    while any(worker.status == Status() for worker in cluster.registry.ready()):
-                        await asyncio.sleep(0.005)
-            if not http.should_exit:
+            await _until_workers_have_reported(cluster)
+            if not http.should_exit:  # A stop may have come during the wait.
                 peers.become("ready")
                 await http.serve([listener])
             peers.tell()
@@ -67,10 +62,29 @@ async def serve(
         sockets.close()
 
 
+def _stop_when_asked(http: HttpServer) -> None:
+    """A signal drains this router alone. It exits at once if the process that keeps it has gone."""
+    loop = asyncio.get_running_loop()
+    # Standard input is the lifeline of `RouterHost`, which becomes readable only as it closes.
+    loop.add_reader(sys.stdin.fileno(), os._exit, 1)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        loop.add_signal_handler(number, lambda: http.stop(is_whole_server=False))
+
+
+async def _until_workers_have_reported(cluster: Cluster) -> None:
+    """A worker's first report says what it has cached, which the first requests are routed by."""
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(_FIRST_REPORTS_S):
+            while any(worker.status == Status() for worker in cluster.registry.ready()):
+                await asyncio.sleep(0.005)
+
+
 def traces(config: Config) -> contextlib.AbstractContextManager["Traces | None"]:
-    if not (endpoint := config.router.otlp_traces_endpoint):
+    """The exporter of spans, or None if there is no endpoint to send them to."""
+    endpoint = config.router.otlp_traces_endpoint
+    if not endpoint:
         return contextlib.nullcontext()
-    from router.observability.traces import Traces
+    from router.observability.traces import Traces  # OpenTelemetry is slow to import.
 
     try:
         return contextlib.closing(Traces(endpoint, config.names[0]))

@@ -93,7 +93,7 @@ def test_a_frozen_ray_fails_liveness_and_does_not_keep_sigterm_from_stopping_a_s
 
 
 def test_the_wait_for_a_replacement_grows_only_while_workers_die_young():
-    from disagg.cluster.supervisor import Backoff
+    from disagg.control.fleet import Backoff
 
     lives_s = [5] * 8 + [100, 5]
     assert list(map(Backoff().wait_s, lives_s)) == [0, 1, 2, 4, 8, 16, 30, 30, 0, 1]

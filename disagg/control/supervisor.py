@@ -1,0 +1,67 @@
+"""Starts the workers, and carries out an operator's changes to them, one change at a time."""
+
+import asyncio
+from collections.abc import Awaitable
+
+from disagg.cluster.blocking import in_thread
+from disagg.cluster.resources import ResourceManager
+from disagg.config.merge import Config
+from disagg.control.fleet import Fleet, reason_of
+from disagg.control.upgrade import Upgrader
+from disagg.control.watchdog import Watchdog
+from disagg.description import Description
+from disagg.routing.pool import RouterPool
+from router.control import Change, EventKind
+from router.dispatch.cluster import Cluster
+from workers.settings import SetupError
+
+
+class Supervisor:
+    """It is on no request's path. Ray must be running."""
+
+    def __init__(
+        self, config: Config, cluster: Cluster, routers: RouterPool, watchdog: Watchdog
+    ) -> None:
+        self._config = config
+        self._cluster = cluster
+        self._routers = routers
+        self._watchdog = watchdog
+        self._changing = asyncio.Lock()
+
+    async def start(self, described: Awaitable[Description]) -> None:
+        """Return once every worker and every router is serving.
+
+        Changes come through the routers, so none comes before the workers have started.
+        """
+        resources = await in_thread(ResourceManager, self._config)
+        if resources.cores:
+            self._cluster.on_busy = resources.cores.lend_to
+        self._fleet = Fleet(resources, self._cluster, self._routers, self._watchdog.give_up)
+        await self._fleet.start(described)
+        await self._routers.start(self._config.routers or resources.usual_routers)
+
+    async def change(self, asked: Change) -> str | None:
+        """Scale or upgrade. Returns once that is complete, or else says why it was refused."""
+        who = "upgrade" if asked.model else "scaling"
+        counts = ", ".join(f"{count} {role}" for role, count in asked.counts.items())
+        goal = f"to {asked.model or counts or 'the same counts'}"
+        async with self._changing:
+            self._cluster.registry.is_scaling = True
+            self._routers.announce(who, EventKind.BEGAN, goal)
+            try:
+                await self._carry_out(asked)
+            except Exception as error:  # Whatever Ray raises, the server must go on.
+                self._routers.announce(who, EventKind.WAS_REFUSED, reason_of(error))
+                return reason_of(error)
+            finally:
+                self._cluster.registry.is_scaling = False
+            self._routers.announce(who, EventKind.ENDED, goal)
+        return None
+
+    async def _carry_out(self, asked: Change) -> None:
+        if self._routers.failure:
+            raise SetupError(f"{self._routers.failure}.")
+        if asked.model:
+            await Upgrader(self._fleet, self._cluster.registry, self._routers).upgrade(asked.model)
+        else:
+            await self._fleet.scale(asked.counts)
