@@ -3,6 +3,9 @@
 import httpx
 import msgspec
 
+_LAST_PORT = 65535
+_LONGEST_MESSAGE = 500
+
 
 class Refused(Exception):
     """A command cannot go on. The message is one line for the user."""
@@ -12,32 +15,44 @@ class EventParser:
     """Server-sent events whose data is one JSON object. Text is split only at real newlines."""
 
     def __init__(self) -> None:
-        self._partial = self._other = b""
+        self._unfinished_line = b""
+        self._other_lines = b""
 
     @property
     def other(self) -> bytes:
         """All that was not an event, such as the body of an error."""
-        return self._other + self._partial
+        return self._other_lines + self._unfinished_line
 
     def feed(self, data: bytes) -> list[bytes]:
-        *lines, self._partial = (self._partial + data).split(b"\n")
-        self._other += b"".join(line.strip() for line in lines if not line.startswith(b"data:"))
-        events = (line[5:].strip() for line in lines if line.startswith(b"data:"))
-        return [event for event in events if event.endswith(b"}")]
+        """Returns the data of each event that is now whole. The closing `[DONE]` is left out."""
+        lines = (self._unfinished_line + data).split(b"\n")
+        self._unfinished_line = lines.pop()
+        events = []
+        for line in lines:
+            if line.startswith(b"data:"):
+                event = line.removeprefix(b"data:").strip()
+                if event.endswith(b"}"):
+                    events.append(event)
+            elif text := line.strip():
+                self._other_lines += text
+        return events
 
 
 def connect(url: str, api_key: str | None) -> httpx.Client:
-    base = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
-    _check(httpx.URL(base))
+    """`url` may lack its scheme, and may end in `/v1`."""
+    if "://" not in url:
+        url = f"http://{url}"
+    base_url = url.rstrip("/").removesuffix("/v1")
+    _check(httpx.URL(base_url))
     headers = {b"Authorization": f"Bearer {api_key.strip()}".encode()} if api_key else {}
     timeout = httpx.Timeout(None, connect=5)
-    return httpx.Client(base_url=base, headers=headers, timeout=timeout, trust_env=False)
+    return httpx.Client(base_url=base_url, headers=headers, timeout=timeout, trust_env=False)
 
 
 def _check(url: httpx.URL) -> None:
     """The resolver would wrap a large port round to another, and crash on an empty label."""
-    if (url.port or 0) > 65535:
-        raise httpx.InvalidURL("a port is at most 65535")
+    if url.port and url.port > _LAST_PORT:
+        raise httpx.InvalidURL(f"a port is at most {_LAST_PORT}")
     try:
         url.host.encode("idna")
     except UnicodeError:
@@ -45,6 +60,7 @@ def _check(url: httpx.URL) -> None:
 
 
 def accepted(response: httpx.Response) -> httpx.Response:
+    """Returns the response, or raises `Refused` if it is an error."""
     if not response.is_success:
         unknown = f"{response.url} answered {response.status_code}. Is it a disagg server?"
         raise Refused(error_message(response.read(), unknown))
@@ -57,9 +73,14 @@ def error_message(body: bytes, otherwise: str = "") -> str:
         text = str(msgspec.json.decode(body)["error"]["message"])
     except (msgspec.DecodeError, UnicodeDecodeError, KeyError, TypeError):
         text = otherwise or body.decode(errors="replace")
-    return "".join(c if c.isprintable() else " " for c in text[:500])
+    return "".join(char if char.isprintable() else " " for char in text[:_LONGEST_MESSAGE])
 
 
 def aligned(rows: list[list[str]]) -> list[str]:
+    """The lines of a table, with each column as wide as its widest cell."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    lines = []
+    for row in rows:
+        cells = [cell.ljust(width) for cell, width in zip(row, widths, strict=True)]
+        lines.append("  ".join(cells).rstrip())
+    return lines

@@ -1,6 +1,5 @@
 """Finds a model's folder, and fetches it from the hub if it is not on this machine."""
 
-import contextlib
 import logging
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +7,6 @@ from enum import Flag, auto
 from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from workers.models.catalog import check_supported, identify, weight_files
 from workers.settings import SetupError
@@ -18,19 +16,24 @@ log = logging.getLogger(__name__)
 _TOKENIZERS = ("tokenizer.json", "tokenizer.model", "tekken.json", "vocab.json", "tiktoken.model")
 _SETTINGS = ("*config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.*")
 _WEIGHTS = "model*.safetensors*"
+_PARALLEL_DOWNLOADS = 8
 
 
 class Parts(Flag):
-    CONFIG = 0  # alone
-    WEIGHTS = auto()  # All that a drafter's head has, beside its config.
+    """What is wanted of a checkpoint, beside its config."""
+
+    CONFIG = 0  # nothing else
+    WEIGHTS = auto()  # This is all that a drafter's head has.
     TOKENIZER = auto()
     MODEL = WEIGHTS | TOKENIZER
 
 
 def find(model: str, revision: str | None = None, parts: Parts = Parts.MODEL) -> Path:
+    """`model` is a folder or a hub name."""
     folder = Path(model).expanduser()
     if not folder.is_dir():
-        if folder.exists() or model.startswith((".", "/", "~")) or model.count("/") > 1:
+        is_a_path = folder.exists() or model.startswith((".", "/", "~")) or model.count("/") > 1
+        if is_a_path:
             raise SetupError(f"there is no model folder at {model}.")
         folder = _from_hub(model, revision, parts)
     if parts is Parts.MODEL:
@@ -41,45 +44,20 @@ def find(model: str, revision: str | None = None, parts: Parts = Parts.MODEL) ->
 
 
 def _missing(folder: Path, parts: Parts) -> str | None:
-    for path in weight_files(folder) if Parts.WEIGHTS in parts else ():
-        if not path.exists():
-            return f"{path.name} (weights are read only from safetensors files)"
+    if Parts.WEIGHTS in parts:
+        for path in weight_files(folder):
+            if not path.exists():
+                return f"{path.name} (weights are read only from safetensors files)"
     if Parts.TOKENIZER in parts and not any((folder / name).exists() for name in _TOKENIZERS):
         return "tokenizer.json"
     return None
 
 
 def _from_hub(name: str, revision: str | None, parts: Parts) -> Path:
+    # The hub's library reads its environment when it is imported, so it is imported after this.
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    # The library reads its environment when it is imported.
-    import huggingface_hub as hub
-
-    patterns = [*_SETTINGS, *[_WEIGHTS] * (Parts.WEIGHTS in parts)]
-    patterns += [*_TOKENIZERS, "merges.txt"] if parts else []
-    # A pattern also matches in folders, such as Llama's `original`, which hold other formats.
-    wanted: dict[str, Any] = {"allow_patterns": patterns, "ignore_patterns": ["*/*"]}
     try:
-        # A model that is already here starts with no network at all.
-        with contextlib.suppress(FileNotFoundError):
-            found = hub.snapshot_download(name, revision=revision, local_files_only=True, **wanted)
-            is_described = Path(found, "config.json").exists() or parts is Parts.TOKENIZER
-            if is_described and not _missing(Path(found), parts):
-                return Path(found)
-        fetch = partial(hub.hf_hub_download, name, revision=revision)
-        config = Path(fetch("tokenizer_config.json" if parts is Parts.TOKENIZER else "config.json"))
-        if parts is Parts.MODEL:
-            identify(config.parent)
-        log.info("Downloading %s", name)
-        # `snapshot_download` needs the listing of a commit's tree, which a mirror may lack.
-        listed = [file.rfilename for file in hub.model_info(name, revision=revision).siblings or ()]
-        files = [f for f in listed if "/" not in f and any(fnmatch(f, p) for p in patterns)]
-        with ThreadPoolExecutor(8) as pool:
-            list(pool.map(fetch, [file for file in files if "safetensors" not in file]))
-            if parts is Parts.MODEL:
-                check_supported(config)  # ModelOpt names its scheme in a file of its own.
-            # Weights come last, since they mark it complete.
-            list(pool.map(fetch, [file for file in files if "safetensors" in file]))
-        return config.parent
+        return _already_here(name, revision, parts) or _download(name, revision, parts)
     except SetupError:
         raise
     except Exception as error:  # The hub, its HTTP client and the disk each have their own kinds.
@@ -88,3 +66,61 @@ def _from_hub(name: str, revision: str | None, parts: Parts) -> Path:
             f"{name} is not a folder, and the hub did not give it. Check the name, and for a "
             f"private or gated model run `hf auth login`. ({reason})"
         ) from None
+
+
+def _patterns(parts: Parts) -> list[str]:
+    patterns = list(_SETTINGS)
+    if Parts.WEIGHTS in parts:
+        patterns.append(_WEIGHTS)
+    if parts is not Parts.CONFIG:
+        patterns += [*_TOKENIZERS, "merges.txt"]
+    return patterns
+
+
+def _already_here(name: str, revision: str | None, parts: Parts) -> Path | None:
+    """A model that has been downloaded starts with no network at all."""
+    import huggingface_hub as hub
+
+    try:
+        found = hub.snapshot_download(
+            name,
+            revision=revision,
+            local_files_only=True,
+            allow_patterns=_patterns(parts),
+            # A pattern also matches in folders such as Llama's `original`, with other formats.
+            ignore_patterns=["*/*"],
+        )
+        folder = Path(found)
+        lacks_config = parts is not Parts.TOKENIZER and not (folder / "config.json").exists()
+        return None if lacks_config or _missing(folder, parts) else folder
+    except FileNotFoundError:
+        return None
+
+
+def _download(name: str, revision: str | None, parts: Parts) -> Path:
+    """Small files come first, so that a model which we cannot serve is refused early."""
+    import huggingface_hub as hub
+
+    fetch = partial(hub.hf_hub_download, name, revision=revision)
+    config = Path(fetch("tokenizer_config.json" if parts is Parts.TOKENIZER else "config.json"))
+    if parts is Parts.MODEL:
+        identify(config.parent)
+    log.info("Downloading %s", name)
+
+    # `snapshot_download` needs the listing of a commit's tree, which a mirror may lack.
+    listed = [file.rfilename for file in hub.model_info(name, revision=revision).siblings or ()]
+    wanted = [file for file in listed if _is_wanted(file, parts)]
+    weights = [file for file in wanted if "safetensors" in file]
+    small_files = [file for file in wanted if "safetensors" not in file]
+    with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
+        list(pool.map(fetch, small_files))
+        if parts is Parts.MODEL:
+            check_supported(config)  # ModelOpt names its scheme in a file of its own.
+        # The weights must come last, since a folder that has them counts as complete.
+        list(pool.map(fetch, weights))
+    return config.parent
+
+
+def _is_wanted(file: str, parts: Parts) -> bool:
+    is_in_a_folder = "/" in file
+    return not is_in_a_folder and any(fnmatch(file, pattern) for pattern in _patterns(parts))

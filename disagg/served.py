@@ -16,62 +16,77 @@ from workers.models import catalog
 from workers.models.catalog import Model
 from workers.parallel.state import check_layout
 from workers.protocol import Role
-from workers.settings import DecodingType, SetupError
+from workers.settings import DecodingType, SetupError, Speculation
 from workers.speculation.catalog import with_drafter
+from workers.vocabulary import Vocabulary
 
 
 def describe(config: Config, folder: Path) -> Model:
     """`folder` is the model's. Refuses layouts and drafters that do not suit it."""
-    model, speculation = catalog.identify(folder), config.workers[Role.GENERATION].speculation
+    model = catalog.identify(folder)
+    speculation = _speculation(config)
     if speculation and speculation.has_model:
         model = with_drafter(model, speculation.kind, _drafters_folder(config, folder))
     for settings in config.workers.values():
         check_layout(model.architecture, settings)
         if model.drafter:
-            check_layout(
-                model.drafter.architecture, replace(settings, pipeline_parallel=1), "drafter"
-            )
+            # A drafter is never divided into pipeline stages.
+            one_stage = replace(settings, pipeline_parallel=1)
+            check_layout(model.drafter.architecture, one_stage, "drafter")
     return model
 
 
 def on_this_machine(config: Config, model: Model) -> Model:
     """A rank on another node may have to download the same files."""
-    folder = model.folder if model.folder.is_dir() else download.find(config.model, config.revision)
-    if (drafter := model.drafter) and not drafter.folder.is_dir():
+    folder = model.folder
+    if not folder.is_dir():
+        folder = download.find(config.model, config.revision)
+    drafter = model.drafter
+    if drafter and not drafter.folder.is_dir():
         drafter = replace(drafter, folder=_drafters_folder(config, folder))
     return replace(model, folder=folder, drafter=drafter)
 
 
 def preprocessor(config: Config, model: Model) -> Preprocessor:
-    text, speculation = config.text, config.workers[Role.GENERATION].speculation
-    folder = (
-        download.find(text.tokenizer, parts=Parts.TOKENIZER) if text.tokenizer else model.folder
-    )
+    text = config.text
+    folder = model.folder
+    if text.tokenizer:
+        folder = download.find(text.tokenizer, parts=Parts.TOKENIZER)
     tokenizer = _tokenizer(folder, replace(text, chat_template=_template(text.chat_template)))
-    if model.drafter and speculation and speculation.kind is DecodingType.DRAFT_TARGET:
-        ours, theirs = (
-            tokenizer.vocabulary,
-            _tokenizer(model.drafter.folder, TextSettings()).vocabulary,
-        )
-        for token, (one, other) in enumerate(zip(ours.tokens, theirs.tokens, strict=False)):
-            if one != other and token not in ours.special and token not in theirs.special:
-                raise SetupError(
-                    f"the drafter {speculation.model} has another tokenizer than {config.model}: "
-                    f"its token {token} is {other!r}, not {one!r}."
-                )
+    _check_drafters_tokenizer(config, model, tokenizer.vocabulary)
     return Preprocessor(tokenizer, _defaults(model.folder), model.architecture.vocabulary)
 
 
-def _drafters_folder(config: Config, targets: Path) -> Path:
-    speculation = config.workers[Role.GENERATION].speculation
+def _speculation(config: Config) -> Speculation | None:
+    """If there is a draft model, both roles have the generation role's."""
+    return config.workers[Role.GENERATION].speculation
+
+
+def _check_drafters_tokenizer(config: Config, model: Model, ours: Vocabulary) -> None:
+    """Only a separate draft model has a tokenizer. It may differ in its special tokens alone."""
+    speculation = _speculation(config)
+    if not (model.drafter and speculation and speculation.kind is DecodingType.DRAFT_TARGET):
+        return
+    theirs = _tokenizer(model.drafter.folder, TextSettings()).vocabulary
+    for token, (our_text, their_text) in enumerate(zip(ours.tokens, theirs.tokens, strict=False)):
+        is_special = token in ours.special or token in theirs.special
+        if our_text != their_text and not is_special:
+            raise SetupError(
+                f"the drafter {speculation.model} has another tokenizer than {config.model}: "
+                f"its token {token} is {their_text!r}, not {our_text!r}."
+            )
+
+
+def _drafters_folder(config: Config, targets_folder: Path) -> Path:
+    speculation = _speculation(config)
     if not (speculation and speculation.model):
-        return targets
+        return targets_folder  # An MTP head is a part of the target's checkpoint.
     is_head = speculation.kind is DecodingType.EAGLE3
     return download.find(speculation.model, parts=Parts.WEIGHTS if is_head else Parts.MODEL)
 
 
 def _template(given: str | None) -> str | None:
-    """As in vLLM, it may be the template itself."""
+    """The chat template's text. As in vLLM, `given` is a file's path, or the text itself."""
     if given is None or "{" in given:
         return given
     try:
@@ -90,11 +105,12 @@ def _tokenizer(folder: Path, settings: TextSettings) -> Tokenizer:
 
 def _defaults(folder: Path) -> SamplingDefaults:
     path = folder / "generation_config.json"
-    # Without that file, transformers too looks for these keys in the model's config.
-    path = path if path.exists() else folder / "config.json"
+    if not path.exists():
+        path = folder / "config.json"  # transformers too then looks for these keys here.
     content = catalog.read_json(path)
-    pairs = [*(content.get("text_config") or {}).items(), *content.items()]
-    given = {key: value for key, value in pairs if value is not None}
+    given = {}
+    for section in (content.get("text_config") or {}, content):  # The top of the file wins.
+        given.update({key: value for key, value in section.items() if value is not None})
     try:
         return SamplingDefaults.model_validate(given)
     except ValidationError as invalid:

@@ -1,4 +1,4 @@
-"""What can be chosen about the router."""
+"""What can be chosen about the router. `disagg/config/keys.py` says which key sets each field."""
 
 import ipaddress
 from collections.abc import Mapping

@@ -37,8 +37,8 @@ class RankResources:
 class Graphs:
     """Which steps get a CUDA graph."""
 
-    batch_sizes: tuple[int, ...] = ()  # none: choose them, up to `max_batch_size`
-    max_batch_size: int = 0  # zero: the worker's
+    batch_sizes: tuple[int, ...] = ()  # If it is empty, we choose them, up to `max_batch_size`.
+    max_batch_size: int = 0  # 0 is the worker's
     padding: bool = True  # whether a batch may use the graph of a larger one
     max_num_tokens: int | None = None  # of a step with prefill; None is the worker's
 

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import unicodedata
 from collections.abc import Iterator
 
 import httpx
@@ -45,6 +46,7 @@ def scale(server: httpx.Client, context: int | None, generation: int | None) -> 
 
 
 def upgrade(server: httpx.Client, model: str) -> None:
+    # The server may run in another folder.
     name = os.path.abspath(model) if os.path.isdir(model) else model
     workers = accepted(server.put("/model", json={"model": name})).json()["workers"]
     print(f"Serving {name}, with the system_fingerprint {workers[0]['system_fingerprint']}")
@@ -55,7 +57,8 @@ def chat(server: httpx.Client, message: str | None) -> None:
     """Answer one message or, without one, hold a conversation on standard input."""
     accepted(server.get("/health", timeout=10))
     history: list[dict[str, str]] = []
-    for text in [message] if message else _typed():
+    questions = [message] if message else _typed()
+    for text in questions:
         history.append({"role": "user", "content": text})
         history.append(_show_answer(_stream(server, history)))
 
@@ -84,8 +87,8 @@ def _show_answer(deltas: Iterator[dict[str, str]]) -> dict[str, str]:
 
 
 def _harmless(text: str) -> str:
-    """A model must not be able to drive the terminal."""
-    return "".join(c for c in text if c in "\n\t" or not (c < " " or "\x7f" <= c <= "\x9f"))
+    """Leaves out control characters: a model must not be able to drive the terminal."""
+    return "".join(char for char in text if char in "\n\t" or unicodedata.category(char) != "Cc")
 
 
 def _typed() -> Iterator[str]:
@@ -106,6 +109,7 @@ def _stream(server: httpx.Client, messages: list[dict[str, str]]) -> Iterator[di
         parser = EventParser()
         for data in accepted(response).iter_bytes():
             for event in parser.feed(data):
-                if "error" in (chunk := json.loads(event)):
+                chunk = json.loads(event)
+                if "error" in chunk:
                     raise Refused(error_message(event))
                 yield chunk["choices"][0]["delta"]

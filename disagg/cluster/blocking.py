@@ -1,4 +1,4 @@
-"""Runs calls that may never return, as most of Ray's do not while its head is away."""
+"""Runs calls that may never return. Most of Ray's calls block while its head is away."""
 
 import asyncio
 import threading
@@ -15,6 +15,7 @@ async def in_thread(
 ) -> _Result:
     """Unlike `asyncio.to_thread`, a stuck call holds up neither other calls nor the exit."""
     outcome = Future[_Result]()
+    # Once it is running it cannot be cancelled, so a call that ends late can still set its result.
     outcome.set_running_or_notify_cancel()
 
     def call() -> None:

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,11 +15,11 @@ ALTERNATIVES = 5
 
 
 @dataclass
-class Answer:
+class ScoredAnswer:
     tokens: list[int] = field(default_factory=list)
     # For each token, the log-probabilities of the likeliest few in its place, highest first.
     likeliest: list[list[float]] = field(default_factory=list)
-    chosen: list[float] = field(default_factory=list)  # each token's own, after any echo's
+    chosen: list[float] = field(default_factory=list)  # each token's, from any echoed prompt on
     cached_tokens: int = 0
 
 
@@ -29,33 +29,59 @@ def ask(
     length: int,
     echo: bool = False,
     begun: Callable[[], None] = lambda: None,
-) -> Answer:
+) -> ScoredAnswer:
     """`begun` is called once the first token has come."""
-    body: dict[str, Any] = {"prompt": prompt, "max_tokens": length, "ignore_eos": True, "seed": 0}
-    body |= {"temperature": 1, "top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1}
-    body |= {"logprobs": ALTERNATIVES, "return_token_ids": True, "echo": echo}
-    body |= {"stream": True, "stream_options": {"include_usage": True}}
-    answer, parser = Answer(), EventParser()
+    body = {
+        "prompt": prompt,
+        "max_tokens": length,
+        "ignore_eos": True,
+        "echo": echo,
+        "seed": 0,
+        # These set aside the checkpoint's own defaults, so that it samples from its plain odds.
+        "temperature": 1,
+        "top_p": 1,
+        "top_k": 0,
+        "min_p": 0,
+        "repetition_penalty": 1,
+        "logprobs": ALTERNATIVES,
+        "return_token_ids": True,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+    }
+    answer = ScoredAnswer()
     with server.stream("POST", "/v1/completions", json=body) as response:
-        for event in (e for data in accepted(response).iter_bytes() for e in parser.feed(data)):
-            if "error" in (chunk := msgspec.json.decode(event)):
-                raise Refused(error_message(event))
+        for chunk in _chunks(response):
             if usage := chunk.get("usage"):
                 answer.cached_tokens = usage["prompt_tokens_details"]["cached_tokens"]
-            for choice in (each for each in chunk["choices"] if each.get("logprobs")):
+            for choice in chunk["choices"]:
+                if not choice.get("logprobs"):
+                    continue
                 if not answer.chosen:
                     begun()
-                answer.tokens += choice["token_ids"]
-                answer.chosen += choice["logprobs"]["token_logprobs"]
-                for top in choice["logprobs"]["top_logprobs"]:
-                    answer.likeliest.append(
-                        sorted((top or {}).values(), reverse=True)[:ALTERNATIVES]
-                    )
-    del answer.likeliest[: -len(answer.tokens)]
+                _add(answer, choice)
+    del answer.likeliest[: -len(answer.tokens)]  # Those before are of an echoed prompt.
     return answer
 
 
-def compare(first: Answer, second: Answer) -> tuple[int, float]:
+def _chunks(response: httpx.Response) -> Iterator[dict[str, Any]]:
+    parser = EventParser()
+    for data in accepted(response).iter_bytes():
+        for event in parser.feed(data):
+            chunk = msgspec.json.decode(event)
+            if "error" in chunk:
+                raise Refused(error_message(event))
+            yield chunk
+
+
+def _add(answer: ScoredAnswer, choice: dict[str, Any]) -> None:
+    answer.tokens += choice["token_ids"]
+    answer.chosen += choice["logprobs"]["token_logprobs"]
+    for alternatives in choice["logprobs"]["top_logprobs"]:
+        highest_first = sorted((alternatives or {}).values(), reverse=True)
+        answer.likeliest.append(highest_first[:ALTERNATIVES])
+
+
+def compare(first: ScoredAnswer, second: ScoredAnswer) -> tuple[int, float]:
     """How many tokens could be compared, and the mean difference of their log-probabilities.
 
     Rounding may decide a near tie either way, and from there on the two have other contexts. So the
@@ -64,11 +90,12 @@ def compare(first: Answer, second: Answer) -> tuple[int, float]:
     if len(first.tokens) != len(second.tokens):
         return 0, math.inf
     differences = []
-    for place, rows in enumerate(zip(first.likeliest, second.likeliest, strict=True)):
-        differences.append(
-            last := statistics.fmean(abs(a - b) for a, b in zip(*rows, strict=False))
-        )
-        if first.tokens[place] != second.tokens[place]:
-            # With the same odds and the same seed, there is no tie to blame.
-            return place + 1, max(statistics.fmean(differences), last / 2) if last else math.inf
+    for place, (ours, theirs) in enumerate(zip(first.likeliest, second.likeliest, strict=True)):
+        difference = statistics.fmean(abs(a - b) for a, b in zip(ours, theirs, strict=False))
+        differences.append(difference)
+        if first.tokens[place] == second.tokens[place]:
+            continue
+        if difference == 0:  # With the same odds and the same seed, there is no tie to blame.
+            return place + 1, math.inf
+        return place + 1, max(statistics.fmean(differences), difference / 2)
     return len(differences), statistics.fmean(differences)

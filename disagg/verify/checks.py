@@ -12,7 +12,7 @@ from typing import Any
 import httpx
 
 from disagg import client
-from disagg.verify.answers import Answer, ask, compare
+from disagg.verify.answers import ScoredAnswer, ask, compare
 from transceiver.layout import Shard
 from workers.models.catalog import Model
 from workers.settings import WorkerSettings
@@ -47,7 +47,7 @@ def choose_prompt(http: httpx.Client, model: Model) -> list[int]:
     return tokens[: min(length, max_model_len // 4)]
 
 
-def split_against_unsplit(http: httpx.Client, prompt: list[int]) -> tuple[Answer, Finding]:
+def split_against_unsplit(http: httpx.Client, prompt: list[int]) -> tuple[ScoredAnswer, Finding]:
     """Also returns the unsplit answer, and leaves the server with one worker."""
     name = "split against unsplit"
     length = min(_ANSWER_TOKENS, len(prompt))
@@ -93,7 +93,7 @@ def killed_against_left_alone(http: httpx.Client, prompt: list[int], is_local: b
 
 
 def against_transformers(
-    model: Model, settings: WorkerSettings, prompt: list[int], ours: Answer
+    model: Model, settings: WorkerSettings, prompt: list[int], ours: ScoredAnswer
 ) -> tuple[Finding, bool]:
     """`ours` must have an echo. Also returns whether transformers had the memory for float32."""
     from disagg.verify import reference  # It imports torch, which is slow.
@@ -114,7 +114,7 @@ def say(doing: str) -> None:
     print(doing, file=sys.stderr)
 
 
-def _compared(name: str, first: Answer, second: Answer) -> Finding:
+def _compared(name: str, first: ScoredAnswer, second: ScoredAnswer) -> Finding:
     tokens, difference = compare(first, second)
     return Finding(name, tokens, difference)
 

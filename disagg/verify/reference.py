@@ -9,7 +9,7 @@ import transformers
 
 from workers.models.catalog import MULTIMODAL, read_config
 
-_HEADROOM = 1.3
+_HEADROOM = 1.3  # The free memory must be this many times the weights.
 
 
 class Unavailable(Exception):
@@ -17,41 +17,48 @@ class Unavailable(Exception):
 
 
 def logprobs(folder: Path, tokens: list[int], is_long: bool) -> tuple[list[float], bool]:
-    """Of each token but the first, and whether in float32. `is_long` is as the server has it."""
+    """The log-probability of each token but the first, and whether it was computed in float32.
+
+    `is_long` says whether the server uses LongRoPE's long factors, which it then does throughout.
+    """
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     config = read_config(folder)
     if is_long:
         config.rope_parameters["short_factor"] = config.rope_parameters["long_factor"]
-    is_multimodal = config.model_type in MULTIMODAL
-    auto: Any = (
-        transformers.AutoModelForImageTextToText
-        if is_multimodal
-        else transformers.AutoModelForCausalLM
-    )
-    if (folder / "hf_quant_config.json").exists():
-        raise Unavailable("it cannot read ModelOpt's checkpoints")
-    scheme = getattr(config, "quantization_config", None) or {}
-    # transformers skips a scheme that it does not know, and would then give a wrong answer.
-    if (
-        scheme
-        and scheme.get("quant_method") not in transformers.quantizers.auto.AUTO_QUANTIZER_MAPPING
-    ):
-        raise Unavailable(f"it cannot read {scheme.get('quant_method')} checkpoints")
+    _check_scheme(folder, config)
+    auto: Any = transformers.AutoModelForCausalLM
+    if config.model_type in MULTIMODAL:
+        auto = transformers.AutoModelForImageTextToText
     try:
         with torch.device("meta"):
             parameters = auto.from_config(config, trust_remote_code=False).num_parameters()
-        room = psutil.virtual_memory().available / _HEADROOM
-        if 2 * parameters > room:
-            raise Unavailable(
-                f"it needs {2 * parameters * _HEADROOM / 2**30:.0f} GiB of free memory"
-            )
-        dtype = torch.float32 if 4 * parameters < room else torch.bfloat16
+        dtype = _widest_dtype_that_fits(parameters)
         model = auto.from_pretrained(folder, config=config, dtype=dtype, trust_remote_code=False)
         with torch.no_grad():
             logits = model(torch.tensor([tokens[:-1]]), use_cache=False).logits[0]
     except (ImportError, RuntimeError, ValueError) as error:  # Most schemes need a package.
         raise Unavailable(" ".join(str(error).split())[:200]) from None
-    return logits.float().log_softmax(1)[
-        range(len(logits)), tokens[1:]
-    ].tolist(), dtype == torch.float32
+    of_every_token = logits.float().log_softmax(1)
+    of_next_token = of_every_token[range(len(logits)), tokens[1:]]
+    return of_next_token.tolist(), dtype == torch.float32
+
+
+def _check_scheme(folder: Path, config: Any) -> None:
+    """transformers skips a quantization that it does not know, and then gives a wrong answer."""
+    if (folder / "hf_quant_config.json").exists():
+        raise Unavailable("it cannot read ModelOpt's checkpoints")
+    if scheme := getattr(config, "quantization_config", None):
+        method = scheme.get("quant_method")
+        if method not in transformers.quantizers.auto.AUTO_QUANTIZER_MAPPING:
+            raise Unavailable(f"it cannot read {method} checkpoints")
+
+
+def _widest_dtype_that_fits(parameters: int) -> torch.dtype:
+    free_bytes = psutil.virtual_memory().available
+    if parameters * torch.float32.itemsize * _HEADROOM < free_bytes:
+        return torch.float32
+    needed_bytes = parameters * torch.bfloat16.itemsize * _HEADROOM
+    if needed_bytes > free_bytes:
+        raise Unavailable(f"it needs {needed_bytes / 2**30:.0f} GiB of free memory")
+    return torch.bfloat16

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from disagg.verify import reference
-from disagg.verify.answers import Answer, compare
+from disagg.verify.answers import ScoredAnswer, compare
 from tests.checkpoints import prompt, tiny
 from tests.live import roomy
 
@@ -39,7 +39,7 @@ def test_a_model_that_transformers_cannot_hold_is_not_loaded(monkeypatch):
 
 
 def answer(tokens, shifted_from=99, by=0.0):
-    return Answer(tokens, [[-1 - by * (n >= shifted_from), -2.0] for n in range(len(tokens))])
+    return ScoredAnswer(tokens, [[-1 - by * (n >= shifted_from), -2.0] for n in range(len(tokens))])
 
 
 @pytest.mark.parametrize(
