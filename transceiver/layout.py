@@ -1,5 +1,14 @@
-"""The layout of the KV cache and recurrent state: where each piece lies in an arena."""
+"""The layout of the KV cache and recurrent state: where each piece lies in an arena.
 
+A KV transfer costs time for each contiguous piece, so a page keeps together what travels together.
+The model's layers are cut into a few bands, and a band can be sent while the next is computed. A KV
+block is ordered by band, head, layer and part. So whichever heads two ranks have in common, they
+are one piece in each band.
+
+A recurrent state's parts differ in their heads, so it is ordered by layer, part and head.
+"""
+
+import bisect
 import math
 from collections.abc import Sequence
 from functools import cached_property
@@ -12,6 +21,8 @@ Integers = npt.NDArray[np.int64]
 
 # Page 0 of every pool is scratch memory. In a block table it marks a position that has no block.
 SCRATCH = 0
+# Each band but the last has half of the layers that are left, so the last has an eighth of all.
+MOST_BANDS = 4
 
 
 class Part(Struct, frozen=True):
@@ -25,8 +36,7 @@ class Part(Struct, frozen=True):
 class Group(Struct, frozen=True):
     """Layers whose state is kept alike, in one pool.
 
-    A page is ordered by layer, part and head. It is a KV block or, if the group is recurrent, a
-    slot with one sequence's recurrent state.
+    A page is a KV block or, if the group is recurrent, a slot with one sequence's recurrent state.
     """
 
     layers: tuple[int, ...]
@@ -37,6 +47,11 @@ class Group(Struct, frozen=True):
     @property
     def page_bytes(self) -> int:
         return len(self.layers) * sum(part.heads * part.head_bytes for part in self.parts)
+
+    @property
+    def is_by_head(self) -> bool:
+        """Whether each head's layers lie together in a band."""
+        return not self.recurrent and len({part.heads for part in self.parts}) == 1
 
     def needed(self, tokens: int, block_tokens: int) -> range:
         """The positions in a block table that a sequence needs to go on after `tokens`."""
@@ -61,6 +76,13 @@ class Shard(Struct, frozen=True):
         """Where there are fewer heads than slices, neighbouring slices hold the same head."""
         first = total * self.index // self.count
         return range(first, max(first + 1, total * (self.index + 1) // self.count))
+
+
+class Place(Struct, frozen=True):
+    """Where a shard's heads of one layer and part lie, in bytes from the start of a page."""
+
+    start: int
+    head_stride: int
 
 
 class Layout(Struct, frozen=True, dict=True):
@@ -93,6 +115,16 @@ class Layout(Struct, frozen=True, dict=True):
         """Every page starts at a multiple of this many bytes."""
         return math.gcd(*self.page_bytes) or 1
 
+    @cached_property
+    def band_ends(self) -> tuple[int, ...]:
+        """The last layer of each band but the last. They do not depend on the shard."""
+        layers = sorted({layer for group in self.groups for layer in group.layers})
+        later_counts = {len(layers) >> band for band in range(1, MOST_BANDS)} - {0}
+        return tuple(sorted(layers[-1 - count] for count in later_counts))
+
+    def band_of(self, layer: int) -> int:
+        return bisect.bisect_left(self.band_ends, layer)
+
     def group_of(self, layer: int) -> int:
         return next(index for index, group in enumerate(self.groups) if layer in group.layers)
 
@@ -101,10 +133,19 @@ class Layout(Struct, frozen=True, dict=True):
         extents, places = np.divmod(np.asarray(pages, np.int64), self.pages_per_extent[group])
         return extents * self.extent_bytes + places * self.page_bytes[group]
 
-    def within_page(self, group: int, layer: int, part: int) -> int:
-        """Where this shard's first head of a part starts, in bytes from the start of a page."""
-        sizes = self._part_bytes(self.groups[group])
-        return self.shard.layers(self.groups[group]).index(layer) * sum(sizes) + sum(sizes[:part])
+    def place(self, group: int, layer: int, part: int) -> Place:
+        kind = self.groups[group]
+        layers = self.shard.layers(kind)
+        sizes = self._part_bytes(kind)
+        if not kind.is_by_head:
+            start = layers.index(layer) * sum(sizes) + sum(sizes[:part])
+            return Place(start, kind.parts[part].head_bytes)
+        band = self.band_of(layer)
+        first = bisect.bisect_left(layers, band, key=self.band_of)
+        end = bisect.bisect_right(layers, band, key=self.band_of)
+        head_sizes = [each.head_bytes for each in kind.parts]
+        within_head = (layers.index(layer) - first) * sum(head_sizes) + sum(head_sizes[:part])
+        return Place(first * sum(sizes) + within_head, (end - first) * sum(head_sizes))
 
     def _part_bytes(self, group: Group) -> list[int]:
         return [len(self.shard.heads(part.heads)) * part.head_bytes for part in group.parts]

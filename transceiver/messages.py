@@ -4,7 +4,7 @@ from enum import Enum
 
 from msgspec import Struct
 
-from transceiver.layout import Group, Layout
+from transceiver.layout import MOST_BANDS, Group, Layout
 
 
 class Fingerprint(Struct, frozen=True):
@@ -82,6 +82,13 @@ class Write(Struct, frozen=True, tag=True):
     group: int
     sources: list[int]
     targets: list[int]
+    first_band: int = 0
+    end_band: int = MOST_BANDS
+
+    @property
+    def bands(self) -> range:
+        """Only these bands of each page are copied."""
+        return range(self.first_band, self.end_band)
 
 
 class Written(Struct, frozen=True, tag=True):

@@ -1,16 +1,16 @@
 """Turns pages into the byte ranges that one rank copies to another, whatever their layouts."""
 
 import functools
-import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from transceiver.layout import Integers, Layout
+from transceiver.layout import MOST_BANDS, Integers, Layout
 
 _NOTHING = np.empty((0, 3), np.int64)
 _MOST_ROUTES = 1024
+_ALL_BANDS = range(MOST_BANDS)
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,14 +24,21 @@ class _Route:
 
 
 # Keyed by the layouts' ids: hashing a layout would take most of the time of a call to `plan`.
-_routes: dict[tuple[int, int, int], _Route] = {}
+_routes: dict[tuple[int, int, int, range], _Route] = {}
 
 
 def plan(
-    source: Layout, target: Layout, group: int, sources: Sequence[int], targets: Sequence[int]
+    source: Layout,
+    target: Layout,
+    group: int,
+    sources: Sequence[int],
+    targets: Sequence[int],
+    bands: range = _ALL_BANDS,
 ) -> Integers:
     """Rows of (source offset, target offset, bytes): this rank's part of each target page."""
-    route = _routes.get((id(source), id(target), group)) or _route(source, target, group)
+    route = _routes.get((id(source), id(target), group, bands)) or _route(
+        source, target, group, bands
+    )
     if not route.runs.size:
         return _NOTHING
     # This is `Layout.offsets`, for both ends at once.
@@ -43,12 +50,12 @@ def plan(
     return (starts[:, :, None] + route.runs).reshape(3, -1).T
 
 
-def _route(source: Layout, target: Layout, group: int) -> _Route:
+def _route(source: Layout, target: Layout, group: int, bands: range) -> _Route:
     if len(_routes) >= _MOST_ROUTES:
         _routes.clear()
-    route = _routes[id(source), id(target), group] = _Route(
+    route = _routes[id(source), id(target), group, bands] = _Route(
         (source, target),
-        _runs(source, target, group).T[:, None].copy(),
+        _runs(source, target, group, bands).T[:, None].copy(),
         np.array([[source.extent_bytes], [target.extent_bytes], [0]]),
         np.array([[source.page_bytes[group]], [target.page_bytes[group]], [0]]),
     )
@@ -56,29 +63,35 @@ def _route(source: Layout, target: Layout, group: int) -> _Route:
 
 
 @functools.lru_cache(maxsize=_MOST_ROUTES)
-def _runs(source: Layout, target: Layout, index: int) -> Integers:
+def _runs(source: Layout, target: Layout, index: int, bands: range) -> Integers:
     """The same rows within one page, with neighbours joined."""
-    group = source.groups[index]
-    our_layers, their_layers = source.shard.layers(group), target.shard.layers(group)
-    layers = sorted({*our_layers} & {*their_layers})
-    firsts = []  # in the first layer that both have
-    for number, part in enumerate(group.parts if layers else ()):
-        ours, theirs = source.shard.heads(part.heads), target.shard.heads(part.heads)
-        first, end = max(ours.start, theirs.start), min(ours.stop, theirs.stop)
-        # Of the ranks that hold the same head, one sends it, and they take turns by target.
-        copies = max(1, source.shard.count // part.heads)
-        if first < end and source.shard.index % copies == target.shard.index % copies:
-            start, to = (
-                side.within_page(index, layers[0], number) + (first - held.start) * part.head_bytes
-                for side, held in ((source, ours), (target, theirs))
-            )
-            firsts.append((start, to, (end - first) * part.head_bytes))
     runs: list[list[int]] = []
-    for layer, (start, to, size) in itertools.product(range(len(layers)), firsts):
-        start += layer * source.page_bytes[index] // len(our_layers)
-        to += layer * target.page_bytes[index] // len(their_layers)
+    for start, to, size in sorted(_pieces(source, target, index, bands)):
         if runs and (runs[-1][0] + runs[-1][2], runs[-1][1] + runs[-1][2]) == (start, to):
             runs[-1][2] += size
         else:
             runs.append([start, to, size])
     return np.array(runs, np.int64).reshape(-1, 3)
+
+
+def _pieces(
+    source: Layout, target: Layout, index: int, bands: range
+) -> Iterator[tuple[int, int, int]]:
+    group = source.groups[index]
+    in_both = {*source.shard.layers(group)} & {*target.shard.layers(group)}
+    layers = [layer for layer in in_both if source.band_of(layer) in bands]
+    for number, part in enumerate(group.parts):
+        ours, theirs = source.shard.heads(part.heads), target.shard.heads(part.heads)
+        heads = range(max(ours.start, theirs.start), min(ours.stop, theirs.stop))
+        # Of the ranks that hold the same head, one sends it, and they take turns by target.
+        copies = max(1, source.shard.count // part.heads)
+        if not heads or source.shard.index % copies != target.shard.index % copies:
+            continue
+        together = 1 if group.is_by_head else len(heads)
+        for layer in layers:
+            here = source.place(index, layer, number)
+            there = target.place(index, layer, number)
+            for head in heads[::together]:
+                start = here.start + (head - ours.start) * here.head_stride
+                to = there.start + (head - theirs.start) * there.head_stride
+                yield start, to, together * part.head_bytes

@@ -142,7 +142,9 @@ class Transport:
         posted = _Posted(write)
         self._posted.append(posted)
         for port in write.endpoint if write.dp_rank == self._dp_rank else ():
-            pieces = plan(self._layout, port.layout, write.group, write.sources, write.targets)
+            pieces = plan(
+                self._layout, port.layout, write.group, write.sources, write.targets, write.bands
+            )
             try:
                 if not port.name.startswith(self._backend):
                     raise TransportError(

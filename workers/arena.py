@@ -40,12 +40,18 @@ class Arena:
     def view(
         self, group: int, layer: int, part: int, dtype: torch.dtype, shape: tuple[int, ...]
     ) -> Tensor:
-        """One layer's array from `part` on. The first axis steps over every possible page start."""
-        layout, offset = self.layout, self.layout.within_page(group, layer, part)
+        """One layer's array from `part` on. The first axis steps over every possible page start.
+
+        In a KV block, `shape` begins with the heads, which do not lie next to each other.
+        """
+        layout = self.layout
+        place = layout.place(group, layer, part)
         places = (self.size - layout.page_bytes[group]) // layout.alignment + 1
-        strides = torch.empty(shape, device="meta").stride()
+        strides = list(torch.empty(shape, device="meta").stride())
+        if layout.groups[group].is_by_head:
+            strides[0] = place.head_stride // dtype.itemsize
         return self._bytes.view(dtype).as_strided(
             (places, *shape),
             (layout.alignment // dtype.itemsize, *strides),
-            offset // dtype.itemsize,
+            place.start // dtype.itemsize,
         )

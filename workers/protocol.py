@@ -14,7 +14,7 @@ from transceiver.messages import Fingerprint, Grant, Notice
 from workers.settings import WorkerSettings
 from workers.step_cost import StepCost
 
-VERSION = 5
+VERSION = 6
 PING_S = 0.5
 PASSING_US = 10_000_000  # A request whose `order` is this far ahead has a lighter tenant.
 NO_TOKEN = -1  # stands in a token's place where none could be sampled

@@ -142,10 +142,10 @@ def test_the_delta_rule_starts_from_zero_and_goes_on_from_its_slot(dtype, size, 
     ],
 )
 def test_attention_reads_only_what_was_written(dtype, heads, kv_heads, block, dim, window):
-    pool = torch.full((90, 2, kv_heads, block * dim), torch.nan, dtype=dtype)
+    pool = torch.full((90, kv_heads, 2, block * dim), torch.nan, dtype=dtype)
     pools = [there(pool), pool]
     ours, theirs = (
-        Pages(p[:, 0].unflatten(2, (block, dim)).mT, p[:, 1].unflatten(2, (block, dim)))
+        Pages(p[:, :, 0].unflatten(2, (block, dim)).mT, p[:, :, 1].unflatten(2, (block, dim)))
         for p in pools
     )
     tables, long = torch.randperm(90).view(3, 30), 20 if dim == 256 else 130

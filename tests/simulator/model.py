@@ -82,11 +82,11 @@ class Paged:
             for index, group in enumerate(layout.groups):
                 heads = rank.layout.shard.heads(HEADS)
                 for layer in rank.layout.shard.layers(group):
-                    start = rank.layout.within_page(index, layer, 0)
+                    place = rank.layout.place(index, layer, 0)
                     self._heads[index] += [
                         (
                             rank,
-                            start + (head - heads.start) * group.parts[0].head_bytes,
+                            place.start + (head - heads.start) * place.head_stride,
                             group.layers.index(layer) * HEADS + head + 1,
                         )
                         for head in heads

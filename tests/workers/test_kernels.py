@@ -188,9 +188,10 @@ def test_activations(kind):
 )
 @pytest.mark.parametrize("window", [None, 1, 11])
 def test_attention_reads_only_what_was_written(dtype, heads, kv_heads, block, dim, window):
-    pools = [torch.full((60, 2, kv_heads, block * dim), torch.nan, dtype=dtype) for _ in range(2)]
+    pools = [torch.full((60, kv_heads, 2, block * dim), torch.nan, dtype=dtype) for _ in range(2)]
     ours, theirs = (
-        Pages(p[:, 0].unflatten(2, (dim, block)), p[:, 1].unflatten(2, (block, dim))) for p in pools
+        Pages(p[:, :, 0].unflatten(2, (dim, block)), p[:, :, 1].unflatten(2, (block, dim)))
+        for p in pools
     )
     tables = torch.randperm(60).view(3, 20)
     for ranges in ([range(70), range(1), range(32)], [range(70, 71), range(1, 40), range(32, 33)]):

@@ -54,7 +54,10 @@ class Quantized(Matrix):
 
 @dataclass(frozen=True, slots=True)
 class Pages:
-    """One attention layer's view of the KV cache. In FP8, a store saturates."""
+    """One attention layer's view of the KV cache. In FP8, a store saturates.
+
+    Blocks and heads may lie any distance apart, which is the same for keys and values.
+    """
 
     keys: Tensor  # [block, kv head, head dim, token]; see `Kernels.KEYS_BY_TOKEN` for its strides
     values: Tensor  # [block, kv head, token, head dim]

@@ -50,12 +50,13 @@ def attend(
     return out
 
 
-def _locate(pages: Pages, spans: Spans) -> tuple[int, int, int, int, Array, Array, Array]:
+def _locate(pages: Pages, spans: Spans) -> tuple[int, int, int, int, int, Array, Array, Array]:
     return (
         pages.keys.shape[1],
         pages.keys.data_ptr(),
         pages.values.data_ptr(),
         pages.keys.stride(0) * pages.keys.itemsize,
+        pages.keys.stride(1) * pages.keys.itemsize,
         spans.starts.numpy(),
         spans.positions.numpy(),
         spans.block_tables.numpy(),
@@ -76,8 +77,6 @@ def _turn(x: Array, angles: Array, out: Array) -> None:
 
 @cache
 def _rotation(format_: int) -> Kernel:
-    size = simd.ELEMENT_BYTES[format_]
-
     @kernel(format_, parallel=True)
     def rotate(
         qkv: Array,
@@ -89,6 +88,7 @@ def _rotation(format_: int) -> Kernel:
         keys: int,
         values: int,
         page_bytes: int,
+        head_stride: int,
         starts: Array,
         positions: Array,
         tables: Array,
@@ -101,7 +101,7 @@ def _rotation(format_: int) -> Kernel:
             block, token = divmod(positions[row], block_tokens)
             turned = queries[row, 0]  # The first query's place serves each key before it.
             for head in range(kv_heads):
-                at = tables[span, block] * page_bytes + head * block_tokens * dim * size
+                at = tables[span, block] * page_bytes + head * head_stride
                 _turn(qkv[row, (heads + head) * dim :], angles[row], turned)
                 for i in range(0 if key_only else dim):
                     store(format_, keys + at, i * block_tokens + token, turned[i])
@@ -149,6 +149,7 @@ def _attention(format_: int, block_tokens: int, dim: int) -> Kernel:
         keys: int,
         values: int,
         page_bytes: int,
+        head_stride: int,
         starts: Array,
         positions: Array,
         tables: Array,
@@ -178,7 +179,7 @@ def _attention(format_: int, block_tokens: int, dim: int) -> Kernel:
                     work[query, i] = source[i]
             rows = (np.int64(work.ctypes.data), 4 * dim)
             for block in range(first, last + 1):
-                at = keys + table[block] * page_bytes + head * head_bytes
+                at = keys + table[block] * page_bytes + head * head_stride
                 if key_only:
                     room = np.int64(turned[thread].ctypes.data)
                     for token in range(block_tokens):
@@ -191,7 +192,7 @@ def _attention(format_: int, block_tokens: int, dim: int) -> Kernel:
                         )
                     at = room
                 part_of, following = (keys, block + 1) if block < last else (values, first)
-                ahead = part_of + table[following] * page_bytes + head * head_bytes, head_bytes
+                ahead = part_of + table[following] * page_bytes + head * head_stride, head_bytes
                 column = np.int64(scores.ctypes.data) + 4 * (block * block_tokens - origin)
                 part = (column, scores.strides[0])
                 multiply(
@@ -203,7 +204,7 @@ def _attention(format_: int, block_tokens: int, dim: int) -> Kernel:
                 weights = scores[query, :width]
                 totals[query] = _weigh(weights, max(0, stop - window), stop, scale, sink)
             for block in range(first, last + 1):
-                at = values + table[block] * page_bytes + head * head_bytes
+                at = values + table[block] * page_bytes + head * head_stride
                 ahead = at + (table[min(block + 1, last)] - table[block]) * page_bytes, head_bytes
                 column = np.int64(scores.ctypes.data) + 4 * (block * block_tokens - origin)
                 part = (column, scores.strides[0])

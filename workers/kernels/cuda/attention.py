@@ -49,7 +49,12 @@ def attend(
     arguments = (
         *(queries, in_bytes(pages.keys), in_bytes(pages.values), sinks, out, parts, log_sums),
         *(spans.starts, spans.positions, spans.block_tables, count, spans.block_tables.stride(0)),
-        *(scale * math.log2(math.e), window or _ENDLESS, pages.keys.stride(0)),
+        *(
+            scale * math.log2(math.e),
+            window or _ENDLESS,
+            pages.keys.stride(1),
+            pages.keys.stride(0),
+        ),
         *(heads, group, heads // kv_heads, block_tokens, dim, side),
         *(pages.key_only, padded(pages.key_only)),
     )
@@ -110,6 +115,7 @@ def _attend(
     table_width: tl.tensor,
     scale: tl.tensor,
     window: tl.tensor,
+    head_stride: tl.tensor,
     PAGE: tl.constexpr,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -173,7 +179,7 @@ def _attend(
     for turn in range(begin, tl.minimum(begin + rounds, newest // KEYS + 1)):
         seen = turn * KEYS + tl.arange(0, KEYS)
         page = tl.load(table + tl.minimum(seen // BLOCK, newest // BLOCK)).to(tl.int64) * PAGE
-        at = (page + (kv_head * BLOCK + seen % BLOCK) * (KEY_ONLY + DIM))[:, None]
+        at = (page + (kv_head * head_stride + seen % BLOCK * (KEY_ONLY + DIM)))[:, None]
         # An unwritten value may be NaN, which a weight of zero would not hide.
         written = ((seen >= oldest) & (seen <= newest))[:, None]
         k = _read(keys + at + KEY_ONLY + d, written & (d < DIM), q)

@@ -52,6 +52,7 @@ def rotate_and_store(qkv: Tensor, angles: Tensor, pages: Pages, spans: Spans) ->
             tables,
             len(tables),
             tables.stride(0),
+            pages.keys.stride(1),
             pages.keys.stride(0),
         ),
         *(heads, kv_heads, every, block_tokens, dim, angles.shape[1], together, side),
@@ -153,6 +154,7 @@ def _rotate_and_store(
     tables: tl.tensor,
     spans: tl.tensor,
     table_width: tl.tensor,
+    head_stride: tl.tensor,
     PAGE: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -183,5 +185,6 @@ def _rotate_and_store(
     tl.store(queries + (row * HEADS + head) * DIM + d, turned, real & (key < 0))
     if keys.dtype.element_ty == tl.uint8:
         turned, x = to_fp8(turned), to_fp8(x)
-    tl.store(keys + page + (key * BLOCK + token) * DIM + d, turned, real & (key >= 0) & (value < 0))
-    tl.store(values + page + (value * BLOCK + token) * DIM + d, x, real & (value >= 0))
+    at = page + token * DIM + d
+    tl.store(keys + at + key * head_stride, turned, real & (key >= 0) & (value < 0))
+    tl.store(values + at + value * head_stride, x, real & (value >= 0))

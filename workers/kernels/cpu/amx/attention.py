@@ -17,7 +17,7 @@ _RUN = 8  # A unit is SIDE tokens, and so many units are made into panels at a t
 def attention(format_: int, block_tokens: int, dim: int) -> Kernel:
     """It takes the vector kernel's arguments. `block_tokens` and `dim` are multiples of SIDE."""
     size = ELEMENT_BYTES[format_]
-    head_bytes, slices, unit_bytes = size * block_tokens * dim, dim // SIDE, dim * LINE
+    slices, unit_bytes = dim // SIDE, dim * LINE
 
     @kernel(format_, block_tokens, dim, parallel=True)
     def attend(
@@ -32,6 +32,7 @@ def attention(format_: int, block_tokens: int, dim: int) -> Kernel:
         keys: int,
         values: int,
         page_bytes: int,
+        head_stride: int,
         starts: Array,
         positions: Array,
         tables: Array,
@@ -62,8 +63,8 @@ def attention(format_: int, block_tokens: int, dim: int) -> Kernel:
             # A span's only task keeps reusing one place, which stays in the first-level cache.
             spread, below = unit_bytes * (total > SIDE), height * LINE * (count > 16)
             runs = range(first - (first - origin) % _RUN, end, _RUN)
-            k = keys + head * head_bytes, page_bytes, block_tokens, size
-            v = values + head * head_bytes, page_bytes, block_tokens, size * dim
+            k = keys + head * head_stride, page_bytes, block_tokens, size
+            v = values + head * head_stride, page_bytes, block_tokens, size * dim
             tiles.configure(height)
             for n in range(count):
                 query = queries[row + (begin + n) // group, head * group + (begin + n) % group]
