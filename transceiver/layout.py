@@ -122,6 +122,16 @@ class Layout(Struct, frozen=True, dict=True):
         later_counts = {len(layers) >> band for band in range(1, MOST_BANDS)} - {0}
         return tuple(sorted(layers[-1 - count] for count in later_counts))
 
+    @cached_property
+    def band_bytes(self) -> tuple[tuple[int, ...], ...]:
+        """For each group and band, its bytes in a page of all the shards together."""
+        sizes = []
+        for group in self.groups:
+            bands = [self.band_of(layer) for layer in group.layers]
+            layer_bytes = group.page_bytes // len(group.layers)
+            sizes.append(tuple(bands.count(band) * layer_bytes for band in range(MOST_BANDS)))
+        return tuple(sizes)
+
     def band_of(self, layer: int) -> int:
         return bisect.bisect_left(self.band_ends, layer)
 

@@ -1,23 +1,55 @@
-"""The sending end of a KV transfer: which pages to write when, and when they may be freed."""
+"""The sending end of a KV transfer: which pages to write when, and when they may be freed.
 
+A page goes whole or, if a step offers its first bands while it computes the rest, band by band.
+"""
+
+import bisect
 import itertools
-from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from transceiver.layout import Layout
+from transceiver.layout import MOST_BANDS, Layout
 from transceiver.messages import Grant, Notice, Progress, Reopen, Write, Written
 
 # A long transfer is cut into writes of about this size, whose ends show that it is moving.
 _WRITE_BYTES = 64 << 20
+_ENDLESS = 2**31
 _Tables = Sequence[Sequence[int]]  # a block table for each group
+
+
+@dataclass(frozen=True, slots=True)
+class Computed:
+    """How far a prefill has come: its first `tokens` have passed through the first `bands`."""
+
+    dp_rank: int
+    tables: _Tables
+    tokens: int
+    is_whole_prompt: bool
+    bands: int = MOST_BANDS
+
+
+class _Unsent:
+    """What is left to write of one group's granted pages."""
+
+    def __init__(self, positions: list[int]) -> None:
+        self._positions = positions  # in the block table, in order
+        self._taken = [0] * MOST_BANDS  # for each band, how many of them are written
+
+    def take(self, end: int, bands: int) -> Iterator[tuple[range, list[int]]]:
+        """The first `bands` of the positions before `end`. Bands that are as far on go together."""
+        ready = bisect.bisect_left(self._positions, end)
+        for taken, run in itertools.groupby(range(bands), self._taken.copy().__getitem__):
+            together = list(run)
+            if taken < ready:
+                for band in together:
+                    self._taken[band] = ready
+                yield range(together[0], together[-1] + 1), self._positions[taken:ready]
 
 
 @dataclass(slots=True)
 class _Send:
     grant: Grant
-    unsent: list[deque[int]]  # for each group, the positions not yet written
-    dp_rank: int = 0
+    unsent: list[_Unsent]  # for each group
     writes: int = 0
     sent_bytes: int = 0
     posted_all: bool = False
@@ -38,35 +70,33 @@ class Sender:
 
     def __init__(self, layout: Layout, streaming: bool, timeout_s: float) -> None:
         self.sent_bytes = 0
+        self.is_streaming = streaming  # whether pages leave before the prefill has ended
         self._layout = layout
-        self._streaming = streaming
         self._timeout_s = timeout_s
         self._numbers = itertools.count()
         self._sends: dict[str, _Send] = {}
         self._links: dict[str, _Link] = {}
 
     def open(self, grant: Grant) -> None:
-        self._sends[grant.transfer] = _Send(grant, [deque(sorted(p)) for p in grant.pages])
+        self._sends[grant.transfer] = _Send(grant, [_Unsent(sorted(p)) for p in grant.pages])
 
-    def offer(
-        self, transfer: str, dp_rank: int, tables: _Tables, tokens: int, last: bool, now: float
-    ) -> list[Write | Notice]:
-        """The first `tokens` are computed. Write the granted pages that will not change again."""
+    def offer(self, transfer: str, computed: Computed, now: float) -> list[Write | Notice]:
+        """Write what will not change again of the granted pages."""
         send = self._sends.get(transfer)
-        if send is None or send.aborted or not (last or self._streaming):
+        is_last = computed.is_whole_prompt and computed.bands == MOST_BANDS
+        if send is None or send.aborted or not (is_last or self.is_streaming):
             return []
-        writes = []
-        send.dp_rank = dp_rank
+        writes: list[Write] = []
         for index, (group, unsent) in enumerate(zip(self._layout.groups, send.unsent, strict=True)):
-            full_blocks = 0 if group.recurrent else tokens // self._layout.block_tokens
-            ready = []
-            while unsent and (last or unsent[0] < full_blocks):
-                ready.append(unsent.popleft())
-            pages = max(1, _WRITE_BYTES // group.page_bytes)
-            for start in range(0, len(ready), pages):
-                positions = ready[start : start + pages]
-                writes.append(self._write(send, index, tables[index], positions, now))
-        send.posted_all = last
+            full_blocks = 0 if group.recurrent else computed.tokens // self._layout.block_tokens
+            end = _ENDLESS if computed.is_whole_prompt else full_blocks
+            for bands, positions in unsent.take(end, computed.bands):
+                writes += self._writes(send.grant, computed, index, bands, positions)
+        if writes:
+            send.writes += len(writes)
+            link = self._links.setdefault(send.grant.endpoint[0].name, _Link(now))
+            link.writes += len(writes)
+        send.posted_all = is_last
         return [*writes, *self._report(send)]
 
     def is_writing(self, transfer: str) -> bool:
@@ -110,15 +140,26 @@ class Sender:
                 commands.append(Notice(transfer, Progress.HEARTBEAT))
         return commands
 
-    def _write(
-        self, send: _Send, group: int, table: Sequence[int], positions: list[int], now: float
-    ) -> Write:
-        grant, number = send.grant, next(self._numbers)
-        sources = [table[position] for position in positions]
-        targets = [grant.pages[group][position] for position in positions]
-        send.writes += 1
-        self._links.setdefault(grant.endpoint[0].name, _Link(now)).writes += 1
-        return Write(number, grant.transfer, send.dp_rank, grant.endpoint, group, sources, targets)
+    def _writes(
+        self, grant: Grant, computed: Computed, group: int, bands: range, positions: list[int]
+    ) -> Iterator[Write]:
+        page_bytes = sum(self._layout.band_bytes[group][band] for band in bands)
+        if not page_bytes:
+            return  # The group has no layer in these bands.
+        pages = max(1, _WRITE_BYTES // page_bytes)
+        for start in range(0, len(positions), pages):
+            some = positions[start : start + pages]
+            yield Write(
+                number=next(self._numbers),
+                transfer=grant.transfer,
+                dp_rank=computed.dp_rank,
+                endpoint=grant.endpoint,
+                group=group,
+                sources=[computed.tables[group][position] for position in some],
+                targets=[grant.pages[group][position] for position in some],
+                first_band=bands.start,
+                end_band=bands.stop,
+            )
 
     def _report(self, send: _Send) -> list[Notice]:
         transfer = send.grant.transfer

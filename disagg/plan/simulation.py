@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import math
 import random
 from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
@@ -15,14 +16,14 @@ from router.dispatch.health import HealthMonitor
 from router.dispatch.registry import WorkerHandle, WorkerRegistry
 from router.errors import ApiError
 from router.settings import RouterSettings
-from transceiver.layout import Layout
+from transceiver.layout import MOST_BANDS, Layout
 from transceiver.messages import Fingerprint, Opened, Port, Write, Written
 from workers.cache.copies import Copied, Copy
 from workers.cache.sizing import Sizes
 from workers.engine.cost import CostModel, work_in
 from workers.engine.loop import Engine, Event
 from workers.engine.sequence import SequenceStatus
-from workers.engine.steps import Forward, Sample, Sampled
+from workers.engine.steps import BandsComputed, Forward, Sample, Sampled
 from workers.parallel.acks import Pong, Tick
 from workers.protocol import PING_S, Peer, Post, Report, Role, Sampling, Token, WorkerInfo
 from workers.settings import WorkerSettings
@@ -179,6 +180,34 @@ class _ThriftyCostModel(CostModel):
         super().observe(step, took_s)
 
 
+class _Links:
+    """The links by which a worker's KV cache leaves. Each pipeline stage sends its own layers."""
+
+    def __init__(self, spec: Spec) -> None:
+        layout, stages = spec.layout, spec.settings.pipeline_parallel
+        layers = sorted(layer for group in layout.groups for layer in group.layers)
+        # How far a step has come, in stages, when it has computed each layer.
+        depths = {layer: stages * n / len(layers) for n, layer in enumerate(layers, 1)}
+        self.band_depths = [depths[layer] for layer in layout.band_ends]
+        self.free_s = [0.0] * stages
+        # By group, stage and band.
+        self._page_s = [[[0.0] * MOST_BANDS for _ in range(stages)] for _ in layout.groups]
+        stage_bytes_per_s = spec.costs.transfer_bytes_per_s / stages
+        for group, page_s in zip(layout.groups, self._page_s, strict=True):
+            layer_s = group.page_bytes / len(group.layers) / stage_bytes_per_s
+            for layer in group.layers:
+                page_s[math.ceil(depths[layer]) - 1][layout.band_of(layer)] += layer_s
+
+    def carry(self, write: Write, now: float) -> float:
+        """Returns when the write has landed."""
+        lands_s = now
+        for stage, band_s in enumerate(self._page_s[write.group]):
+            if page_s := sum(band_s[write.first_band : write.end_band]):
+                self.free_s[stage] = max(self.free_s[stage], now) + len(write.sources) * page_s
+                lands_s = max(lands_s, self.free_s[stage])
+        return lands_s
+
+
 class _Worker:
     def __init__(self, world: Simulation, name: str, spec: Spec) -> None:
         self._world, self._clock, self._spec, layout = world, world.clock, spec, spec.layout
@@ -190,7 +219,7 @@ class _Worker:
         self._events, self._samples = list[Event](), deque[Sample]()
         self._stages = [deque[Forward]() for _ in range(settings.pipeline_parallel)]
         self._running = self._unsampled = 0
-        self._link_free_s = 0.0
+        self._links = _Links(spec)
         for rank in range(settings.ranks):
             self.receive(Opened(rank % settings.dp_size, Port(name, b"", 0, layout)))
 
@@ -203,7 +232,7 @@ class _Worker:
         scheduler = self._engine.scheduler
         if scheduler.starved or any(s.status is SequenceStatus.BLOCKED for s in scheduler.waiting):
             return "KV cache"
-        if self._link_free_s > self._clock.now + PING_S / 5:
+        if max(self._links.free_s) > self._clock.now + PING_S / 5:
             return "KV transfer"
         streams = sum(sequence.position > 0 for sequence in scheduler.running)
         # Slots that prompts fill are no shortage, but a full batch has the next prompt in it too.
@@ -216,6 +245,7 @@ class _Worker:
         world.send(self._name, turn.posts)
         for _, report in turn.reports:
             world.network.send(self._name, "router", self._report, report)
+        writes: dict[str, list[Write]] = {}
         for work in turn.work:
             if isinstance(work, Forward):
                 world.busy += not self._running
@@ -224,14 +254,21 @@ class _Worker:
             elif isinstance(work, Sample):
                 self._samples.append(work)
             elif isinstance(work, Write):
-                size = len(work.sources) * self._spec.layout.groups[work.group].page_bytes
-                self._link_free_s = max(self._link_free_s, self._clock.now)
-                self._link_free_s += size / self._spec.costs.transfer_bytes_per_s
-                done = Written(work.number, work.transfer, size // self.info.settings.ranks)
-                self._clock.at(self._link_free_s, self._from_every_rank, done)
+                writes.setdefault(work.transfer, []).append(work)
             elif isinstance(work, Copy | Tick):
                 self._from_every_rank((Copied if isinstance(work, Copy) else Pong)(work.number))
+        # Only the last of a transfer's writes changes anything, so they all end in one turn.
+        for some in writes.values():
+            lands_s = max([self._links.carry(write, self._clock.now) for write in some])
+            self._clock.at(lands_s, self._land, some)
         self._sample()
+
+    def _land(self, writes: list[Write]) -> None:
+        for write in writes:
+            band_bytes = self._spec.layout.band_bytes[write.group]
+            size = len(write.sources) * sum(band_bytes[write.first_band : write.end_band])
+            share = size // self.info.settings.ranks
+            self._from_every_rank(Written(write.number, write.transfer, share))
 
     def _report(self, report: Report) -> None:
         self._world.send("router", self._world.health.receive(report))
@@ -260,6 +297,15 @@ class _Worker:
             whole_s = self._spec.step_s(queue[0], self._world.busy)
             share = min(left, max(0.1, _SLICE_S / whole_s)) if costs.is_shared else left
             self._clock.after(share * whole_s, self._compute, stage, left - share)
+            if queue[0].watch:
+                self._report_bands(queue[0].watch, stage + 1 - left, share, whole_s)
+
+    def _report_bands(self, watch: int, depth: float, share: float, stage_s: float) -> None:
+        """Of a step that is `depth` stages on, those that end within the next `share` of one."""
+        for bands, band_depth in enumerate(self._links.band_depths, 1):
+            if depth < band_depth <= depth + share:
+                event = BandsComputed(watch, bands)
+                self._clock.after((band_depth - depth) * stage_s, self.receive, event)
 
     def _sample(self) -> None:
         while self._unsampled and self._samples:

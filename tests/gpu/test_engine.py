@@ -19,7 +19,7 @@ from tests.workers.test_quantized import FOLDER, NAMES, reported
 from transceiver.messages import Written
 from workers.cache.copies import Copy, Route
 from workers.engine.graphs import batch_sizes, token_counts
-from workers.engine.steps import Forward, Sampled
+from workers.engine.steps import BandsComputed, Forward, Sampled
 from workers.protocol import Role
 from workers.settings import Graphs, WorkerSettings
 
@@ -99,6 +99,21 @@ def test_a_pair_has_parity_with_graphs_and_overlap_on_and_off(
         # A batch that is too large for any graph runs eagerly.
         fitting = [max(2, n + n % 2) for n in decoding(rig) if n <= 4 and graphs]
         assert set(fitting) <= set(replays) and bool(replays) == bool(graphs)
+
+
+@needs_no_gpu
+@pytest.mark.parametrize("graphs", [None, Graphs((2,))], ids=["eager", "graphs"])
+def test_a_band_leaves_only_once_the_device_has_computed_it(graphs, quick, brief):
+    """Two prompts follow each other through one graph, on a device that runs well behind."""
+    with Rig(tiny("nemotron_h"), device="cuda", graphs=graphs, max_num_tokens=40) as rig:
+        for stream in quick.streams:
+            stream.late_s = 0.02
+        asks = [rig.ask(prompt(40, seed), 2) for seed in range(2)]
+        rig.finish()
+        for ask in asks:
+            rig.check(ask)
+        steps, reports = rig.seen("context", Forward), rig.seen("context", BandsComputed)
+        assert {report.watch for report in reports} == {step.watch for step in steps} - {0} != set()
 
 
 @needs_gpu

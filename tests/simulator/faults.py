@@ -3,6 +3,7 @@
 import functools
 
 from tests.simulator import worker
+from transceiver.layout import MOST_BANDS
 from transceiver.messages import Notice, Progress
 from transceiver.receiver import Receiver
 from workers.cache.pool import BlockPool
@@ -11,6 +12,7 @@ from workers.engine.kv_sender import KVSender
 from workers.engine.loop import Engine
 from workers.engine.scheduler import Scheduler
 from workers.engine.speculator import Speculator
+from workers.engine.steps import BandsComputed
 from workers.engine.waiting import WaitingQueue
 
 WRONG, STUCK = "a wrong answer", "it never ended"
@@ -96,7 +98,7 @@ def split_requests_run_ahead_of_an_earlier_local_one(wrap):
         return real(blind, [each for each in running if each.position], *arguments)
 
 
-@symptom("a stream waits for a prefill", seed=291)
+@symptom("a stream waits for a prefill", seed=61)
 def a_stream_is_admitted_only_between_prefills(wrap):
     @wrap(Scheduler)
     def _admit(real, scheduler, *arguments):
@@ -142,3 +144,11 @@ def blocks_are_granted_to_a_sender_that_has_exited(wrap):
     def turn(real, engine, events, now):
         engine._exited.clear()
         return real(engine, events, now)
+
+
+@symptom(WRONG, seed=2)
+def a_band_leaves_before_it_is_computed(wrap):
+    @wrap(KVSender)
+    def send_bands(real, sender, event, *arguments):
+        one_more = min(event.bands + 1, MOST_BANDS - 1)
+        return real(sender, BandsComputed(event.watch, one_more), *arguments)

@@ -76,7 +76,7 @@ class Paged:
         layout = ranks[0].layout
         self._groups, self._block_tokens = layout.groups, layout.block_tokens
         self._own = list(map(layout.groups.index, groups))
-        # For each group, where each layer's head lies, and a salt that tells them apart.
+        # For each group, where each layer's head lies, a salt that tells them apart, and its band.
         self._heads = [[] for _ in layout.groups]
         for rank in ranks:
             for index, group in enumerate(layout.groups):
@@ -88,12 +88,16 @@ class Paged:
                             rank,
                             place.start + (head - heads.start) * place.head_stride,
                             group.layers.index(layer) * HEADS + head + 1,
+                            layout.band_of(layer),
                         )
                         for head in heads
                     ]
 
-    def run(self, start, tokens, tables, drafted=0):
-        """Returns the digest after the last known token, and after each drafted one."""
+    def run(self, start, tokens, tables, drafted=0, overwritten=None):
+        """Returns the digest after the last known token, and after each drafted one.
+
+        `overwritten` gets what each cell held before, by its band, rank and address.
+        """
         size, digests, known = self._block_tokens, [], start + len(tokens) - drafted
         totals = {g: self._read(g, tables[g], start) for g in self._own}
         for position, token in enumerate(tokens, start):
@@ -102,9 +106,11 @@ class Paged:
                 group = self._groups[index]
                 block, within = (0, 0) if group.recurrent else divmod(position, size)
                 page = tables[index][block]
-                for rank, offset, salt in self._heads[index]:
+                for rank, offset, salt, band in self._heads[index]:
                     at = rank.offset(index, page) + offset + within
                     assert at < len(rank.arena), "a page outside the arena"
+                    if overwritten is not None:
+                        overwritten.setdefault((band, rank, at), rank.arena[at])
                     if position < known or not group.recurrent:
                         rank.arena[at] = new * salt
                 if group.recurrent:
@@ -125,7 +131,7 @@ class Paged:
         size, total = self._block_tokens, 0
         for block in range(start // size, -(-stop // size)):
             first, end = max(start - block * size, 0), min(stop - block * size, size)
-            for rank, offset, salt in self._heads[index]:
+            for rank, offset, salt, _ in self._heads[index]:
                 at = rank.offset(index, table[block]) + offset
                 total += sum(rank.arena[at + first : at + end]) * salt * (block + 1)
         return total

@@ -18,7 +18,7 @@ def quiet():
 def test_every_answer_is_right_and_everything_drains():
     seen = sum(map(simulate, range(500)), Counter())
     happenings = ["writes", "failed transfers", "preemptions", "moved streams", "role changes"]
-    happenings += ["accepted", "rejected"]
+    happenings += ["accepted", "rejected", "early writes"]
     assert all(seen[each] >= 10 for each in [*happenings, *set(FAULTS) - {"add"}]), seen
 
 

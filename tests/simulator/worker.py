@@ -5,14 +5,14 @@ from collections import deque
 
 from tests.simulator import model
 from tests.simulator.fairness import Fairness
-from transceiver.layout import Layout
+from transceiver.layout import MOST_BANDS, Layout
 from transceiver.messages import Fingerprint, Opened, Port, Reopen, Write, Written
 from transceiver.plan import plan
 from workers.cache.copies import Copied, Copy, Route
 from workers.cache.sizing import size_pools
 from workers.engine.draft_passes import draft_passes
 from workers.engine.loop import Engine
-from workers.engine.steps import Forward, Sample, Sampled
+from workers.engine.steps import BandsComputed, Forward, Sample, Sampled
 from workers.parallel.acks import Pong, Tick
 from workers.parallel.state import ParallelState
 from workers.protocol import PING_S, Peer, Sampling, WorkerInfo
@@ -65,6 +65,7 @@ def _ranks(scenario, spec):
 class Worker:
     def __init__(self, world, name, spec):
         self.name, self.alive, self.thaws_s = name, True, 0.0
+        self.early_writes = 0  # of a step's first bands, while it runs
         self._world, self._clock, self._rng, self._spec = world, world.clock, world.rng, spec
         self.ranks = ranks = _ranks(world.scenario, spec)
         shares = [[r for r in ranks if r.dp_rank == n] for n in range(spec.settings.dp_size)]
@@ -128,6 +129,7 @@ class Worker:
                 case Tick():
                     self._events_of_all(Pong(command.number))
                 case Write():
+                    self.early_writes += command.end_band < MOST_BANDS
                     for rank in self.ranks:
                         self._post(rank, command)
                 case Reopen():
@@ -151,29 +153,57 @@ class Worker:
                 self._stepping, spec = True, self._spec
                 tokens = len(step.tokens)
                 late = 12 if self._rng.random() < 0.05 else 0.5 + self._rng.random()
-                self._later(late * (spec.step_s + tokens * spec.token_s), self._forward)
+                bands = len(self.ranks[0].layout.band_ends) + 1 if step.watch else 1
+                band_s = late * (spec.step_s + tokens * spec.token_s) / bands
+                self._later(band_s, self._forward, band_s)
         if self._copies and not self._copying and self._copies[0][1] <= self._computed:
             self._copying = True
             self._later(self._rng.random() * 3 * self._spec.step_s, self._copy)
 
-    def _forward(self):
+    def _forward(self, band_s):
         """As on a device, a row is known only by the changes that earlier steps have brought."""
         step = self._steps.popleft()
         self._rows |= {new.row: new for new in step.new_rows}
         for group, row, place, page in step.new_blocks:
             self._rows[row].block_tables[group][place:] = [page]
-        self._digests.append((step, self._run(self._models, step)))
+        overwritten = {} if step.watch else None
+        self._digests.append((step, self._run(self._models, step, overwritten)))
+        if not step.watch:
+            self._end_forward()
+            return
+        # The model computes all its layers at once, so take back what it wrote until it is due.
+        cells = [(band, rank, at, rank.arena[at]) for band, rank, at in overwritten]
+        for (_, rank, at), old in overwritten.items():
+            rank.arena[at] = old
+        self._end_band(step, 0, cells, band_s)
+
+    def _end_band(self, step, band, cells, band_s):
+        for its_band, rank, at, new in cells:
+            if its_band == band:
+                rank.arena[at] = new
+        if band == len(self.ranks[0].layout.band_ends):
+            self._end_forward()
+            return
+        # It may come from another stage than `Sampled` does, and so in any order.
+        self._later(
+            self._world.network.delay_s(), self.receive, BandsComputed(step.watch, band + 1)
+        )
+        self._later(band_s, self._end_band, step, band + 1, cells, band_s)
+
+    def _end_forward(self):
         self._computed += 1
         self._stepping = False
         self._drive()
 
-    def _run(self, models, step):
+    def _run(self, models, step, overwritten=None):
         tokens = (token if token >= 0 else self._drawn[-1 - token] for token in step.tokens)
         digests = []
         for span, (start, count) in enumerate(zip(step.starts, step.counts, strict=True)):
             row, own = self._rows[step.rows[span]], list(itertools.islice(tokens, count))
             drafted = len(step.drafts.get(span, ()))
-            digests.append(models[row.dp_rank].run(start, own, row.block_tables, drafted))
+            digests.append(
+                models[row.dp_rank].run(start, own, row.block_tables, drafted, overwritten)
+            )
         return digests
 
     def _sample(self):
@@ -237,7 +267,9 @@ class Worker:
     def _read(self, rank, write, port):
         if write.number not in rank.writes:
             return
-        pieces = plan(rank.layout, port.layout, write.group, write.sources, write.targets).tolist()
+        pieces = plan(
+            rank.layout, port.layout, write.group, write.sources, write.targets, write.bands
+        ).tolist()
         cells = [(to, rank.arena[start : start + size]) for start, to, size in pieces]
         network, (peer, target) = self._world.network, self._world.ports[port.name]
         lands_s = network.healed_s(self.name, peer.name) + network.delay_s()

@@ -275,6 +275,7 @@ class World:
         for worker in self.workers.values():
             status = worker.engine.status()
             seen["writes"] += status.bytes_received
+            seen["early writes"] += worker.early_writes
             seen["failed transfers"] += status.transfers_failed
             seen["preemptions"] += status.preemptions
             seen["accepted"] += status.accepted_tokens

@@ -6,8 +6,9 @@ import pytest
 
 from tests.checkpoints import prompt, tiny
 from tests.rig import BLOCK, Rig, is_decode_step
+from transceiver.layout import MOST_BANDS
 from transceiver.messages import Progress, Write, Written
-from workers.engine.steps import Forward, Sampled
+from workers.engine.steps import BandsComputed, Forward, Sampled
 from workers.protocol import PASSING_US, Finish, Prefill, Report, Retry, Status, TransferStatus
 from workers.settings import TransferMode
 
@@ -35,8 +36,55 @@ def test_idle_context_worker_reaps_finished_sends(family, mode):
 def test_only_async_mode_writes_during_the_prefill(mode):
     with Rig(tiny("nemotron_h"), transfer_mode=mode) as rig:
         rig.answer(prompt(100))
+        assert mode is TransferMode.ASYNC or not rig.seen("context", BandsComputed)
         order = [type(item) for item in rig.seen("context", Write | Sampled)]
     assert (Sampled in order[order.index(Write) :]) == (mode is TransferMode.ASYNC)
+
+
+@pytest.mark.parametrize(
+    ("family", "context", "generation"),
+    [
+        ("llama", {"tensor_parallel": 2}, {}),
+        ("gemma3_text", {"tensor_parallel": 2, "attention_dp": True}, {"tensor_parallel": 2}),
+        ("nemotron_h", {"pipeline_parallel": 2}, {}),
+    ],
+)
+def test_a_prompts_first_layers_land_before_its_step_has_ended(family, context, generation):
+    with Rig(tiny(family), context, generation, max_num_tokens=64) as rig:
+        rig.hold = holding(Sampled, "context")
+        ask = rig.ask(prompt(5 * BLOCK + 3))
+        rig.run(lambda: rig.status("context").bytes_sent)
+        rig.release()
+        rig.finish()
+        rig.check(ask)
+        writes = rig.seen("context", Write)
+    parts = [(w.group, page, band) for w in writes for page in w.targets for band in w.bands]
+    assert len(parts) == len(set(parts))
+
+
+def test_only_a_step_whose_transfer_nothing_would_hide_is_watched():
+    with Rig(tiny("llama")) as rig:
+        rig.check(rig.answer(prompt(3 * 32 + 5)))
+        rig.answer(prompt(32, 1), max_tokens=1)
+        watched = [bool(step.watch) for step in rig.seen("context", Forward)]
+        assert watched == [False, False, True, False, False]
+        whole = [write.bands == range(MOST_BANDS) for write in rig.seen("context", Write)]
+        assert whole[0] and not all(whole)
+        rig.dispatcher.registry.workers["context"].draining = True
+        rig.answer(prompt(32, 2))
+        assert not rig.seen("generation", BandsComputed)
+
+
+def test_a_request_that_is_cancelled_between_bands_sends_no_more():
+    with Rig(tiny("llama")) as rig:
+        rig.hold = holding(Sampled | BandsComputed, "context")
+        ask = rig.ask(prompt(32))
+        rig.run(lambda: rig.held)
+        rig.cancel(ask)
+        rig.run(lambda: not rig.status("context").transfers_in_flight)
+        rig.release()
+        rig.drain()
+        assert rig.seen("context", BandsComputed) and not rig.seen("context", Write)
 
 
 @both_modes

@@ -1,5 +1,6 @@
 """Where a rank computes. The runner and the sampler know only this much of it."""
 
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
@@ -45,6 +46,9 @@ class Device(Protocol):
 
     def copy(self, source: Tensor, target: Tensor) -> None:
         """Between pages, each of which may be in the host tier."""
+
+    def call_on_host(self, call: Callable[[], None]) -> None:
+        """Call it now or, during a capture, at this point in the launch of each replay."""
 
     def record_event(self) -> StreamEvent | None:
         """The end of what this thread has launched, or None if that is done already."""

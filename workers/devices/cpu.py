@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from workers.kernels import Kernels, cpu
+from workers.kernels.cpu import tape
 
 
 def host_memory(size: int) -> Tensor:
@@ -52,6 +54,9 @@ class Cpu:
 
     def copy(self, source: Tensor, target: Tensor) -> None:
         target.numpy()[:] = source.numpy()  # torch's copy would start its own pool of threads.
+
+    def call_on_host(self, call: Callable[[], None]) -> None:
+        tape.launch(call)
 
     def record_event(self) -> None:
         return None

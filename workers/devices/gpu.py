@@ -48,6 +48,40 @@ def fabric_obstacle() -> str | None:
     return driver.fabric_obstacle()
 
 
+class _Capture:
+    """One graph or, if the work calls the host, a graph for each stretch between the calls.
+
+    They share a pool and are replayed in order, so a tensor can pass from one to the next. An event
+    inside one graph would not do: the next step's replay records it again before it is waited for.
+    """
+
+    def __init__(self, pool: Any) -> None:
+        self._pool = pool
+        self._launches: list[Callable[[], None]] = []
+        self._capturing = ExitStack()
+        self._begin_graph()
+
+    def cut(self, call: Callable[[], None]) -> None:
+        self._capturing.close()
+        self._launches.append(call)
+        self._begin_graph()
+
+    def close(self) -> None:
+        self._capturing.close()
+
+    def replay(self) -> None:
+        for launch in self._launches:
+            launch()
+
+    def _begin_graph(self) -> None:
+        graph = cuda.CUDAGraph()
+        self._launches.append(graph.replay)
+        # By default, a call to CUDA on any other thread would spoil the capture.
+        self._capturing.enter_context(
+            cuda.graph(graph, self._pool, cuda.current_stream(), capture_error_mode="thread_local")
+        )
+
+
 class Gpu:
     def __init__(self, share: float, try_fabric: bool, batch_invariant: bool = False) -> None:
         if reason := obstacle():
@@ -64,6 +98,7 @@ class Gpu:
         self.fabric_obstacle = driver.fabric_obstacle() if try_fabric else "it is turned off"
         self._share = share
         self._graph_pool = cuda.graph_pool_handle()
+        self._capture: _Capture | None = None  # while there is one
         self._allocations = ExitStack()
 
     def enter(self) -> None:
@@ -121,18 +156,23 @@ class Gpu:
         event.record()
         return event
 
+    def call_on_host(self, call: Callable[[], None]) -> None:
+        if self._capture:
+            self._capture.cut(call)
+        else:
+            call()
+
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
-        """Returns a function that launches `work` again as one graph, over the same tensors."""
+        """Returns a function that launches `work` again as a graph, over the same tensors."""
         work()  # Kernels and libraries set themselves up at their first call.
-        graph, stream = cuda.CUDAGraph(), cuda.current_stream()
         gc.disable()  # Collecting some older graph would spoil the capture.
         try:
-            # So, by default, would a call to CUDA on any other thread.
-            with cuda.graph(graph, self._graph_pool, stream, capture_error_mode="thread_local"):
+            with contextlib.closing(_Capture(self._graph_pool)) as self._capture:
                 work()
+                return self._capture.replay
         finally:
+            self._capture = None
             gc.enable()
-        return graph.replay
 
     def export(self, address: int) -> bytes:
         """What lets another process of this machine map an allocation, if anything does."""

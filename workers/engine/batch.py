@@ -13,7 +13,7 @@ from workers.arena import Arena
 from workers.devices import Device
 from workers.engine.steps import Forward
 from workers.kernels import Spans
-from workers.models.layer import Batch
+from workers.models.layer import Batch, Hooks
 from workers.parallel.state import ParallelState
 
 # Triton compiles a kernel anew for an array that does not start at a multiple of 16 bytes.
@@ -78,13 +78,13 @@ class PersistentBatch:
             self._block_tables.view(-1)[on_device_places] = on_device_pages
         return packed, shape
 
-    def inputs(self, packed: Tensor, shape: Shape) -> tuple[Tensor, Batch]:
+    def inputs(self, packed: Tensor, shape: Shape, hooks: Hooks) -> tuple[Tensor, Batch]:
         """What the model takes. It reads no value on the host, so a graph can hold it."""
         tokens, own, positions, starts, rows, drafted = unpack(packed, shape.sizes)
         carried = self._sampled.index_select(0, (-1 - tokens).clamp_(min=0))
         tables = self._block_tables.index_select(1, rows)
         spans = [Spans(starts, positions, tables[group], drafted) for group in range(len(tables))]
-        batch = Batch(spans, own if self._parallel.settings.dp_size > 1 else None)
+        batch = Batch(spans, own if self._parallel.settings.dp_size > 1 else None, hooks)
         # A row whose logits were not finite carries NO_TOKEN, which no embedding has.
         return torch.where(tokens < 0, carried.clamp_(min=0), tokens), batch
 

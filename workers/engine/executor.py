@@ -5,6 +5,7 @@ from torch import Tensor
 
 from workers import kernels
 from workers.devices import Device
+from workers.engine.band_reports import BandReports
 from workers.engine.batch import PersistentBatch, pack, unpack
 from workers.engine.graphs import Graphs
 from workers.engine.sampler import Prepared, ReadLogprobs, Sampler
@@ -26,17 +27,23 @@ class Executor:
         sampler: Sampler | None,
         device: Device,
         settings: WorkerSettings,
+        bands: BandReports | None,
     ) -> None:
-        self.model, self.batch, self.sampler, self.graphs = model, batch, sampler, Graphs(settings)
+        self.model, self.batch, self.sampler = model, batch, sampler
+        self.graphs = Graphs(settings, bands)
+        self._bands = bands
         self._device = device
 
     def forward(self, step: Forward) -> Tensor:
         """The hidden states last until the next call, and may have rows of padding."""
         graph = self.graphs.find(step)
         packed, shape = self.batch.upload(step, graph.shape if graph else None)
+        if self._bands:
+            self._bands.watch = step.watch
         if graph:
             return self.graphs.run(graph, packed)
-        return self.model(*self.batch.inputs(packed, shape))
+        hooks = self._bands.hooks if self._bands and step.watch else {}
+        return self.model(*self.batch.inputs(packed, shape, hooks))
 
     def draw(
         self,

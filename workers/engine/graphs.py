@@ -10,9 +10,11 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from workers.engine.band_reports import BandReports
 from workers.engine.batch import PersistentBatch, Shape
 from workers.engine.steps import Forward
 from workers.models.decoder import Decoder
+from workers.models.layer import Hooks
 from workers.settings import WorkerSettings
 
 Capture = Callable[[Callable[[], None]], Callable[[], None]]
@@ -56,11 +58,13 @@ class Graph:
 
 
 class Graphs:
-    def __init__(self, settings: WorkerSettings) -> None:
+    def __init__(self, settings: WorkerSettings, bands: BandReports | None) -> None:
         self._settings = settings
+        self._bands = bands
         self._padding = bool(settings.graphs and settings.graphs.padding)
         self._decode: list[Graph] = []
         self._mixed: list[Graph] = []
+        self._watched: list[Graph] = []  # The longer mixed ones again, cut at the end of each band.
         self._hidden: Tensor | None = None  # Every graph leaves its result here.
 
     def capture(
@@ -72,14 +76,20 @@ class Graphs:
         shapes += [Shape(count, count, min(count - 1, slots)) for count in counts]
         # The smaller ones fit in the memory of the largest.
         for shape in sorted(shapes, key=lambda shape: -shape.tokens):
-            graphs = self._decode if shape.own_spans == shape.tokens else self._mixed
-            graphs.insert(0, self._capture(shape, model, batch, capture))
+            only_decodes = shape.own_spans == shape.tokens
+            graphs = self._decode if only_decodes else self._mixed
+            graphs.insert(0, self._capture(shape, model, batch, capture, hooks={}))
+            if self._bands and not only_decodes and shape.tokens >= self._bands.least_tokens:
+                hooks = self._bands.hooks
+                self._watched.insert(0, self._capture(shape, model, batch, capture, hooks))
 
     def find(self, step: Forward) -> Graph | None:
         """The smallest graph that can run this step. All ranks get one answer."""
         tokens, spans = len(step.tokens), len(step.rows)
         # A CPU's kernels take spans of any length, so one tape serves every step of its size.
         graphs = self._decode if tokens == spans or self._settings.device == "cpu" else self._mixed
+        if step.watch and self._bands:
+            graphs = self._watched
         index = bisect.bisect_left(graphs, tokens, key=lambda graph: graph.shape.tokens)
         if index < len(graphs) and (self._padding or graphs[index].shape.tokens == tokens):
             return graphs[index]
@@ -93,12 +103,12 @@ class Graphs:
         return self._hidden
 
     def _capture(
-        self, shape: Shape, model: Decoder, batch: PersistentBatch, capture: Capture
+        self, shape: Shape, model: Decoder, batch: PersistentBatch, capture: Capture, hooks: Hooks
     ) -> Graph:
         buffers, _ = batch.upload(Forward([], [], [], []), shape)
 
         def work() -> None:
-            hidden = model(*batch.inputs(buffers, shape))
+            hidden = model(*batch.inputs(buffers, shape, hooks))
             if self._hidden is None:
                 self._hidden = hidden.new_empty(hidden.shape)
             self._hidden[: shape.tokens] = hidden

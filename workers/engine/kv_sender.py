@@ -1,13 +1,22 @@
-"""The context worker's half of a KV transfer: prefill for a peer, and send it the KV cache."""
+"""The context worker's half of a KV transfer: prefill for a peer, and send it the KV cache.
 
-from collections.abc import Iterable
+A chunk's blocks leave when its step has ended, while the next chunk is computed. Nothing would hide
+the last chunk's, so that step is watched: each band of layers leaves as soon as it is computed.
+"""
+
+import itertools
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
+from transceiver.layout import MOST_BANDS
 from transceiver.messages import Fingerprint, Notice, Progress, Write, Written
-from transceiver.sender import Sender
+from transceiver.sender import Computed, Sender
 from workers.cache.manager import KVCacheManager, Lease
 from workers.engine.scheduler import Scheduler
-from workers.engine.sequence import Sequence, SequenceStatus
+from workers.engine.sequence import Sequence, SequenceStatus, Step
+from workers.engine.steps import LEAST_WATCHED_BLOCKS, BandsComputed
 from workers.protocol import AbortTransfer, Peer, Post, Prefill, Token, TransferStatus
 
 _Commands = list[Write | Post]
@@ -28,6 +37,7 @@ class KVSender:
         self._sender, self._scheduler, self._cache = sender, scheduler, cache
         self._fingerprint = fingerprint
         self._transfers: dict[str, _Transfer] = {}
+        self._watches = itertools.count(1)
 
     def __len__(self) -> int:
         return len(self._transfers)
@@ -46,20 +56,29 @@ class KVSender:
         notices = Notice(name, Progress.FAILED, reason=reason), Notice(name, Progress.STOPPED)
         return [Post(message.receiver, TransferStatus(notice, [])) for notice in notices]
 
+    def watch(self, step: Step) -> None:
+        """Before a step is launched: have it report its bands, if a transfer would gain by that."""
+        if self._transfers and self._sender.is_streaming and any(self._early_spans(step)):
+            step.forward = replace(step.forward, watch=next(self._watches))
+
+    def send_bands(self, event: BandsComputed, in_flight: Iterable[Step], now: float) -> _Commands:
+        commands: list[Write | Notice] = []
+        for step in in_flight:
+            if step.forward.watch == event.watch:
+                for sequence, stop in self._early_spans(step):
+                    commands += self._offer(sequence, stop, event.bands, now)
+        return self.pass_on(commands)
+
     def progress(self, sequence: Sequence, tokens: list[Token], now: float) -> _Commands:
         """A step has computed a chunk of the prompt. If it sampled `tokens`, that was the last."""
         name, lease = sequence.outbound, sequence.lease
         assert name is not None and lease is not None
-        transfer, commands = self._transfers[name], list[Write | Notice]()
-        transfer.tokens = tokens
+        commands: list[Write | Notice] = []
+        self._transfers[name].tokens = tokens
         if tokens and all(token.finish for token in tokens):
             commands += self._sender.abort(name)
-        elif sequence.position + 1 < sequence.request.sampling.max_tokens:
-            source = lease.store.dp_rank, lease.block_tables, lease.computed
-            commands += self._sender.offer(name, *source, bool(tokens), now)
-            if self._sender.is_writing(name):
-                self._cache.hold(lease)
-                transfer.held.append(lease)
+        elif _needs_decode(sequence):
+            commands += self._offer(sequence, lease.computed, MOST_BANDS, now)
         if tokens:
             self._scheduler.end(sequence)
         return self.pass_on(commands)
@@ -91,6 +110,35 @@ class KVSender:
         """Address each notice to its receiver. The last one carries the first tokens."""
         return [each if isinstance(each, Write) else self._post(each) for each in commands]
 
+    def _early_spans(self, step: Step) -> Iterator[tuple[Sequence, int]]:
+        """The sequences whose KV leaves while this step runs, and where their spans end."""
+        least = LEAST_WATCHED_BLOCKS * self._cache.block_tokens
+        spans = zip(step.sequences, step.forward.starts, step.forward.counts, strict=True)
+        for sequence, start, count in spans:
+            if count < least or sequence.outbound is None or sequence.is_finished:
+                continue
+            is_hidden_by_the_rest = len(sequence.tokens) - (start + count) >= count
+            if _needs_decode(sequence) and not is_hidden_by_the_rest:
+                yield sequence, start + count
+
+    def _offer(
+        self, sequence: Sequence, tokens: int, bands: int, now: float
+    ) -> list[Write | Notice]:
+        name, lease = sequence.outbound, sequence.lease
+        assert name is not None and lease is not None
+        computed = Computed(
+            dp_rank=lease.store.dp_rank,
+            tables=lease.block_tables,
+            tokens=tokens,
+            is_whole_prompt=tokens == len(sequence.tokens),
+            bands=bands,
+        )
+        commands = self._sender.offer(name, computed, now)
+        if self._sender.is_writing(name):
+            self._cache.hold(lease)
+            self._transfers[name].held.append(lease)
+        return commands
+
     def _post(self, notice: Notice) -> Post:
         transfer, tokens = self._transfers[notice.transfer], []
         if notice.progress is not Progress.HEARTBEAT:
@@ -103,3 +151,8 @@ class KVSender:
     def _stop(self, name: str) -> _Commands:
         self._scheduler.end(self._transfers[name].sequence)
         return self.pass_on(self._sender.abort(name))
+
+
+def _needs_decode(sequence: Sequence) -> bool:
+    """Whether the request may go on after the token that this worker samples."""
+    return sequence.position + 1 < sequence.request.sampling.max_tokens

@@ -25,7 +25,7 @@ from workers.engine.request_check import check_request
 from workers.engine.routers import News, Routers
 from workers.engine.scheduler import Scheduler
 from workers.engine.sequence import SequenceStatus, Step
-from workers.engine.steps import Compile, Compiled, Forward, Release, Sample, Sampled
+from workers.engine.steps import BandsComputed, Compile, Compiled, Forward, Release, Sample, Sampled
 from workers.parallel.acks import Pong, RankAcks, Tick
 from workers.protocol import (
     NO_TOKEN,
@@ -43,7 +43,7 @@ from workers.settings import TransferMode
 
 log = logging.getLogger(__name__)
 
-RankEvent = Sampled | Copied | Compiled | Written | Opened | Pong
+RankEvent = Sampled | BandsComputed | Copied | Compiled | Written | Opened | Pong
 Event = protocol.ToWorker | RankEvent | Tick
 Work = Forward | Sample | Copy | Compile | Release | Write | Reopen | Unmap | Tick
 _Command = Work | Post | Retry | list[Token]
@@ -133,6 +133,8 @@ class Engine:
         match event:
             case Sampled():
                 yield from self._finish_step(event, now)
+            case BandsComputed():
+                yield from self._kv_sender.send_bands(event, self._in_flight, now)
             case protocol.Submit(request, prefiller) if prefiller in self._exited:
                 # The router has yet to hear of it. Nothing would ever free blocks granted now.
                 yield Retry(
@@ -196,6 +198,7 @@ class Engine:
             if not self._in_flight:
                 self._step_began_s = now
                 commands.append(step.handed_over)
+            self._kv_sender.watch(step)
             steps.append(step)
             commands.append(step.forward)
             self._in_flight.append(step)

@@ -15,6 +15,7 @@ from torch import Tensor
 from workers.arena import Arena
 from workers.cache.copies import Copied, Copy, Route
 from workers.devices import Device, StreamEvent
+from workers.engine.band_reports import BandReports
 from workers.engine.batch import PersistentBatch, draft_lengths
 from workers.engine.draft_passes import Draw, draft_passes
 from workers.engine.executor import Executor, logit_parts
@@ -22,11 +23,21 @@ from workers.engine.graphs import Capture
 from workers.engine.masker import Masker
 from workers.engine.request_check import MOST_SAMPLES
 from workers.engine.sampler import Prepared, Sampler, pack_logprobs
-from workers.engine.steps import Compile, Compiled, Forward, PromptTargets, Release, Sample, Sampled
+from workers.engine.steps import (
+    BandsComputed,
+    Compile,
+    Compiled,
+    Forward,
+    PromptTargets,
+    Release,
+    Sample,
+    Sampled,
+)
 from workers.engine.warmup import DummyStep
 from workers.models.decoder import Decoder
 from workers.parallel.collectives import Collectives
 from workers.protocol import NO_TOKEN, Finish
+from workers.settings import TransferMode
 from workers.speculation.models import DraftModel
 from workers.vocabulary import Vocabulary
 
@@ -42,7 +53,7 @@ class ModelRunner:
         drafter: DraftModel | None,
         device: Device,
         ranks: Collectives,
-        emit: Callable[[Sampled | Copied | Compiled | BaseException], None],
+        emit: Callable[[Sampled | BandsComputed | Copied | Compiled | BaseException], None],
     ) -> None:
         self._model, self._drafter, self._device, self._emit = model, drafter, device, emit
         self._ranks, parallel, slots = ranks, ranks.parallel, ranks.parallel.settings.batch_slots
@@ -67,10 +78,15 @@ class ModelRunner:
         arguments = arena, self._ranks.parallel, self._device, longest, self._sampled
         batch = self._steps.submit(PersistentBatch, *arguments).result()
         self._executors = []  # the target's, and then any draft model's
+        settings = self._ranks.parallel.settings
+        sends_bands = settings.transfer_mode is TransferMode.ASYNC and arena.layout.band_ends
+        reports = BandReports(arena.layout, self._device, self._report_bands)
         for model in filter(None, (self._model, self._drafter)):
             self._steps.submit(model.bind, arena).result()
-            settings = self._ranks.parallel.settings
-            self._executors.append(Executor(model, batch, self._sampler, self._device, settings))
+            # A draft model's layers come last, and leave when the step has ended.
+            bands = reports if sends_bands and model is self._model else None
+            executor = Executor(model, batch, self._sampler, self._device, settings, bands)
+            self._executors.append(executor)
         self._routes = {
             Route.WITHIN: (arena, arena),
             Route.TO_HOST: (arena, host),
@@ -151,6 +167,11 @@ class ModelRunner:
             self._sampler.add(step.new_rows)
         self._computed.append((step, self._executors[0].forward(step)))
         return self._device.record_event()
+
+    def _report_bands(self, event: BandsComputed) -> None:
+        # A sublayer ends with an all-reduce, so the first rank of a stage speaks for all of them.
+        if self._ranks.parallel.index == 0:
+            self._when_done(self._step_reports, lambda: self._emit(event))
 
     def _sample_and_report(self, sample: Sample) -> None:
         # UCX ignores streams, so report a step only once it has finished writing the KV cache.

@@ -6,6 +6,9 @@ from msgspec import Struct
 
 from workers.protocol import Finish, Logprobs, Sampling, TokenRules
 
+# A step is watched only for a span of this many blocks. Fewer leave as quickly in one write.
+LEAST_WATCHED_BLOCKS = 4
+
 
 class NewRow(Struct, frozen=True, array_like=True):
     """A sequence joins the persistent batch. Later steps name only its row."""
@@ -36,6 +39,17 @@ class Forward(Struct, frozen=True, tag=True):
     new_blocks: list[tuple[int, int, int, int]] = []  # group, row, place in its block table, page
     fence: int = 0
     drafts: dict[int, list[int]] = {}  # by span: its last tokens, which are only guesses
+    watch: int = 0  # Unless it is 0, the step reports `BandsComputed` with this number as it runs.
+
+
+class BandsComputed(Struct, frozen=True, tag=True):
+    """A step has written all its KV and recurrent state in the first `bands` bands of layers.
+
+    It only lets a KV transfer begin sooner. It may never come, or come after the step's `Sampled`.
+    """
+
+    watch: int
+    bands: int
 
 
 class PromptTargets(Struct, frozen=True, array_like=True):

@@ -69,6 +69,8 @@ class Decoder:
             if index in tapped:
                 tapped[index].copy_(residual)
             x = ranks.all_reduce(sublayer.mixer(normed, batch))
+            if index in batch.hooks:
+                batch.hooks[index]()
             if sublayer.post_norm is not None:
                 kernels.norm_heads(x, sublayer.post_norm, model.eps)
             if (scale := sublayer.scale * sublayer.stream_scale) != 1:

@@ -1,6 +1,6 @@
 """What the loaded mixers have in common."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -10,14 +10,18 @@ from workers.kernels import Spans
 from workers.models.loader import Loader
 from workers.models.rope import Rope
 
+# By sublayer: what to call once it has been launched.
+Hooks = Mapping[int, Callable[[], None]]
+
 
 class Batch:
     """What the layers of one step share."""
 
-    def __init__(self, spans: Sequence[Spans], rows: Tensor | None) -> None:
+    def __init__(self, spans: Sequence[Spans], rows: Tensor | None, hooks: Hooks) -> None:
         self.spans = spans  # for each group
         # Under attention data parallelism, this DP rank's rows. Padding is one past the last row.
         self.rows = rows
+        self.hooks = hooks
         self.tokens = self.embedded = torch.empty(0)  # The first stage sets them.
         self.angles: dict[Rope, Tensor] = {}
 
