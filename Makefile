@@ -1,6 +1,6 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
-BENCHMARKS ?= serving floor step fairness splitting state families quantization speculation agent loading ranks recovery relay routers planning schema observing transport
+BENCHMARKS ?= serving floor step fairness splitting state families quantization speculation agent loading ranks recovery relay routers planning policy schema observing transport
 BIN := .venv/bin
 
 .PHONY: install run quick test lint bench test-gpu bench-gpu
