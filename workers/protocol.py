@@ -211,7 +211,7 @@ class Status(Struct, frozen=True):
     prefill_token_s: float = 0.0
     itl_goal_s: float = 0.0
     step_cost: StepCost = StepCost()
-    mean_context: int = 0  # the cached tokens that each sequence of its last step read
+    running_tokens: int = 0  # the sum of the running sequences' lengths
 
 
 class Load(Struct, frozen=True, array_like=True):

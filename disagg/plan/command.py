@@ -1,9 +1,7 @@
 """Turns the flags into layouts, simulates each, and writes what they come to."""
 
-import functools
 import logging
 import os
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,12 +16,12 @@ from disagg.bench.workloads import Arrival
 from disagg.client import Refused
 from disagg.config import file, merge
 from disagg.flags import Flags
-from disagg.plan import processes, report, search
+from disagg.plan import report, search
 from disagg.plan.estimated import Estimated
-from disagg.plan.layouts import GPU_PACE, UNUSED, Layout, Layouts
+from disagg.plan.layouts import GPU_PACE, UNUSED, Layouts
 from disagg.plan.measured import Measured
 from disagg.plan.options import Options
-from disagg.plan.trials import Judge, Verdict
+from disagg.plan.trials import Judge
 from disagg.plan.workload import Workload
 from workers.models import catalog
 from workers.protocol import Role
@@ -76,10 +74,6 @@ def run(options: Options) -> None:
             chart.draw(search.frontiers(layouts), verdicts, limits, gpus, title, options.chart)
     except OSError as error:
         raise Refused(f"cannot write {error.filename}: {error.strerror}") from None
-
-
-def judge_all(judge: Judge, layouts: Sequence[Layout]) -> list[Verdict]:
-    return processes.run_all([functools.partial(judge, layout) for layout in layouts])
 
 
 def _requests(options: Options) -> list[Arrival]:

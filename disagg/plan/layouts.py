@@ -123,6 +123,8 @@ class Layouts:
         """Raises `SetupError` if the model does not fit."""
         keys = {**self.config}
         keys.setdefault("itl_goal_ms", self._pace_ms(self.pace))
+        if math.isfinite(self.limits.first_token_s):
+            keys.setdefault("ttft_goal_ms", round(1e3 * self.limits.first_token_s, 3))
         for role, count, size in zip(Role, (context, generation), sizes, strict=True):
             keys = self._with(keys, role, num_instances=count, **Sizing(*size)._asdict())
         return self._build(keys)

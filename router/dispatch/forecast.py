@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass, replace
 
 from router.dispatch.registry import WorkerHandle
-from workers.protocol import Status
 from workers.settings import WorkerSettings
 from workers.step_cost import StepCost, spare_s
 
@@ -29,12 +28,12 @@ class Forecast:
         status = worker.status
         decoding = status if status.decode_step_s else peer.status
         prefilling = _whose_prefill_times(worker, peer).status
-        length = max(1, status.mean_context) if status.running else usual_length
+        length = status.running_tokens / status.running if status.running_tokens else usual_length
         return cls(
             settings=worker.info.settings,
             decode_cost=decoding.step_cost,
             prefill_cost=prefilling.step_cost,
-            cache_tokens=length * _requests_in_a_full_cache(status),
+            cache_tokens=length * _requests_in_a_full_cache(worker),
             requests=worker.streams,
             request_tokens=length * worker.streams,
             decoding_share=1,
@@ -116,9 +115,11 @@ def _whose_prefill_times(worker: WorkerHandle, peer: WorkerHandle) -> WorkerHand
     return peer if is_same_size and peer_s < own_s and not worker.prefill_tokens else worker
 
 
-def _requests_in_a_full_cache(status: Status) -> float:
+def _requests_in_a_full_cache(worker: WorkerHandle) -> float:
     """Judged by its present requests' blocks, which allows for windows and shared prefixes."""
-    holders = status.running + status.transfers_in_flight
+    status = worker.status
+    receiving = min(status.transfers_in_flight, worker.grants)  # The others are being sent.
+    holders = status.running + receiving
     if not (holders and status.blocks_in_use):
         return math.inf
     return holders * status.blocks_total / status.blocks_in_use

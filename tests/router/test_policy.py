@@ -132,7 +132,7 @@ def test_a_context_worker_decodes_when_the_others_have_no_room(lacking):
     decoder.streams = 8
     assert reason(dispatcher, 500, 200) is not Reason.GENERATION_BUSY
     if lacking == "blocks":
-        full = {"running": 9, "mean_context": 500, "blocks_total": 600, "blocks_in_use": 590}
+        full = {"running": 9, "running_tokens": 4500, "blocks_total": 600, "blocks_in_use": 590}
         decoder.status = timed(cost, **full)
     else:
         configure(decoder, max_batch_size=9)
@@ -148,7 +148,9 @@ SIZES = st.lists(st.tuples(st.integers(1, 499), st.integers(1, 499)), max_size=8
 @given(COSTS, COSTS, GOALS, GOALS, st.sampled_from([1, 2, 256]), SIZES)
 def test_any_costs_and_goals_give_every_request_a_worker(one, other, ttft_s, itl_s, chunk, sizes):
     dispatcher, workers = measured(cost=one, itl_goal_s=itl_s, ttft_goal_s=ttft_s)
-    workers["context-0"].status = timed(other, running=1, blocks_in_use=1, blocks_total=1)
+    workers["context-0"].status = timed(
+        other, running=1, running_tokens=9, blocks_in_use=1, blocks_total=1
+    )
     configure(workers["generation-0"], max_num_tokens=chunk)
     for length, answer in sizes:
         begin(dispatcher, length, answer)

@@ -38,7 +38,6 @@ class CostModel:
     def __init__(self, itl_goal_s: float | None) -> None:
         self.cost = StepCost()
         self.decode_step_s = self.prefill_token_s = 0.0  # zero until such work has been timed
-        self.mean_context = 0
         self._itl_goal_s = itl_goal_s
         self._means: dict[tuple[bool, int, int], _Mean] = {}
         self._steps = self._largest_prefill = 0
@@ -55,7 +54,6 @@ class CostModel:
         decodes_s = [mean.values[-1] for key, mean in self._means.items() if not key[0]]
         took_s = max(took_s, min(decodes_s, default=0) / 2)
         tokens, context, pairs = work_in(step)
-        self.mean_context = context // len(step.rows)
         is_mixed, values = tokens > len(step.rows), [tokens, context, pairs, took_s]
         # Early and late chunks stay apart, or the fit could not tell a token's time from a pair's.
         depth = (int(pairs) // tokens // _SHALLOW_TOKENS).bit_length()

@@ -126,7 +126,7 @@ class Engine:
             prefill_token_s=costs.prefill_token_s,
             itl_goal_s=costs.itl_goal_s,
             step_cost=costs.cost,
-            mean_context=costs.mean_context,
+            running_tokens=sum(len(sequence.tokens) for sequence in self.scheduler.running),
         )
 
     def _handle(self, event: Event, now: float) -> Iterator[_Command]:
