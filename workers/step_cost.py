@@ -4,10 +4,11 @@ from msgspec import Struct
 
 # With no goal set, a chunk's tokens or drafts may make a step this many times as long.
 DEFAULT_GOAL = 2.0
-# Prefill always gets some share of a decode step's time, or no prompt would end. While the goal can
-# be met, that is little. Once decoding is far past the goal, no stream gains from such thrift.
+# Prefill always gets some share of a step, or no prompt would end. Near the goal that is little,
+# which also keeps further streams from starting. Far past the goal, no stream gains from thrift.
 _SHARE_NEAR_THE_GOAL = 0.05
-_SHARE_PAST_THE_GOAL = 0.25
+_SHARE_FAR_PAST_THE_GOAL = 0.25
+_FAR_PAST = 1.25  # times the goal
 
 
 class StepCost(Struct, frozen=True):
@@ -30,6 +31,7 @@ def spare_s(decode_s: float, itl_goal_s: float | None, mixed_s: float = 0.0) -> 
     """The time that a step of streams has for a chunk's tokens, or for drafts."""
     if itl_goal_s is None:
         return (DEFAULT_GOAL - 1) * decode_s
-    left_s = itl_goal_s - decode_s - mixed_s
-    missed_by_s = min(-left_s, _SHARE_PAST_THE_GOAL * (decode_s + mixed_s))
-    return max(left_s, missed_by_s, _SHARE_NEAR_THE_GOAL * decode_s)
+    least_step_s = decode_s + mixed_s
+    if least_step_s > _FAR_PAST * itl_goal_s:
+        return _SHARE_FAR_PAST_THE_GOAL * least_step_s
+    return max(itl_goal_s - least_step_s, _SHARE_NEAR_THE_GOAL * least_step_s)

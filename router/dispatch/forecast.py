@@ -51,9 +51,17 @@ class Forecast:
 
     def with_prefill(self, tokens: float, length: float) -> "Forecast":
         """With the last `tokens` of a prompt of `length` at the end of its queue."""
+        return replace(self, queued_s=self.queued_s + self.prefill_s(tokens, length))
+
+    def prefill_s(self, tokens: float, length: float) -> float:
+        """What the last `tokens` of a prompt of `length` add to its steps."""
         pairs = tokens * (length - tokens / 2)
-        added_s = tokens * self.prefill_cost.token_s + pairs * self.prefill_cost.pair_s
-        return replace(self, queued_s=self.queued_s + added_s)
+        return tokens * self.prefill_cost.token_s + pairs * self.prefill_cost.pair_s
+
+    @property
+    def tokens_per_s(self) -> float:
+        """Of all its streams."""
+        return self.streams / self.longest_step_s
 
     @property
     def streams(self) -> float:
@@ -69,7 +77,7 @@ class Forecast:
         """Of those that its streams will wait for."""
         if not self.queued_s:
             return self.decode_step_s
-        return self.decode_step_s + self.prefill_cost.mixed_s + self._paced_chunk_s
+        return self.decode_step_s + self._mixed_s + self._paced_chunk_s
 
     @property
     def prefill_wait_s(self) -> float:
@@ -80,7 +88,7 @@ class Forecast:
         full_steps = math.ceil(self.queued_s / self._full_chunk_s)
         alone_s = full_steps * (cost.fixed_s + cost.mixed_s)
         paced_steps = 1 + self.queued_s / self._paced_chunk_s  # One is running already.
-        paced_s = paced_steps * (self.decode_step_s + cost.mixed_s)
+        paced_s = paced_steps * (self.decode_step_s + self._mixed_s)
         paced_share = min(1, self.streams)
         return self.queued_s + paced_share * paced_s + (1 - paced_share) * alone_s
 
@@ -91,6 +99,16 @@ class Forecast:
         excess = max(0, max(of_slots, of_cache) - _NEARLY_FULL)
         return excess * answer_tokens * self.longest_step_s
 
+    def share_left_of(self, goal_s: float) -> float:
+        """The share of its time that it can give to prompts' tokens, with no step over the goal."""
+        return max(0, 1 - (self.decode_step_s + self._mixed_s) / goal_s)
+
+    @property
+    def _mixed_s(self) -> float:
+        """A worker that has only prefilled counts `mixed_s` in its fixed part."""
+        prefill = self.prefill_cost
+        return prefill.mixed_s + max(0, prefill.fixed_s - self.decode_cost.fixed_s)
+
     @property
     def _full_chunk_s(self) -> float:
         tokens = max(1, self.settings.max_num_tokens - self.streams)
@@ -98,7 +116,7 @@ class Forecast:
 
     @property
     def _paced_chunk_s(self) -> float:
-        allowed_s = spare_s(self.decode_step_s, self.settings.itl_goal_s, self.prefill_cost.mixed_s)
+        allowed_s = spare_s(self.decode_step_s, self.settings.itl_goal_s, self._mixed_s)
         return min(allowed_s, self.queued_s, self._full_chunk_s)
 
 

@@ -14,7 +14,7 @@ from router.dispatch.pairing import STREAM_TOKENS, CacheMisses, pick
 from router.dispatch.reasons import Reason
 from router.dispatch.registry import WorkerHandle, WorkerRegistry
 from router.dispatch.roles import RoleBalancer
-from router.dispatch.ways import Demand, UsualRequest, Way, Weighing
+from router.dispatch.ways import Demand, Pair, UsualRequest, Way, Weighing
 from workers.protocol import PING_S, Role
 
 _RESERVED_S = 60  # how long a context worker takes no streams after a light tenant's prompt
@@ -148,13 +148,16 @@ class Policy:
             uncached_on_generation=uncached,
             uncached_on_context=split.prefill_tokens,
         )
-        return self._weigh(demand, decoder, prefiller)
+        return self._weigh(demand, Pair(decoder, prefiller, len(decoders) / len(prefillers)))
 
-    def _weigh(self, demand: Demand, generation: WorkerHandle, context: WorkerHandle) -> Plan:
+    def _weigh(self, demand: Demand, pair: Pair) -> Plan:
+        generation = pair.generation
+        context = pair.context
         self._usual.note_prompt(demand)
-        weighing = Weighing(demand, self._usual, generation, context, self._settings.ttft_goal_s)
+        weighing = Weighing(demand, self._usual, pair, self._settings.ttft_goal_s)
         ways = [Way.SPLIT, Way.ON_GENERATION]
-        if _can_decode(context, demand.length + demand.most_answer):
+        total_tokens = demand.length + demand.most_answer
+        if _can_decode(context, total_tokens) and not weighing.must_keep_roles():
             ways.append(Way.ON_CONTEXT)
         if context.streams and _may_clear(context):
             ways.append(Way.CLEAR_AND_SPLIT)

@@ -5,6 +5,7 @@ both workers, and the next prompt to come. Waiting costs something too, even wit
 decides when no request is at risk, when no goal is set, and when a goal cannot be met at all.
 """
 
+import copy
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
@@ -26,6 +27,7 @@ _NEXT_PROMPT = 0.5  # the chance that another prompt comes soon enough to be aff
 # A second batch reads all the weights again, and on a CPU it halves the first one's cores. So a
 # context worker begins to decode only for a gain of at least this.
 _SECOND_BATCH = 0.3
+_MOST_PREFILL_LOAD = 0.8  # of the time that an ITL goal leaves for prefill. Queues grow near 1.
 _REMEMBERED = 32  # about how many requests make up the usual one
 
 
@@ -44,6 +46,15 @@ class Demand:
     most_answer: int
     uncached_on_generation: int
     uncached_on_context: int
+
+
+@dataclass(frozen=True)
+class Pair:
+    """The two workers that pairing has picked. Each also stands for the others of its role."""
+
+    generation: WorkerHandle
+    context: WorkerHandle
+    generation_per_context: float  # the ratio of the roles' numbers
 
 
 @dataclass
@@ -77,19 +88,15 @@ class Weighing:
     """Of one request. Between them, the two workers must have timed both prefill and decode."""
 
     def __init__(
-        self,
-        demand: Demand,
-        usual: UsualRequest,
-        generation: WorkerHandle,
-        context: WorkerHandle,
-        ttft_goal_s: float | None,
+        self, demand: Demand, usual: UsualRequest, pair: Pair, ttft_goal_s: float | None
     ) -> None:
         self._demand = demand
         self._usual = usual
+        self._generation_per_context = pair.generation_per_context
         self._ttft_goal_s = ttft_goal_s
         self._answer = min(demand.most_answer, usual.answer)
-        self._generation = Forecast.of(generation, context, usual.length)
-        self._context = Forecast.of(context, generation, usual.length)
+        self._generation = Forecast.of(pair.generation, pair.context, usual.length)
+        self._context = Forecast.of(pair.context, pair.generation, usual.length)
         self._lone_step_s = self._generation.decode_cost.step_s(1, demand.length)
         share = self._decoding_share()
         self._generation = replace(self._generation, decoding_share=share)
@@ -110,10 +117,31 @@ class Weighing:
         return cost
 
     def is_prompt_short(self) -> bool:
-        """Whether even an idle context worker would give it no earlier first token."""
-        idle = replace(self._context.without_requests(), queued_s=0)
-        split = self._split(self._generation, idle)
-        return self._future(Way.ON_GENERATION).ttft_s <= split.ttft_s
+        """Whether it would stay on the generation worker even if the context worker were idle."""
+        idle = copy.copy(self)
+        idle._context = replace(self._context.without_requests(), queued_s=0)
+        return idle.cost(Way.ON_GENERATION) <= idle.cost(Way.SPLIT)
+
+    def must_keep_roles(self) -> bool:
+        """Whether prompts would pile up, if the context workers had to keep to the ITL goal.
+
+        Beside crowded generation workers, one stream on a context worker always looks like a
+        relief. But it paces that worker, and the others have no time to take its prompts over.
+        """
+        generation = self._generation
+        goal_s = generation.settings.itl_goal_s
+        if goal_s is None or goal_s < self._lone_step_s:
+            return False
+        if generation.room_wait_s(self._usual.answer):
+            return False  # Its streams do not fit, so they must go somewhere.
+        # These are for one context worker, with its share of the generation workers.
+        ratio = self._generation_per_context
+        tokens_per_s = self._context.tokens_per_s + ratio * generation.tokens_per_s
+        prompt_s = self._context.prefill_s(self._usual.uncached, self._usual.length)
+        needed = tokens_per_s / self._answer * prompt_s
+        paced = self._with_own_stream(self._context)
+        left = paced.share_left_of(goal_s) + ratio * generation.share_left_of(goal_s)
+        return needed > _MOST_PREFILL_LOAD * left
 
     def _decoding_share(self) -> float:
         """The share of its life for which a request like this one decodes."""
@@ -178,7 +206,8 @@ class Weighing:
         """
         paced = self._next_prompt_cost(context)
         unpaced = self._next_prompt_cost(context.without_requests())
-        cost = _NEXT_PROMPT * (paced - unpaced)
+        # The fewer the context workers, the more prompts each gets while one stream lasts.
+        cost = _NEXT_PROMPT * self._generation_per_context * (paced - unpaced)
         return cost + _SECOND_BATCH if context.requests == 1 else cost
 
     def _streams_cost(self, worker: Forecast) -> float:

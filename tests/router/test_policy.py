@@ -119,9 +119,17 @@ def test_prompts_that_need_no_decode_are_shared_evenly():
 
 def test_with_an_itl_goal_a_context_worker_decodes_only_what_the_others_cannot():
     dispatcher, workers = measured(itl_goal_s=0.03)
-    decoders = [begin(dispatcher, 100, 200)[1] for _ in range(30)]
+    decoders = [begin(dispatcher, 20, 200)[1] for _ in range(30)]
     assert set(decoders[:15]) == {"generation-0"}
     assert 0.01 + 0.001 * workers["generation-0"].streams <= 0.032
+
+
+@pytest.mark.parametrize(("length", "decodes"), [(20, True), (790, False)])
+def test_a_context_worker_decodes_only_if_the_prompts_would_still_be_served(length, decodes):
+    dispatcher, workers = measured(itl_goal_s=0.04)
+    for _ in range(40):
+        begin(dispatcher, length, 200)
+    assert bool(workers["context-0"].streams) == decodes
 
 
 @pytest.mark.parametrize("lacking", ["batch slots", "blocks"])
