@@ -8,7 +8,7 @@ from workers.protocol import Role, Sampling, TokenRules
 from workers.settings import DecodingType, Speculation, TransferMode, WorkerSettings
 
 FAULTS = ("kill", "freeze", "cut off", "partition", "lasting partition", "drain", "add")
-FAULTS += ("kill a router", "cut a router off", "freeze the supervisor")
+FAULTS += ("kill a router", "cut a router off", "freeze the supervisor", "change a role")
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,7 @@ class Scenario:
             replace_after_s=rng.choice([2, 5]),
             wait_for_worker_s=rng.choice([1, 30, 30]),
             change_role_after_s=rng.choice([0.5, 60]),
+            ttft_goal_s=0.3 if self.longest == 48 else None,
             tenants=(Tenant(), Tenant("heavy", weight=3))[: 1 if self.is_fifo else 2],
         )
         self.busy_s = rng.choice([0.05, 0.5, 2])

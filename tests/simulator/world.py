@@ -233,6 +233,12 @@ class World:
             self.network.cut(worker.name, rng.choice(others), seconds, rng.random() < 0.5)
         elif fault == "lasting partition" and others:
             self.network.cut(worker.name, rng.choice(others), math.inf, lossy=True)
+        elif fault == "change a role":
+            # The router does this only after a long shift of load, which few scenarios have.
+            if sum(each.role is handle.role and not each.draining for each in handles) > 1:
+                handle.role = Role.CONTEXT if handle.role is Role.GENERATION else Role.GENERATION
+                self._seen["role changes"] += 1
+                self._publish()
         elif fault == "drain":
             staying = (h for h in handles if h is not handle and not h.draining)
             if handle.role is Role.CONTEXT or any(h.role is handle.role for h in staying):
