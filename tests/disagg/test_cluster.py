@@ -78,9 +78,10 @@ def test_a_pair_spans_two_nodes_outlives_a_partition_and_leaves_the_cluster_as_i
         expected = server.complete(prompt(50), **options)["choices"][0]["token_ids"]
         stream = server.stream(prompt(50), **options)
         chunks = [next(stream) for _ in range(5)]
-        namespaces.ip(f"-n {nodes[1]} link set wire down")
+        with frozen(pids[1]):  # The stream would otherwise run on while the command starts.
+            namespaces.ip(f"-n {nodes[1]} link set wire down")
         chunks += stream
-        assert server.workers()["generation-0"]["state"] == "silent"
+        until(lambda: server.workers()["generation-0"]["state"] == "silent")
         namespaces.ip(f"-n {nodes[1]} link set wire up")
         assert [t for chunk in chunks for t in chunk["choices"][0]["token_ids"]] == expected
 
