@@ -20,7 +20,7 @@ from disagg.bench.endpoint import Endpoint
 from disagg.bench.stream import throughput
 from router.dispatch.cluster import Cluster
 from router.dispatch.dispatcher import Job
-from router.observability.timing import Arrival
+from router.observability.timing import RequestArrival
 from router.observability.tracker import RequestTracker
 from router.settings import RouterSettings
 from tests.browser import browser_page
@@ -51,7 +51,7 @@ def recording_s(requests: int = 2000) -> float:
         tracker, token = RequestTracker(cluster, MODEL, None), Token("", 0, 0, 0)
         job, start_s = Job([0], Sampling(TOKENS), 1, print), time.thread_time()
         for _ in range(requests):
-            stopwatch = tracker.start(job, 0, Arrival(time.monotonic(), time.time()))
+            stopwatch = tracker.start(job, 0, RequestArrival(time.monotonic(), time.time()))
             for _ in range(TOKENS):
                 tracker.mark(stopwatch, token, 1)
             tracker.stop(stopwatch, None)

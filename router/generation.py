@@ -10,7 +10,7 @@ from router.dispatch.cluster import Cluster
 from router.dispatch.dispatcher import Job, Terms
 from router.errors import ApiError
 from router.events import Event
-from router.observability.timing import Arrival
+from router.observability.timing import RequestArrival
 from router.observability.tracker import RequestTracker
 from router.request import GenerationRequest
 from router.text.output_processor import OutputProcessor
@@ -49,7 +49,7 @@ class Generation:
         request: GenerationRequest,
         prompts: list[PreparedPrompt],
         terms: Terms,
-        arrival: Arrival,
+        arrival: RequestArrival,
         tokenizer: Tokenizer,
         cluster: Cluster,
         tracker: RequestTracker,

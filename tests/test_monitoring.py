@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from router.dispatch.cluster import Cluster
 from router.dispatch.dispatcher import Job
 from router.dispatch.registry import WorkerHandle
-from router.observability.timing import Arrival
+from router.observability.timing import RequestArrival
 from router.observability.tracker import RequestTracker
 from router.settings import RouterSettings
 from workers.protocol import Peer, Role, Sampling, WorkerInfo
@@ -34,7 +34,7 @@ def exported():
     """By a router that has served one request and refused one, with a worker in each state."""
     with contextlib.closing(Cluster(RouterSettings(), "127.0.0.1")) as cluster:
         tracker = RequestTracker(cluster, "model", None)
-        tracker.stop(tracker.start(Job([1], Sampling(1), 1, print), 0, Arrival(0, 0)), None)
+        tracker.stop(tracker.start(Job([1], Sampling(1), 1, print), 0, RequestArrival(0, 0)), None)
         tracker.metrics.tenants["default"].errors[429] += 1
         for flag in ("draining", "silent", "dead"):
             cluster.registry.workers[flag] = WorkerHandle(flag, Role.CONTEXT, None, **{flag: True})

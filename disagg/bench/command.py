@@ -9,7 +9,7 @@ import uvloop
 from disagg.bench import compare, table, trace
 from disagg.bench.endpoint import Endpoint, Shape
 from disagg.bench.figures import Result
-from disagg.bench.options import WORKLOADS, Options
+from disagg.bench.options import WORKLOADS, BenchOptions
 from disagg.bench.stream import Limits
 from disagg.bench.workloads import FIXED, GOODPUT_MIX, RunWorkload, at_once, on_schedule, poisson
 from disagg.client import Refused
@@ -18,7 +18,7 @@ _DEFAULT_TOKENS = 128  # of a prompt, and of an answer
 _DEFAULT_REQUESTS = 16
 
 
-def run(options: Options) -> None:
+def run(options: BenchOptions) -> None:
     limits = Limits.from_flags(options.first_token_s, options.gap_ms, options.tpot_ms)
     workloads = _workloads(options, limits)
     servers = [_find_server(text, options) for text in options.servers]
@@ -36,7 +36,7 @@ def run(options: Options) -> None:
         raise Refused(f"{failed} of the requests in the table failed.")
 
 
-def _find_server(text: str, options: Options) -> Endpoint:
+def _find_server(text: str, options: BenchOptions) -> Endpoint:
     """`text` is URL or LABEL=URL. An equals sign after the URL's scheme is the URL's own."""
     before_scheme = text.partition("://")[0]
     label = None
@@ -47,7 +47,10 @@ def _find_server(text: str, options: Options) -> Endpoint:
 
 
 async def _measure(
-    servers: list[Endpoint], workloads: dict[str, RunWorkload], options: Options, limits: Limits
+    servers: list[Endpoint],
+    workloads: dict[str, RunWorkload],
+    options: BenchOptions,
+    limits: Limits,
 ) -> list[Result]:
     for server in servers:
         await compare.warm_up(server)
@@ -65,7 +68,7 @@ async def _measure(
     return results
 
 
-def _workloads(options: Options, limits: Limits) -> dict[str, RunWorkload]:
+def _workloads(options: BenchOptions, limits: Limits) -> dict[str, RunWorkload]:
     """The workloads that run in rounds, by name. That is all but the goodput search."""
     names = _built_in_names(options)
     workloads = {name: FIXED[name] for name in names if name in FIXED}
@@ -78,29 +81,29 @@ def _workloads(options: Options, limits: Limits) -> dict[str, RunWorkload]:
     return workloads
 
 
-def _built_in_names(options: Options) -> Sequence[str]:
+def _built_in_names(options: BenchOptions) -> Sequence[str]:
     if options.workloads:
         return options.workloads
     has_own_workload = options.trace or _gives_lengths(options) or _gives_load(options)
     return () if has_own_workload else WORKLOADS
 
 
-def _gives_lengths(options: Options) -> bool:
+def _gives_lengths(options: BenchOptions) -> bool:
     return bool(options.input_tokens or options.output_tokens)
 
 
-def _gives_load(options: Options) -> bool:
+def _gives_load(options: BenchOptions) -> bool:
     return bool(options.requests or options.rates or options.concurrency)
 
 
-def _shape(options: Options) -> Shape:
+def _shape(options: BenchOptions) -> Shape:
     return Shape(
         prompt_tokens=options.input_tokens or _DEFAULT_TOKENS,
         answer_tokens=options.output_tokens or _DEFAULT_TOKENS,
     )
 
 
-def _replays(options: Options, limits: Limits) -> dict[str, RunWorkload]:
+def _replays(options: BenchOptions, limits: Limits) -> dict[str, RunWorkload]:
     assert options.trace is not None
     if _gives_lengths(options) or options.concurrency:
         raise Refused("a trace has its own lengths and times. It takes --requests and --rates.")
@@ -114,7 +117,7 @@ def _replays(options: Options, limits: Limits) -> dict[str, RunWorkload]:
     return workloads
 
 
-def _own_workloads(options: Options, limits: Limits) -> dict[str, RunWorkload]:
+def _own_workloads(options: BenchOptions, limits: Limits) -> dict[str, RunWorkload]:
     shape = _shape(options)
     name = f"{shape.prompt_tokens} in, {shape.answer_tokens} out"
     count = options.requests or max(_DEFAULT_REQUESTS, options.concurrency or 0)
@@ -129,7 +132,9 @@ def _own_workloads(options: Options, limits: Limits) -> dict[str, RunWorkload]:
     return workloads
 
 
-def _save(servers: list[Endpoint], options: Options, limits: Limits, results: list[Result]) -> None:
+def _save(
+    servers: list[Endpoint], options: BenchOptions, limits: Limits, results: list[Result]
+) -> None:
     if options.json:
         named = [{"label": each.label, "url": each.url, "model": each.model} for each in servers]
         report = {"servers": named, "limits": limits, "seed": options.seed, "results": results}

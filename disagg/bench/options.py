@@ -11,7 +11,7 @@ _LOCAL_URL = "http://127.0.0.1:8000"
 
 
 @dataclass(frozen=True)
-class Options:
+class BenchOptions:
     servers: list[str]
     api_key: str | None
     model: str | None

@@ -106,7 +106,7 @@ def _dispatch(arguments: argparse.Namespace) -> None:
             from disagg.bench import command as bench
 
             arguments.api_key = _key_to_send(arguments)
-            bench.run(bench_options.Options(**_options(arguments)))
+            bench.run(bench_options.BenchOptions(**_options(arguments)))
         case _:
             _ask_a_server(arguments)
 

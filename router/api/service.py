@@ -24,7 +24,7 @@ from router.dispatch.cluster import Cluster
 from router.dispatch.dispatcher import Terms
 from router.errors import ApiError
 from router.generation import Generation
-from router.observability.timing import Arrival
+from router.observability.timing import RequestArrival
 from router.observability.tracker import RequestTracker
 from router.peers import Peers
 from router.request import GenerationRequest
@@ -159,8 +159,8 @@ def client_request_id(scope: Scope) -> str | None:
     return given and re.sub("[^ -~]", "?", given[:128])
 
 
-def _arrival(http: Request, id_prefix: str) -> Arrival:
-    return Arrival(
+def _arrival(http: Request, id_prefix: str) -> RequestArrival:
+    return RequestArrival(
         monotonic_s=time.monotonic(),
         unix_s=time.time(),
         traceparent=http.headers.get("traceparent", ""),

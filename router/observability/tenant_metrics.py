@@ -8,12 +8,12 @@ from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from router.dispatch.reasons import Reason
-from router.observability.timing import Outcome
+from router.observability.timing import RequestOutcome
 
 # These families keep the label `tenant` in /metrics. The others are added up over the tenants.
 FAMILIES_THAT_NAME_TENANTS = ("disagg_tenant_requests", "disagg_tenant_tokens")
 
-_ENDINGS = (Outcome.FINISHED, Outcome.CANCELLED, Outcome.FAILED)
+_ENDINGS = (RequestOutcome.FINISHED, RequestOutcome.CANCELLED, RequestOutcome.FAILED)
 # A request counts by its first leg, which is never a retry or a migration.
 _FIRST_REASONS = [reason for reason in Reason if reason not in (Reason.RETRY, Reason.MIGRATION)]
 
@@ -26,7 +26,7 @@ class TenantCounts:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     completion_tokens: int = 0
-    outcomes: Counter[Outcome] = field(default_factory=Counter)
+    outcomes: Counter[RequestOutcome] = field(default_factory=Counter)
     reasons: Counter[Reason] = field(default_factory=Counter)  # of each request's first leg
     ended_tokens: Counter[str] = field(default_factory=Counter)  # of ended requests, by kind
     errors: Counter[int] = field(default_factory=Counter)  # by HTTP status

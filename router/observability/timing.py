@@ -14,7 +14,7 @@ from router.observability.ids import listable
 from router.observability.timeline import Stretch, Timeline
 
 
-class Outcome(StrEnum):
+class RequestOutcome(StrEnum):
     OPEN = "open"
     FINISHED = "finished"
     CANCELLED = "cancelled"
@@ -22,7 +22,7 @@ class Outcome(StrEnum):
 
 
 @dataclass(frozen=True)
-class Arrival:
+class RequestArrival:
     """When a request came, before its body was read, and the trace that it is part of."""
 
     monotonic_s: float
@@ -38,7 +38,7 @@ class Timing(Struct, frozen=True):
 
     id: str
     index: int
-    outcome: Outcome
+    outcome: RequestOutcome
     arrived_at: float
     queue_s: float
     prefill_s: float
@@ -75,7 +75,7 @@ class Timing(Struct, frozen=True):
 class Stopwatch:
     """Hears of a prompt's milestones from the dispatcher, and of its tokens as they are written."""
 
-    def __init__(self, job: Job, index: int, arrival: Arrival, now: float) -> None:
+    def __init__(self, job: Job, index: int, arrival: RequestArrival, now: float) -> None:
         self.arrival = arrival
         self.terms = job.terms
         self.tenant = job.terms.tenant.name
@@ -130,7 +130,7 @@ class Stopwatch:
         self._longest_itl_s = max(self._longest_itl_s, itl_s)
         return itl_s
 
-    def read(self, outcome: Outcome, now: float) -> Timing:
+    def read(self, outcome: RequestOutcome, now: float) -> Timing:
         job = self._job
         legs = job.path.legs
         end_s = now if self.unfinished else self._last_written_s
@@ -159,7 +159,7 @@ class Stopwatch:
             completion_tokens=self.completion_tokens,
             prefilled_by=attempts.prefilled_by(legs),
             decoded_by=attempts.decoded_by(legs),
-            path=attempts.describe(legs, is_open=outcome is Outcome.OPEN),
+            path=attempts.describe(legs, is_open=outcome is RequestOutcome.OPEN),
             attempts=tuple(attempts.record(leg, self._transferred_at.get(leg)) for leg in legs),
             recoveries=job.path.recoveries,
             tenant=self.tenant,

@@ -14,7 +14,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 from opentelemetry.util.types import Attributes
 
-from router.observability.timing import Arrival, Outcome, Timing
+from router.observability.timing import RequestArrival, RequestOutcome, Timing
 
 _GRPC_PORT = 4317
 _EXPORT_TIMEOUT_S = 3  # A collector that is down delays the server's exit by about this long.
@@ -31,7 +31,7 @@ class Traces:
         self._tracer = self._provider.get_tracer("disagg")
         self._model_name = model_name
 
-    def send(self, timing: Timing, arrival: Arrival) -> None:
+    def send(self, timing: Timing, arrival: RequestArrival) -> None:
         headers = {"traceparent": arrival.traceparent, "tracestate": arrival.tracestate}
         at_ns = round(timing.arrived_at * 1e9)
         request_span = self._tracer.start_span(
@@ -41,7 +41,7 @@ class Traces:
             attributes=self._attributes(timing),
             start_time=at_ns,
         )
-        if timing.outcome is Outcome.FAILED:
+        if timing.outcome is RequestOutcome.FAILED:
             request_span.set_status(trace.StatusCode.ERROR)
         parent = trace.set_span_in_context(request_span)
         for stretch in timing.timeline:

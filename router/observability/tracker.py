@@ -15,7 +15,7 @@ from router.dispatch.path import Leg, Milestone
 from router.errors import ApiError, ClientLeft
 from router.observability.ids import listable
 from router.observability.metrics import Metrics
-from router.observability.timing import Arrival, Outcome, Stopwatch, Timing
+from router.observability.timing import RequestArrival, RequestOutcome, Stopwatch, Timing
 from router.observability.viewer import EVERYTHING, Viewer
 from workers.protocol import Token
 
@@ -53,7 +53,7 @@ class RequestTracker:
         self._ended: deque[_EndedRequest] = deque(maxlen=KEPT_REQUESTS)  # on any router
         self._for_other_routers: deque[Timing] = deque(maxlen=KEPT_REQUESTS)
 
-    def start(self, job: Job, index: int, arrival: Arrival) -> Stopwatch:
+    def start(self, job: Job, index: int, arrival: RequestArrival) -> Stopwatch:
         """Call this before the job is submitted: it shortens the label that workers will log."""
         job.label = listable(job.label)
         stopwatch = Stopwatch(job, index, arrival, time.monotonic())
@@ -116,7 +116,7 @@ class RequestTracker:
             by_tenant[stopwatch.tenant].append(stopwatch)
         now = time.monotonic()
         return [
-            stopwatch.read(Outcome.OPEN, now)
+            stopwatch.read(RequestOutcome.OPEN, now)
             for stopwatches in by_tenant.values()
             for stopwatch in _oldest_and_newest(stopwatches)
         ]
@@ -149,7 +149,7 @@ class RequestTracker:
         counts.ended_tokens["prompt"] += timing.prompt_tokens if was_prefilled else 0
         counts.ended_tokens["cached"] += timing.cached_tokens
         counts.ended_tokens["completion"] += timing.completion_tokens
-        if timing.outcome is Outcome.FINISHED:
+        if timing.outcome is RequestOutcome.FINISHED:
             for stage, seconds in timing.stages.items():
                 self.metrics.stage.labels(stage).observe(seconds)
 
@@ -161,11 +161,11 @@ def _oldest_and_newest(in_order: list[_Item]) -> list[_Item]:
     return oldest + rest[-_SHOWN_OPEN:]
 
 
-def _outcome(error: BaseException | None) -> Outcome:
+def _outcome(error: BaseException | None) -> RequestOutcome:
     if error is None:
-        return Outcome.FINISHED
+        return RequestOutcome.FINISHED
     is_fault = isinstance(error, Exception) and not isinstance(error, ClientLeft)
-    return Outcome.FAILED if is_fault else Outcome.CANCELLED
+    return RequestOutcome.FAILED if is_fault else RequestOutcome.CANCELLED
 
 
 def _log_end(timings: list[Timing]) -> None:
@@ -186,7 +186,7 @@ def _log_end(timings: list[Timing]) -> None:
 
 
 def _log_any_failure(timing: Timing, error: BaseException | None) -> None:
-    if timing.outcome is Outcome.FAILED:
+    if timing.outcome is RequestOutcome.FAILED:
         if timing.index > 0:
             return  # An HTTP request's prompts all fail with one error, which is logged once.
         # The text of an error that is not ours might quote the prompt.
@@ -194,7 +194,7 @@ def _log_any_failure(timing: Timing, error: BaseException | None) -> None:
         what = f"failed: {cause}"
     elif not timing.recoveries:
         return
-    elif timing.outcome is Outcome.FINISHED:
+    elif timing.outcome is RequestOutcome.FINISHED:
         what = "was recovered"
     else:
         what = "met a failure"

@@ -5,14 +5,14 @@ import pytest
 from router.dispatch.dispatcher import Dispatcher, Job
 from router.dispatch.health import HealthMonitor
 from router.dispatch.registry import WorkerRegistry
-from router.observability.timing import Arrival, Outcome, Stopwatch
+from router.observability.timing import RequestArrival, RequestOutcome, Stopwatch
 from router.observability.traces import Traces
 from router.settings import RouterSettings
 from tests.collector import http_collector
 from tests.router.test_dispatcher import worker
 from workers.protocol import Finish, Report, Retry, Role, Sampling, Token
 
-ARRIVAL = Arrival(0.0, 1000.0)
+ARRIVAL = RequestArrival(0.0, 1000.0)
 
 
 class Story:
@@ -70,7 +70,7 @@ class Story:
         self.at(6).token("generation-0", 0, prefill_s=3)
         self.at(7).token("generation-0", 1)
 
-    def read(self, outcome=Outcome.FINISHED):
+    def read(self, outcome=RequestOutcome.FINISHED):
         return self.stopwatch.read(outcome, self.now)
 
 
@@ -101,7 +101,7 @@ def test_a_context_worker_dies_during_the_prefill(generation, survivor):
     story = Story(generation)
     story.at(2).prefill_begins("context-0")
     story.at(10).kill("context-0")
-    assert timeline(story.read(Outcome.OPEN)) == "queue 2, recovery 8"
+    assert timeline(story.read(RequestOutcome.OPEN)) == "queue 2, recovery 8"
     story.gives_back("generation-0")
     story.at(11).prefill_begins(survivor)
     story.at(14).token(survivor, 0, prefill_s=3)
@@ -119,7 +119,7 @@ def test_a_death_that_the_decoder_hears_of_first_is_still_the_cause():
     story.at(2).prefill_begins("context-0")
     story.at(3).gives_back("generation-0", lost_peer="context-0")
     story.kill("context-0")
-    assert story.read(Outcome.OPEN).path == "context-0 (died), then sent to generation-0"
+    assert story.read(RequestOutcome.OPEN).path == "context-0 (died), then sent to generation-0"
 
 
 def test_the_only_generation_worker_dies_during_the_prefill():
@@ -198,7 +198,7 @@ def test_a_wait_with_every_worker_dead_is_not_decode():
     story = Story()
     story.begins_to_decode()
     story.at(8).kill("generation-0", "context-0")
-    timing = story.at(30).read(Outcome.OPEN)
+    timing = story.at(30).read(RequestOutcome.OPEN)
     assert timeline(timing) == "queue 2, prefill 3, transfer 1, decode 1, recovery 23"
     story.health.join(worker(Role.GENERATION, 0))
     story.at(31).token("generation-0", 2)
@@ -213,7 +213,7 @@ def test_a_dead_workers_last_token_does_not_end_the_recovery():
     story.begins_to_decode()
     story.at(8).kill("context-0", "generation-0")
     story.token("generation-0", 2)
-    timing = story.at(30).read(Outcome.OPEN)
+    timing = story.at(30).read(RequestOutcome.OPEN)
     assert timing.path == "context-0 → generation-0 (died)"
     assert timeline(timing).endswith("decode 1, recovery 23")
 
@@ -223,7 +223,7 @@ def test_a_silent_worker_that_wakes_goes_on_with_the_same_path():
     story.begins_to_decode()
     while story.workers["generation-0"].is_responsive:
         story.at(12).health.tick()
-    assert story.read(Outcome.OPEN).path == "context-0 → generation-0 (silent)"
+    assert story.read(RequestOutcome.OPEN).path == "context-0 → generation-0 (silent)"
     story.at(20).token("generation-0", 2)
     story.at(21).token("generation-0", 3, finish=Finish.STOP)
     assert story.read().path == "context-0 → generation-0"
@@ -232,17 +232,17 @@ def test_a_silent_worker_that_wakes_goes_on_with_the_same_path():
 
 def test_a_request_that_is_cancelled_early_names_only_a_worker_that_began():
     story = Story()
-    timing = story.at(2).read(Outcome.CANCELLED)
+    timing = story.at(2).read(RequestOutcome.CANCELLED)
     assert (timing.path, *workers(timing)) == ("sent to context-0", None, ())
     story.prefill_begins("context-0")
-    timing = story.at(5).read(Outcome.CANCELLED)
+    timing = story.at(5).read(RequestOutcome.CANCELLED)
     assert (timing.path, *workers(timing)) == ("context-0", "context-0", ())
     assert timeline(timing) == "queue 2, prefill 3"
     story.kill("context-0")
     story.gives_back("generation-0")
-    assert story.read(Outcome.CANCELLED).prefilled_by is None
+    assert story.read(RequestOutcome.CANCELLED).prefilled_by is None
     story.at(6).prefill_begins("generation-0")
-    timing = story.at(8).read(Outcome.CANCELLED)
+    timing = story.at(8).read(RequestOutcome.CANCELLED)
     assert timing.prefilled_by == "generation-0"
     assert timeline(timing) == "queue 2, recovery 4, prefill 2"
 
@@ -261,7 +261,7 @@ def test_a_stream_that_gives_up_its_batch_slot_waits_in_the_queue():
     story = Story()
     story.begins_to_decode()
     story.at(8).dispatcher.cancel(story.job, [0])
-    assert timeline(story.at(10).read(Outcome.OPEN)).endswith("decode 1, queue 3")
+    assert timeline(story.at(10).read(RequestOutcome.OPEN)).endswith("decode 1, queue 3")
     story.dispatcher.submit(story.job, [0])
     story.at(11).token("context-0", 2)
     story.at(13).token("generation-0", 3, finish=Finish.STOP)
@@ -274,7 +274,7 @@ def test_a_pause_for_a_client_that_is_behind_is_not_the_queue():
     story.begins_to_decode()
     story.at(8).token("generation-0", 2, written=False)
     story.dispatcher.cancel(story.job, [0])
-    assert timeline(story.at(20).read(Outcome.OPEN)).endswith("decode 14")
+    assert timeline(story.at(20).read(RequestOutcome.OPEN)).endswith("decode 14")
     story.write()
     story.dispatcher.submit(story.job, [0])
     story.at(21).token("context-0", 3, finish=Finish.STOP)
@@ -286,7 +286,7 @@ def test_a_worker_that_a_prompt_returns_to_comes_last_in_its_path():
     story.dispatcher.cancel(story.job, [0])
     story.dispatcher.submit(story.job, [0])
     story.kill("generation-1")
-    decoders = [each.decoder for each in story.read(Outcome.OPEN).attempts]
+    decoders = [each.decoder for each in story.read(RequestOutcome.OPEN).attempts]
     assert decoders == ["generation-0", "generation-1", "generation-0"]
 
 
@@ -295,7 +295,7 @@ def test_samples_that_recover_together_share_an_attempt():
     for sample in range(8):
         story.at(5).token("generation-0", 0, sample, prefill_s=3)
     story.kill("generation-0")
-    decoders = [each.decoder for each in story.read(Outcome.OPEN).attempts]
+    decoders = [each.decoder for each in story.read(RequestOutcome.OPEN).attempts]
     assert decoders == ["generation-0", "generation-1", "generation-2"]
 
 

@@ -9,7 +9,7 @@ from router.dispatch.dispatcher import Job, Terms
 from router.dispatch.reasons import Reason
 from router.errors import ApiError
 from router.observability.explanations import EXPLANATIONS
-from router.observability.timing import Arrival, Outcome, Stopwatch
+from router.observability.timing import RequestArrival, RequestOutcome, Stopwatch
 from router.observability.traces import Traces
 from router.observability.tracker import KEPT_REQUESTS, RequestTracker
 from router.observability.viewer import EVERYTHING, Viewer, viewer_for
@@ -18,7 +18,7 @@ from tests.collector import http_collector
 from tests.router.test_dispatcher import worker
 from workers.protocol import Report, Retry, Role, Sampling
 
-ARRIVAL = Arrival(100.0, 1_700_000_000.0)
+ARRIVAL = RequestArrival(100.0, 1_700_000_000.0)
 
 
 def job(label="cmpl-1", n=1):
@@ -78,7 +78,7 @@ def test_a_failure_is_logged_once_by_its_id_and_quotes_nothing(tracker, caplog):
 def test_no_listing_has_an_id_that_opens_a_response(tracker, caplog):
     own, earlier = "resp_" + "0123456789abcdef" * 2, "resp_" + "fedcba9876543210" * 2
     asked = job(own)
-    arrival = Arrival(100.0, 1_700_000_000.0, client_request_id=f"after {earlier}")
+    arrival = RequestArrival(100.0, 1_700_000_000.0, client_request_id=f"after {earlier}")
     with caplog.at_level("INFO"):
         tracker.stop_all([tracker.start(asked, 0, arrival)], ApiError("No worker."))
     (timing,) = tracker.recent(0).requests
@@ -161,8 +161,8 @@ def test_requests_wait_in_the_router_while_there_is_no_worker(tracker):
 
 @pytest.mark.parametrize(("path", "posted"), [("", "/v1/traces"), ("/own/path", "/own/path")])
 def test_spans_go_over_http_and_closing_sends_the_last(path, posted):
-    arrival = Arrival(100.0, 1_700_000_000.0, traceparent="not a traceparent")
-    timing = Stopwatch(job(), 0, arrival, now=101).read(Outcome.FAILED, now=103)
+    arrival = RequestArrival(100.0, 1_700_000_000.0, traceparent="not a traceparent")
+    timing = Stopwatch(job(), 0, arrival, now=101).read(RequestOutcome.FAILED, now=103)
     with http_collector() as collector:
         traces = Traces(f"http://{collector.address}{path}", "model")
         traces.send(timing, arrival)
