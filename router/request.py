@@ -15,8 +15,7 @@ from typing import Annotated, Literal
 import msgspec
 from pydantic import BaseModel, BeforeValidator, Field, StrictInt
 
-from router.conversation import Conversation
-from router.conversation import Json as Json
+from router.conversation import Conversation, Json
 
 MAX_NAMED_TOKENS = 1024  # in logit_bias, and in stop_token_ids
 MAX_LOGPROBS = 20

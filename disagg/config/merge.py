@@ -19,9 +19,6 @@ from router.settings import Pairing, RouterSettings, TextSettings
 from workers.protocol import Role
 from workers.settings import SetupError, WorkerSettings
 
-# The words that a flag may take, for the flags that have only a few.
-CHOICES = {name: option.choices for name, option in options.OPTIONS.items() if option.choices}
-
 
 @dataclass(frozen=True, kw_only=True)
 class Config:

@@ -60,6 +60,8 @@ class ServeOption:
 _KEYED = [ServeOption(path, field, flag) for path, field, flag in walk(File, Flag)]
 _KEYLESS = [ServeOption(path, field, flag) for path, field, flag in walk(KeylessFlags, Flag)]
 OPTIONS = {option.name: option for option in _KEYLESS + _KEYED}
+# The words that a flag may take, for the flags that have only a few.
+CHOICES = {name: option.choices for name, option in OPTIONS.items() if option.choices}
 
 
 def check_flags(flags: Flags) -> None:

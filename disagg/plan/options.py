@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from disagg.bench.options import amount, count, output
-from disagg.config.merge import CHOICES
+from disagg.config.options import CHOICES
 
 
 @dataclass(frozen=True)

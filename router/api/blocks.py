@@ -12,9 +12,9 @@ from enum import Enum, auto
 import msgspec
 
 from router import events
+from router.conversation import Json
 from router.errors import ApiError
 from router.generation import Generation
-from router.request import Json
 
 _encode = msgspec.json.Encoder().encode
 

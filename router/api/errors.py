@@ -1,7 +1,7 @@
 """Errors in OpenAI's shape, which the server's own routes use too, and in Anthropic's."""
 
+from router.conversation import Json
 from router.errors import ApiError
-from router.request import Json
 
 _OPENAI_TYPES = {429: "rate_limit_error"}
 _ANTHROPIC_TYPES = {

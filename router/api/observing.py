@@ -7,10 +7,10 @@ from starlette.routing import Route
 
 from router.api.sending import json_response
 from router.api.service import Service
+from router.conversation import Json
 from router.dispatch.registry import WorkerHandle
 from router.errors import ApiError
 from router.observability.viewer import Viewer, viewer_for
-from router.request import Json
 
 
 class ObservingRoutes:

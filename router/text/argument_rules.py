@@ -1,6 +1,6 @@
 """Writes the Lark rules for a call's arguments, from its schema and in its model's syntax."""
 
-from router.request import Json
+from router.conversation import Json
 from router.text.formats import GEMMA_QUOTE, Syntax, Tags
 from router.text.json_schema import Unenforceable
 from router.text.lark import EMPTY_TEXT, LarkRules, json_rule, quoted

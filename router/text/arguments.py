@@ -6,7 +6,7 @@ import json
 import re
 from typing import Any, Protocol
 
-from router.request import Json
+from router.conversation import Json
 from router.text import schema_branches
 from router.text.formats import GEMMA_QUOTE, Syntax, Tags
 from router.text.marks import marks

@@ -4,9 +4,9 @@ import contextlib
 import inspect
 from typing import Any
 
-from router.conversation import Conversation
+from router.conversation import Conversation, Json
 from router.errors import ApiError
-from router.request import Json, Thinking
+from router.request import Thinking
 from router.settings import TextSettings
 from router.text import tool_habits, tools_as_text
 from router.text.control_tokens import ControlTokens

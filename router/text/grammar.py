@@ -11,8 +11,9 @@ from collections.abc import Iterator, Mapping
 
 import msgspec
 
+from router.conversation import Json
 from router.errors import ApiError, ClientLeft
-from router.request import AnswerFormat, Constraint, Json, Schema
+from router.request import AnswerFormat, Constraint, Schema
 from router.text import grammar_trial, json_schema
 from router.text.formats import Format, Thoughts
 from router.text.json_schema import Unenforceable

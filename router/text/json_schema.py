@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from router.request import Json
+from router.conversation import Json
 from router.text.grammar_trial import Translation
 from router.text.schema_branches import TYPES, target
 

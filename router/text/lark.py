@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import msgspec
 
-from router.request import Json
+from router.conversation import Json
 from router.text import marks
 
 ANY_TEXT = "/(?s:.+)/"

@@ -10,8 +10,9 @@ and is read again with the next piece.
 
 from collections.abc import Callable, Mapping
 
+from router.conversation import Json
 from router.events import Parsed, Reasoning, Text, ToolCallArguments, ToolCallStart
-from router.request import Json, Thinking
+from router.request import Thinking
 from router.text import arguments
 from router.text.formats import Format, Thoughts
 from router.text.marks import Found, marks

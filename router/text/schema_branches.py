@@ -7,7 +7,7 @@ import itertools
 from typing import Any
 from urllib.parse import unquote
 
-from router.request import Json
+from router.conversation import Json
 
 TYPE_NAMES = {
     type(None): "null",

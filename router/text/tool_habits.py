@@ -7,8 +7,8 @@ import itertools
 import json
 from collections.abc import Callable
 
+from router.conversation import Json
 from router.events import ToolCallArguments
-from router.request import Json
 from router.text.formats import FORMATS, Format
 from router.text.parser import Parser
 

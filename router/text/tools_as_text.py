@@ -5,7 +5,7 @@ Calls are written in Hermes' format, which the model is then asked to use too.
 
 import json
 
-from router.request import Json
+from router.conversation import Json
 
 _LISTING = "These functions are at your disposal:\n<tools>\n{tools}\n</tools>"
 _CALL = '<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'

@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 
-from router.request import Constraint, Json, Pattern, Thinking
+from router.conversation import Json
+from router.request import Constraint, Pattern, Thinking
 from router.text.argument_rules import arguments_rule
 from router.text.formats import Format, Thoughts
 from router.text.lark import ANY_TEXT, LarkRules, any_of

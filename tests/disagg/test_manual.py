@@ -10,7 +10,7 @@ import yaml
 from disagg.cli import main
 from disagg.config.file import check
 from disagg.config.keys import File, Servers, WorkerKeys
-from disagg.config.merge import CHOICES
+from disagg.config.options import CHOICES
 
 DOCS = Path(__file__).parents[2] / "docs"
 PAGE = (DOCS / "configuration.md").read_text()

@@ -167,7 +167,8 @@ class Gpu:
         work()  # Kernels and libraries set themselves up at their first call.
         gc.disable()  # Collecting some older graph would spoil the capture.
         try:
-            with contextlib.closing(_Capture(self._graph_pool)) as self._capture:
+            self._capture = _Capture(self._graph_pool)
+            with contextlib.closing(self._capture):
                 work()
                 return self._capture.replay
         finally:

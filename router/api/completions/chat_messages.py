@@ -7,8 +7,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
 from router.api.schema.body import Body, TolerantBody
 from router.api.schema.content import GivenContent, read_arguments, read_content
-from router.conversation import ChatTurn, Speaker, ToolCall
-from router.request import Json
+from router.conversation import ChatTurn, Json, Speaker, ToolCall
 
 # Chat templates know neither OpenAI's `developer` role nor its older `function` role.
 _SPEAKERS: dict[str, Speaker] = {

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from router import events
 from router.api.completions.logprobs import LogprobsShape, LogprobsWriter
-from router.request import GenerationRequest, Json
+from router.conversation import Json
+from router.request import GenerationRequest
 from router.text.tokenizer import Tokenizer
 
 # About a millisecond's work, after which other requests have a turn on the event loop.

@@ -9,8 +9,8 @@ from typing import Literal
 
 import msgspec
 
+from router.conversation import Json
 from router.events import ChoiceToken
-from router.request import Json
 from router.text.tokenizer import Tokenizer
 
 LogprobsShape = Literal["chat", "completion", "prompt"]

@@ -8,9 +8,9 @@ import msgspec
 from router import events
 from router.api.completions.choices import ChoiceWriter, ReplyOptions
 from router.api.errors import error_body
+from router.conversation import Json
 from router.errors import ApiError
 from router.generation import Generation
-from router.request import Json
 from router.text.tokenizer import Tokenizer
 
 _PLACEHOLDER = "\0"

@@ -11,7 +11,8 @@ from router.api.completions.choices import ReplyOptions
 from router.api.completions.reply import CompletionReply
 from router.api.sending import json_response, respond
 from router.api.service import Service
-from router.request import GenerationRequest, Json
+from router.conversation import Json
+from router.request import GenerationRequest
 from router.settings import Limits
 
 

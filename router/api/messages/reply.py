@@ -4,10 +4,10 @@ import msgspec
 
 from router.api.blocks import Block, BlockKind, BlockReply
 from router.api.errors import anthropic_error_body
+from router.conversation import Json
 from router.errors import ApiError
 from router.events import Finished, FinishReason
 from router.generation import Generation
-from router.request import Json
 
 # For each kind of block, the type of its deltas and the key that holds their text.
 _DELTAS = {

@@ -5,10 +5,10 @@ import time
 from collections.abc import Awaitable, Callable, Mapping
 
 from router.api.blocks import Block, BlockKind, BlockReply
+from router.conversation import Json
 from router.errors import ApiError
 from router.events import FinishReason
 from router.generation import Generation
-from router.request import Json
 
 _ID_PREFIXES = {BlockKind.TEXT: "msg", BlockKind.REASONING: "rs", BlockKind.CALL: "fc"}
 # What the API calls a block's text, in the types of its part and of its events.

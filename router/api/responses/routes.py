@@ -17,8 +17,9 @@ from router.api.responses.stored import StoredResponse, encode_items
 from router.api.responses.tools import namespaced_functions
 from router.api.sending import json_response, respond
 from router.api.service import Service
+from router.conversation import Json
 from router.errors import ApiError
-from router.request import GenerationRequest, Json
+from router.request import GenerationRequest
 
 
 @dataclass(frozen=True, kw_only=True)

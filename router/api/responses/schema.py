@@ -9,12 +9,11 @@ from router.api.responses.tools import ResponsesTool, ResponsesToolChoice, tool_
 from router.api.schema.answers import ANY_OBJECT, NamedSchema, ReasoningOptions
 from router.api.schema.body import Body, reader_by_type
 from router.api.schema.tools import MAX_TOOLS
-from router.conversation import Conversation
+from router.conversation import Conversation, Json
 from router.errors import ApiError
 from router.request import (
     CommonSampling,
     GenerationRequest,
-    Json,
     Schema,
     ThinkingBudget,
     sampling_params,

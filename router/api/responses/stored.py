@@ -5,7 +5,7 @@ from typing import Self
 import msgspec
 
 from router.api.responses.items import Item, read_items
-from router.request import Json
+from router.conversation import Json
 
 
 class StoredResponse(msgspec.Struct):

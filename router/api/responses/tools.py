@@ -7,8 +7,7 @@ from pydantic import BeforeValidator, Field, TypeAdapter, model_validator
 
 from router.api.schema.body import Body, TolerantBody, reader_by_type
 from router.api.schema.tools import FUNCTION_NAME, MAX_TOOLS, Function, ToolMode, ToolUse
-from router.conversation import Tool
-from router.request import Json
+from router.conversation import Json, Tool
 
 
 def qualified_name(namespace: str, name: str) -> str:

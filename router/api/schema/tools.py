@@ -8,9 +8,9 @@ from typing import Any, Literal, Self
 from pydantic import Field, model_validator
 
 from router.api.schema.body import TolerantBody
-from router.conversation import Tool
+from router.conversation import Json, Tool
 from router.errors import ApiError
-from router.request import AnswerFormat, Constraint, Json, Schema, listed
+from router.request import AnswerFormat, Constraint, Schema, listed
 
 MAX_TOOLS = 512
 FUNCTION_NAME = r"^[a-zA-Z0-9_.:/-]{1,128}$"
