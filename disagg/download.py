@@ -1,5 +1,6 @@
 """Finds a model's folder, and fetches it from the hub if it is not on this machine."""
 
+import importlib
 import logging
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -56,9 +57,12 @@ def _missing(folder: Path, parts: Parts) -> str | None:
 def _from_hub(name: str, revision: str | None, parts: Parts) -> Path:
     # The hub's library reads its environment when it is imported, so it is imported after this.
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    # It is outside the `try`, so that a broken installation is not blamed on the name.
+    importlib.import_module("huggingface_hub")
+
     try:
         return _already_here(name, revision, parts) or _download(name, revision, parts)
-    except SetupError:
+    except (SetupError, ImportError, MemoryError):  # The library imports its parts on first use.
         raise
     except Exception as error:  # The hub, its HTTP client and the disk each have their own kinds.
         reason = str(error).strip().partition("\n")[0]

@@ -11,5 +11,5 @@ class Flags:
     `disagg/config/keys.py` declares them, and `disagg.config.merge.load` checks them.
     """
 
-    def __init__(self, model: str | os.PathLike[str] | None = None, **options: Any) -> None:
+    def __init__(self, /, model: str | os.PathLike[str] | None = None, **options: Any) -> None:
         self.given: dict[str, Any] = {"model": model, **options}

@@ -256,6 +256,7 @@ def test_a_wrong_option_is_refused_with_what_would_work(option, message):
         load(Flags("m", **option))
 
 
-def test_a_misspelled_option_of_serve_is_a_type_error():
-    with pytest.raises(TypeError, match="'prot'"), disagg.serve("m", prot=None):
+@pytest.mark.parametrize("name", ["prot", "self"])
+def test_a_misspelled_option_of_serve_is_a_type_error(name):
+    with pytest.raises(TypeError, match=f"'{name}'"), disagg.serve("m", **{name: None}):
         pass

@@ -1,7 +1,9 @@
 import json
 import shutil
+import sys
 
 import huggingface_hub
+import pytest
 
 from disagg import download
 from tests.checkpoints import tiny
@@ -18,3 +20,18 @@ def test_a_snapshot_is_complete_without_its_repositorys_other_folders(tmp_path, 
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", None, raising=False)
     assert download.find("maker/llama") == snapshot
+
+
+def test_a_failed_import_is_not_blamed_on_the_models_name(monkeypatch):
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    with pytest.raises(ImportError):
+        download.find("maker/llama")
+
+
+def test_a_lack_of_memory_is_not_blamed_on_the_models_name(monkeypatch):
+    def run_out(*arguments, **keywords):
+        raise MemoryError
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", run_out)
+    with pytest.raises(MemoryError):
+        download.find("maker/llama")

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from router.api.completions.chat_messages import ChatMessage
 from router.api.completions.schema import Chat
 from router.api.messages.schema import CreateMessage
 from router.api.responses.schema import CreateResponse
@@ -194,3 +195,12 @@ def test_an_error_of_the_messages_api_names_its_own_field(preprocessor, body, fi
     assert error.param == field
     assert field in str(error)  # Anthropic's errors have no `param`.
     assert not any(name in str(error) for name in ("response_format", "continue_final_message"))
+
+
+def test_reasoning_that_is_not_text_is_not_overwritten_by_a_thinking_part():
+    parts = [{"type": "thinking", "thinking": "Hm."}]
+    plain = ChatMessage(role="assistant", content=parts).to_turn()
+    assert plain.reasoning == "Hm."
+    turn = ChatMessage(role="assistant", content=parts, reasoning_content=["Own."]).to_turn()
+    assert turn.reasoning is None
+    assert turn.template_fields == {"reasoning_content": ["Own."]}

@@ -75,7 +75,8 @@ class ChatMessage(Body):
         other_fields = dict(self.model_extra or {})
         reasoning = _take_text(other_fields, "reasoning_content")
         tool_call_id = _take_text(other_fields, "tool_call_id")
-        if content.reasoning and not reasoning:
+        has_own_reasoning = bool(reasoning or other_fields.get("reasoning_content"))
+        if content.reasoning and not has_own_reasoning:
             reasoning = content.reasoning
         return ChatTurn(
             role=_SPEAKERS[self.role],
