@@ -21,7 +21,10 @@ class Bound(NamedTuple):
 
 @dataclass(frozen=True)
 class Bounds:
-    """`busy` is how many workers there are in all, which matters where they share cores."""
+    """The rates that one workload can reach within its goals.
+
+    A method's `busy` argument counts all the workers, since those that share cores slow each other.
+    """
 
     workload: Workload
     limits: Limits
@@ -43,7 +46,8 @@ class Bounds:
         pairs = tokens * (prompt - new / 2)
         step_s = spec.costs.step_s(max(1, tokens / new), tokens, 0, pairs, busy)
         rate = tokens / new / step_s * spec.settings.pipeline_parallel
-        # A prompt must have time to wait for one other.
+        # The TTFT goal must leave a prompt time to wait for one other. A worker that is slower is
+        # marked down. The square is a rule of thumb: misses grow faster than the lateness does.
         lateness = 2 / rate / self.limits.first_token_s
         return rate / max(1, lateness) ** 2
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from disagg.bench.stream import Limits
 from disagg.config.merge import Config, load
 from disagg.flags import Flags
+from disagg.plan.bottleneck import Bottleneck
 from disagg.plan.bounds import Bound, Bounds
 from disagg.plan.estimated import Estimated
 from disagg.plan.measured import Measured
@@ -35,7 +36,11 @@ _AS_GOOD = 0.98  # of the best size's bound. A smaller size takes less memory an
 _PACE = 0.8
 GPU_PACE = 0.9  # A worker shares its GPUs with nothing.
 _PACE_FOR_TPOT = 0.95  # A mean varies less.
-_LOOSER = 1.15
+_LOOSER = 1.15  # times the ITL goal, as a remedy for slow prefill
+_MOST_BLOCKS_IN_A_PROMPT = 30  # of the mean length, unless blocks are at their largest
+# A spare context worker can decode, so one too many costs less than one too few. Generation
+# workers count for this much more, which tips a close choice toward more context workers.
+_DECODE_CREDIT = 1.1
 # The keys that a plan has no use for, and that need a cluster or secrets.
 UNUSED: dict[str, Any] = {"tenants": [], "router_nodes": []}
 _Parallel = tuple[int, int]  # tensor-parallel ranks, and pipeline stages
@@ -129,35 +134,35 @@ class Layouts:
             keys = self._with(keys, role, num_instances=count, **Sizing(*size)._asdict())
         return self._build(keys)
 
-    def remedies(self, layout: Layout, bottleneck: str) -> Iterator[Layout]:
+    def remedies(self, layout: Layout, bottleneck: Bottleneck) -> Iterator[Layout]:
         """The same workers, each time with one setting that might relieve the bottleneck."""
         for keys in self._changes(layout, bottleneck):
             if keys != layout.config:
                 with contextlib.suppress(SetupError):
                     yield self._build(keys)
 
-    def _changes(self, layout: Layout, bottleneck: str) -> Iterator[dict[str, Any]]:
+    def _changes(self, layout: Layout, bottleneck: Bottleneck) -> Iterator[dict[str, Any]]:
         keys = layout.config
         prefiller = Role.CONTEXT if layout.count(Role.CONTEXT) else Role.GENERATION
         tokens = layout.specs[prefiller].settings.max_num_tokens
         batch = layout.specs[Role.GENERATION].settings.max_batch_size
-        if bottleneck == "batch slots":
+        if bottleneck == Bottleneck.BATCH_SLOTS:
             larger = min(2 * batch, self.hardware.largest_batch)
             yield self._with(keys, Role.GENERATION, max_batch_size=larger)
-        if bottleneck in ("decode", "KV cache"):
+        if bottleneck in (Bottleneck.DECODE, Bottleneck.KV_CACHE):
             smaller = max((size for size in _BATCH_SIZES if size < batch), default=batch)
             yield self._with(keys, Role.GENERATION, max_batch_size=smaller)
-        if bottleneck in ("decode", "KV transfer"):
+        if bottleneck in (Bottleneck.DECODE, Bottleneck.KV_TRANSFER):
             # Shorter steps hold up streams less, and leave less KV to send after the last one.
             yield self._with(keys, prefiller, max_num_tokens=max(tokens // 4, _STEP_TOKENS[0]))
         may_pace = "itl_goal_ms" not in self.config and not layout.always_splits
-        if bottleneck == "decode" and may_pace:
+        if bottleneck == Bottleneck.DECODE and may_pace:
             yield {**keys, "itl_goal_ms": self._pace_ms(_PACE)}
-        if bottleneck == "prefill" and may_pace:
+        if bottleneck == Bottleneck.PREFILL and may_pace:
             # Not every step has prefill in it, so those that do may take longer than a TPOT goal.
             most_ms = 1e3 * self.pace * self.limits.gap_s
             yield {**keys, "itl_goal_ms": round(min(_LOOSER * keys["itl_goal_ms"], most_ms), 3)}
-        if bottleneck == "prefill":
+        if bottleneck == Bottleneck.PREFILL:
             yield self._with(keys, prefiller, max_num_tokens=self.hardware.longest_step)
 
     def _splits(self) -> list[Layout]:
@@ -201,7 +206,8 @@ class Layouts:
         longest = self.workload.longest
         settings = config.worker(role, self.hardware.device, model.has_fixed_state)
         # Larger blocks waste a few percent of the cache, and are far quicker to simulate.
-        coarse = min(_LARGEST_BLOCK, 1 << int(self.workload.means[0] / 30).bit_length())
+        prompt, _, _ = self.workload.means
+        coarse = min(_LARGEST_BLOCK, 1 << int(prompt / _MOST_BLOCKS_IN_A_PROMPT).bit_length())
         settings = replace(settings, tokens_per_block=max(settings.tokens_per_block, coarse))
         dtype = model.dtype if settings.dtype == "auto" else settings.dtype
         width = 1 if settings.fp8_cache else 4 if dtype == "float32" else 2
@@ -268,8 +274,7 @@ class Layouts:
         counts = sorted({(c * n, g * n) for (c, g), n in repeats.items() if n})
         if self.hardware.device == "cuda":  # One more worker slows no other.
             counts = [each for each in counts if not _is_part_of_another(each, counts)]
-        # A spare context worker can decode, so one too many costs less than one too few.
-        counts.sort(key=lambda each: -min(each[0] * prefills, 1.1 * each[1] * decodes))
+        counts.sort(key=lambda each: -min(each[0] * prefills, _DECODE_CREDIT * each[1] * decodes))
         return counts[:2]
 
 

@@ -11,7 +11,8 @@ _WITHIN_ERROR = 0.08  # The search for a rate is no finer.
 
 
 def facts(verdict: Verdict, rate: float | None) -> dict[str, object]:
-    specs, shown = verdict.layout.specs, verdict.shown
+    specs = verdict.layout.specs
+    shown = verdict.shown
     return {
         **{str(role): spec.count for role, spec in specs.items()},
         **{f"{role}_tp": spec.settings.tensor_parallel for role, spec in specs.items()},
@@ -69,35 +70,44 @@ def _row(verdict: Verdict) -> list[str]:
 
 def advice(verdicts: list[Verdict], rate: float | None, counts_gpus: bool) -> list[str]:
     """`verdicts` has the best first."""
-    best, lines = verdicts[0], []
+    best = verdicts[0]
     if not best.capacity_rps:
         alone = min((each.trials[0] for each in verdicts), key=lambda trial: trial.itl_ms)
         return [
             f"No layout meets the goals at any rate. Even when nearly idle, TTFT is "
             f"{short(alone.ttft_ms)} ms and ITL {short(alone.itl_ms)} ms in the median."
         ]
-    split, whole = (
-        [each.capacity_rps for each in verdicts if bool(each.layout.count(Role.CONTEXT)) is kind]
-        for kind in (True, False)
-    )
-    if not split:
-        lines.append("Splitting does not pay: there is no room for a worker of each role.")
-    elif not whole[0]:
-        lines.append("Splitting pays: no aggregated layout meets the goals.")
-    elif (gain := split[0] / whole[0] - 1) > _WITHIN_ERROR:
-        lines.append(f"Splitting pays: it has {gain:.0%} more goodput than aggregated workers.")
-    else:
-        size = f"{abs(gain):.0%} {'more' if gain > 0 else 'less'} goodput than aggregated workers"
-        doubt = ", which is within a plan's error" * (gain > -_WITHIN_ERROR)
-        lines.append(f"Splitting does not pay: at best it has {size}{doubt}.")
+    split = next((each for each in verdicts if each.layout.kind == "split"), None)
+    whole = next(each for each in verdicts if each.layout.kind == "aggregated")
+    lines = [_whether_splitting_pays(split, whole)]
     if rate:
-        load = rate / best.capacity_rps
-        ranks = max(spec.settings.ranks for spec in best.layout.specs.values())
-        needed = ranks * math.ceil(load * best.layout.ranks / ranks)
-        verb = "takes" if load <= 1 else "is too much, and TTFT may grow without end: it takes"
-        lines.append(
-            f"A rate of {short(rate)} {verb} {load:.0%} of the best layout's goodput."
-            + f" That is about {needed} of these GPUs: plan again with --gpus {needed}."
-            * (counts_gpus and needed != best.layout.ranks)
-        )
+        lines.append(_what_a_rate_takes(rate, best, counts_gpus))
     return lines
+
+
+def _whether_splitting_pays(split: Verdict | None, whole: Verdict) -> str:
+    if not split:
+        return "Splitting does not pay: there is no room for a worker of each role."
+    if not whole.capacity_rps:
+        return "Splitting pays: no aggregated layout meets the goals."
+    gain = split.capacity_rps / whole.capacity_rps - 1
+    size = f"{_more_or_less(gain)} goodput than aggregated workers"
+    if gain > _WITHIN_ERROR:
+        return f"Splitting pays: it has {size}."
+    doubt = ", which is within a plan's error" if gain > -_WITHIN_ERROR else ""
+    return f"Splitting does not pay: at best it has {size}{doubt}."
+
+
+def _more_or_less(gain: float) -> str:
+    return f"{abs(gain):.0%} {'more' if gain > 0 else 'less'}"
+
+
+def _what_a_rate_takes(rate: float, best: Verdict, counts_gpus: bool) -> str:
+    load = rate / best.capacity_rps
+    ranks = max(spec.settings.ranks for spec in best.layout.specs.values())
+    needed = ranks * math.ceil(load * best.layout.ranks / ranks)
+    verb = "takes" if load <= 1 else "is too much, and TTFT may grow without end: it takes"
+    line = f"A rate of {short(rate)} {verb} {load:.0%} of the best layout's goodput."
+    if counts_gpus and needed != best.layout.ranks:
+        line += f" That is about {needed} of these GPUs: plan again with --gpus {needed}."
+    return line

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from disagg.bench.workloads import Arrival
+from disagg.plan.bottleneck import Bottleneck
 from disagg.plan.network import Clock, Network
 from router.dispatch.dispatcher import Dispatcher, Job
 from router.dispatch.health import HealthMonitor
@@ -63,11 +64,13 @@ class Spec:
     unseen: float = 0  # tokens of context that those have beyond its own
 
     def step_s(self, step: Forward, busy: int) -> float:
-        (tokens, context, pairs), rows = work_in(step), len(step.rows)
+        tokens, context, pairs = work_in(step)
+        rows = len(step.rows)
         if self.stride > 1:
             starts = [start for start, n in zip(step.starts, step.counts, strict=True) if n == 1]
             more = (self.stride - 1) * len(starts)
-            rows, tokens = rows + more, tokens + more
+            rows += more
+            tokens += more
             context += (self.stride - 1) * sum(starts) + int(
                 self.stride * len(starts) * self.unseen
             )
@@ -84,11 +87,14 @@ class Answer:
 
 class Simulation:
     def __init__(self, specs: Mapping[Role, Spec], settings: RouterSettings) -> None:
-        self.clock, self.busy = Clock(), 0
+        self.clock = Clock()
+        self.busy = 0
         self.network = Network(self.clock, random.Random(0), _LATENCY_S)
-        self.shortages = Counter[str]()  # how often some worker was seen to lack each
+        self.shortages = Counter[Bottleneck]()  # how often some worker was seen to lack each
         self.looks = 0
-        self._ticks = self._open = self._idle_ticks = 0
+        self._ticks = 0
+        self._idle_ticks = 0
+        self._open = 0  # requests that have not ended
         self._due_s = deque[float]()
         self._ended = deque[Answer]()
         self._dispatcher = Dispatcher(WorkerRegistry(settings))
@@ -103,10 +109,12 @@ class Simulation:
         self, arrivals: Sequence[Arrival], is_enough: Callable[[Answer], bool] | None = None
     ) -> list[Answer]:
         """`is_enough` sees each answer as it ends, and may stop the run there."""
-        answers, blocks = list(map(Answer, arrivals)), dict[object, int]()
+        answers = list(map(Answer, arrivals))
+        blocks = dict[object, int]()
         for answer in answers:
             self.clock.at(answer.arrival.at_s, self._submit, answer, blocks)
-        self._open, self._due_s = len(answers), deque(sorted(each.at_s for each in arrivals))
+        self._open = len(answers)
+        self._due_s = deque(sorted(each.at_s for each in arrivals))
         self._tick()
         gc.disable()  # It would take a third of the time.
         try:
@@ -140,7 +148,8 @@ class Simulation:
 
     def _look(self) -> None:
         self.looks += 1
-        self.shortages.update({worker.shortage() for worker in self._workers.values()} - {""})
+        lacking = {worker.shortage() for worker in self._workers.values()}
+        self.shortages.update(filter(None, lacking))
 
     def _deliver(self, answer: Answer, item: Token | ApiError) -> None:
         if isinstance(item, ApiError):
@@ -184,7 +193,8 @@ class _Links:
     """The links by which a worker's KV cache leaves. Each pipeline stage sends its own layers."""
 
     def __init__(self, spec: Spec) -> None:
-        layout, stages = spec.layout, spec.settings.pipeline_parallel
+        layout = spec.layout
+        stages = spec.settings.pipeline_parallel
         layers = sorted(layer for group in layout.groups for layer in group.layers)
         # How far a step has come, in stages, when it has computed each layer.
         depths = {layer: stages * n / len(layers) for n, layer in enumerate(layers, 1)}
@@ -210,15 +220,21 @@ class _Links:
 
 class _Worker:
     def __init__(self, world: Simulation, name: str, spec: Spec) -> None:
-        self._world, self._clock, self._spec, layout = world, world.clock, spec, spec.layout
+        self._world = world
+        self._clock = world.clock
+        self._spec = spec
+        layout = spec.layout
         fingerprint = Fingerprint(0, "", None, "", layout.block_tokens, "", layout.groups)
         settings = replace(spec.settings, speculation=None)  # Its gain depends on the text.
         self.info = WorkerInfo(Peer(name, name, spec.sizes.max_seq_len), fingerprint, (), settings)
-        self._name, self._engine = name, Engine(self.info, layout, spec.sizes)
+        self._name = name
+        self._engine = Engine(self.info, layout, spec.sizes)
         self._engine.scheduler.costs = _ThriftyCostModel(settings.itl_goal_s)
-        self._events, self._samples = list[Event](), deque[Sample]()
+        self._events = list[Event]()
+        self._samples = deque[Sample]()
         self._stages = [deque[Forward]() for _ in range(settings.pipeline_parallel)]
-        self._running = self._unsampled = 0
+        self._running = 0
+        self._unsampled = 0
         self._links = _Links(spec)
         for rank in range(settings.ranks):
             self.receive(Opened(rank % settings.dp_size, Port(name, b"", 0, layout)))
@@ -228,19 +244,21 @@ class _Worker:
             self._clock.after(0, self._turn)
         self._events.append(event)
 
-    def shortage(self) -> str:
+    def shortage(self) -> Bottleneck | None:
         scheduler = self._engine.scheduler
         if scheduler.starved or any(s.status is SequenceStatus.BLOCKED for s in scheduler.waiting):
-            return "KV cache"
+            return Bottleneck.KV_CACHE
         if max(self._links.free_s) > self._clock.now + PING_S / 5:
-            return "KV transfer"
+            return Bottleneck.KV_TRANSFER
         streams = sum(sequence.position > 0 for sequence in scheduler.running)
         # Slots that prompts fill are no shortage, but a full batch has the next prompt in it too.
         is_full = streams >= max(1, int(0.95 * scheduler.batch_slots) - 1)
-        return "batch slots" if scheduler.waiting and is_full else ""
+        return Bottleneck.BATCH_SLOTS if scheduler.waiting and is_full else None
 
     def _turn(self) -> None:
-        events, self._events, world = self._events, [], self._world
+        world = self._world
+        events = self._events
+        self._events = []
         turn = self._engine.turn(events, self._clock.now)
         world.send(self._name, turn.posts)
         for _, report in turn.reports:
@@ -279,7 +297,8 @@ class _Worker:
 
     def _enter(self, stage: int, step: Forward) -> None:
         if stage == len(self._stages):
-            self._running, self._unsampled = self._running - 1, self._unsampled + 1
+            self._running -= 1
+            self._unsampled += 1
             self._world.busy -= not self._running
             self._sample()
             return
@@ -289,7 +308,8 @@ class _Worker:
 
     def _compute(self, stage: int, left: float) -> None:
         """`left` is the share of the stage's oldest step that has yet to be done."""
-        queue, costs = self._stages[stage], self._spec.costs
+        queue = self._stages[stage]
+        costs = self._spec.costs
         if left <= 0:
             self._enter(stage + 1, queue.popleft())
             left = 1.0

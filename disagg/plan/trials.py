@@ -12,6 +12,7 @@ import numpy as np
 from disagg.bench.endpoint import Shape
 from disagg.bench.stream import Limits
 from disagg.bench.workloads import Arrival
+from disagg.plan.bottleneck import Bottleneck
 from disagg.plan.layouts import Layout, cell
 from disagg.plan.simulation import Answer, Simulation, Spec
 from disagg.plan.workload import Workload
@@ -29,6 +30,11 @@ _START = 0.85  # of the bound: the first rate that is tried
 _FIRST_LEAP = 1.15
 _IDLE = 0.003  # of the bound: a rate at which requests hardly meet
 _KEPT_UP = 0.88  # of the offered rate. Below it, only the trial's end saved it from its queue.
+_OVERLOAD = 1.5  # times the bound. A higher rate fails soon, so it gets no more requests.
+# A stride must leave enough to simulate for a batch and an answer to behave like whole ones.
+_FEWEST_STREAMS = 12  # in a full batch
+_FEWEST_ANSWER_TOKENS = 24
+_PROMPT_TOKENS_AS_ONE = 12  # that take about as long to simulate as one generated token
 
 
 @dataclass(frozen=True)
@@ -42,7 +48,7 @@ class Trial:
     ttft_ms: float
     itl_ms: float
     tpot_ms: float
-    bottleneck: str
+    bottleneck: Bottleneck
 
     @property
     def passes(self) -> bool:
@@ -54,7 +60,7 @@ class Verdict:
     layout: Layout
     capacity_rps: float  # the highest rate that passed, or 0
     shown: Trial  # at the rate asked for, or else at that one
-    bottleneck: str
+    bottleneck: Bottleneck
     trials: list[Trial]
 
     @property
@@ -213,19 +219,22 @@ class Judge:
             itl_ms=1e3 * _steady_itl_s(outcomes, arrivals[-1].at_s),
             tpot_ms=1e3 * statistics.median(each.tpot_s for each in outcomes),
             bottleneck=self._shortage(simulation, layout)
-            or ("prefill" if is_prefill_worse else "decode"),
+            or (Bottleneck.PREFILL if is_prefill_worse else Bottleneck.DECODE),
         )
 
     def _size(self, layout: Layout, rate: float, cells: float) -> tuple[int, int]:
         """A trial's requests, and how many streams each one stands for."""
         prompt, _, answer = self.workload.means
-        count = min(rate, 1.5 * layout.bound.rate) / cells * _LIFETIMES * layout.bound.lifetime_s
+        cell_rate = min(rate, _OVERLOAD * layout.bound.rate) / cells
+        count = cell_rate * _LIFETIMES * layout.bound.lifetime_s
+        # A stride divides both the requests and their answers, so the tokens fall by its square.
         wanted = max(math.sqrt(count * answer / self.tokens), _FEWEST * answer / self.tokens)
-        stride = max(1, int(min(wanted + 0.5, layout.bound.streams / 12, answer / 24)))
-        affordable = self.tokens / (answer / stride + prompt / 12)
+        allowed = min(layout.bound.streams / _FEWEST_STREAMS, answer / _FEWEST_ANSWER_TOKENS)
+        stride = max(1, int(min(wanted + 0.5, allowed)))
+        affordable = self.tokens / (answer / stride + prompt / _PROMPT_TOKENS_AS_ONE)
         return int(max(_FEWEST, count / stride, min(count, affordable))), stride
 
-    def _shortage(self, simulation: Simulation, layout: Layout) -> str | None:
+    def _shortage(self, simulation: Simulation, layout: Layout) -> Bottleneck | None:
         """What some worker lacked for much of the time."""
         prompt, _, answer = self.workload.means
         spec = layout.specs[Role.GENERATION]
@@ -233,7 +242,11 @@ class Judge:
             if looks > simulation.looks / 8:
                 # Where a stream stands for several, batch slots stand for the KV cache too.
                 is_cache_less = spec.quota_tokens < (prompt + answer) * spec.settings.batch_slots
-                return "KV cache" if lacking == "batch slots" and is_cache_less else lacking
+                return (
+                    Bottleneck.KV_CACHE
+                    if lacking == Bottleneck.BATCH_SLOTS and is_cache_less
+                    else lacking
+                )
         return None
 
 
@@ -259,7 +272,7 @@ def _steady_itl_s(outcomes: list[_Outcome], last_arrival_s: float) -> float:
 
 
 def _strided(spec: Spec, stride: int, prompt: float, answer: float) -> Spec:
-    """Each stream will stand for `stride` of them, for as many times shorter.
+    """With a stride of 4, a stream costs a step what 4 do, and has a quarter of its answer.
 
     Prompts, their rate and a step's work stay as they are, with far fewer tokens to simulate.
     """

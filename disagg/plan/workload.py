@@ -19,26 +19,29 @@ class Workload:
     requests: list[Arrival]  # a trace's, or one that stands for all
 
     def arrivals(self, rate: float, count: int, cells: int = 1) -> list[Arrival]:
-        """For one of so many cells, which each get whole conversations and a part of each burst.
-
-        If its part of a trace is too short, the other cells' follow, and then all with new blocks.
-        """
+        """About `count` requests at this rate, for one of a layout's `cells` equal parts."""
         if len(self.requests) == 1:
             return poisson([self.requests[0].shape], count, count / rate, seed=0)
-        pool, period_s = list[Arrival](), self.requests[-1].at_s * (1 + 1 / len(self.requests))
-        for turn in itertools.takewhile(lambda _: len(pool) < count, itertools.count()):
+        pool = self._for_one_cell(count, cells)
+        return trace.at_rate(_joined(pool, _places(len(pool), count)), rate)
+
+    def _for_one_cell(self, fewest: int, cells: int) -> list[Arrival]:
+        """A cell gets whole conversations, and so a part of each burst.
+
+        If it has too few requests, the trace is replayed for the next cell's conversations. Once
+        every cell's have been used, they come again with new blocks, which no cache holds.
+        """
+        period_s = self.requests[-1].at_s * (1 + 1 / len(self.requests))
+        pool: list[Arrival] = []
+        replays = 0
+        while len(pool) < fewest:
+            lap, cell = divmod(replays, cells)
             for each, conversation in zip(self.requests, self._conversations, strict=True):
-                if conversation % cells == turn % cells:
-                    blocks = tuple(hash((turn // cells, block)) for block in each.blocks)
-                    pool.append(each._replace(at_s=each.at_s + turn * period_s, blocks=blocks))
-        size, places = count // len(_WINDOWS), range(count)
-        starts = [int(share * (len(pool) - size)) for share in _WINDOWS]
-        taken = [start + n for start in starts for n in range(size)]
-        chosen, at_s = [], 0.0
-        for nth, place in enumerate(taken if len(pool) > 2 * count else places):
-            at_s += (pool[place].at_s - pool[max(0, place - 1)].at_s) * (nth > 0)
-            chosen.append(pool[place]._replace(at_s=at_s))
-        return trace.at_rate(chosen, rate)
+                if conversation % cells == cell:
+                    blocks = tuple(hash((lap, block)) for block in each.blocks)
+                    pool.append(each._replace(at_s=each.at_s + replays * period_s, blocks=blocks))
+            replays += 1
+        return pool
 
     @cached_property
     def longest(self) -> int:
@@ -47,21 +50,47 @@ class Workload:
     @cached_property
     def means(self) -> tuple[float, float, float]:
         """The tokens of a prompt, those of them that no earlier prompt has, and an answer's."""
-        seen, rows = set[int](), []
-        for _, shape, blocks, size in self.requests:
-            shared = size * len(list(itertools.takewhile(seen.__contains__, blocks)))
-            new = max(1, shape.prompt_tokens - shared)
-            rows.append((shape.prompt_tokens, new, shape.answer_tokens))
+        seen: set[int] = set()
+        new_tokens = []
+        for _, shape, blocks, block_tokens in self.requests:
+            shared_blocks = list(itertools.takewhile(seen.__contains__, blocks))
+            new_tokens.append(max(1, shape.prompt_tokens - block_tokens * len(shared_blocks)))
             seen.update(blocks)
-        prompt, new_mean, answer = map(statistics.fmean, zip(*rows, strict=True))
-        return prompt, new_mean, answer
+        prompt = statistics.fmean(each.shape.prompt_tokens for each in self.requests)
+        answer = statistics.fmean(each.shape.answer_tokens for each in self.requests)
+        return prompt, statistics.fmean(new_tokens), answer
 
     @cached_property
     def _conversations(self) -> list[int]:
-        """A number for each request, in the order that its conversation began."""
-        uses, numbers = (
-            Counter(b for each in self.requests for b in each.blocks),
-            dict[object, int](),
-        )
-        owns = (next((b for b in r.blocks if uses[b] <= _POPULAR), object()) for r in self.requests)
-        return [numbers.setdefault(own, len(numbers)) for own in owns]
+        """Each request's conversation, numbered in the order that they began.
+
+        A conversation is known by its first block that is not part of a system prompt.
+        """
+        uses = Counter(block for each in self.requests for block in each.blocks)
+        numbers: dict[object, int] = {}
+        conversations = []
+        for each in self.requests:
+            own_blocks = (block for block in each.blocks if uses[block] <= _POPULAR)
+            key = next(own_blocks, object())  # With no such block, a request stands alone.
+            conversations.append(numbers.setdefault(key, len(numbers)))
+        return conversations
+
+
+def _places(available: int, count: int) -> list[int]:
+    """Which requests a trial takes: the first ones of a short trace, or windows of a long one."""
+    if available <= 2 * count:
+        return list(range(count))
+    size = count // len(_WINDOWS)
+    starts = [int(share * (available - size)) for share in _WINDOWS]
+    return [start + offset for start in starts for offset in range(size)]
+
+
+def _joined(pool: list[Arrival], places: list[int]) -> list[Arrival]:
+    """The requests at those places, from time 0. Each keeps the gap that came before it."""
+    joined: list[Arrival] = []
+    at_s = 0.0
+    for place in places:
+        if joined and place > 0:
+            at_s += pool[place].at_s - pool[place - 1].at_s
+        joined.append(pool[place]._replace(at_s=at_s))
+    return joined
