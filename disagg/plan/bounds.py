@@ -42,7 +42,9 @@ class Bounds:
     def prefilling(self, spec: Spec, busy: int) -> float:
         """The requests a second of one context worker."""
         prompt, new, _ = self.workload.means
-        tokens = spec.settings.max_num_tokens
+        # Each prompt in a step takes a batch slot, and the stages share the slots.
+        prompts = max(1, spec.settings.batch_slots / spec.settings.pipeline_parallel)
+        tokens = min(spec.settings.max_num_tokens, prompts * new)
         pairs = tokens * (prompt - new / 2)
         step_s = spec.costs.step_s(max(1, tokens / new), tokens, 0, pairs, busy)
         rate = tokens / new / step_s * spec.settings.pipeline_parallel

@@ -57,7 +57,8 @@ def run(options: Options) -> None:
     advice = report.advice(verdicts, rate, hardware.device == "cuda")
     served = yaml.safe_dump(dict(verdicts[0].layout.config), sort_keys=False)
     lines = [title, "", *report.table(verdicts, limits, rate), "", *advice]
-    if verdicts[0].capacity_rps and not options.config:  # A user's config may hold secrets.
+    meets_goals = verdicts[0].capacity_rps > 0
+    if meets_goals and not options.config:  # A user's config may hold secrets.
         lines += ["", "The best layout, for `disagg serve -c FILE`:", "", served.rstrip()]
     print(*lines, sep="\n", flush=True)
     try:
@@ -65,7 +66,7 @@ def run(options: Options) -> None:
             content: dict[str, object] = {"layouts": [report.facts(v, rate) for v in verdicts]}
             content |= {"costs": "measured" if options.measure else "estimate", "advice": advice}
             options.json.write_bytes(msgspec.json.format(msgspec.json.encode(content)) + b"\n")
-        if options.write_config:
+        if options.write_config and meets_goals:
             options.write_config.write_text(served)
         if options.chart:
             from disagg.plan import chart  # It is slow to import.
@@ -74,6 +75,8 @@ def run(options: Options) -> None:
             chart.draw(search.frontiers(layouts), verdicts, limits, gpus, title, options.chart)
     except OSError as error:
         raise Refused(f"cannot write {error.filename}: {error.strerror}") from None
+    if options.write_config and not meets_goals:
+        raise Refused(f"{options.write_config} was not written, since no layout meets the goals.")
 
 
 def _requests(options: Options) -> list[Arrival]:

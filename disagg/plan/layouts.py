@@ -166,7 +166,7 @@ class Layouts:
             yield self._with(keys, prefiller, max_num_tokens=self.hardware.longest_step)
 
     def _splits(self) -> list[Layout]:
-        pairs = itertools.product(self._sizings, repeat=2)
+        pairs = itertools.product(map(self._for_context, self._sizings), self._sizings)
         return [self.make(*counts, *pair) for pair in pairs for counts in self._counts(*pair)]
 
     def _always_split(self, layout: Layout) -> Layout:
@@ -252,7 +252,7 @@ class Layouts:
 
         def prefilling(tokens: int) -> float:
             sizing = Sizing(*size, batch, tokens)
-            spec = self.make(0, 1, sizing, sizing).specs[Role.CONTEXT]
+            spec = self.make(0, 1, self._for_context(sizing), sizing).specs[Role.CONTEXT]
             return self._bounds.prefilling(spec, units)
 
         batch = _smallest_of_the_best(_BATCH_SIZES, self.hardware.largest_batch, decoding)
@@ -261,6 +261,24 @@ class Layouts:
         slots = self.make(0, 1, sizing, sizing).specs[Role.GENERATION].settings.batch_slots
         roomy = [tokens for tokens in _STEP_TOKENS if tokens >= 4 * slots]
         return Sizing(*size, batch, _smallest_of_the_best(roomy, longest_step, prefilling))
+
+    def _for_context(self, sizing: Sizing) -> Sizing:
+        """With enough batch slots to fill its steps with prompts, or as many of those as fit."""
+        assert sizing.max_batch_size and sizing.max_num_tokens
+        _, new, _ = self.workload.means
+        tokens = self._given.roles[Role.CONTEXT].max_num_tokens or sizing.max_num_tokens
+        # Each stage has a step, and the next step is prepared meanwhile.
+        steps = sizing.pipeline_parallel_size + 1
+        wanted = steps * math.ceil(tokens / new)
+        enough = next((size for size in _BATCH_SIZES if size >= wanted), wanted)
+        most = min(enough, self.hardware.largest_batch)
+        larger = [size for size in {*_BATCH_SIZES, most} if sizing.max_batch_size < size <= most]
+        for batch in sorted(larger, reverse=True):
+            roomier = sizing._replace(max_batch_size=batch)
+            with contextlib.suppress(SetupError):
+                self.make(0, 1, roomier, sizing)
+                return roomier
+        return sizing
 
     def _counts(self, context: Sizing, generation: Sizing) -> list[tuple[int, int]]:
         """The two numbers of each role's workers that best match their rates."""

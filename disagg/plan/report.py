@@ -80,6 +80,8 @@ def advice(verdicts: list[Verdict], rate: float | None, counts_gpus: bool) -> li
     split = next((each for each in verdicts if each.layout.kind == "split"), None)
     whole = next(each for each in verdicts if each.layout.kind == "aggregated")
     lines = [_whether_splitting_pays(split, whole)]
+    if counts_gpus and split and split.capacity_rps and whole.capacity_rps:
+        lines += _for_each_gpu(split, whole)
     if rate:
         lines.append(_what_a_rate_takes(rate, best, counts_gpus))
     return lines
@@ -96,6 +98,19 @@ def _whether_splitting_pays(split: Verdict | None, whole: Verdict) -> str:
         return f"Splitting pays: it has {size}."
     doubt = ", which is within a plan's error" if gain > -_WITHIN_ERROR else ""
     return f"Splitting does not pay: at best it has {size}{doubt}."
+
+
+def _for_each_gpu(split: Verdict, whole: Verdict) -> list[str]:
+    """A layout may leave some GPUs unused, which counts against it in a comparison of totals."""
+    split_gpus = split.layout.ranks
+    whole_gpus = whole.layout.ranks
+    if split_gpus == whole_gpus:
+        return []
+    gain = (split.capacity_rps / split_gpus) / (whole.capacity_rps / whole_gpus) - 1
+    return [
+        f"The split layout uses {split_gpus} GPUs and the aggregated one {whole_gpus}. "
+        f"For each GPU in use, splitting has {_more_or_less(gain)} goodput."
+    ]
 
 
 def _more_or_less(gain: float) -> str:

@@ -93,8 +93,10 @@ def _tpot_goals_s(layouts: Layouts) -> list[float]:
         return []
     fastest_s = _FASTEST * layouts.quickest_step_s()
     loose = Limits(layouts.limits.first_token_s, math.inf, _SLOWEST * fastest_s)
-    best = replace(layouts, limits=loose).promising()[0]
-    slowest_s = max(2 * fastest_s, best.bound.lifetime_s / answer)
+    kinds = _by_kind(replace(layouts, limits=loose).promising())
+    # The goals serve both curves, so they go on until neither kind's best layout gains.
+    bests = [max(each, key=lambda layout: layout.bound.rate) for each in kinds.values()]
+    slowest_s = max(2 * fastest_s, *(best.bound.lifetime_s / answer for best in bests))
     speeds = np.linspace(1 / fastest_s, 1 / min(slowest_s, loose.tpot_s), _SPEEDS)
     return (1 / speeds).tolist()
 

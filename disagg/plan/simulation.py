@@ -92,6 +92,7 @@ class Simulation:
         self.network = Network(self.clock, random.Random(0), _LATENCY_S)
         self.shortages = Counter[Bottleneck]()  # how often some worker was seen to lack each
         self.looks = 0
+        self.receiver_bytes_per_s = specs[Role.GENERATION].costs.transfer_bytes_per_s
         self._ticks = 0
         self._idle_ticks = 0
         self._open = 0  # requests that have not ended
@@ -190,19 +191,25 @@ class _ThriftyCostModel(CostModel):
 
 
 class _Links:
-    """The links by which a worker's KV cache leaves. Each pipeline stage sends its own layers."""
+    """The links by which a worker's KV cache leaves. Each pipeline stage sends its own layers.
 
-    def __init__(self, spec: Spec) -> None:
+    A transfer is also no quicker than its receiver's links, of which there may be fewer.
+    """
+
+    def __init__(self, spec: Spec, receiver_bytes_per_s: float) -> None:
         layout = spec.layout
         stages = spec.settings.pipeline_parallel
         layers = sorted(layer for group in layout.groups for layer in group.layers)
         # How far a step has come, in stages, when it has computed each layer.
         depths = {layer: stages * n / len(layers) for n, layer in enumerate(layers, 1)}
         self.band_depths = [depths[layer] for layer in layout.band_ends]
-        self.free_s = [0.0] * stages
+        self.last_lands_s = 0.0
+        self._free_s = [0.0] * stages
+        self._received_s: dict[str, float] = {}  # by transfer
         # By group, stage and band.
         self._page_s = [[[0.0] * MOST_BANDS for _ in range(stages)] for _ in layout.groups]
         stage_bytes_per_s = spec.costs.transfer_bytes_per_s / stages
+        self._receiving_over_sending = stage_bytes_per_s / receiver_bytes_per_s  # in time
         for group, page_s in zip(layout.groups, self._page_s, strict=True):
             layer_s = group.page_bytes / len(group.layers) / stage_bytes_per_s
             for layer in group.layers:
@@ -210,11 +217,17 @@ class _Links:
 
     def carry(self, write: Write, now: float) -> float:
         """Returns when the write has landed."""
-        lands_s = now
+        sent_s = now
+        received_s = max(now, self._received_s.get(write.transfer, now))
         for stage, band_s in enumerate(self._page_s[write.group]):
             if page_s := sum(band_s[write.first_band : write.end_band]):
-                self.free_s[stage] = max(self.free_s[stage], now) + len(write.sources) * page_s
-                lands_s = max(lands_s, self.free_s[stage])
+                sending_s = len(write.sources) * page_s
+                self._free_s[stage] = max(self._free_s[stage], now) + sending_s
+                sent_s = max(sent_s, self._free_s[stage])
+                received_s += sending_s * self._receiving_over_sending
+        self._received_s[write.transfer] = received_s
+        lands_s = max(sent_s, received_s)
+        self.last_lands_s = max(self.last_lands_s, lands_s)
         return lands_s
 
 
@@ -235,7 +248,7 @@ class _Worker:
         self._stages = [deque[Forward]() for _ in range(settings.pipeline_parallel)]
         self._running = 0
         self._unsampled = 0
-        self._links = _Links(spec)
+        self._links = _Links(spec, world.receiver_bytes_per_s)
         for rank in range(settings.ranks):
             self.receive(Opened(rank % settings.dp_size, Port(name, b"", 0, layout)))
 
@@ -248,7 +261,7 @@ class _Worker:
         scheduler = self._engine.scheduler
         if scheduler.starved or any(s.status is SequenceStatus.BLOCKED for s in scheduler.waiting):
             return Bottleneck.KV_CACHE
-        if max(self._links.free_s) > self._clock.now + PING_S / 5:
+        if self._links.last_lands_s > self._clock.now + PING_S / 5:
             return Bottleneck.KV_TRANSFER
         streams = sum(sequence.position > 0 for sequence in scheduler.running)
         # Slots that prompts fill are no shortage, but a full batch has the next prompt in it too.

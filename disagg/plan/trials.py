@@ -189,9 +189,9 @@ class Judge:
     def _simulate(self, layout: Layout, rate: float, stops_early: bool, requests: int) -> Trial:
         is_shared = layout.specs[Role.GENERATION].costs.is_shared
         specs, cells = cell(layout, layout.ranks if is_shared else self.workers)
-        prompt, _, answer = self.workload.means
+        _, _, answer = self.workload.means
         count, stride = self._size(layout, rate, cells)
-        specs = {role: _strided(spec, stride, prompt, answer) for role, spec in specs.items()}
+        specs = self._with_stride(specs, stride, layout.always_splits)
         whole = self.workload.arrivals(rate / cells, requests or count, round(cells))
         arrivals = [_shortened(each, stride) for each in whole]
         tally = _Tally(self.limits, arrivals)
@@ -221,6 +221,14 @@ class Judge:
             bottleneck=self._shortage(simulation, layout)
             or (Bottleneck.PREFILL if is_prefill_worse else Bottleneck.DECODE),
         )
+
+    def _with_stride(
+        self, specs: dict[Role, Spec], stride: int, always_splits: bool
+    ) -> dict[Role, Spec]:
+        """A worker that only prefills is left as it is, since a prompt stands only for itself."""
+        prompt, _, answer = self.workload.means
+        decoders = [Role.GENERATION] if always_splits else list(Role)
+        return specs | {role: _strided(specs[role], stride, prompt, answer) for role in decoders}
 
     def _size(self, layout: Layout, rate: float, cells: float) -> tuple[int, int]:
         """A trial's requests, and how many streams each one stands for."""

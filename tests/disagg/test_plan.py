@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import math
 import signal
 import statistics
 import subprocess
@@ -24,10 +25,13 @@ from disagg.cli import main
 from disagg.client import Refused
 from disagg.config.merge import load
 from disagg.flags import Flags
+from disagg.plan import report, search
+from disagg.plan.bottleneck import Bottleneck
+from disagg.plan.bounds import Bounds
 from disagg.plan.estimated import Estimated
-from disagg.plan.layouts import Layouts, cell
+from disagg.plan.layouts import Layouts, Sizing, cell
 from disagg.plan.simulation import Simulation
-from disagg.plan.trials import Judge
+from disagg.plan.trials import Judge, Verdict
 from disagg.plan.workload import Workload
 from tests.checkpoints import FAMILIES, tiny
 from tests.local import local
@@ -228,6 +232,57 @@ def test_a_large_layout_is_simulated_by_a_few_workers_in_its_proportions(llama):
             assert [few[r].count * times for r in Role] == pytest.approx(
                 list(map(layout.count, Role))
             )
+
+
+def test_a_context_worker_has_the_slots_to_fill_a_step_with_short_prompts(llama):
+    planner = layouts(llama, [Arrival(0, Shape(32, 1000))], gpus=2, limits=Limits(1, 0.0075))
+    layout = next(each for each in planner.promising() if each.always_splits)
+    context = layout.specs[Role.CONTEXT]
+    assert context.settings.batch_slots * 32 >= context.settings.max_num_tokens
+    strided = Judge(planner.workload, planner.limits, None)._with_stride(layout.specs, 4, True)
+    assert strided[Role.CONTEXT] == context
+    assert strided[Role.GENERATION].stride == 4
+
+
+def test_too_few_slots_lower_the_bound_on_prefill(llama):
+    planner = layouts(llama, [Arrival(0, Shape(16, 100))])
+    bounds = Bounds(planner.workload, planner.limits)
+    few, many = (planner.make(1, 1, Sizing(1, 1, slots, 4096), ONE) for slots in (8, 256))
+    rates = [bounds.prefilling(each.specs[Role.CONTEXT], 2) for each in (few, many)]
+    assert rates[0] < 0.7 * rates[1]
+
+
+def test_layouts_with_unequal_gpus_are_also_compared_for_each_gpu(llama):
+    planner = layouts(llama, [Arrival(0, Shape(100, 10))], gpus=11)
+    whole = Verdict(planner.make(0, 11, ONE, ONE), 11, None, Bottleneck.DECODE, [])
+    split = replace(whole, layout=planner.make(4, 6, ONE, ONE))
+    _, line = report.advice([whole, split], None, counts_gpus=True)
+    assert "uses 10 GPUs" in line and "10% more goodput" in line
+
+
+def test_no_config_is_written_if_no_layout_meets_the_goals(llama, run, tmp_path):
+    flags = "--gpu h100 --input-tokens 16 --output-tokens 3 --itl-ms 1 --write-config".split()
+    with pytest.raises(SystemExit, match="not written"):
+        run("plan", llama, *flags, tmp_path / "serve.yaml")
+    assert not (tmp_path / "serve.yaml").exists()
+
+
+def test_the_charts_goals_go_on_while_a_split_layout_gains(llama):
+    planner = layouts(llama, [Arrival(0, Shape(1000, 50))], gpus=6)
+    goals_s = search._tpot_goals_s(planner)
+    loose = replace(planner, limits=Limits(1, math.inf, search._SLOWEST * goals_s[0]))
+    split = next(each for each in loose.promising() if each.always_splits)
+    assert goals_s[-1] == pytest.approx(split.bound.lifetime_s / 50)
+
+
+def test_a_transfer_is_no_quicker_than_its_receivers_links(llama):
+    requests = [Arrival(0, Shape(8000, 2))]
+    layout = layouts(llama, requests, gpus=16).make(1, 1, (8, 1), ONE)
+    always = replace(layout.router, max_local_prefill_tokens=0)
+    generation = layout.specs[Role.GENERATION]
+    slow = replace(generation, costs=replace(generation.costs, transfer_bytes_per_s=1e9))
+    (answer,) = Simulation({**layout.specs, Role.GENERATION: slow}, always).run(requests)
+    assert answer.times_s[1] > 1  # The prompt's KV cache is just over 1 GB.
 
 
 def test_a_cell_gets_its_part_of_each_burst_and_whole_conversations_from_all_of_a_trace():
