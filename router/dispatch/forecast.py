@@ -16,6 +16,7 @@ class Forecast:
     settings: WorkerSettings
     decode_cost: StepCost
     prefill_cost: StepCost
+    prefill_token_s: float  # of a usual chunk, with its attention
     cache_tokens: float  # that its KV cache holds
     requests: int  # that it is to decode
     request_tokens: float  # the sum of their lengths
@@ -33,6 +34,7 @@ class Forecast:
             settings=worker.info.settings,
             decode_cost=decoding.step_cost,
             prefill_cost=prefilling.step_cost,
+            prefill_token_s=prefilling.prefill_token_s,
             cache_tokens=length * _requests_in_a_full_cache(worker),
             requests=worker.streams,
             request_tokens=length * worker.streams,
@@ -112,7 +114,7 @@ class Forecast:
     @property
     def _full_chunk_s(self) -> float:
         tokens = max(1, self.settings.max_num_tokens - self.streams)
-        return tokens * self.prefill_cost.token_s
+        return tokens * self.prefill_token_s
 
     @property
     def _paced_chunk_s(self) -> float:
