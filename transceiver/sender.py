@@ -35,15 +35,21 @@ class _Unsent:
         self._positions = positions  # in the block table, in order
         self._taken = [0] * MOST_BANDS  # for each band, how many of them are written
 
-    def take(self, end: int, bands: int) -> Iterator[tuple[range, list[int]]]:
-        """The first `bands` of the positions before `end`. Bands that are as far on go together."""
+    def take(self, end: int, bands: int) -> list[tuple[range, list[int]]]:
+        """What is unwritten of the positions before `end`, in the first `bands`.
+
+        Neighbouring bands that lack the same positions come as one range, to make one write.
+        """
         ready = bisect.bisect_left(self._positions, end)
-        for taken, run in itertools.groupby(range(bands), self._taken.copy().__getitem__):
-            together = list(run)
+        parts = []
+        first = 0
+        for taken, equals in itertools.groupby(self._taken[:bands]):
+            run = range(first, first + len(list(equals)))
+            first = run.stop
             if taken < ready:
-                for band in together:
-                    self._taken[band] = ready
-                yield range(together[0], together[-1] + 1), self._positions[taken:ready]
+                parts.append((run, self._positions[taken:ready]))
+        self._taken[:bands] = [max(taken, ready) for taken in self._taken[:bands]]
+        return parts
 
 
 @dataclass(slots=True)
