@@ -12,7 +12,7 @@ from pathlib import Path
 from disagg.bench import trace
 from disagg.bench.endpoint import Shape
 from disagg.bench.stream import Limits
-from disagg.bench.workloads import Arrival
+from disagg.bench.workloads import Arrival, poisson
 from disagg.plan import processes
 from disagg.plan.estimated import Estimated
 from disagg.plan.layouts import GPU_PACE, Layout, Layouts, Sizing
@@ -30,6 +30,7 @@ MODELS = {
     "hybrid": ("qwen3.5-27b", 2, 0.025),
 }
 SHAPES = {"short": Shape(256, 512), "medium": Shape(2000, 200), "long": Shape(8000, 200)}
+MIX = Shape(500, 300), Shape(500, 300), Shape(8000, 1)  # chats, and prompts that are only scored
 WORKERS = 6
 LONGEST_TRACE_TOKENS = 32_768  # Every model has room for a request of this length.
 GAPS = {"tight": 1, "loose": 2}  # times the tight goal
@@ -50,6 +51,7 @@ class Cell:
     layouts: Layouts
     sizing: Sizing
     changes: Mapping[str, float | None] = field(default_factory=dict)  # to the config
+    swaps_roles: bool = False  # whether `auto` starts with the numbers the wrong way round
 
     @property
     def judge(self) -> Judge:
@@ -89,6 +91,7 @@ def identify(name: str) -> catalog.Model:
 
 def workloads(trace_path: Path | None) -> dict[str, Workload]:
     found = {name: Workload([Arrival(0, shape)]) for name, shape in SHAPES.items()}
+    found["mixed"] = Workload(poisson(MIX, count=600, duration_s=600, seed=1))
     if trace_path:
         requests = [
             each
@@ -123,6 +126,7 @@ def cells(trace_path: Path | None) -> Iterator[Cell]:
                 if (kind, goal) == ("dense", "loose") and load in ("short", "long"):
                     for setting, changes in OTHER_SETTINGS.items():
                         yield Cell(f"{kind} {load} {setting}", layouts, sizing, changes)
+                    yield Cell(f"{kind} {load} swapped-roles", layouts, sizing, swaps_roles=True)
 
 
 def compare(cell: Cell) -> float:
@@ -130,7 +134,7 @@ def compare(cell: Cell) -> float:
     aggregated = cell.aggregated()
     always = cell.always()
     context = always.layout.count(Role.CONTEXT)
-    auto = cell.auto(context)
+    auto = cell.auto(WORKERS - context if cell.swaps_roles else context)
     ratio = auto.capacity_rps / max(always.capacity_rps, aggregated.capacity_rps)
     limits = cell.layouts.limits
     print(
