@@ -70,6 +70,12 @@ def test_a_goal_is_kept_where_any_prefill_makes_a_step_read_all_experts():
         assert step_s == pytest.approx(0.016, rel=0.03)
 
 
+def test_a_pipelines_steps_share_the_goal():
+    model = CostModel(0.04, stages=4)
+    prefill(model, GPU, 2048)
+    assert 4 * prefill(model, GPU, 1)[0][1] == pytest.approx(model.itl_goal_s, rel=0.02) == 0.04
+
+
 def test_a_chunk_pays_for_attending_to_itself_and_to_its_prefix():
     model, cost = CostModel(1.0), StepCost(10e-3, 10e-6, 0, 2e-7)
     assert max(step_s for _, step_s in prefill(model, cost, 20_000)) < 1.1

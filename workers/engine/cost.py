@@ -35,17 +35,19 @@ class _Mean:
 class CostModel:
     """Times are averaged by step size, so that many decode steps displace no prefill's time."""
 
-    def __init__(self, itl_goal_s: float | None) -> None:
+    def __init__(self, itl_goal_s: float | None, stages: int = 1) -> None:
         self.cost = StepCost()
         self.decode_step_s = self.prefill_token_s = 0.0  # zero until such work has been timed
-        self._itl_goal_s = itl_goal_s
+        # A pipeline has a step in flight for each stage, and a stream's gap spans all of them.
+        self._step_goal_s = itl_goal_s and itl_goal_s / stages
+        self._stages = stages
         self._means: dict[tuple[bool, int, int], _Mean] = {}
         self._steps = self._largest_prefill = 0
         self._decode_load: tuple[float, float] | None = None
 
     @property
     def itl_goal_s(self) -> float:
-        return self._itl_goal_s or DEFAULT_GOAL * self.decode_step_s
+        return self._stages * (self._step_goal_s or DEFAULT_GOAL * self.decode_step_s)
 
     def observe(self, step: Forward, took_s: float) -> None:
         # An engine that was late hears of two steps at once, and the second seems to take no time.
@@ -83,7 +85,7 @@ class CostModel:
             # prompts, no other step would ever be.
             return 1
         decode_s = cost.step_s(streams, context)
-        chunk_s = spare_s(decode_s, self._itl_goal_s, cost.mixed_s)
+        chunk_s = spare_s(decode_s, self._step_goal_s, cost.mixed_s)
         # The chunk also attends to itself, so its time is quadratic in its tokens.
         linear_s = cost.token_s + cost.pair_s * position
         tokens = 2 * chunk_s / (linear_s + math.sqrt(linear_s**2 + 2 * cost.pair_s * chunk_s))
@@ -92,7 +94,7 @@ class CostModel:
 
     def slowest_step_s(self, decode_s: float) -> float:
         """How long prefill or drafts may make a step whose decoding alone would take so long."""
-        return decode_s + spare_s(decode_s, self._itl_goal_s)
+        return decode_s + spare_s(decode_s, self._step_goal_s)
 
     def _fit(self) -> None:
         """Least squares of the relative error, with no negative part. Recent sizes weigh most."""

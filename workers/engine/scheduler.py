@@ -31,7 +31,7 @@ class Scheduler:
 
     def __init__(self, cache: KVCacheManager, settings: WorkerSettings) -> None:
         self.waiting = WaitingQueue()
-        self.costs = CostModel(settings.itl_goal_s)
+        self.costs = CostModel(settings.itl_goal_s, settings.pipeline_parallel)
         self.running: list[Sequence] = []  # those with a batch slot, oldest first
         self.rule_book = RuleBook()
         self.starved = False  # whether a running sequence could not get blocks for its next step
