@@ -218,6 +218,7 @@ class Load(Struct, frozen=True, array_like=True):
     streams: int = 0  # the samples that a worker is to decode
     grants: int = 0  # its prompts that another worker has yet to prefill
     prefill_tokens: int = 0  # that it has yet to prefill, for itself or for others
+    prompts: int = 0  # those of its streams that wait for a prefill, here or elsewhere
 
 
 class Report(Struct, frozen=True, omit_defaults=True):

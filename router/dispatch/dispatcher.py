@@ -106,6 +106,10 @@ class Dispatcher:
 
     def cancel(self, job: Job, samples: Iterable[int]) -> list[Post]:
         had_attempts = bool(job.attempts)
+        samples = list(samples)
+        for sample in samples:
+            if sample in job.attempts and job.outputs[sample]:  # A stop string ends an answer so.
+                self._policy.note_answer(len(job.outputs[sample]))
         posts = self._cancel(job, samples)
         if had_attempts and not job.attempts:
             job.path.note_pause()
@@ -230,7 +234,7 @@ class Dispatcher:
         for group in groups.values():
             posts += self._cancel(job, group)
             tokens = job.prompt + job.outputs[group[0]]
-            plan = self._policy.plan(_want(job, tokens, self._last_order), not is_retry)
+            plan = self._policy.plan(_want(job, tokens, len(group), self._last_order), not is_retry)
             if plan and plan.clears_prefiller and plan.prefiller and plan.prefiller.streams:
                 for attempt in [a for a in self._attempts.values() if a.decoder is plan.prefiller]:
                     posts += self._migrate(attempt, needs_slot=True)
@@ -272,6 +276,7 @@ class Dispatcher:
         attempt.prefill_tokens = plan.prefill_tokens
         attempt.prefiller.prefill_tokens += plan.prefill_tokens
         decoder.streams += len(samples)
+        decoder.prompts += len(samples)
         decoder.grants += prefiller is not None
         legs_in_use = {each.leg for each in job.attempts.values() if each.leg}
         attempt.leg = job.path.begin(attempt.prefiller, decoder, plan.reason, legs_in_use)
@@ -307,6 +312,7 @@ class Dispatcher:
     def _end_prefill(self, attempt: _Attempt) -> None:
         if attempt.prefiller and attempt.decoder:
             attempt.prefiller.prefill_tokens -= attempt.prefill_tokens
+            attempt.decoder.prompts -= len(attempt.request.samples)
             attempt.decoder.grants -= attempt.prefiller is not attempt.decoder
             attempt.prefiller = None
 
@@ -331,7 +337,7 @@ def _total_tokens(job: Job) -> int:
     return len(job.prompt) + job.sampling.max_tokens
 
 
-def _want(job: Job, tokens: list[int], last_order: int = 0) -> Want:
+def _want(job: Job, tokens: list[int], samples: int = 1, last_order: int = 0) -> Want:
     is_far_ahead = (job.order or 0) + PASSING_US < last_order
     passes = job.has_rivals and is_far_ahead and len(tokens) == len(job.prompt)
-    return Want(tokens, _total_tokens(job), job.terms.salt, job.terms.version, passes)
+    return Want(tokens, _total_tokens(job), job.terms.salt, job.terms.version, passes, samples)

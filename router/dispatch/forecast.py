@@ -3,7 +3,10 @@
 import math
 from dataclasses import dataclass, replace
 
+from msgspec.structs import astuple
+
 from router.dispatch.registry import WorkerHandle
+from workers.protocol import Status
 from workers.settings import WorkerSettings
 from workers.step_cost import StepCost, spare_s
 
@@ -20,15 +23,16 @@ class Forecast:
     cache_tokens: float  # that its KV cache holds
     requests: int  # that it is to decode
     request_tokens: float  # the sum of their lengths
-    decoding_share: float  # of those requests, at any one time. The rest wait for a prefill.
+    streams: float  # those requests that decode at any one time. The rest wait for a prefill.
+    context: float  # the sum of the streams' lengths
     queued_s: float  # what the tokens of its queued prompts cost, without the steps' own time
 
     @classmethod
     def of(cls, worker: WorkerHandle, peer: WorkerHandle, usual_length: float) -> "Forecast":
         """As it is now. The costs that `worker` has not timed yet are taken from `peer`."""
         status = worker.status
-        decoding = status if status.decode_step_s else peer.status
-        prefilling = _whose_prefill_times(worker, peer).status
+        prefilling = _prefill_times(worker, peer)
+        decoding = next((s for s in (status, peer.status) if s.decode_step_s), prefilling)
         length = status.running_tokens / status.running if status.running_tokens else usual_length
         return cls(
             settings=worker.info.settings,
@@ -38,18 +42,27 @@ class Forecast:
             cache_tokens=length * _requests_in_a_full_cache(worker),
             requests=worker.streams,
             request_tokens=length * worker.streams,
-            decoding_share=1,
+            streams=worker.streams,
+            context=length * worker.streams,
             queued_s=worker.prefill_tokens * prefilling.prefill_token_s,
         )
 
-    def with_requests(self, requests: int, tokens: float) -> "Forecast":
+    def with_decoding_share(self, share: float) -> "Forecast":
+        """With only this share of its requests decoding at one time."""
+        return replace(self, streams=share * self.requests, context=share * self.request_tokens)
+
+    def with_requests(self, requests: int, tokens: float, decoding_share: float = 1) -> "Forecast":
         """With so many more to decode, whose lengths add up to `tokens`."""
         return replace(
-            self, requests=self.requests + requests, request_tokens=self.request_tokens + tokens
+            self,
+            requests=self.requests + requests,
+            request_tokens=self.request_tokens + tokens,
+            streams=self.streams + decoding_share * requests,
+            context=self.context + decoding_share * tokens,
         )
 
     def without_requests(self) -> "Forecast":
-        return replace(self, requests=0, request_tokens=0)
+        return replace(self, requests=0, request_tokens=0, streams=0, context=0)
 
     def with_prefill(self, tokens: float, length: float) -> "Forecast":
         """With the last `tokens` of a prompt of `length` at the end of its queue."""
@@ -66,13 +79,11 @@ class Forecast:
         return self.streams / self.longest_step_s
 
     @property
-    def streams(self) -> float:
-        return self.decoding_share * self.requests
-
-    @property
     def decode_step_s(self) -> float:
-        context = self.decoding_share * self.request_tokens
-        return self.decode_cost.step_s(max(1, self.streams), context)
+        """A pipeline has a micro-batch for each stage, and a stream waits for all of them."""
+        stages = self.settings.pipeline_parallel
+        rows = max(1, self.streams / stages)
+        return stages * self.decode_cost.step_s(rows, self.context / stages)
 
     @property
     def longest_step_s(self) -> float:
@@ -83,7 +94,7 @@ class Forecast:
 
     @property
     def prefill_wait_s(self) -> float:
-        """Until its queue has been prefilled. Half a stream paces it for half of the time."""
+        """Until its queue has been prefilled. With 0.3 streams, it is paced 30% of the time."""
         if not self.queued_s:
             return 0.0
         cost = self.prefill_cost
@@ -94,12 +105,16 @@ class Forecast:
         paced_share = min(1, self.streams)
         return self.queued_s + paced_share * paced_s + (1 - paced_share) * alone_s
 
-    def room_wait_s(self, answer_tokens: float) -> float:
-        """Until its last request has a batch slot and blocks, as the streams before it end."""
+    @property
+    def overflow(self) -> float:
+        """The share of its batch slots or KV cache by which it is more than nearly full, or 0."""
         of_slots = self.requests / self.settings.batch_slots
         of_cache = self.request_tokens / self.cache_tokens
-        excess = max(0, max(of_slots, of_cache) - _NEARLY_FULL)
-        return excess * answer_tokens * self.longest_step_s
+        return max(0, max(of_slots, of_cache) - _NEARLY_FULL)
+
+    def room_wait_s(self, answer_tokens: float) -> float:
+        """Until its last request has a batch slot and blocks, as the streams before it end."""
+        return self.overflow * answer_tokens * self.longest_step_s
 
     def share_left_of(self, goal_s: float) -> float:
         """The share of its time that it can give to prompts' tokens, with no step over the goal."""
@@ -109,7 +124,8 @@ class Forecast:
     def _mixed_s(self) -> float:
         """A worker that has only prefilled counts `mixed_s` in its fixed part."""
         prefill = self.prefill_cost
-        return prefill.mixed_s + max(0, prefill.fixed_s - self.decode_cost.fixed_s)
+        mixed_s = prefill.mixed_s + max(0, prefill.fixed_s - self.decode_cost.fixed_s)
+        return self.settings.pipeline_parallel * mixed_s
 
     @property
     def _full_chunk_s(self) -> float:
@@ -119,20 +135,22 @@ class Forecast:
     @property
     def _paced_chunk_s(self) -> float:
         allowed_s = spare_s(self.decode_step_s, self.settings.itl_goal_s, self._mixed_s)
-        return min(allowed_s, self.queued_s, self._full_chunk_s)
+        return min(allowed_s, self.queued_s, self.settings.pipeline_parallel * self._full_chunk_s)
 
 
-def _whose_prefill_times(worker: WorkerHandle, peer: WorkerHandle) -> WorkerHandle:
-    """A worker with no prompt is taken to be as quick as a peer of its size.
+def _prefill_times(worker: WorkerHandle, peer: WorkerHandle) -> Status:
+    """A worker with no prompt is taken to be as quick as its peer, for its number of ranks.
 
     Otherwise, after one slow prefill, it might never get a prompt again, and never be timed again.
     """
-    own_s = worker.status.prefill_token_s
-    peer_s = peer.status.prefill_token_s
-    if not (own_s and peer_s):
-        return worker if own_s else peer
-    is_same_size = worker.info.settings.ranks == peer.info.settings.ranks
-    return peer if is_same_size and peer_s < own_s and not worker.prefill_tokens else worker
+    own = worker.status
+    factor = max(1, peer.info.settings.ranks / worker.info.settings.ranks)
+    peer_token_s = factor * peer.status.prefill_token_s
+    is_hoped_quicker = peer_token_s < own.prefill_token_s and not worker.prefill_tokens
+    if peer_token_s and (is_hoped_quicker or not own.prefill_token_s):
+        cost = StepCost(*(factor * part for part in astuple(peer.status.step_cost)))
+        return Status(prefill_token_s=peer_token_s, step_cost=cost)
+    return own
 
 
 def _requests_in_a_full_cache(worker: WorkerHandle) -> float:

@@ -29,6 +29,7 @@ class Want:
     salt: bytes = b""
     version: str | None = None  # None if any will do
     passes: bool = False  # whether it will go ahead of the prompts that workers have now
+    samples: int = 1
 
     @property
     def tokens_left(self) -> int:
@@ -140,10 +141,11 @@ class Policy:
             # Fairness decides this one: the worker stays free for the tenant's next prompts.
             prefiller.reserved_s = _RESERVED_S
             return dataclasses.replace(split, clears_prefiller=_may_clear(prefiller))
-        if not _has_timed_both_jobs(decoder, prefiller):
-            return split  # That times both.
+        if not _has_timed(want, decoder, prefiller):
+            return split  # That times both prefill and decode.
         demand = Demand(
             length=len(want.tokens),
+            samples=want.samples,
             most_answer=want.tokens_left,
             uncached_on_generation=uncached,
             uncached_on_context=split.prefill_tokens,
@@ -156,8 +158,7 @@ class Policy:
         self._usual.note_prompt(demand)
         weighing = Weighing(demand, self._usual, pair, self._settings.ttft_goal_s)
         ways = [Way.SPLIT, Way.ON_GENERATION]
-        total_tokens = demand.length + demand.most_answer
-        if _can_decode(context, total_tokens) and not weighing.must_keep_roles():
+        if _can_decode(context, demand) and not weighing.must_keep_roles():
             ways.append(Way.ON_CONTEXT)
         if context.streams and _may_clear(context):
             ways.append(Way.CLEAR_AND_SPLIT)
@@ -171,10 +172,11 @@ class Policy:
         return Plan(generation, context, demand.uncached_on_context, Reason.SPLIT, clears)
 
 
-def _has_timed_both_jobs(*workers: WorkerHandle) -> bool:
+def _has_timed(want: Want, *workers: WorkerHandle) -> bool:
+    """Whether the workers, between them, have timed the work that the request needs."""
     has_decoded = any(worker.status.decode_step_s for worker in workers)
     has_prefilled = any(worker.status.prefill_token_s for worker in workers)
-    return has_decoded and has_prefilled
+    return has_prefilled and (has_decoded or want.tokens_left == 1)
 
 
 def _may_clear(context: WorkerHandle) -> bool:
@@ -182,7 +184,8 @@ def _may_clear(context: WorkerHandle) -> bool:
     return context.info.settings.itl_goal_s is None
 
 
-def _can_decode(context: WorkerHandle, total_tokens: int) -> bool:
+def _can_decode(context: WorkerHandle, demand: Demand) -> bool:
     """It keeps a batch slot for prefills, and needs prefix caching to migrate streams away."""
-    has_room = context.free_batch_slots > 1 and total_tokens <= context.peer.max_seq_len
-    return has_room and context.info.settings.block_reuse and not context.reserved_s
+    has_slots = context.free_batch_slots > demand.samples
+    fits = demand.length + demand.most_answer <= context.peer.max_seq_len
+    return has_slots and fits and context.info.settings.block_reuse and not context.reserved_s

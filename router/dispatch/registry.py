@@ -40,6 +40,7 @@ class WorkerHandle:
     streams: int = 0
     grants: int = 0
     prefill_tokens: int = 0
+    prompts: int = 0
     others: Load = field(default_factory=Load)
     cached: set[bytes] = field(default_factory=set)  # the block hashes in its prefix cache
     reserved_s: float = 0.0  # how much longer it is kept free for a light tenant's prompts
@@ -60,6 +61,7 @@ class WorkerHandle:
         self.streams += new.streams - old.streams
         self.grants += new.grants - old.grants
         self.prefill_tokens += new.prefill_tokens - old.prefill_tokens
+        self.prompts += new.prompts - old.prompts
 
     @property
     def is_responsive(self) -> bool:

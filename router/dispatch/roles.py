@@ -1,19 +1,22 @@
 """Changes a worker's role when the mix of requests has shifted for long."""
 
 import logging
+import math
 
+from router.dispatch.forecast import Forecast
 from router.dispatch.registry import WorkerHandle, WorkerRegistry
 from workers.protocol import PING_S, Role
 
 log = logging.getLogger(__name__)
 
-# A role gives a worker up only if the rest would be at most this busy.
-_ROOMY = 0.5
+# The share of their time for which context workers have prompts
+_SELDOM_BUSY = 0.5
 _ALWAYS_BUSY = 0.9
+_MARGIN = 1.25  # Generation workers give one up only if the rest could bear this much more still.
 
 
 class RoleBalancer:
-    """It follows what the policy does: a role is short if the other one does its work for it."""
+    """A worker goes to a role that has long been short, if its own role can spare it."""
 
     def __init__(self, registry: WorkerRegistry) -> None:
         self._registry = registry
@@ -37,11 +40,21 @@ class RoleBalancer:
         self._short_s = self._short_s + PING_S if short is self._short else 0.0
         self._short = short
         if short and self._short_s >= self._registry.settings.change_role_after_s:
-            others = workers[Role.GENERATION if short is Role.CONTEXT else Role.CONTEXT]
-            worker = min(others, key=lambda each: (each.streams, each.prefill_tokens))
-            log.info("%s is now a %s worker", worker.id, short)
-            worker.role = short
+            self._change(short, workers[Role.CONTEXT], workers[Role.GENERATION])
             self._short_s = 0.0
+
+    def _change(
+        self, role: Role, context: list[WorkerHandle], generation: list[WorkerHandle]
+    ) -> None:
+        candidates = generation
+        if role is Role.GENERATION:
+            # The shortest generation worker sets the server's length limit.
+            limit = min(worker.peer.max_seq_len for worker in generation)
+            candidates = [worker for worker in context if worker.peer.max_seq_len >= limit]
+        if candidates:
+            worker = min(candidates, key=lambda each: (each.streams, each.prefill_tokens))
+            log.info("%s is now a %s worker", worker.id, role)
+            worker.role = role
 
     def _observe(self, workers: dict[Role, list[WorkerHandle]]) -> None:
         weight = min(1, 3 * PING_S / self._registry.settings.change_role_after_s)
@@ -55,13 +68,22 @@ class RoleBalancer:
         self, context: list[WorkerHandle], generation: list[WorkerHandle]
     ) -> Role | None:
         """The two conditions lie far apart, so no worker goes back and forth."""
-        on_context = self._streams[Role.CONTEXT]
-        on_generation = self._streams[Role.GENERATION]
-        context_decodes = on_context > max(1, _ROOMY * on_generation / len(generation))
-        if context_decodes:
-            can_spare = self._busy_prefillers < _ROOMY * (len(context) - 1)
+        usual_batch = self._streams[Role.GENERATION] / len(generation)
+        context_decodes = self._streams[Role.CONTEXT] > max(1, usual_batch / 2)
+        if context_decodes or not all(_copes(each, growth=1) for each in generation):
+            can_spare = self._busy_prefillers < _SELDOM_BUSY * (len(context) - 1)
             return Role.GENERATION if can_spare else None
-        has_backlog = self._busy_prefillers > _ALWAYS_BUSY * len(context)
-        slots = sum(worker.info.settings.batch_slots for worker in generation[1:])
-        can_spare = on_generation < _ROOMY * slots
-        return Role.CONTEXT if has_backlog and can_spare else None
+        if len(generation) == 1 or self._busy_prefillers <= _ALWAYS_BUSY * len(context):
+            return None
+        growth = len(generation) / (len(generation) - 1) * _MARGIN
+        return Role.CONTEXT if all(_copes(each, growth) for each in generation) else None
+
+
+def _copes(worker: WorkerHandle, growth: float) -> bool:
+    """Whether it would have room, and meet its ITL goal, with so many times its requests."""
+    now = Forecast.of(worker, worker, usual_length=1)
+    more = growth - 1
+    grown = now.with_requests(math.ceil(more * now.requests), more * now.request_tokens)
+    return not grown.overflow and grown.decode_step_s <= (
+        worker.info.settings.itl_goal_s or math.inf
+    )

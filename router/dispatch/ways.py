@@ -43,6 +43,7 @@ class Demand:
     """The size of the request that is being placed, in tokens."""
 
     length: int
+    samples: int
     most_answer: int
     uncached_on_generation: int
     uncached_on_context: int
@@ -85,7 +86,7 @@ class _Future:
 
 
 class Weighing:
-    """Of one request. Between them, the two workers must have timed both prefill and decode."""
+    """Of one request. Between them, the two workers must have timed a prefill."""
 
     def __init__(
         self, demand: Demand, usual: UsualRequest, pair: Pair, ttft_goal_s: float | None
@@ -98,9 +99,9 @@ class Weighing:
         self._generation = Forecast.of(pair.generation, pair.context, usual.length)
         self._context = Forecast.of(pair.context, pair.generation, usual.length)
         self._lone_step_s = self._generation.decode_cost.step_s(1, demand.length)
-        share = self._decoding_share()
-        self._generation = replace(self._generation, decoding_share=share)
-        self._context = replace(self._context, decoding_share=share)
+        self._share = self._decoding_share()
+        self._generation = _with_share(self._generation, self._share, pair.generation)
+        self._context = _with_share(self._context, self._share, pair.context)
 
     def cost(self, way: Way) -> float:
         future = self._future(way)
@@ -132,13 +133,13 @@ class Weighing:
         goal_s = generation.settings.itl_goal_s
         if goal_s is None or goal_s < self._lone_step_s:
             return False
-        if generation.room_wait_s(self._usual.answer):
+        if generation.overflow:
             return False  # Its streams do not fit, so they must go somewhere.
         # These are for one context worker, with its share of the generation workers.
         ratio = self._generation_per_context
         tokens_per_s = self._context.tokens_per_s + ratio * generation.tokens_per_s
         prompt_s = self._context.prefill_s(self._usual.uncached, self._usual.length)
-        needed = tokens_per_s / self._answer * prompt_s
+        needed = tokens_per_s / self._usual.answer * prompt_s
         paced = self._with_own_stream(self._context)
         left = paced.share_left_of(goal_s) + ratio * generation.share_left_of(goal_s)
         return needed > _MOST_PREFILL_LOAD * left
@@ -184,7 +185,9 @@ class Weighing:
         return worker.with_prefill(tokens, demand.length)
 
     def _with_own_stream(self, worker: Forecast) -> Forecast:
-        return worker.with_requests(1, self._demand.length + self._answer / 2)
+        samples = self._demand.samples
+        tokens = samples * (self._demand.length + self._answer / 2)
+        return worker.with_requests(samples, tokens, self._share)
 
     def _hand_over_s(self, generation: Forecast) -> float:
         return _HAND_OVER_STEPS * generation.longest_step_s
@@ -208,18 +211,24 @@ class Weighing:
         unpaced = self._next_prompt_cost(context.without_requests())
         # The fewer the context workers, the more prompts each gets while one stream lasts.
         cost = _NEXT_PROMPT * self._generation_per_context * (paced - unpaced)
-        return cost + _SECOND_BATCH if context.requests == 1 else cost
+        return cost + _SECOND_BATCH if not self._context.requests else cost
 
     def _streams_cost(self, worker: Forecast) -> float:
         decode_s = worker.decode_step_s
         longest_s = worker.longest_step_s
         # The queue's prefill is spread over an answer, and delays all streams but the last to come.
         delay_s = min(longest_s - decode_s, worker.queued_s / self._usual.answer)
-        delayed = max(0, worker.streams - worker.decoding_share)
+        delayed = max(0, worker.streams - self._share)
         cost = (worker.streams * decode_s + delayed * delay_s) / (_ITL_STEPS * self._lone_step_s)
         if goal_s := worker.settings.itl_goal_s:
             return _WITHIN_ITL_GOAL * cost + worker.streams * _risk(longest_s, goal_s, *_ITL_RISK)
         return cost
+
+
+def _with_share(forecast: Forecast, share: float, worker: WorkerHandle) -> Forecast:
+    """The streams that a worker decodes already count whole, whatever the new request is like."""
+    decoding_now = 1 - worker.prompts / worker.streams if worker.streams else 0
+    return forecast.with_decoding_share(max(share, decoding_now))
 
 
 def _risk(time_s: float, goal_s: float | None, safe: float, late: float) -> float:

@@ -4,7 +4,7 @@ from router.dispatch.reasons import Reason
 
 # Each one follows "because", and must suit one request as well as several.
 EXPLANATIONS: dict[str, str] = {
-    Reason.SHORT_PROMPT: "the prompt was short, or mostly cached",
+    Reason.SHORT_PROMPT: "a split would not have paid, as with a short or cached prompt",
     Reason.CONTEXT_BUSY: "the context workers were busy",
     Reason.GENERATION_BUSY: "the generation workers were busy",
     Reason.BELOW_THRESHOLD: "the uncached prompt was within max_local_prefill_length",

@@ -1,7 +1,8 @@
 """What a caller may see of the server's use.
 
 With two tenants, any total of the whole server gives the other's usage away, by subtraction. So a
-tenant among several sees its own counts, and of the cluster only its shape and its health.
+tenant among several sees its own counts, and of the cluster only its shape and its health. The one
+exception is why its own requests were not split, which may say that a role was busy.
 """
 
 from dataclasses import dataclass

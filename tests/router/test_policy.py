@@ -110,11 +110,38 @@ def test_streams_are_slowed_sooner_to_keep_a_ttft_goal(ttft_goal_s, expected):
     assert reason(dispatcher, 300, 100) == expected
 
 
-def test_prompts_that_need_no_decode_are_shared_evenly():
+def test_prompts_that_need_no_decode_are_shared_though_no_decode_is_ever_timed():
     dispatcher, workers = measured(itl_goal_s=0.011)
+    workers["context-0"].status = timed(COST, decode_step_s=0)
+    workers["generation-0"].status = Status()
     for _ in range(10):
         reason(dispatcher, 500, answer=1)
     assert [worker.prefill_tokens for worker in workers.values()] == [2500, 2500]
+
+
+def test_a_prompt_that_needs_no_decode_still_counts_the_streams_that_would_pace_it():
+    dispatcher, workers = measured(itl_goal_s=0.02)
+    for _ in range(8):
+        begin(dispatcher, answer=200)
+    workers["context-0"].prefill_tokens = 500
+    assert reason(dispatcher, 500, answer=1) is Reason.SPLIT
+
+
+def test_a_context_worker_takes_no_more_samples_than_it_has_slots_for():
+    dispatcher, workers = measured()
+    configure(workers["context-0"], max_batch_size=8)
+    workers["generation-0"].streams = 40
+    assert [route(submit(dispatcher, n=n)[0])[1] for n in (8, 7)] == ["generation-0", "context-0"]
+
+
+def test_answers_that_the_router_ends_teach_their_length_too():
+    dispatcher, _ = measured()
+    for _ in range(200):
+        job = Job([1] * 5, Sampling(500), 1, id)
+        *_, post = dispatcher.submit(job, [0])
+        report(dispatcher, Token(post.message.request.id, 0, 0, 7), by=post.peer.incarnation)
+        dispatcher.cancel(job, [0])
+    assert dispatcher._policy._usual.answer < 2
 
 
 def test_with_an_itl_goal_a_context_worker_decodes_only_what_the_others_cannot():
@@ -212,8 +239,10 @@ def test_a_hybrid_has_cached_only_what_ends_in_a_snapshot():
     assert begin(dispatcher, 500) == (None, "generation-0")
 
 
-def test_an_idle_prefiller_that_seems_slow_still_gets_a_prompt_that_would_slow_streams():
-    dispatcher, workers = measured()
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_an_idle_prefiller_that_seems_slow_still_gets_a_prompt_that_would_slow_streams(ranks):
+    dispatcher, workers = measured(itl_goal_s=0.015)
+    configure(workers["generation-0"], tensor_parallel=ranks)
     workers["context-0"].status = timed(StepCost(0.01, 0.1))
     begin(dispatcher)
     assert begin(dispatcher, 500) == ("context-0", "generation-0")
@@ -228,11 +257,11 @@ def test_pairing_weighs_a_cached_prefix_against_load():
 
 def test_an_idle_context_worker_decodes_until_a_long_prompt_comes():
     dispatcher, workers = measured()
-    decoders = [begin(dispatcher)[1] for _ in range(10)]
-    assert decoders == ["generation-0"] * 5 + ["context-0"] * 5
+    decoders = [begin(dispatcher)[1] for _ in range(6)]
+    assert decoders == ["generation-0"] * 4 + ["context-0"] * 2
     posts = dispatcher.submit(Job([1] * 900, Sampling(9), 1, print), [0])
     assert route(posts[-1]) == ("context-0", "generation-0")
-    assert [type(post.message) for post in posts] == [Cancel, Submit] * 5 + [Submit]
+    assert [type(post.message) for post in posts] == [Cancel, Submit] * 2 + [Submit]
     assert {route(post) for post in posts[1::2]} == {("context-0", "generation-0")}
     assert workers["context-0"].streams == 0
     assert route(submit(dispatcher)[0]) == (None, "generation-0")
@@ -332,3 +361,29 @@ def test_a_backlog_of_prompts_turns_a_generation_worker():
     for _ in range(400):
         dispatcher.tick()
     assert len(dispatcher.registry.ready(Role.CONTEXT)) == 3
+
+
+@pytest.mark.parametrize("lacking", ["time", "blocks"])
+def test_a_generation_worker_stays_if_the_other_could_not_take_its_streams(lacking):
+    dispatcher, _ = measured(2, itl_goal_s=0.025 if lacking == "time" else None)
+    blocks = {"blocks_total": 100, "blocks_in_use": 60 if lacking == "blocks" else 1}
+    for worker in dispatcher.registry.ready(Role.GENERATION):
+        worker.streams = 10
+        worker.status = timed(COST, running=10, running_tokens=480, **blocks)
+    for worker in dispatcher.registry.ready(Role.CONTEXT):
+        worker.prefill_tokens = 900
+    for _ in range(400):
+        dispatcher.tick()
+    assert len(dispatcher.registry.ready(Role.GENERATION)) == 2
+
+
+@pytest.mark.parametrize(("max_seq_len", "expected"), [(1000, 3), (900, 2)])
+def test_full_generation_workers_gain_an_idle_one_unless_it_lowers_the_limit(max_seq_len, expected):
+    dispatcher, _ = measured(2)
+    for worker in dispatcher.registry.ready(Role.GENERATION):
+        worker.streams = 100
+    for worker in dispatcher.registry.ready(Role.CONTEXT):
+        worker.info = replace(worker.info, peer=replace(worker.peer, max_seq_len=max_seq_len))
+    for _ in range(400):
+        dispatcher.tick()
+    assert len(dispatcher.registry.ready(Role.GENERATION)) == expected

@@ -274,7 +274,8 @@ class World:
                 assert troubles >= 3 or (troubles and waited), f"{client.error} For no reason."
             seen["errors" if client.error else "answers"] += 1
         for handle in (w for r in self.routers for w in r.dispatcher.registry.workers.values()):
-            assert Load(handle.streams, handle.grants, handle.prefill_tokens) == handle.others
+            load = Load(handle.streams, handle.grants, handle.prefill_tokens, handle.prompts)
+            assert load == handle.others
         for handle in self._settings_roles:
             for store in self.workers[handle.peer.address].engine.cache.stores:
                 store.check()

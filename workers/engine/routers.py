@@ -5,10 +5,14 @@ a further router adds almost nothing to a step.
 """
 
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+
+from msgspec.structs import astuple
 
 from workers.cache.manager import KVCacheManager
 from workers.engine.scheduler import Scheduler
+from workers.engine.sequence import Sequence
 from workers.protocol import PING_S, Load, Ping, Report, Retry, Status, Token, router_of
 
 # A router that is silent for this long loses its requests. Ticks are counted, not seconds, so a
@@ -122,16 +126,34 @@ class Routers:
         return by_router
 
     def _others_loads(self) -> dict[str, Load]:
-        scheduler, counts = self._scheduler, defaultdict[str, list[int]](lambda: [0, 0, 0])
+        scheduler = self._scheduler
         outbound = (s for s in (*scheduler.running, *scheduler.waiting) if s.outbound is not None)
+        by_router = defaultdict[str, list[Load]](list)
         for sequence in (*scheduler.sequences(), *outbound):
-            own, lease = counts[router_of(sequence.request.id)], sequence.lease
-            own[0] += len(sequence.samples) * (sequence.outbound is None)
-            own[1] += sequence.prefiller is not None
-            if sequence.prefiller is None and (sequence.outbound or not sequence.position):
-                own[2] += len(sequence.tokens) - (lease.computed if lease else 0)
-        total = [sum(each) for each in zip([0, 0, 0], *counts.values(), strict=True)]
-        return {name: Load(*map(int.__sub__, total, counts[name])) for name in self._routers}
+            by_router[router_of(sequence.request.id)].append(_load_of(sequence))
+        loads = {name: _total(each) for name, each in by_router.items()}
+        return {
+            name: _total(load for other, load in loads.items() if other != name)
+            for name in self._routers
+        }
+
+
+def _load_of(sequence: Sequence) -> Load:
+    is_outbound = sequence.outbound is not None
+    is_granted = sequence.prefiller is not None
+    streams = 0 if is_outbound else len(sequence.samples)
+    prefills_here = not is_granted and (is_outbound or not sequence.position)
+    computed = sequence.lease.computed if sequence.lease else 0
+    return Load(
+        streams=streams,
+        grants=int(is_granted),
+        prefill_tokens=len(sequence.tokens) - computed if prefills_here else 0,
+        prompts=streams if is_granted or not sequence.position else 0,
+    )
+
+
+def _total(loads: Iterable[Load]) -> Load:
+    return Load(*map(sum, zip(*map(astuple, loads), strict=True)))
 
 
 def _is_steady(tokens: list[Token], old: Status | None, new: Status) -> bool:

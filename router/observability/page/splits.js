@@ -9,7 +9,7 @@ function showSplits(run) {
   const split = byReason.get("split")?.length ?? 0;
   byReason.delete("split");
 
-  const lately = decided.length ? `${count(split)} of the last ${some(decided.length, "request")}.` : "No request in the last 2 minutes.";
+  const lately = decided.length ? `${count(split)} of the last ${some(decided.length, "request")} that ended.` : "No request has ended in the last 2 minutes.";
   show($("split-share"), percent(split, decided.length));
   show($("split-note"), `Prefilled by one worker and decoded by another. ${lately} ${splitsSinceStart(run)}`);
 
