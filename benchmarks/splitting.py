@@ -7,6 +7,7 @@ import random
 import statistics
 import subprocess
 import sys
+from dataclasses import dataclass
 
 import disagg
 from benchmarks.serving import MODEL
@@ -18,22 +19,52 @@ TOPOLOGIES = {
     "always": {"split": "always"},
     "aggregated": {"context": 0, "generation": 2},
 }
-WORKLOADS = (
-    # Long prompts come first, since they also touch every page of the caches.
-    "--input-tokens 1024 --output-tokens 32 --requests 8 --concurrency 4",
-    "--input-tokens 32 --output-tokens 256 --requests 16 --concurrency 16",
-    "--workloads single,batch,mixed --rounds 7",
-)
+LARGE_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 PREFIXES, VISITS = 12, 4
 
 
-def topologies(flags: list[str]) -> None:
+@dataclass(frozen=True)
+class Comparison:
+    model: str
+    config: dict[str, float]
+    benches: list[str]  # the flags of each run of `disagg bench`
+
+
+# Long prompts come first, since they also touch every page of the caches.
+COMPARISONS = {
+    "135M": Comparison(
+        MODEL,
+        {},
+        [
+            "--input-tokens 1024 --output-tokens 32 --requests 8 --concurrency 4 --rounds 5",
+            "--input-tokens 32 --output-tokens 256 --requests 16 --concurrency 16 --rounds 5",
+            "--workloads single,batch,mixed --rounds 5",
+        ],
+    ),
+    "1.7B": Comparison(
+        LARGE_MODEL,
+        {},
+        [
+            "--input-tokens 256 --output-tokens 8 --requests 6 --concurrency 3",
+            "--input-tokens 16 --output-tokens 32 --requests 16 --concurrency 16",
+            "--input-tokens 128 --output-tokens 24 --requests 1",
+        ],
+    ),
+    "goals": Comparison(
+        MODEL,
+        {"ttft_goal_ms": 2000, "itl_goal_ms": 25},
+        ["--workloads mixed --first-token-s 2 --gap-ms 40 --rounds 5"],
+    ),
+}
+
+
+def topologies(comparison: Comparison, flags: list[str]) -> None:
     with contextlib.ExitStack() as stack:
-        urls = [
-            f"{name}={stack.enter_context(disagg.serve(MODEL, port=0, **options)).url}"
-            for name, options in TOPOLOGIES.items()
-        ]
-        for each in [flags] if flags else map(str.split, WORKLOADS):
+        urls = []
+        for name, options in TOPOLOGIES.items():
+            server = disagg.serve(comparison.model, port=0, config=comparison.config, **options)
+            urls.append(f"{name}={stack.enter_context(server).url}")
+        for each in [flags] if flags else map(str.split, comparison.benches):
             subprocess.run([sys.executable, "-m", "disagg", "bench", *urls, *each], check=True)
 
 
@@ -79,14 +110,15 @@ async def pairing() -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to disagg bench.")
-    parser.add_argument("--only", choices=["topologies", "transfer", "pairing"])
+    parser.add_argument("--only", choices=[*COMPARISONS, "transfer", "pairing"])
     options, flags = parser.parse_known_args()
     if options.only in (None, "transfer"):
         asyncio.run(transfer())
     if options.only in (None, "pairing"):
         asyncio.run(pairing())
-    if options.only in (None, "topologies"):
-        topologies(flags)
+    for name, comparison in COMPARISONS.items():
+        if options.only in (None, name):
+            topologies(comparison, flags)
 
 
 if __name__ == "__main__":
