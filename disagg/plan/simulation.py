@@ -242,7 +242,9 @@ class _Worker:
         self.info = WorkerInfo(Peer(name, name, spec.sizes.max_seq_len), fingerprint, (), settings)
         self._name = name
         self._engine = Engine(self.info, layout, spec.sizes)
-        self._engine.scheduler.costs = _ThriftyCostModel(settings.itl_goal_s)
+        self._engine.scheduler.costs = _ThriftyCostModel(
+            settings.itl_goal_s, settings.pipeline_parallel
+        )
         self._events = list[Event]()
         self._samples = deque[Sample]()
         self._stages = [deque[Forward]() for _ in range(settings.pipeline_parallel)]
