@@ -52,10 +52,8 @@ def local(name, **options):
     preprocessor = served.preprocessor(config, model)
 
     async def serve(stack):
-        cluster, vocabulary = (
-            Cluster(config.router, preloaded.HOST),
-            preprocessor.tokenizer.vocabulary,
-        )
+        cluster = stack.enter_context(contextlib.closing(Cluster(config.router, preloaded.HOST)))
+        vocabulary = preprocessor.tokenizer.vocabulary
         _, http = stack.enter_context(assembled(config, preprocessor, cluster))
         pipes = {
             (f"{role}-{number}", role): _start_worker(

@@ -6,6 +6,7 @@ Keep addresses out of logs and answers.
 """
 
 import contextlib
+import weakref
 
 import zmq
 
@@ -25,6 +26,10 @@ class Sockets:
         self.inbox.bind(f"tcp://[{host}]:*" if ":" in host else f"tcp://{host}:*")
         self.address = f"{self.inbox.getsockopt_string(zmq.LAST_ENDPOINT)} {public.decode()}"
         self._outboxes: dict[str, zmq.Socket[bytes] | None] = {}
+        # If the garbage collector found the context before its sockets, it would wait for ever for
+        # them to close. So they are all kept alive until the context has been destroyed.
+        self._destroy = weakref.finalize(self, _destroy, self._context, self.inbox, self._outboxes)
+        self._destroy.atexit = False
 
     def send(self, address: str, data: bytes, reconnect: bool = False) -> None:
         """A connection that breaks may lose messages, so by default it then carries no more."""
@@ -41,7 +46,7 @@ class Sockets:
         self._outboxes[address] = None
 
     def close(self) -> None:
-        self._context.destroy()
+        self._destroy()
 
     def _connect(self, address: str, reconnect: bool) -> zmq.Socket[bytes]:
         endpoint, key = address.split()
@@ -52,3 +57,7 @@ class Sockets:
             outbox.reconnect_ivl = -1
         outbox.connect(endpoint)
         return outbox
+
+
+def _destroy(context: zmq.Context[zmq.Socket[bytes]], *kept_alive: object) -> None:
+    context.destroy()

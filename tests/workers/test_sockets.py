@@ -1,5 +1,7 @@
 import contextlib
 import socket
+import subprocess
+import sys
 
 import pytest
 import zmq
@@ -52,3 +54,17 @@ def test_a_sender_whose_protocol_has_no_keys_is_cut_off(protocol):
         sockets.send(sockets.address, b"friend")
         assert sockets.inbox.recv() == b"friend"
         assert not sockets.inbox.poll(0)
+
+
+def test_sockets_that_were_never_closed_do_not_hang_the_garbage_collector():
+    """In a process of its own, since a collection that hangs cannot be interrupted."""
+    program = """
+import gc
+from workers.sockets import Sockets
+sockets = Sockets("127.0.0.1")
+sockets.send(sockets.address, b"unread")
+sockets.cycle = sockets
+del sockets
+gc.collect()
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=60)
