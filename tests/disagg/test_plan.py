@@ -1,6 +1,7 @@
 """`disagg plan`, and the traces that it shares with `disagg bench`."""
 
 import contextlib
+import functools
 import itertools
 import json
 import math
@@ -130,7 +131,11 @@ def test_what_cannot_be_planned_gets_one_line(llama, run, flags, message):
 def test_a_plan_shows_progress_and_its_processes_end_with_it(llama, ending):
     flags = "--gpu h100 --gpus 2 --input-tokens 1000 --output-tokens 8".split()
     command = [sys.executable, "-m", "disagg", "plan", llama, *flags]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as plan:
+    # A suite that a shell runs in the background would pass its ignoring of SIGINT on.
+    as_in_a_terminal = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(
+        command, stderr=subprocess.PIPE, text=True, preexec_fn=as_in_a_terminal
+    ) as plan:
         assert any("requests/s" in line for line in plan.stderr)
         children = psutil.Process(plan.pid).children()
         try:
