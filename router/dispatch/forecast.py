@@ -12,6 +12,7 @@ from workers.step_cost import StepCost, spare_s
 
 # Requests arrive in bursts and streams grow, so some wait for room once a worker is this full.
 _NEARLY_FULL = 0.8
+_FULL = 0.95
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,23 +103,34 @@ class Forecast:
         alone_s = full_steps * (cost.fixed_s + cost.mixed_s)
         paced_steps = 1 + self.queued_s / self._paced_chunk_s  # One is running already.
         paced_s = paced_steps * (self.decode_step_s + self._mixed_s)
-        paced_share = min(1, self.streams)
-        return self.queued_s + paced_share * paced_s + (1 - paced_share) * alone_s
+        has_streams = min(1, self.streams)
+        return self.queued_s + has_streams * paced_s + (1 - has_streams) * alone_s
 
     @property
     def overflow(self) -> float:
         """The share of its batch slots or KV cache by which it is more than nearly full, or 0."""
+        return max(0, self._fullness - _NEARLY_FULL)
+
+    @property
+    def is_full(self) -> bool:
+        return self._fullness >= _FULL
+
+    @property
+    def _fullness(self) -> float:
         of_slots = self.requests / self.settings.batch_slots
         of_cache = self.request_tokens / self.cache_tokens
-        return max(0, max(of_slots, of_cache) - _NEARLY_FULL)
+        return max(of_slots, of_cache)
 
     def room_wait_s(self, answer_tokens: float) -> float:
         """Until its last request has a batch slot and blocks, as the streams before it end."""
         return self.overflow * answer_tokens * self.longest_step_s
 
-    def share_left_of(self, goal_s: float) -> float:
-        """The share of its time that it can give to prompts' tokens, with no step over the goal."""
-        return max(0, 1 - (self.decode_step_s + self._mixed_s) / goal_s)
+    @property
+    def paced_share(self) -> float:
+        """The share of its time that it can give to prompts' tokens, within its ITL goal."""
+        least_s = self.decode_step_s + self._mixed_s
+        goal_s = self.settings.itl_goal_s or least_s + spare_s(self.decode_step_s, None)
+        return max(0, 1 - least_s / goal_s)
 
     @property
     def _mixed_s(self) -> float:

@@ -155,7 +155,7 @@ class Policy:
     def _weigh(self, demand: Demand, pair: Pair) -> Plan:
         generation = pair.generation
         context = pair.context
-        self._usual.note_prompt(demand)
+        self._usual.note_prompt(demand, pair)
         weighing = Weighing(demand, self._usual, pair, self._settings.ttft_goal_s)
         ways = [Way.SPLIT, Way.ON_GENERATION]
         if _can_decode(context, demand) and not weighing.must_keep_roles():

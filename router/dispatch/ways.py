@@ -1,8 +1,8 @@
 """The rule of `--split auto`: forecast each way to serve a request, and take the cheapest.
 
-A way's cost is about the number of requests that would then miss a goal: this one, the streams on
-both workers, and the next prompt to come. Waiting costs something too, even within the goals. That
-decides when no request is at risk, when no goal is set, and when a goal cannot be met at all.
+A way's cost is about the number of requests that would then miss a goal: this one, and the streams
+on both workers. Waiting costs something too, even within the goals. That decides when no request is
+at risk, or a goal cannot be met at all. With no goals, the cost is simply the sum of all the waits.
 """
 
 import copy
@@ -13,11 +13,10 @@ from router.dispatch.forecast import Forecast
 from router.dispatch.registry import WorkerHandle
 
 # Waits are counted in the decode steps of a lone stream, so that no constant depends on a device.
-# A TTFT of so many steps costs as much as a missed goal, and so does a mean ITL of so many.
-_TTFT_STEPS = 50
-_ITL_STEPS = 2
-# A user who sets an ITL goal accepts steps of that length, so their cost is cut to this share.
-_WITHIN_ITL_GOAL = 0.1
+_STEPS_OF_A_MISS = 50  # A wait of so many costs as much as a missed goal.
+# A user who sets an ITL goal accepts steps of that length. So of a stream's waits for its tokens,
+# only this many count.
+_GAPS_WITHIN_THE_GOAL = 2.5
 # A forecast is uncertain. Between these shares of its goal, a request goes from safe to late.
 _TTFT_RISK = 0.5, 1.0
 _ITL_RISK = 1.0, 1.2  # Prefill is paced to the goal, so a step of that very length is safe.
@@ -25,9 +24,9 @@ _ITL_RISK = 1.0, 1.2  # Prefill is paced to the goal, so a step of that very len
 _HAND_OVER_STEPS = 1.5
 _NEXT_PROMPT = 0.5  # the chance that another prompt comes soon enough to be affected
 # A second batch reads all the weights again, and on a CPU it halves the first one's cores. So a
-# context worker begins to decode only for a gain of at least this.
-_SECOND_BATCH = 0.3
-_MOST_PREFILL_LOAD = 0.8  # of the time that an ITL goal leaves for prefill. Queues grow near 1.
+# context worker begins to decode only if that saves this share of a step for each token.
+_SECOND_BATCH = 0.6
+_MOST_PREFILL_LOAD = 0.8  # of the time that pacing leaves for prefill. Queues grow near 1.
 _REMEMBERED = 32  # about how many requests make up the usual one
 
 
@@ -65,9 +64,13 @@ class UsualRequest:
     length: float = 0
     uncached: float = 0
     answer: float = 256
+    prompts: int = 0  # since the workers were last idle
 
-    def note_prompt(self, demand: Demand) -> None:
-        weight = 1 / _REMEMBERED if self.length else 1
+    def note_prompt(self, demand: Demand, pair: Pair) -> None:
+        """The prompts before an idle spell say little of those after it."""
+        is_idle = not (pair.generation.streams or pair.context.streams)
+        self.prompts = 1 if is_idle else self.prompts + 1
+        weight = 1 / min(self.prompts, _REMEMBERED)
         uncached = min(demand.uncached_on_generation, demand.uncached_on_context)
         self.length += weight * (demand.length - self.length)
         self.uncached += weight * (uncached - self.uncached)
@@ -108,7 +111,6 @@ class Weighing:
         workers = future.generation, future.context
         cost = self._ttft_cost(future.ttft_s)
         cost += sum(map(self._streams_cost, workers))
-        cost += _NEXT_PROMPT * min(map(self._next_prompt_cost, workers))
         if way is Way.ON_CONTEXT:
             cost += self._out_of_role_cost(future.context)
         if way is Way.CLEAR_AND_SPLIT:
@@ -124,24 +126,22 @@ class Weighing:
         return idle.cost(Way.ON_GENERATION) <= idle.cost(Way.SPLIT)
 
     def must_keep_roles(self) -> bool:
-        """Whether prompts would pile up, if the context workers had to keep to the ITL goal.
+        """Whether prompts would pile up, if the context workers had to pace them beside streams.
 
         Beside crowded generation workers, one stream on a context worker always looks like a
         relief. But it paces that worker, and the others have no time to take its prompts over.
         """
         generation = self._generation
         goal_s = generation.settings.itl_goal_s
-        if goal_s is None or goal_s < self._lone_step_s:
-            return False
-        if generation.overflow:
-            return False  # Its streams do not fit, so they must go somewhere.
+        if goal_s and (generation.overflow or goal_s < self._lone_step_s):
+            return False  # Its streams fit nowhere else, or the goal is out of reach anyway.
         # These are for one context worker, with its share of the generation workers.
         ratio = self._generation_per_context
         tokens_per_s = self._context.tokens_per_s + ratio * generation.tokens_per_s
         prompt_s = self._context.prefill_s(self._usual.uncached, self._usual.length)
         needed = tokens_per_s / self._usual.answer * prompt_s
         paced = self._with_own_stream(self._context)
-        left = paced.share_left_of(goal_s) + ratio * generation.share_left_of(goal_s)
+        left = paced.paced_share + ratio * generation.paced_share
         return needed > _MOST_PREFILL_LOAD * left
 
     def _decoding_share(self) -> float:
@@ -193,7 +193,7 @@ class Weighing:
         return _HAND_OVER_STEPS * generation.longest_step_s
 
     def _wait_cost(self, wait_s: float) -> float:
-        return wait_s / (_TTFT_STEPS * self._lone_step_s)
+        return wait_s / (_STEPS_OF_A_MISS * self._lone_step_s)
 
     def _ttft_cost(self, ttft_s: float) -> float:
         return self._wait_cost(ttft_s) + _risk(ttft_s, self._ttft_goal_s, *_TTFT_RISK)
@@ -211,7 +211,9 @@ class Weighing:
         unpaced = self._next_prompt_cost(context.without_requests())
         # The fewer the context workers, the more prompts each gets while one stream lasts.
         cost = _NEXT_PROMPT * self._generation_per_context * (paced - unpaced)
-        return cost + _SECOND_BATCH if not self._context.requests else cost
+        if not (self._context.requests or self._generation.is_full):
+            cost += self._wait_cost(_SECOND_BATCH * self._lone_step_s * self._answer)
+        return cost
 
     def _streams_cost(self, worker: Forecast) -> float:
         decode_s = worker.decode_step_s
@@ -219,10 +221,13 @@ class Weighing:
         # The queue's prefill is spread over an answer, and delays all streams but the last to come.
         delay_s = min(longest_s - decode_s, worker.queued_s / self._usual.answer)
         delayed = max(0, worker.streams - self._share)
-        cost = (worker.streams * decode_s + delayed * delay_s) / (_ITL_STEPS * self._lone_step_s)
         if goal_s := worker.settings.itl_goal_s:
-            return _WITHIN_ITL_GOAL * cost + worker.streams * _risk(longest_s, goal_s, *_ITL_RISK)
-        return cost
+            late = worker.streams * _risk(longest_s, goal_s, *_ITL_RISK)
+            gap_s = worker.streams * decode_s + delayed * delay_s
+            return late + self._wait_cost(_GAPS_WITHIN_THE_GOAL * gap_s)
+        # This request changes the size of a batch only for as long as its own answer lasts.
+        decoding_s = worker.streams * decode_s * self._answer
+        return self._wait_cost(decoding_s + delayed * delay_s * self._usual.answer)
 
 
 def _with_share(forecast: Forecast, share: float, worker: WorkerHandle) -> Forecast:
