@@ -102,11 +102,11 @@ def test_whatever_the_goals_a_far_backlog_is_shared(ttft_goal_s, itl_goal_s):
     assert begin(dispatcher, 500) == (None, "generation-0")
 
 
-@pytest.mark.parametrize(("ttft_goal_s", "expected"), [(None, "split"), (1.3, "context_busy")])
+@pytest.mark.parametrize(("ttft_goal_s", "expected"), [(None, "split"), (1.2, "context_busy")])
 def test_streams_are_slowed_sooner_to_keep_a_ttft_goal(ttft_goal_s, expected):
     dispatcher, workers = measured(ttft_goal_s=ttft_goal_s)
     workers["generation-0"].streams = 2
-    workers["context-0"].prefill_tokens = 850
+    workers["context-0"].prefill_tokens = 700
     assert reason(dispatcher, 300, 100) == expected
 
 
