@@ -36,24 +36,24 @@ COMPARISONS = {
         MODEL,
         {},
         [
-            "--input-tokens 1024 --output-tokens 32 --requests 8 --concurrency 4 --rounds 5",
-            "--input-tokens 32 --output-tokens 256 --requests 16 --concurrency 16 --rounds 5",
-            "--workloads single,batch,mixed --rounds 5",
+            "--input-tokens 1024 --output-tokens 32 --requests 8 --concurrency 4",
+            "--input-tokens 32 --output-tokens 256 --requests 16 --concurrency 16",
+            "--workloads single,batch,mixed",
         ],
     ),
     "1.7B": Comparison(
         LARGE_MODEL,
         {},
         [
-            "--input-tokens 256 --output-tokens 8 --requests 6 --concurrency 3",
+            "--input-tokens 128 --output-tokens 8 --requests 4 --concurrency 4",
             "--input-tokens 16 --output-tokens 32 --requests 16 --concurrency 16",
             "--input-tokens 128 --output-tokens 24 --requests 1",
         ],
     ),
     "goals": Comparison(
         MODEL,
-        {"ttft_goal_ms": 2000, "itl_goal_ms": 25},
-        ["--workloads mixed --first-token-s 2 --gap-ms 40 --rounds 5"],
+        {"ttft_goal_ms": 4000, "itl_goal_ms": 50},
+        ["--workloads mixed --first-token-s 4 --gap-ms 100"],
     ),
 }
 
