@@ -12,7 +12,6 @@ from workers.step_cost import StepCost, spare_s
 
 # Requests arrive in bursts and streams grow, so some wait for room once a worker is this full.
 _NEARLY_FULL = 0.8
-_FULL = 0.95
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,17 +108,9 @@ class Forecast:
     @property
     def overflow(self) -> float:
         """The share of its batch slots or KV cache by which it is more than nearly full, or 0."""
-        return max(0, self._fullness - _NEARLY_FULL)
-
-    @property
-    def is_full(self) -> bool:
-        return self._fullness >= _FULL
-
-    @property
-    def _fullness(self) -> float:
         of_slots = self.requests / self.settings.batch_slots
         of_cache = self.request_tokens / self.cache_tokens
-        return max(of_slots, of_cache)
+        return max(0, max(of_slots, of_cache) - _NEARLY_FULL)
 
     def room_wait_s(self, answer_tokens: float) -> float:
         """Until its last request has a batch slot and blocks, as the streams before it end."""

@@ -24,7 +24,8 @@ _ITL_RISK = 1.0, 1.2  # Prefill is paced to the goal, so a step of that very len
 _HAND_OVER_STEPS = 1.5
 _NEXT_PROMPT = 0.5  # the chance that another prompt comes soon enough to be affected
 # A second batch reads all the weights again, and on a CPU it halves the first one's cores. So a
-# context worker begins to decode only if that saves this share of a step for each token.
+# context worker begins to decode only if that saves this share of a step for each token,
+# or if the generation worker is nearly full.
 _SECOND_BATCH = 0.6
 _MOST_PREFILL_LOAD = 0.8  # of the time that pacing leaves for prefill. Queues grow near 1.
 _REMEMBERED = 32  # about how many requests make up the usual one
@@ -211,7 +212,7 @@ class Weighing:
         unpaced = self._next_prompt_cost(context.without_requests())
         # The fewer the context workers, the more prompts each gets while one stream lasts.
         cost = _NEXT_PROMPT * self._generation_per_context * (paced - unpaced)
-        if not (self._context.requests or self._generation.is_full):
+        if not (self._context.requests or self._generation.overflow):
             cost += self._wait_cost(_SECOND_BATCH * self._lone_step_s * self._answer)
         return cost
 
