@@ -70,6 +70,30 @@ def test_a_goal_is_kept_where_any_prefill_makes_a_step_read_all_experts():
         assert step_s == pytest.approx(0.016, rel=0.03)
 
 
+def test_a_goal_is_kept_after_many_small_chunks_that_were_nearly_free():
+    """On a GPU, the first tokens' products hide behind the reading of the weights."""
+
+    def curved_s(chunk, position=0):
+        products_s = (0.01**2.5 + (chunk * 40e-6) ** 2.5) ** 0.4
+        return 0.002 + products_s + chunk * (position + chunk / 2) * 2e-10
+
+    def longest_step_of_a_long_prompt_s():
+        for chunk in ([500] + [0] * 30) * 8:
+            model.observe(step(chunk), curved_s(chunk))
+        position = 0
+        steps_s = []
+        while position < 8000:
+            chunk = model.prefill_tokens(STREAMS, STREAMS * CONTEXT, position)
+            steps_s.append(curved_s(chunk, position))
+            model.observe(step(chunk, position), steps_s[-1])
+            position += chunk
+        return max(steps_s)
+
+    model = CostModel(0.045)
+    longest_step_of_a_long_prompt_s()  # No step of that size has been timed before this one.
+    assert longest_step_of_a_long_prompt_s() < 0.045
+
+
 def test_a_pipelines_steps_share_the_goal():
     model = CostModel(0.04, stages=4)
     prefill(model, GPU, 2048)

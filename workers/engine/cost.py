@@ -86,11 +86,30 @@ class CostModel:
             return 1
         decode_s = cost.step_s(streams, context)
         chunk_s = spare_s(decode_s, self._step_goal_s, cost.mixed_s)
-        # The chunk also attends to itself, so its time is quadratic in its tokens.
-        linear_s = cost.token_s + cost.pair_s * position
-        tokens = 2 * chunk_s / (linear_s + math.sqrt(linear_s**2 + 2 * cost.pair_s * chunk_s))
+        tokens = self._tokens_in(chunk_s, position)
+        if self._step_goal_s:
+            chunk_s = max(chunk_s / 2, chunk_s - self._overrun_s(streams + tokens))
+            tokens = self._tokens_in(chunk_s, position)
         # The fit says little of steps that are far larger than any that it has seen.
         return max(2, min(int(tokens), 4 * max(self._largest_prefill, _FIRST_CHUNK_TOKENS)))
+
+    def _tokens_in(self, chunk_s: float, position: int) -> float:
+        """A chunk also attends to itself, so its time is quadratic in its tokens."""
+        cost = self.cost
+        linear_s = cost.token_s + cost.pair_s * position
+        return 2 * chunk_s / (linear_s + math.sqrt(linear_s**2 + 2 * cost.pair_s * chunk_s))
+
+    def _overrun_s(self, tokens: float) -> float:
+        """The most by which steps with prefill of about this size took longer than the fit says.
+
+        A step's time is not linear in its tokens, and the fit favours the sizes seen last.
+        """
+        overruns_s = [0.0]
+        for (is_mixed, _, _), mean in self._means.items():
+            size, context, pairs, took_s = mean.values
+            if is_mixed and tokens / 2 <= size <= 2 * tokens:
+                overruns_s.append(took_s - self.cost.step_s(size, context, pairs))
+        return max(overruns_s)
 
     def slowest_step_s(self, decode_s: float) -> float:
         """How long prefill or drafts may make a step whose decoding alone would take so long."""
