@@ -5,7 +5,7 @@ from msgspec import Struct
 # With no goal set, a chunk's tokens or drafts may make a step this many times as long.
 DEFAULT_GOAL = 2.0
 # Prefill always gets some share of a step, or no prompt would end. Near the goal that is little,
-# which also keeps further streams from starting. Far past the goal, no stream gains from thrift.
+# which also keeps further streams from starting. Far past the goal, the streams are late anyway.
 _SHARE_NEAR_THE_GOAL = 0.05
 _SHARE_FAR_PAST_THE_GOAL = 0.25
 _FAR_PAST = 1.25  # times the goal
@@ -23,8 +23,10 @@ class StepCost(Struct, frozen=True):
 
     def step_s(self, tokens: float, context: float = 0, pairs: float = 0) -> float:
         """Only a step with prefill has pairs."""
-        decode_s = self.fixed_s + tokens * self.token_s + context * self.context_s
-        return decode_s + pairs * self.pair_s + self.mixed_s if pairs else decode_s
+        step_s = self.fixed_s + tokens * self.token_s + context * self.context_s
+        if not pairs:
+            return step_s
+        return step_s + pairs * self.pair_s + self.mixed_s
 
 
 def spare_s(decode_s: float, itl_goal_s: float | None, mixed_s: float = 0.0) -> float:

@@ -107,8 +107,9 @@ class Dispatcher:
     def cancel(self, job: Job, samples: Iterable[int]) -> list[Post]:
         had_attempts = bool(job.attempts)
         samples = list(samples)
+        # The router ends an answer at a stop string by cancelling it, so these lengths count too.
         for sample in samples:
-            if sample in job.attempts and job.outputs[sample]:  # A stop string ends an answer so.
+            if sample in job.attempts and job.outputs[sample]:
                 self._policy.note_answer(len(job.outputs[sample]))
         posts = self._cancel(job, samples)
         if had_attempts and not job.attempts:

@@ -102,8 +102,8 @@ class Forecast:
         alone_s = full_steps * (cost.fixed_s + cost.mixed_s)
         paced_steps = 1 + self.queued_s / self._paced_chunk_s  # One is running already.
         paced_s = paced_steps * (self.decode_step_s + self._mixed_s)
-        has_streams = min(1, self.streams)
-        return self.queued_s + has_streams * paced_s + (1 - has_streams) * alone_s
+        chance_paced = min(1, self.streams)
+        return self.queued_s + chance_paced * paced_s + (1 - chance_paced) * alone_s
 
     @property
     def overflow(self) -> float:

@@ -6,8 +6,8 @@ from enum import StrEnum
 class Reason(StrEnum):
     SPLIT = "split"
     # The policy weighed the ways, and chose another.
-    SHORT_PROMPT = "short_prompt"  # Its uncached part costs less to prefill than to hand over.
-    CONTEXT_BUSY = "context_busy"  # A generation worker did both, as context workers had a queue.
+    SHORT_PROMPT = "short_prompt"  # Even an idle context worker would not have helped.
+    CONTEXT_BUSY = "context_busy"  # Context workers had a queue, or were decoding.
     GENERATION_BUSY = "generation_busy"  # A context worker did both, to relieve the others.
     # There was no choice.
     BELOW_THRESHOLD = "below_threshold"  # `max_local_prefill_length` keeps it local.

@@ -12,7 +12,8 @@ log = logging.getLogger(__name__)
 # The share of their time for which context workers have prompts
 _SELDOM_BUSY = 0.5
 _ALWAYS_BUSY = 0.9
-_MARGIN = 1.25  # Generation workers give one up only if the rest could bear this much more still.
+# A generation worker changes its role only if the others could bear this many times the load.
+_MARGIN = 1.25
 
 
 class RoleBalancer:
@@ -84,6 +85,5 @@ def _copes(worker: WorkerHandle, growth: float) -> bool:
     now = Forecast.of(worker, worker, usual_length=1)
     more = growth - 1
     grown = now.with_requests(math.ceil(more * now.requests), more * now.request_tokens)
-    return not grown.overflow and grown.decode_step_s <= (
-        worker.info.settings.itl_goal_s or math.inf
-    )
+    goal_s = worker.info.settings.itl_goal_s or math.inf
+    return not grown.overflow and grown.decode_step_s <= goal_s

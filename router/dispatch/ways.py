@@ -13,9 +13,9 @@ from router.dispatch.forecast import Forecast
 from router.dispatch.registry import WorkerHandle
 
 # Waits are counted in the decode steps of a lone stream, so that no constant depends on a device.
-_STEPS_OF_A_MISS = 50  # A wait of so many costs as much as a missed goal.
-# A user who sets an ITL goal accepts steps of that length. So of a stream's waits for its tokens,
-# only this many count.
+_STEPS_OF_A_MISS = 50  # A wait of this many steps costs as much as a missed goal.
+# A user who sets an ITL goal accepts steps of that length. So a stream is then charged for only
+# this many of its gaps between tokens, and not for its whole answer.
 _GAPS_WITHIN_THE_GOAL = 2.5
 # A forecast is uncertain. Between these shares of its goal, a request goes from safe to late.
 _TTFT_RISK = 0.5, 1.0
@@ -90,7 +90,7 @@ class _Future:
 
 
 class Weighing:
-    """Of one request. Between them, the two workers must have timed a prefill."""
+    """The cost of each way to serve one request. One of the pair must have timed a prefill."""
 
     def __init__(
         self, demand: Demand, usual: UsualRequest, pair: Pair, ttft_goal_s: float | None
@@ -147,8 +147,10 @@ class Weighing:
 
     def _decoding_share(self) -> float:
         """The share of its life for which a request like this one decodes."""
-        context = self._with_own_prefill(self._context.without_requests(), is_context=True)
-        generation = self._with_own_prefill(self._generation, is_context=False)
+        demand = self._demand
+        unpaced = self._context.without_requests()
+        context = unpaced.with_prefill(demand.uncached_on_context, demand.length)
+        generation = self._generation.with_prefill(demand.uncached_on_generation, demand.length)
         waiting_s = min(context.prefill_wait_s, generation.prefill_wait_s)
         decoding_s = (self._answer - 1) * generation.decode_step_s
         return decoding_s / (decoding_s + waiting_s)
@@ -163,27 +165,26 @@ class Weighing:
                 crowded = generation.with_requests(context.requests, context.request_tokens)
                 return self._split(crowded, context.without_requests())
             case Way.ON_GENERATION:
-                alone = self._with_own_stream(self._with_own_prefill(generation, is_context=False))
-                ttft_s = alone.room_wait_s(self._usual.answer) + alone.prefill_wait_s
-                return _Future(ttft_s, alone, context)
+                generation = self._doing_both(generation, self._demand.uncached_on_generation)
+                return _Future(self._unsplit_ttft_s(generation), generation, context)
             case Way.ON_CONTEXT:
-                alone = self._with_own_stream(self._with_own_prefill(context, is_context=True))
-                ttft_s = alone.room_wait_s(self._usual.answer) + alone.prefill_wait_s
-                return _Future(ttft_s, generation, alone)
+                context = self._doing_both(context, self._demand.uncached_on_context)
+                return _Future(self._unsplit_ttft_s(context), generation, context)
+
+    def _doing_both(self, worker: Forecast, uncached: int) -> Forecast:
+        return self._with_own_stream(worker.with_prefill(uncached, self._demand.length))
+
+    def _unsplit_ttft_s(self, worker: Forecast) -> float:
+        return worker.room_wait_s(self._usual.answer) + worker.prefill_wait_s
 
     def _split(self, generation: Forecast, context: Forecast) -> _Future:
         """The prefill begins only once the generation worker has granted blocks."""
         generation = self._with_own_stream(generation)
-        context = self._with_own_prefill(context, is_context=True)
+        context = context.with_prefill(self._demand.uncached_on_context, self._demand.length)
         ttft_s = generation.room_wait_s(self._usual.answer) + context.prefill_wait_s
         if self._answer > 1:
             ttft_s += self._hand_over_s(generation)
         return _Future(ttft_s, generation, context)
-
-    def _with_own_prefill(self, worker: Forecast, is_context: bool) -> Forecast:
-        demand = self._demand
-        tokens = demand.uncached_on_context if is_context else demand.uncached_on_generation
-        return worker.with_prefill(tokens, demand.length)
 
     def _with_own_stream(self, worker: Forecast) -> Forecast:
         samples = self._demand.samples
