@@ -15,7 +15,7 @@ COPY workers workers
 COPY transceiver transceiver
 COPY deploy deploy
 # KubeRay and `ray up` need Ray's default extra.
-RUN pip install --no-cache-dir -c constraints.txt . 'ray[default]'
+RUN pip install --no-cache-dir -c constraints.txt '.[mistral]' 'ray[default]'
 
 ENV RAY_USAGE_STATS_ENABLED=0 RAY_worker_niceness=0 HF_HUB_DISABLE_TELEMETRY=1
 EXPOSE 8000

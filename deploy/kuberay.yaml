@@ -59,19 +59,25 @@ spec:
             resources:
               limits: {cpu: "4", memory: 6Gi}
   workerGroupSpecs:
+    # A pod takes all of a machine's GPUs, since CUDA IPC cannot cross from one pod to another.
     - groupName: gpus
-      replicas: 2
-      minReplicas: 2
+      replicas: 1
+      minReplicas: 1
       maxReplicas: 8
       rayStartParams: {}
       template:
         spec:
+          volumes:
+            - {name: shared-memory, emptyDir: {medium: Memory}}  # for NCCL and UCX
           containers:
             - name: ray-worker
               image: disagg
               env: *token
+              volumeMounts: [{name: shared-memory, mountPath: /dev/shm}]
+              securityContext: {capabilities: {add: [IPC_LOCK]}}  # RDMA pins memory.
               resources:
-                limits: {cpu: "8", memory: 32Gi, nvidia.com/gpu: 1}
+                # With several machines, add your RDMA plugin's resource, such as rdma/ib: 1.
+                limits: {cpu: "64", memory: 256Gi, nvidia.com/gpu: 8}
 ---
 apiVersion: v1
 kind: Service

@@ -32,6 +32,7 @@ class RankLocation:
 class Handshake:
     contact: RankContact
     free_memory_bytes: int
+    has_rdma: bool
 
 
 def probe_gpus() -> tuple[str | None, float]:
@@ -71,7 +72,9 @@ class RankActor:
             machine.keep_nccl_private()
         self._rank = RankProcess(host)
         # Unlike psutil, Ray knows a container's limit.
-        return Handshake(self._rank.contact, estimate_available_memory())
+        return Handshake(
+            self._rank.contact, estimate_available_memory(), bool(machine.active_rdma_ports())
+        )
 
     @machine.blaming_memory()
     def load(

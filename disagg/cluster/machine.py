@@ -97,6 +97,10 @@ def rdma_ports() -> dict[str, str]:
     return states
 
 
+def active_rdma_ports() -> list[str]:
+    return [name for name, state in rdma_ports().items() if "ACTIVE" in state]
+
+
 def use_interface_of(address: str) -> None:
     """Keep UCX and NCCL on the network that Ray uses, and on RDMA, unless the user has chosen.
 
@@ -104,7 +108,7 @@ def use_interface_of(address: str) -> None:
     """
     for interface, addresses in psutil.net_if_addrs().items():
         if any(each.address == address for each in addresses):
-            active = [name for name, state in rdma_ports().items() if "ACTIVE" in state]
+            active = active_rdma_ports()
             os.environ.setdefault("UCX_NET_DEVICES", ",".join([*active, interface]))
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
 

@@ -18,6 +18,7 @@ from disagg.cluster import machine
 from disagg.cluster.actor import probe_gpus
 from disagg.cluster.blocking import in_thread
 from disagg.cluster.cores import Cores
+from disagg.cluster.paths import Site, report_paths
 from disagg.cluster.placement import TRACE_AMOUNT, Need, Node, gpu_need, place
 from disagg.cluster.replica import RankOptions, Replica
 from disagg.config.merge import Config
@@ -121,6 +122,9 @@ class ResourceManager:
         """Wait for their processes, and give them cores. Returns the share of each one's ranks."""
         await asyncio.gather(*(replica.handshake() for replica in replicas))
         self._divide_cores()
+        if self._device == "cuda":
+            sites = [self._site(replica) for replica in self._replicas if replica.handshakes]
+            report_paths(sites, new_workers={replica.name for replica in replicas})
         memory_bytes = self._divide_memory(replicas)
         sharers = Counter(copy for each in self._replicas for copy in self._weights_copies(each))
         allotted = []
@@ -141,6 +145,15 @@ class ResourceManager:
         self._replicas.remove(replica)
         await replica.end()
         self._divide_cores()
+
+    def _site(self, replica: Replica) -> Site:
+        return Site(
+            worker=replica.name,
+            role=replica.role,
+            nodes=frozenset(replica.nodes),
+            has_rdma=all(handshake.has_rdma for handshake in replica.handshakes),
+            has_fabric_memory=self._config.workers[replica.role].fabric_memory,
+        )
 
     def _divide_cores(self) -> None:
         if self.cores:

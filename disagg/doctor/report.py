@@ -92,10 +92,21 @@ def _report_gpus() -> tuple[str, str] | None:
         _line(f"GPU {index}", f"{device.name}, {device.total_memory / 2**30:.0f} GiB")
     reason = gpu.fabric_obstacle()
     _line("Fabric memory", f"no: {reason}" if reason else "yes, with use_fabric_memory: true")
+    _report_kernels()
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")[:count]
     sender = visible[0]
     receiver = visible[1] if len(visible) > 1 else sender
     return sender, receiver
+
+
+def _report_kernels() -> None:
+    from workers.kernels.cuda import choices  # Only CUDA's builds of torch bring Triton.
+
+    gpu.choose_kernel_cache()
+    kept = [choice for choice in choices.kept_choices() if choice.gpu == choices.gpu_name()]
+    _line("GPU kernels", "as servers have chosen them" if kept else "no server has chosen any yet")
+    for choice in kept:
+        _line("", choice.summary)
 
 
 def _ucx_settings() -> list[str]:

@@ -122,7 +122,8 @@ class _End:
     """Only every other page is moved, so that no two pieces can be joined."""
 
     def __init__(self, trial: Trial, is_sender: bool) -> None:
-        self._trial, size = trial, 2 * trial.pieces * trial.piece_bytes
+        self._trial = trial
+        size = 2 * trial.pieces * trial.piece_bytes
         self._events: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._moved: Sequence[int] = range(0, 2 * trial.pieces, 2)
         memory: Any
@@ -131,10 +132,12 @@ class _End:
 
             self._gpu = Gpu(1.0, try_fabric=False)
             memory = self._gpu.allocate(size)
-            address, gpu = memory.data_ptr(), self._gpu
+            address = memory.data_ptr()
+            gpu = self._gpu
         else:
             memory = np.empty(size, np.uint8)
-            address, gpu = memory.ctypes.data, None
+            address = memory.ctypes.data
+            gpu = None
         memory[:] = 0
         self._pages = memory.reshape(-1, trial.piece_bytes)
         for page in self._moved if is_sender else ():
@@ -150,7 +153,8 @@ class _End:
 
     def send(self, peer: Port) -> list[float]:
         """The seconds that each round took, after one that connects."""
-        times_s, pages = [], list(self._moved)
+        times_s = []
+        pages = list(self._moved)
         for number in range(1 + self._trial.rounds):
             began_s = time.perf_counter()
             self._transport.submit(Write(number, "trial", 0, (peer,), 0, pages, pages))

@@ -13,15 +13,17 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from workers.kernels import Matrix, Pages, Quantized, Samplers, Spans, Ssm, cuda
-from workers.kernels.cuda import invariant
-from workers.models.architecture import GELU, Gate
+from workers.gating import GELU, Gate, Routing
+from workers.kernels import LatentHeads, Pages, Samplers, Spans, Ssm, cuda
+from workers.kernels.cuda import choices, experts, invariant, matmul
 from workers.quantization import Code
+from workers.quantization.matrices import Matrix, Quantized
 
 BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
 
 # The least that any GPU since Ampere gives a program, and what Hopper does.
 SHARED_BYTES = {80: 99 << 10, 90: 227 << 10}
+TILES_IN_A_LIST = 2
 
 
 def launch_all(is_hopper, dtype, rows, count, width):
@@ -32,7 +34,7 @@ def launch_all(is_hopper, dtype, rows, count, width):
         return new(*shape, dtype=torch.float32)
 
     def whole(*shape):
-        return new(*shape, dtype=torch.int32)
+        return torch.zeros(shape, dtype=torch.int32)
 
     spans = Spans(whole(count + 1), whole(rows), whole(count, width), whole(count))
     samplers = Samplers(whole(9, 4616), whole(9, 128_256))
@@ -41,6 +43,8 @@ def launch_all(is_hopper, dtype, rows, count, width):
     up, down = Matrix(new(8, 1536, 2048), 1536, None), Matrix(new(8, 2048, 768), 2048, None)
     routing = new(rows, 2048), wide(rows, 2), torch.zeros(rows, 2).long()
     cuda.mix_experts(*routing, up, down, GELU)
+    cuda.route(new(rows, 128), Routing(8), None)
+    cuda.route(wide(rows, 256), Routing(8, is_corrected=True, groups=8, chosen_groups=4), wide(256))
 
     def quantized(code, group, factors, *shape):
         data = new(*shape[:-1], shape[-1] * code.bits // 8, dtype=torch.uint8)
@@ -78,7 +82,10 @@ def launch_all(is_hopper, dtype, rows, count, width):
     latents = new(2, 1, 32, 576)
     pages = Pages(latents.mT, latents, key_only=64)
     queries = cuda.rotate_and_store(new(rows, 129 * 576), wide(rows, 64), pages, spans)
-    cuda.attend(queries, pages, spans, 0.1, None)
+    heads = LatentHeads(
+        Matrix(new(128, 512, 128), 512, None), Matrix(new(128, 128, 512), 128, None)
+    )
+    cuda.attend_latent(queries, new(rows, 128, 128), pages, spans, 0.1, heads)
     ssm = Ssm(wide(32), wide(32), wide(32), (0.0, torch.inf), wide(2, 32, 128, 128))
     cuda.delta_rule(new(rows, 8192), new(rows, 64), ssm, spans)
     xbc = cuda.convolve(new(rows, 12288), wide(4, 12288), wide(12288), wide(2, 12288, 3), spans)
@@ -101,23 +108,28 @@ def main(capability, dtype="bfloat16"):
         kernel = run(*arguments, **options | {"warmup": True})
         compiled[kernel.hash] = kernel
 
-    def first_is_fastest(tuner, *arguments, config, **options):
-        if every_choice or config is tuner.configs[0]:
-            only_compile(tuner.fn, *arguments, **options, **config.all_kwargs())
-        return [tuner.configs.index(config)]
+    def choose_tile(number):
+        def choose(problem, candidates, make_trial):
+            tiles = [each for each in candidates if each != matmul.TORCH]
+            assert len(tiles) <= TILES_IN_A_LIST
+            return tiles[min(number, len(tiles) - 1)] if tiles else matmul.TORCH
+
+        matmul._chosen.clear()
+        experts._chosen.clear()
+        choices.choose = choose
 
     triton.JITFunction.run = only_compile
-    triton.runtime.Autotuner._bench = first_is_fastest
-    # These made-up timings must not reach the cache of a real GPU.
-    triton.runtime.Autotuner.check_disk_cache = lambda tuner, key, configs, bench: bench()
-    every_choice = int(capability) == 90
-    for shape in [(200, 1, 7), (1, 1, 1)]:
-        launch_all(every_choice, getattr(torch, dtype), *shape)
+    is_hopper = int(capability) == 90
+    # Any GPU must take the first tile of each list, and Hopper all of them.
+    for number in reversed(range(TILES_IN_A_LIST if is_hopper else 1)):
+        choose_tile(number)
+        for shape in [(200, 1, 7), (1, 1, 1), (30, 30, 7), (60, 60, 7)]:
+            launch_all(is_hopper, getattr(torch, dtype), *shape)
     warm = len(compiled)
     for shape in [(256, 16, 16), (64, 64, 33), (33, 3, 2)]:
-        launch_all(every_choice, getattr(torch, dtype), *shape)
+        launch_all(is_hopper, getattr(torch, dtype), *shape)
     assert len(compiled) == warm, "a new size of batch was compiled anew"
-    assert len({kernel.name for kernel in compiled.values()}) == 14 - (not every_choice)
+    assert len({kernel.name for kernel in compiled.values()}) == (19 if is_hopper else 17)
     for kernel in compiled.values():
         with tempfile.NamedTemporaryFile() as file:
             file.write(kernel.asm["cubin"])

@@ -161,6 +161,7 @@ class Machine:
         self.total_bytes = self.free_bytes = 8 << 30
         self.late_s = 0.001  # how long a new stream lets its work lie
         self.step_bytes = 0  # what torch's allocator holds, once a step has run
+        self._has_run = False
         self._patch = patch = monkeypatch.setattr
         for name in filter(lambda name: name.startswith("cu"), vars(Driver)):
             patch(cu, name, getattr(self.driver, name))
@@ -183,7 +184,7 @@ class Machine:
         """The interpreter takes too long for hundreds of steps. The CPU's kernels do the same."""
         for name in cuda.__all__:
             kernel = getattr(cpu, name)
-            on_host = name in ("pack", "activation_dtype", "KEYS_BY_TOKEN")
+            on_host = name in ("pack", "activation_dtype", "route", "KEYS_BY_TOKEN")
             self._patch(cuda, name, kernel if on_host else _deferred(kernel))
 
     def _torch_cuda(self):
@@ -203,7 +204,14 @@ class Machine:
                 played.result()
 
         def reserved(place):
-            return self.step_bytes if self.streams else 0
+            return self.step_bytes if self._has_run else 0
+
+        def new_event(**options):
+            self._has_run = True  # Every step records one.
+            return streams.Event(**options)
+
+        def empty_cache():
+            self._has_run = False
 
         return types.SimpleNamespace(
             is_available=lambda: True,
@@ -212,10 +220,11 @@ class Machine:
             mem_get_info=lambda place: (self.free_bytes - reserved(place), self.total_bytes),
             memory_reserved=reserved,
             synchronize=synchronize,
+            empty_cache=empty_cache,
             Stream=new_stream,
             set_stream=streams.set_stream,
             current_stream=streams.current_stream,
-            Event=streams.Event,
+            Event=new_event,
             graph_pool_handle=lambda: None,
             CUDAGraph=streams.Graph,
             graph=streams.capturing,

@@ -17,11 +17,12 @@ from tests.rig import BLOCK, Rig
 from tests.workers.test_loading import assert_not_finite, with_a_nan_in_token_1
 from tests.workers.test_quantized import FOLDER, NAMES, reported
 from transceiver.messages import Written
-from workers.cache.copies import Copy, Route
 from workers.engine.graphs import batch_sizes, token_counts
-from workers.engine.steps import BandsComputed, Forward, Sampled
+from workers.kernels.cuda import latent_attention
+from workers.kv.copies import Copy, Route
 from workers.protocol import Role
 from workers.settings import Graphs, WorkerSettings
+from workers.steps import BandsComputed, Forward, Sampled
 
 pytestmark = pytest.mark.server
 
@@ -38,7 +39,8 @@ INTERPRETED = ["deepseek_v3", "gpt_oss", "gemma4_text-small", "nemotron_h-expert
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_each_family_runs_through_padded_graphs(family, machine, brief, replays):
+def test_each_family_runs_through_padded_graphs(family, machine, brief, replays, monkeypatch):
+    monkeypatch.setattr(latent_attention, "_SHORTEST_EXPANDED", 3)
     if machine and family not in INTERPRETED:
         machine.use_fast_kernels()
     # A prompt only just crosses a window, or else a block.

@@ -1,5 +1,6 @@
 """Each Triton kernel computes what the plain torch reference does."""
 
+import copy
 import dataclasses
 import subprocess
 import sys
@@ -20,9 +21,11 @@ from tests.workers.test_kernels import (
     quantized,
     spans,
 )
-from workers.kernels import Pages, Ssm, cuda, reference
-from workers.kernels.cuda import invariant
+from workers.gating import Routing
+from workers.kernels import LatentHeads, Pages, Ssm, cuda, reference
+from workers.kernels.cuda import invariant, latent_attention
 from workers.quantization import Code
+from workers.quantization.matrices import Matrix
 
 # The interpreter has no arithmetic in bfloat16.
 HALF = torch.bfloat16 if REAL else torch.float16
@@ -38,7 +41,7 @@ def there(value):
     """A copy on the device."""
     if dataclasses.is_dataclass(value):
         return type(value)(*(there(getattr(value, f.name)) for f in dataclasses.fields(value)))
-    return value.to(DEVICE, copy=True) if isinstance(value, torch.Tensor) else value
+    return value.to(DEVICE, copy=True) if isinstance(value, torch.Tensor) else copy.copy(value)
 
 
 def close(ours, theirs, tolerance=2e-5):
@@ -119,9 +122,66 @@ def test_stacks_of_matrices(form, dtype, rows):
     on_cpu.check_experts(kernels, there, form, rows, dtype, 0.1 if dtype == HALF else 1e-4)
 
 
+@pytest.mark.parametrize(
+    ("experts", "routing"),
+    [
+        (6, Routing(2)),
+        (128, Routing(8, normalized=False)),
+        (9, Routing(3, is_corrected=True, groups=3, chosen_groups=2, scale=1.5)),
+        (256, Routing(8, normalized=False, is_corrected=True, groups=8, chosen_groups=4)),
+        (5, Routing(5, is_corrected=True)),
+    ],
+)
+def test_routing_chooses_experts_that_exist_even_for_a_row_of_nans(experts, routing):
+    logits = torch.randn(6, experts)
+    logits[-1] = torch.nan
+    correction = torch.randn(experts) if routing.is_corrected else None
+    weights, chosen = (each.cpu() for each in cuda.route(there(logits), routing, there(correction)))
+    expected_weights, expected = reference.route(logits[:-1], routing, correction)
+    assert torch.equal(chosen[:-1], expected)
+    close(weights[:-1], expected_weights)
+    assert len({*chosen[-1].tolist()} & {*range(experts)}) == routing.chosen
+
+
 @pytest.mark.parametrize(("cached", "dtype", "dim"), [(HALF, HALF, 512), (FP8, torch.float32, 24)])
 def test_latent_attention_and_sinks(cached, dtype, dim):
     on_cpu.check_latent_attention(cuda, there, cached, dtype, 8, 8, dim, 0.03 if dim > 24 else 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("cached", "dtype", "plain", "value", "room_bytes"),
+    [(torch.float32, torch.float32, 12, 20, 100_000), (FP8, HALF, 64, 64, 1 << 20)],
+)
+def test_long_spans_of_latent_attention_are_expanded_while_there_is_room(
+    cached, dtype, plain, value, room_bytes, monkeypatch
+):
+    """With the less room, it takes two heads at a time, and the last span stays absorbed."""
+    monkeypatch.setattr(latent_attention, "_SHORTEST_EXPANDED", 5)
+    monkeypatch.setattr(latent_attention, "_WORKSPACE_BYTES", room_bytes)
+    ranges = [range(60, 70), range(30, 31), range(7, 10), range(9), range(80, 86)]
+    tables = torch.randperm(80).view(5, 16)
+    pool = torch.full((80, 1, 8, 16 + 80), torch.nan)
+    for table, each in zip(tables, ranges, strict=True):
+        seen = torch.arange(each.stop)
+        pool[table[seen // 8], 0, seen % 8] = torch.randn(each.stop, 96)
+    pool = pool.to(cached)
+    where = spans(ranges, tables)
+    keys, values = (torch.randn(4, *shape).div(9).to(dtype) for shape in [(80, plain), (value, 80)])
+    heads = LatentHeads(Matrix(keys, 80, None), Matrix(values, value, None))
+    plain_queries = torch.randn(29, 4, plain).to(dtype)
+    absorbed = torch.einsum("thp,hlp->thl", plain_queries.float(), keys.float())
+    queries = torch.cat([torch.randn(29, 4, 16), absorbed], dim=2).to(dtype)
+    ours, theirs = (Pages(each.mT, each, 16) for each in (there(pool), pool))
+    expected = reference.attend_latent(queries.float(), plain_queries, theirs, where, 0.2, heads)
+
+    # Each way reads only its own form of the queries, so a NaN in the other shows which was taken.
+    expanded = [*range(10), *range(14, 29 if room_bytes == 1 << 20 else 23)]
+    plain_queries[[row for row in range(29) if row not in expanded]] = torch.nan
+    queries[expanded, :, 16:] = torch.nan
+    mixed = cuda.attend_latent(
+        there(queries), there(plain_queries), ours, there(where), 0.2, there(heads)
+    )
+    close(mixed, expected, 1e-4 if dtype == torch.float32 else 0.03)
 
 
 @pytest.mark.parametrize(("dtype", "size", "dim"), [(torch.float32, 8, 12), (HALF, 16, 40)])

@@ -9,7 +9,7 @@ from tests.checkpoints import prompt, tiny
 from tests.gpu.hardware import needs_no_gpu
 from tests.rig import MACHINE, Rig
 from transceiver.messages import Written
-from workers.engine.kv_receiver import UnsafeCacheError
+from workers.kv.inbound import UnsafeCacheError
 
 pytestmark = [pytest.mark.server, needs_no_gpu]
 

@@ -21,7 +21,8 @@ def host_memory(size: int) -> Tensor:
 
 def keep_freed_memory() -> None:
     """By default glibc hands each large activation back, and the next step faults it in again."""
-    trim_threshold, mmap_threshold = -1, -3
+    trim_threshold = -1
+    mmap_threshold = -3
     ctypes.CDLL(None).mallopt(trim_threshold, 128 << 20)
     ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
 

@@ -47,7 +47,8 @@ def allocate_on_fabric(size: int, undo: ExitStack) -> int:
     access = cu.CUmemAccessDesc()
     access.flags = cu.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
     for location in (properties.location, access.location):
-        location.type, location.id = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE, ORDINAL
+        location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+        location.id = ORDINAL
     recommended = cu.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_RECOMMENDED
     granule = _call(cu.cuMemGetAllocationGranularity, properties, recommended)
     size += -size % granule
@@ -88,7 +89,8 @@ def export(address: int) -> bytes:
 def keep_mapped(exported: bytes, undo: ExitStack) -> None:
     """The driver counts a handle's openings, so while we hold one, UCX's own cost no mapping."""
     if exported.startswith(_machine()):
-        handle, flag = cu.CUipcMemHandle(), cu.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
+        handle = cu.CUipcMemHandle()
+        flag = cu.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
         ctypes.memmove(handle.getPtr(), exported.removeprefix(_machine()), cu.CU_IPC_HANDLE_SIZE)
         address = _call(cu.cuIpcOpenMemHandle, handle, flag)
         undo.callback(cu.cuIpcCloseMemHandle, address)  # Its owner may be dead by then.

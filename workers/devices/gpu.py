@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import importlib
+import logging
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -20,8 +21,11 @@ from workers.devices.cpu import host_memory
 from workers.kernels import Kernels
 from workers.settings import SetupError
 
+log = logging.getLogger(__name__)
+
 TORCH_DEVICE = torch.device("cuda", driver.ORDINAL)
-_OLDEST, _HOPPER = (8, 0), (9, 0)
+_OLDEST = (8, 0)
+_HOPPER = (9, 0)
 # What a process holds outside torch's allocator: its context, and the libraries' code.
 _CONTEXT_BYTES = 768 << 20
 
@@ -46,6 +50,12 @@ def fabric_obstacle() -> str | None:
     """Why a usable GPU has no fabric memory, if it has none. This takes a context on it."""
     driver.enter(driver.primary_context())
     return driver.fabric_obstacle()
+
+
+def choose_kernel_cache() -> None:
+    """Tell Triton where to keep compiled kernels, unless the user has."""
+    usual = Path(os.environ.get("TRITON_HOME") or os.path.expanduser("~"), ".triton", "cache")
+    os.environ.setdefault("TRITON_CACHE_DIR", str(compile_cache.choose(usual)))
 
 
 class _Capture:
@@ -88,11 +98,9 @@ class Gpu:
             raise SetupError(f"the device is cuda, but {reason}. Use --device cpu.")
         self.torch_device = TORCH_DEVICE
         self.has_fp8_products = cuda.get_device_capability(TORCH_DEVICE) >= _HOPPER
-        usual = Path(os.environ.get("TRITON_HOME") or os.path.expanduser("~"), ".triton", "cache")
-        os.environ.setdefault("TRITON_CACHE_DIR", str(compile_cache.choose(usual)))
-        self.kernels: Kernels = importlib.import_module(
-            "workers.kernels.cuda" + ".invariant" * batch_invariant
-        )
+        choose_kernel_cache()
+        module = "workers.kernels.cuda.invariant" if batch_invariant else "workers.kernels.cuda"
+        self.kernels: Kernels = importlib.import_module(module)
         self._context = driver.primary_context()
         self.enter()
         self.fabric_obstacle = driver.fabric_obstacle() if try_fabric else "it is turned off"
@@ -177,9 +185,11 @@ class Gpu:
 
     def export(self, address: int) -> bytes:
         """What lets another process of this machine map an allocation, if anything does."""
-        with contextlib.suppress(driver.DriverError):  # Some virtual GPUs have no CUDA IPC.
+        try:
             return driver.export(address) if self.fabric_obstacle else b""
-        return b""
+        except driver.DriverError as error:  # as on some virtual GPUs
+            log.warning("This GPU has no CUDA IPC, so KV transfers will be slow: %s.", error)
+            return b""
 
     def keep_mapped(self, handle: bytes, undo: ExitStack) -> None:
         # If this fails, UCX finds another way to the peer, or says why it cannot.
@@ -188,6 +198,11 @@ class Gpu:
 
     def synchronize(self) -> None:
         cuda.synchronize(TORCH_DEVICE)
+
+    def empty_cache(self) -> None:
+        """Wait for all work, and give back the memory that torch holds unused."""
+        self.synchronize()
+        cuda.empty_cache()
 
     def close(self) -> None:
         self.enter()

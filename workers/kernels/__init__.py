@@ -1,55 +1,14 @@
 """The few functions that models are written in. `reference` defines what each must compute."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
-from typing import Any, Protocol, Self
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 from torch import Tensor, dtype
 
-from workers.models.architecture import Activation
+from workers.gating import Activation, Routing
 from workers.protocol import NO_TOKEN as NO_TOKEN
-from workers.quantization import Code
+from workers.quantization.matrices import Matrix
 from workers.settings import LONGEST_DRAFT
-
-
-@dataclass(frozen=True, slots=True)
-class Matrix:
-    """A weight matrix. Its data is [output, input] until `pack` puts it in the kernels' order.
-
-    In a stack of experts, every tensor has one more leading axis.
-    """
-
-    data: Tensor
-    outputs: int
-    bias: Tensor | None
-
-    @property
-    def tensors(self) -> dict[str, Tensor]:
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
-        return {name: value for name, value in values.items() if isinstance(value, Tensor)}
-
-    def map(self, change: Callable[[Tensor], Tensor]) -> Self:
-        changed: dict[str, Any] = {name: change(each) for name, each in self.tensors.items()}
-        return replace(self, **changed)
-
-
-@dataclass(frozen=True, slots=True)
-class Quantized(Matrix):
-    """A weight is (its code's value - its group's zero point) * its group's scale * its gain.
-
-    The data is bytes, with the earlier of two 4-bit codes in the low half. A row has a multiple of
-    32 codes, and so has a group, but for FP4's groups of 16.
-    """
-
-    code: Code
-    group: int  # how many inputs share a scale
-    # [output, group], in bfloat16 for FP4. The others' are float32, and for integers the lowest
-    # byte of each holds the zero point.
-    scales: Tensor
-    gains: Tensor | None  # [output], in float32
-    order: Tensor | None  # the input that each column multiplies, if not its own
-    dtype: dtype  # the model's. In 16 bits, the kernels may round both factors.
-    fp8_inputs: bool = False  # whether to round activations to FP8, for its tensor cores
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +25,14 @@ class Pages:
 
 
 @dataclass(frozen=True, slots=True)
+class LatentHeads:
+    """Stacks with a matrix for each head of latent attention."""
+
+    keys: Matrix  # from a query's plain dims to the latent ones. Transposed, it makes a key's.
+    values: Matrix  # from a latent vector to a value
+
+
+@dataclass(frozen=True, slots=True)
 class Spans:
     """Where the rows of a step belong. A span is one sequence's consecutive tokens. All int32.
 
@@ -76,6 +43,8 @@ class Spans:
     positions: Tensor  # [row] each token's position in its sequence
     block_tables: Tensor  # [span, block position] the block that holds each position
     drafted: Tensor  # [span] how many of its last rows are a draft, which no recurrent state keeps
+    # What a kernel has worked out from these, for the step's later layers.
+    derived: dict[Any, Any] = field(default_factory=dict)
 
     @property
     def is_decoding(self) -> bool:
@@ -140,6 +109,11 @@ class Kernels(Protocol):
     def activate(self, x: Tensor, kind: Activation) -> Tensor:
         """For a `Gate`, each row is its gates and then its ups."""
 
+    def route(
+        self, logits: Tensor, routing: Routing, correction: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """Each row's float32 weights and int64 experts, from a router's [row, expert] logits."""
+
     def mix_experts(
         self, x: Tensor, weights: Tensor, chosen: Tensor, up: Matrix, down: Matrix, kind: Activation
     ) -> Tensor:
@@ -167,6 +141,20 @@ class Kernels(Protocol):
         """Causal attention over the last `window` tokens, or all. Returns [row, head * value dim].
 
         A head's sink is the score of one more key, whose value is zero.
+        """
+
+    def attend_latent(
+        self,
+        queries: Tensor,
+        plain_queries: Tensor,
+        pages: Pages,
+        spans: Spans,
+        scale: float,
+        heads: LatentHeads,
+    ) -> Tensor:
+        """As `attend` over latent pages, and then each head's result times its `heads.values`.
+
+        The latent dims of `queries` are `plain_queries` times `heads.keys`. Either may be used.
         """
 
     def convolve(

@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from workers import kernels
-from workers.kernels import Matrix, Pages, Samplers, Spans, Ssm
-from workers.models.architecture import Activation
+from workers.gating import Activation, Routing
+from workers.kernels import LatentHeads, Pages, Samplers, Spans, Ssm
 from workers.quantization import FP8_LARGEST
-from workers.quantization.matrices import widen
+from workers.quantization.matrices import Matrix, widen
 
 KEYS_BY_TOKEN = False
 _SCANNED_AT_ONCE = 64
@@ -50,12 +50,34 @@ def activate(x: Tensor, kind: Activation) -> Tensor:
     return gated * (up.clamp(min=-kind.limit) + kind.offset)
 
 
+def route(logits: Tensor, routing: Routing, correction: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The CPU uses this too, so no row's bits may depend on its neighbours."""
+    logits = logits.float()
+    if correction is None:
+        if not routing.normalized:
+            return logits.softmax(1).topk(routing.chosen)
+        top, chosen = logits.topk(routing.chosen)
+        return top.softmax(1), chosen
+    # In float32, torch's last bit depends on where in a tensor an element lies.
+    scores = logits.double().sigmoid_().float()
+    merits = (scores + correction).view(len(logits), routing.groups, -1)
+    if (spare := routing.groups - routing.chosen_groups) > 0:
+        worst = merits.topk(2).values.sum(2).topk(spare, largest=False).indices
+        merits.scatter_(1, worst[..., None].expand(-1, -1, merits.shape[2]), -torch.inf)
+    chosen = merits.flatten(1).topk(routing.chosen).indices
+    weights = scores.gather(1, chosen)
+    if routing.normalized:
+        weights /= weights.sum(1, keepdim=True, dtype=torch.float64).add_(1e-20)
+    return weights.mul_(routing.scale), chosen
+
+
 def mix_experts(
     x: Tensor, weights: Tensor, chosen: Tensor, up: Matrix, down: Matrix, kind: Activation
 ) -> Tensor:
     out = torch.zeros_like(x)
     for number in range(len(up.data)):
-        first, second = up.map(itemgetter(number)), down.map(itemgetter(number))
+        first = up.map(itemgetter(number))
+        second = down.map(itemgetter(number))
         share = (weights * (chosen == number)).sum(1, keepdim=True)
         out += share * linear(activate(linear(x, first), kind), second)
     return out
@@ -63,14 +85,16 @@ def mix_experts(
 
 def rotate_and_store(qkv: Tensor, angles: Tensor, pages: Pages, spans: Spans) -> Tensor:
     _, kv_heads, block_tokens, dim = pages.values.shape
-    heads, turned = qkv.unflatten(1, (-1, dim)), angles.shape[1]
+    heads = qkv.unflatten(1, (-1, dim))
+    turned = angles.shape[1]
     count = heads.shape[1] - kv_heads * (1 if pages.key_only else 2)
     cos, sin = angles[:, None].chunk(2, dim=2)
     low, high = heads[..., :turned].chunk(2, dim=2)
     rotated = torch.cat([low * cos - high * sin, high * cos + low * sin, heads[..., turned:]], 2)
     for rows, table in _each(spans):
         positions = spans.positions[rows]
-        blocks, offsets = table[positions // block_tokens], positions % block_tokens
+        blocks = table[positions // block_tokens]
+        offsets = positions % block_tokens
         pages.keys[blocks, :, :, offsets] = _cached(rotated[rows, count : count + kv_heads], pages)
         if not pages.key_only:
             pages.values[blocks, :, offsets] = _cached(heads[rows, count + kv_heads :], pages)
@@ -86,12 +110,15 @@ def attend(
     sinks: Tensor | None = None,
 ) -> Tensor:
     _, kv_heads, block_tokens, _ = pages.values.shape
-    out, heads = torch.empty_like(queries), queries.shape[1]
+    out = torch.empty_like(queries)
+    heads = queries.shape[1]
     for rows, table in _each(spans):
         positions = spans.positions[rows]
         reach = window or int(positions[-1]) + 1
-        seen = torch.arange(max(0, int(positions[0]) + 1 - reach), int(positions[-1]) + 1)
-        blocks, offsets = table[seen // block_tokens], seen % block_tokens
+        oldest = max(0, int(positions[0]) + 1 - reach)
+        seen = torch.arange(oldest, int(positions[-1]) + 1, device=queries.device)
+        blocks = table[seen // block_tokens]
+        offsets = seen % block_tokens
         keys, values = (
             each[blocks, :, offsets].float().repeat_interleave(heads // kv_heads, dim=1)
             for each in (pages.keys.mT, pages.values)
@@ -102,6 +129,18 @@ def attend(
         total = scores.logsumexp(2) if sinks is None else scores.logsumexp(2).logaddexp(sinks)
         out[rows] = torch.einsum("ths,shd->thd", (scores - total[..., None]).exp(), values)
     return out[..., pages.key_only :].flatten(1)
+
+
+def attend_latent(
+    queries: Tensor,
+    plain_queries: Tensor,
+    pages: Pages,
+    spans: Spans,
+    scale: float,
+    heads: LatentHeads,
+) -> Tensor:
+    mixed = attend(queries, pages, spans, scale, None).unflatten(1, (queries.shape[1], -1))
+    return linear_each(mixed.transpose(0, 1), heads.values).transpose(0, 1).flatten(1).contiguous()
 
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor, states: Tensor, spans: Spans) -> Tensor:
@@ -126,7 +165,8 @@ def scan(xbc: Tensor, steps: Tensor, gates: Tensor, ssm: Ssm, spans: Spans) -> T
             at = slice(start, min(start + _SCANNED_AT_ONCE, rows.stop))
             decay = (steps[at] * ssm.rates).double().cumsum(0).T
             kept = (decay[:, :, None] - decay[:, None]).exp().tril().float()  # [head, to, from]
-            carried, inputs = decay.exp().float(), x[at] * steps[at, :, None]
+            carried = decay.exp().float()
+            inputs = x[at] * steps[at, :, None]
             scores = torch.einsum("thn,shn->hts", c[at], b[at]) * kept
             out[at] += torch.einsum("hts,shd->thd", scores, inputs)
             out[at] += torch.einsum("thn,ht,hnd->thd", c[at], carried, state)
@@ -142,7 +182,8 @@ def delta_rule(vkq: Tensor, steps: Tensor, ssm: Ssm, spans: Spans) -> Tensor:
     both = both * (both.square().sum(3, keepdim=True) + 1e-6).rsqrt()
     k, q = both.repeat_interleave(heads // both.shape[2], dim=2).unbind(1)
     decays = (F.softplus(steps[:, :heads] + ssm.step_bias) * ssm.rates).exp()
-    strengths, out = steps[:, heads:].sigmoid(), torch.empty_like(v)
+    strengths = steps[:, heads:].sigmoid()
+    out = torch.empty_like(v)
     for rows, state in _recurrent(ssm.states, spans):
         for t in range(rows.start, rows.stop):
             state *= decays[t, :, None, None]
@@ -155,11 +196,13 @@ def delta_rule(vkq: Tensor, steps: Tensor, ssm: Ssm, spans: Spans) -> Tensor:
 def sample(logits: Tensor, draws: Tensor, masks: Tensor, samplers: Samplers, out: Tensor) -> None:
     for number, (values, draw) in enumerate(zip(logits, draws.tolist(), strict=True)):
         row, low, high, depth, mask = draw[: kernels.MASK + 1]
-        settings, counts = samplers.settings[row], samplers.counts[row]
+        settings = samplers.settings[row]
+        counts = samplers.counts[row]
         temperature, top_p, min_p, repetition, presence, frequency = settings[:6].view(
             torch.float32
         )
-        is_finite, tokens = values.isfinite().all(), torch.arange(len(values), dtype=torch.int32)
+        is_finite = values.isfinite().all()
+        tokens = torch.arange(len(values), dtype=torch.int32)
         pairs = settings[kernels.FIRST_BIAS :][: 2 * settings[kernels.BIASES]]
         values[pairs[::2]] += pairs.view(torch.float32)[1::2]
         counts = counts + 2 * (tokens[:, None] == settings[kernels.DRAFT :][:depth]).sum(1)

@@ -1,4 +1,4 @@
-"""CUDA kernels, in Triton. Dense matrix products in 16 bits are cuBLAS's.
+"""CUDA kernels, in Triton. Matrix products are torch's where those are quicker: see `choices`.
 
 Activations are contiguous and in the model's dtype; sums, the residual stream and recurrent state
 are float32. A launch depends only on shapes and never reads the device, so a graph can hold it.
@@ -8,15 +8,11 @@ What varies from step to step is kept out of a kernel's specialization, so no re
 from workers.kernels.cuda.attention import attend
 from workers.kernels.cuda.delta_rule import delta_rule
 from workers.kernels.cuda.elementwise import activate, add_norm, norm_heads, rotate_and_store
+from workers.kernels.cuda.experts import linear_each, mix_experts
+from workers.kernels.cuda.latent_attention import attend_latent
 from workers.kernels.cuda.mamba import convolve, scan
-from workers.kernels.cuda.matmul import (
-    activation_dtype,
-    embed,
-    linear,
-    linear_each,
-    mix_experts,
-    pack,
-)
+from workers.kernels.cuda.matmul import activation_dtype, embed, linear, pack
+from workers.kernels.cuda.routing import route
 from workers.kernels.cuda.sampler import sample
 
 KEYS_BY_TOKEN = True  # The tensor cores want both operands contiguous along the summed axis.
@@ -27,6 +23,7 @@ __all__ = [
     "activation_dtype",
     "add_norm",
     "attend",
+    "attend_latent",
     "convolve",
     "delta_rule",
     "embed",
@@ -36,6 +33,7 @@ __all__ = [
     "norm_heads",
     "pack",
     "rotate_and_store",
+    "route",
     "sample",
     "scan",
 ]

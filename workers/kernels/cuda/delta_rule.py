@@ -21,15 +21,30 @@ def delta_rule(
     vkq: Tensor, steps: Tensor, ssm: Ssm, spans: Spans, invariant: bool = False
 ) -> Tensor:
     _, heads, size, dim = ssm.states.shape
-    groups, part = (vkq.shape[1] - heads * dim) // (2 * size), min(_DIMS_AT_ONCE, padded(dim))
+    groups = (vkq.shape[1] - heads * dim) // (2 * size)
+    part = min(_DIMS_AT_ONCE, padded(dim))
     out = vkq.new_empty(len(vkq), heads * dim)
-    for launch in scan_launches(spans, _CHUNK, invariant):
+    for chunk, shortest, longest in scan_launches(spans, _CHUNK, invariant):
         _delta_rule[len(spans.block_tables), heads, triton.cdiv(dim, part)](
-            *(vkq, steps, ssm.rates, ssm.step_bias, ssm.states, out, *locate(ssm.states, spans)),
-            *(heads, groups, size, dim, padded(size), part, *launch),
-            "ieee" if vkq.dtype == torch.float32 else "tf32",
+            vkq,
+            steps,
+            ssm.rates,
+            ssm.step_bias,
+            ssm.states,
+            out,
+            **locate(ssm.states, spans),
+            HEADS=heads,
+            GROUPS=groups,
+            SIZE=size,
+            DIM=dim,
+            SIDE=padded(size),
+            PART=part,
+            CHUNK=chunk,
+            SHORTEST=shortest,
+            LONGEST=longest,
+            PRECISION="ieee" if vkq.dtype == torch.float32 else "tf32",
             num_stages=1,
-            num_warps=4 if launch[0] == 1 else 8,
+            num_warps=4 if chunk == 1 else 8,
         )
     return out
 
@@ -59,27 +74,31 @@ def _delta_rule(
     LONGEST: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    span, head = tl.program_id(0), tl.program_id(1)
+    span = tl.program_id(0)
+    head = tl.program_id(1)
     start, draft, end, is_elsewhere = find_span(starts, drafted, SHORTEST, LONGEST)
     if is_elsewhere:
         return
-    t, n = tl.arange(0, CHUNK), tl.arange(0, SIDE)
+    t = tl.arange(0, CHUNK)
+    n = tl.arange(0, SIDE)
     d = tl.program_id(2) * PART + tl.arange(0, PART)[None, :]
     slot = states + tl.load(tables + span * table_width).to(tl.int64) * PAGE
-    state_at, in_state = (
-        slot + (head * SIZE + n[:, None]) * DIM + d,
-        (n < SIZE)[:, None] & (d < DIM),
-    )
+    state_at = slot + (head * SIZE + n[:, None]) * DIM + d
+    in_state = (n < SIZE)[:, None] & (d < DIM)
     state = tl.load(state_at, in_state & (tl.load(positions + start) > 0), 0.0)
     saved = state
-    rate, bias = tl.load(rates + head), tl.load(step_bias + head)
+    rate = tl.load(rates + head)
+    bias = tl.load(step_bias + head)
     k_column = HEADS * DIM + head // (HEADS // GROUPS) * SIZE + n[None, :]
     for first in range(start, end, CHUNK):
-        row, real = (first + t).to(tl.int64), first + t < end
+        row = (first + t).to(tl.int64)
+        real = first + t < end
         line = vkq + row[:, None] * (HEADS * DIM + 2 * GROUPS * SIZE)
-        in_v, in_k = real[:, None] & (d < DIM), real[:, None] & (n < SIZE)[None, :]
+        in_v = real[:, None] & (d < DIM)
+        in_k = real[:, None] & (n < SIZE)[None, :]
         v = tl.load(line + head * DIM + d, in_v, 0.0).to(tl.float32)
-        k, q = _unit(line + k_column, in_k), _unit(line + k_column + GROUPS * SIZE, in_k)
+        k = _unit(line + k_column, in_k)
+        q = _unit(line + k_column + GROUPS * SIZE, in_k)
         both = steps + row * 2 * HEADS + head
         step = tl.where(real, softplus(tl.load(both, real, 0.0).to(tl.float32) + bias) * rate, 0.0)
         strength = tl.sigmoid(tl.load(both + HEADS, real, 0.0).to(tl.float32))[:, None]

@@ -7,16 +7,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from workers.gating import Activation, Gate
 from workers.kernels import Pages, Spans
 from workers.kernels.cuda.codes import to_fp8
 from workers.kernels.cuda.tiles import find_run, in_bytes
-from workers.models.architecture import Activation, Gate
 
 _AT_ONCE = 2048  # elements that one program takes
 
 
 def add_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
-    out, width = torch.empty_like(x), len(weight)
+    out = torch.empty_like(x)
+    width = len(weight)
     tile = triton.next_power_of_2(width)
     _add_norm[(len(x),)](x, residual, weight, out, eps, width, tile, num_warps=_warps(tile))
     return out
@@ -26,13 +27,22 @@ def norm_heads(qkv: Tensor, weight: Tensor, eps: float) -> None:
     heads, dim = weight.shape
     side, together = _tile(heads, dim)
     _norm_heads[len(qkv), triton.cdiv(heads, together)](
-        qkv, weight, eps, qkv.stride(0), heads, dim, together, side, num_warps=_warps(side)
+        qkv,
+        weight,
+        eps,
+        qkv.stride(0),
+        heads,
+        dim,
+        together,
+        side,
+        num_warps=_warps(side),
     )
 
 
 def activate(x: Tensor, kind: Activation) -> Tensor:
     width = x.shape[1] // 2 if kind else x.shape[1]
-    out, gate = x.new_empty(len(x), width), astuple(kind or Gate())
+    out = x.new_empty(len(x), width)
+    gate = astuple(kind or Gate())
     _activate[(triton.cdiv(out.numel(), _AT_ONCE),)](
         x, out, len(x), width, bool(kind), *gate, _AT_ONCE
     )
@@ -41,21 +51,32 @@ def activate(x: Tensor, kind: Activation) -> Tensor:
 
 def rotate_and_store(qkv: Tensor, angles: Tensor, pages: Pages, spans: Spans) -> Tensor:
     _, kv_heads, block_tokens, dim = pages.values.shape
-    every, tables = qkv.shape[1] // dim, spans.block_tables
-    heads, (side, together) = every - kv_heads * (1 if pages.key_only else 2), _tile(every, dim)
+    every = qkv.shape[1] // dim
+    tables = spans.block_tables
+    heads = every - kv_heads * (1 if pages.key_only else 2)
+    (side, together) = _tile(every, dim)
     queries = qkv.new_empty(len(qkv), heads, dim)
     _rotate_and_store[len(qkv), triton.cdiv(every, together)](
-        *(qkv, angles, queries, in_bytes(pages.keys), in_bytes(pages.values)),
-        *(
-            spans.starts,
-            spans.positions,
-            tables,
-            len(tables),
-            tables.stride(0),
-            pages.keys.stride(1),
-            pages.keys.stride(0),
-        ),
-        *(heads, kv_heads, every, block_tokens, dim, angles.shape[1], together, side),
+        qkv,
+        angles,
+        queries,
+        in_bytes(pages.keys),
+        in_bytes(pages.values),
+        spans.starts,
+        spans.positions,
+        tables,
+        spans=len(tables),
+        table_width=tables.stride(0),
+        head_stride=pages.keys.stride(1),
+        page_stride=pages.keys.stride(0),
+        HEADS=heads,
+        KV_HEADS=kv_heads,
+        EVERY=every,
+        BLOCK=block_tokens,
+        DIM=dim,
+        TURNED=angles.shape[1],
+        TOGETHER=together,
+        SIDE=side,
     )
     return queries
 
@@ -81,7 +102,8 @@ def _add_norm(
     TILE: tl.constexpr,
 ) -> None:
     column = tl.arange(0, TILE)
-    at, real = tl.program_id(0).to(tl.int64) * WIDTH + column, column < WIDTH
+    at = tl.program_id(0).to(tl.int64) * WIDTH + column
+    real = column < WIDTH
     total = tl.load(x + at, real, 0.0).to(tl.float32) + tl.load(residual + at, real, 0.0)
     tl.debug_barrier()  # In a narrow row, several warps read the same elements.
     tl.store(residual + at, total, real)
@@ -102,7 +124,8 @@ def _norm_heads(
 ) -> None:
     head = tl.program_id(1) * TOGETHER + tl.arange(0, TOGETHER)[:, None]
     d = tl.arange(0, SIDE)[None, :]
-    at, real = head * DIM + d, (head < HEADS) & (d < DIM)
+    at = head * DIM + d
+    real = (head < HEADS) & (d < DIM)
     qkv += tl.program_id(0).to(tl.int64) * ROW
     x = tl.load(qkv + at, real, 0.0).to(tl.float32)
     scale = tl.rsqrt(tl.sum(x * x, 1) / DIM + eps)[:, None]
@@ -155,7 +178,7 @@ def _rotate_and_store(
     spans: tl.tensor,
     table_width: tl.tensor,
     head_stride: tl.tensor,
-    PAGE: tl.constexpr,
+    page_stride: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     EVERY: tl.constexpr,
@@ -169,7 +192,8 @@ def _rotate_and_store(
         return
     position = tl.load(positions + tl.program_id(0))
     table = tables + find_run(starts, spans, tl.program_id(0)) * table_width
-    page, token = tl.load(table + position // BLOCK).to(tl.int64) * PAGE, position % BLOCK
+    page = tl.load(table + position // BLOCK).to(tl.int64) * page_stride
+    token = position % BLOCK
     row = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * TOGETHER + tl.arange(0, TOGETHER)[:, None]
     d = tl.arange(0, SIDE)[None, :]
@@ -181,10 +205,12 @@ def _rotate_and_store(
     sine = tl.load(cosines + TURNED // 2)
     turned = x * tl.load(cosines) + partner * tl.where(d < TURNED // 2, -sine, sine)
     turned = tl.where(d < TURNED, turned, x)
-    key, value = head - HEADS, head - HEADS - KV_HEADS
+    key = head - HEADS
+    value = head - HEADS - KV_HEADS
     tl.store(queries + (row * HEADS + head) * DIM + d, turned, real & (key < 0))
     if keys.dtype.element_ty == tl.uint8:
-        turned, x = to_fp8(turned), to_fp8(x)
+        turned = to_fp8(turned)
+        x = to_fp8(x)
     at = page + token * DIM + d
     tl.store(keys + at + key * head_stride, turned, real & (key >= 0) & (value < 0))
     tl.store(values + at + value * head_stride, x, real & (value >= 0))

@@ -7,6 +7,7 @@ from workers.kernels.cuda import *  # noqa: F403
 
 linear = partial(cuda.linear, invariant=True)
 attend = partial(cuda.attend, invariant=True)
+attend_latent = partial(cuda.attend_latent, invariant=True)
 mix_experts = partial(cuda.mix_experts, invariant=True)
 scan = partial(cuda.scan, invariant=True)
 delta_rule = partial(cuda.delta_rule, invariant=True)

@@ -12,20 +12,32 @@ from torch import Tensor
 
 from workers.kernels import Spans, Ssm
 from workers.kernels.cuda.tiles import find_tile, most_tiles, padded
+from workers.kernels.cuda.work_list import ENDLESS
 
 _CHANNELS_AT_ONCE = 128
 _CONVOLVED_AT_ONCE = 8
 _DIMS_AT_ONCE = 32
-_ENDLESS = 2**30
 
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor, states: Tensor, spans: Spans) -> Tensor:
-    (taps, channels), count = weight.shape, len(spans.block_tables)
-    out, kept = torch.empty_like(x), triton.next_power_of_2(taps - 1)
+    (taps, channels) = weight.shape
+    count = len(spans.block_tables)
+    out = torch.empty_like(x)
+    kept = triton.next_power_of_2(taps - 1)
     chunk = max(_CONVOLVED_AT_ONCE, kept)
     _convolve[most_tiles(len(x), count, chunk), triton.cdiv(channels, _CHANNELS_AT_ONCE)](
-        *(x, weight, bias, states, out, count, *locate(states, spans)),
-        *(channels, taps, kept, chunk, _CHANNELS_AT_ONCE),
+        x,
+        weight,
+        bias,
+        states,
+        out,
+        spans=count,
+        **locate(states, spans),
+        CHANNELS=channels,
+        TAPS=taps,
+        KEPT=kept,
+        CHUNK=chunk,
+        PART=_CHANNELS_AT_ONCE,
     )
     return out
 
@@ -34,15 +46,34 @@ def scan(
     xbc: Tensor, steps: Tensor, gates: Tensor, ssm: Ssm, spans: Spans, invariant: bool = False
 ) -> Tensor:
     _, heads, size, dim = ssm.states.shape
-    groups, part = (xbc.shape[1] - heads * dim) // (2 * size), min(_DIMS_AT_ONCE, padded(dim))
-    out, is_float32 = torch.empty_like(gates), xbc.dtype == torch.float32
+    groups = (xbc.shape[1] - heads * dim) // (2 * size)
+    part = min(_DIMS_AT_ONCE, padded(dim))
+    out = torch.empty_like(gates)
+    is_float32 = xbc.dtype == torch.float32
     # Products in true float32 use no tensor cores, and so many more registers.
-    for launch in scan_launches(spans, 16 if is_float32 else 32, invariant):
+    for chunk, shortest, longest in scan_launches(spans, 16 if is_float32 else 32, invariant):
         _scan[len(spans.block_tables), heads, triton.cdiv(dim, part)](
-            *(xbc, steps, gates, ssm.rates, ssm.skips, ssm.step_bias, ssm.states, out),
-            *(*map(float, ssm.step_limits), *locate(ssm.states, spans)),
-            *(heads, groups, size, dim, padded(size), part, *launch),
-            "ieee" if is_float32 else "tf32",
+            xbc,
+            steps,
+            gates,
+            ssm.rates,
+            ssm.skips,
+            ssm.step_bias,
+            ssm.states,
+            out,
+            least_step=float(ssm.step_limits[0]),
+            most_step=float(ssm.step_limits[1]),
+            **locate(ssm.states, spans),
+            HEADS=heads,
+            GROUPS=groups,
+            SIZE=size,
+            DIM=dim,
+            SIDE=padded(size),
+            PART=part,
+            CHUNK=chunk,
+            SHORTEST=shortest,
+            LONGEST=longest,
+            PRECISION="ieee" if is_float32 else "tf32",
             num_stages=1,
         )
     return out
@@ -54,13 +85,20 @@ def scan_launches(spans: Spans, chunk: int, invariant: bool) -> list[tuple[int, 
     If `invariant`, every span goes token by token, so that no chunk's edge changes a sum.
     """
     if invariant or spans.is_decoding:
-        return [(1, 1, _ENDLESS if invariant else 1)]
-    return [(1, 1, 1), (chunk, 2, _ENDLESS)]
+        return [(1, 1, ENDLESS if invariant else 1)]
+    return [(1, 1, 1), (chunk, 2, ENDLESS)]
 
 
-def locate(states: Tensor, spans: Spans) -> tuple[Tensor, Tensor, Tensor, Tensor, int, int]:
-    tables = spans.block_tables
-    return spans.starts, spans.drafted, spans.positions, tables, tables.stride(0), states.stride(0)
+def locate(states: Tensor, spans: Spans) -> dict[str, Tensor | int]:
+    """The arguments by which a kernel finds a span's rows and its slot."""
+    return {
+        "starts": spans.starts,
+        "drafted": spans.drafted,
+        "positions": spans.positions,
+        "tables": spans.block_tables,
+        "table_width": spans.block_tables.stride(0),
+        "PAGE": states.stride(0),
+    }
 
 
 @triton.jit(do_not_specialize=["spans", "table_width"])
@@ -87,7 +125,8 @@ def _convolve(
     if first >= end:
         return
     start = tl.load(starts + span)
-    length, resumed = end - start, tl.load(positions + start) > 0
+    length = end - start
+    resumed = tl.load(positions + start) > 0
     channel = tl.program_id(1) * PART + tl.arange(0, PART)[None, :]
     real = channel < CHANNELS
     state = states + tl.load(tables + span * table_width).to(tl.int64) * PAGE + channel * (TAPS - 1)
@@ -152,31 +191,36 @@ def _scan(
     LONGEST: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    span, head = tl.program_id(0), tl.program_id(1)
+    span = tl.program_id(0)
+    head = tl.program_id(1)
     start, draft, end, is_elsewhere = find_span(starts, drafted, SHORTEST, LONGEST)
     if is_elsewhere:
         return
-    t, n = tl.arange(0, CHUNK), tl.arange(0, SIDE)
+    t = tl.arange(0, CHUNK)
+    n = tl.arange(0, SIDE)
     d = tl.program_id(2) * PART + tl.arange(0, PART)[None, :]
     slot = states + tl.load(tables + span * table_width).to(tl.int64) * PAGE
-    state_at, in_state = (
-        slot + (head * SIZE + n[:, None]) * DIM + d,
-        (n < SIZE)[:, None] & (d < DIM),
-    )
+    state_at = slot + (head * SIZE + n[:, None]) * DIM + d
+    in_state = (n < SIZE)[:, None] & (d < DIM)
     state = tl.load(state_at, in_state & (tl.load(positions + start) > 0), 0.0)
     saved = state
-    rate, skip, bias = tl.load(rates + head), tl.load(skips + head), tl.load(step_bias + head)
+    rate = tl.load(rates + head)
+    skip = tl.load(skips + head)
+    bias = tl.load(step_bias + head)
     b_column = HEADS * DIM + head // (HEADS // GROUPS) * SIZE + n[None, :]
     for first in range(start, end, CHUNK):
-        row, real = (first + t).to(tl.int64), first + t < end
+        row = (first + t).to(tl.int64)
+        real = first + t < end
         line = xbc + row[:, None] * (HEADS * DIM + 2 * GROUPS * SIZE)
-        in_x, in_b = real[:, None] & (d < DIM), real[:, None] & (n < SIZE)[None, :]
+        in_x = real[:, None] & (d < DIM)
+        in_b = real[:, None] & (n < SIZE)[None, :]
         x = tl.load(line + head * DIM + d, in_x, 0.0).to(tl.float32)
         b = tl.load(line + b_column, in_b, 0.0).to(tl.float32)
         c = tl.load(line + b_column + GROUPS * SIZE, in_b, 0.0).to(tl.float32)
         step = softplus(tl.load(steps + row * HEADS + head, real, 0.0).to(tl.float32) + bias)
         step = tl.where(real, tl.minimum(tl.maximum(step, least_step), most_step), 0.0)
-        inputs, whole = x * step[:, None], tl.sum(step * rate)
+        inputs = x * step[:, None]
+        whole = tl.sum(step * rate)
         if CHUNK == 1:
             state = state * tl.exp(whole) + tl.trans(b) * inputs
             y = tl.sum(tl.trans(c) * state, 0)[None, :]
@@ -203,7 +247,8 @@ def find_span(
 ) -> tl.tuple:
     """Its first row, its first drafted row, its end, and whether another launch takes it."""
     span = tl.program_id(0)
-    start, end = tl.load(starts + span), tl.load(starts + span + 1)
+    start = tl.load(starts + span)
+    end = tl.load(starts + span + 1)
     draft = end - tl.load(drafted + span)
     length = tl.where(draft < end, 1, end - start)
     return start, draft, end, (length < SHORTEST) | (length > LONGEST)

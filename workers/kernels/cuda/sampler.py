@@ -20,15 +20,25 @@ _TEMPERATURE, _TOP_P, _MIN_P, _REPETITION, _PRESENCE, _FREQUENCY, _TOP_K, _BIASE
 _FIRST_BIAS = tl.constexpr(kernels.FIRST_BIAS)
 _ROW, _KEY_LOW, _KEY_HIGH, _DEPTH, _MASK = map(tl.constexpr, range(kernels.MASK + 1))
 _FIRST, _SECOND, _THIRD = map(tl.constexpr, kernels.NOISE_MULTIPLIERS)
-_NO_TOKEN, _LARGEST = tl.constexpr(kernels.NO_TOKEN), tl.constexpr(kernels.LARGEST_LOGIT)
+_NO_TOKEN = tl.constexpr(kernels.NO_TOKEN)
+_LARGEST = tl.constexpr(kernels.LARGEST_LOGIT)
+_ABOVE_ONE = tl.constexpr(0x3F800001)  # the bits of the next float. No weight is above one.
 
 
 def sample(logits: Tensor, draws: Tensor, masks: Tensor, samplers: Samplers, out: Tensor) -> None:
     count, vocabulary = logits.shape
     tile = min(_TILE, triton.next_power_of_2(vocabulary))
     _sample[(count,)](
-        *(logits, draws, masks, samplers.settings, samplers.counts, out),
-        *(draws.stride(0), samplers.settings.stride(0), vocabulary, tile),
+        logits,
+        draws,
+        masks,
+        samplers.settings,
+        samplers.counts,
+        out,
+        DRAW=draws.stride(0),
+        SETTINGS=samplers.settings.stride(0),
+        WIDTH=vocabulary,
+        TILE=tile,
         num_warps=max(4, tile // 256),
     )
 
@@ -47,10 +57,12 @@ def _sample(
     TILE: tl.constexpr,
 ) -> None:
     draw = draws + tl.program_id(0) * DRAW
-    values, row = logits + tl.program_id(0).to(tl.int64) * WIDTH, tl.load(draw + _ROW).to(tl.int64)
+    values = logits + tl.program_id(0).to(tl.int64) * WIDTH
+    row = tl.load(draw + _ROW).to(tl.int64)
     settings += row * SETTINGS
     top, winner, broken = _adjust(values, draw, masks, settings, counts + row * WIDTH, WIDTH, TILE)
-    temperature, top_p = _float(settings + _TEMPERATURE), _float(settings + _TOP_P)
+    temperature = _float(settings + _TEMPERATURE)
+    top_p = _float(settings + _TOP_P)
     if (temperature > 0) & (broken == 0):
         for start in range(0, WIDTH, TILE):
             at = start + tl.arange(0, TILE)
@@ -93,18 +105,22 @@ def _adjust(
     biases = tl.load(settings + _BIASES)
     for start in range(0, biases, 512):
         bias = start + tl.arange(0, 512)
-        pair, real = settings + _FIRST_BIAS + 2 * bias, bias < biases
+        pair = settings + _FIRST_BIAS + 2 * bias
+        real = bias < biases
         token = tl.load(pair, real, 0)
         added = tl.load(pair + 1, real).to(tl.float32, bitcast=True)
         biased = tl.load(values + token, real) + added
         tl.debug_barrier()
         tl.store(values + token, biased, real)
     tl.debug_barrier()
-    repetition, presence = _float(settings + _REPETITION), _float(settings + _PRESENCE)
-    frequency, depth = _float(settings + _FREQUENCY), tl.load(draw + _DEPTH)
+    repetition = _float(settings + _REPETITION)
+    presence = _float(settings + _PRESENCE)
+    frequency = _float(settings + _FREQUENCY)
+    depth = tl.load(draw + _DEPTH)
     counted = tl.where((repetition != 1) | (presence != 0) | (frequency != 0), WIDTH, 0)
     mask = tl.load(draw + _MASK)
-    tops, winners = tl.full([TILE], float("-inf"), tl.float32), tl.zeros([TILE], tl.int32)
+    tops = tl.full([TILE], float("-inf"), tl.float32)
+    winners = tl.zeros([TILE], tl.int32)
     checks = tl.zeros([TILE], tl.float32)
     for start in range(0, WIDTH, TILE):
         at = start + tl.arange(0, TILE)
@@ -121,7 +137,8 @@ def _adjust(
         value = tl.where((allowed != 0) & (at < WIDTH), value, float("-inf"))
         tl.debug_barrier()  # In a narrow row, several warps read the same elements.
         tl.store(values + at, value, at < WIDTH)
-        winners, tops = tl.where(value > tops, at, winners), tl.maximum(tops, value)
+        winners = tl.where(value > tops, at, winners)
+        tops = tl.maximum(tops, value)
     tl.debug_barrier()
     top = tl.max(tops)
     winner = tl.min(tl.where(tops == top, winners, WIDTH - 1))
@@ -133,16 +150,41 @@ def _threshold(
     weights: tl.tensor, count: tl.tensor, WIDTH: tl.constexpr, TILE: tl.constexpr
 ) -> tl.tensor:
     """Bits that only the `count` largest weights reach, and their equals. Zero for no count."""
+    # Each lane's largest weight is a different one. So the threshold of those few, which are in
+    # registers, is a lower bound, and most often the answer.
+    largest = tl.zeros([TILE], tl.int32)
+    for start in range(0, tl.where(count > 0, WIDTH, 0), TILE):
+        largest = tl.maximum(largest, _bits(weights, start + tl.arange(0, TILE), WIDTH))
     low = count * 0
-    high = tl.where(count > 0, 0x3F800001, 0)
+    high = tl.where(count > 0, _ABOVE_ONE, 0)
     while high - low > 1:
-        middle, reaching = (low + high) >> 1, tl.zeros([TILE], tl.int32)
+        middle = (low + high) >> 1
+        is_reached = tl.sum((largest >= middle).to(tl.int32)) >= count
+        low = tl.where(is_reached, middle, low)
+        high = tl.where(is_reached, high, middle)
+
+    # At least `count` weights reach `low`, and fewer reach `high`. Passes take turns to try the
+    # next weight up, and the middle.
+    high = tl.where(count > 0, _ABOVE_ONE, 0)
+    passes = count * 0
+    while high - low > 1:
+        middle = tl.where(passes % 2 == 0, low + 1, (low + high) >> 1)
+        reaching = tl.zeros([TILE], tl.int32)
+        lowest = tl.full([TILE], _ABOVE_ONE, tl.int32)  # of those that reach it
         for start in range(0, WIDTH, TILE):
-            at = start + tl.arange(0, TILE)
-            reaching += tl.load(weights + at, at < WIDTH, 0.0).to(tl.int32, bitcast=True) >= middle
+            bits = _bits(weights, start + tl.arange(0, TILE), WIDTH)
+            reaching += bits >= middle
+            lowest = tl.minimum(lowest, tl.where(bits >= middle, bits, _ABOVE_ONE))
         reached = tl.sum(reaching)
-        low, high = tl.where(reached >= count, middle, low), tl.where(reached > count, high, middle)
+        low = tl.where(reached >= count, tl.min(lowest), low)
+        high = tl.where(reached > count, high, middle)  # At exactly `count`, this ends the loop.
+        passes += 1
     return low
+
+
+@triton.jit
+def _bits(weights: tl.tensor, at: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    return tl.load(weights + at, at < WIDTH, 0.0).to(tl.int32, bitcast=True)
 
 
 @triton.jit
@@ -161,11 +203,14 @@ def _mass(
 def _race(
     weights: tl.tensor, least: tl.tensor, draw: tl.tensor, WIDTH: tl.constexpr, TILE: tl.constexpr
 ) -> tl.tensor:
-    low, high = tl.load(draw + _KEY_LOW), tl.load(draw + _KEY_HIGH)
-    fastest, winners = tl.zeros([TILE], tl.float32), tl.zeros([TILE], tl.int32)
+    low = tl.load(draw + _KEY_LOW)
+    high = tl.load(draw + _KEY_HIGH)
+    fastest = tl.zeros([TILE], tl.float32)
+    winners = tl.zeros([TILE], tl.int32)
     for start in range(0, WIDTH, TILE):
         at = start + tl.arange(0, TILE)
-        weight, bits = tl.load(weights + at, at < WIDTH, 0.0), at + low
+        weight = tl.load(weights + at, at < WIDTH, 0.0)
+        bits = at + low
         bits = (bits ^ (bits >> 15) & 0x1FFFF) * _FIRST ^ high
         bits = (bits ^ (bits >> 15) & 0x1FFFF) * _SECOND ^ high
         bits = (bits ^ (bits >> 15) & 0x1FFFF) * _THIRD ^ high
@@ -173,5 +218,6 @@ def _race(
         # Small noise decides whether an unlikely token wins, and 1 - u would round it away.
         noise = tl.where(u < 2.0**-6, u + u * u * (1 / 2 + u * (1 / 3 + u / 4)), -tl.log(1 - u))
         speed = tl.where(weight.to(tl.int32, bitcast=True) >= least, weight / noise, 0.0)
-        winners, fastest = tl.where(speed > fastest, at, winners), tl.maximum(fastest, speed)
+        winners = tl.where(speed > fastest, at, winners)
+        fastest = tl.maximum(fastest, speed)
     return tl.min(tl.where(fastest == tl.max(fastest), winners, WIDTH - 1))

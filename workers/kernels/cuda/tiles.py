@@ -1,12 +1,13 @@
-"""Tunes the sizes of tiles, and cuts into tiles runs of rows that only the device knows."""
+"""Sizes of tiles, and how to cut into tiles runs of rows that only the device knows."""
 
 import functools
-from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+
+_INTERPRETED_MULTIPROCESSORS = 2  # The interpreter runs one program at a time.
 
 
 def padded(size: int) -> int:
@@ -20,19 +21,14 @@ def in_bytes(pages: Tensor) -> Tensor:
 
 
 @functools.cache
-def tuned(kernel: Any, names: str, choices: tuple[tuple[int, ...], ...]) -> Any:
-    """The kernel, with the fastest choice of values for `names`, then warps, then stages.
+def multiprocessors(device: torch.device) -> int:
+    if device.type != "cuda":
+        return _INTERPRETED_MULTIPROCESSORS
+    return torch.cuda.get_device_properties(device).multi_processor_count
 
-    The first launch with new constants times them all, and Triton keeps the result on disk. A
-    second launch must be harmless, and no choice may change a sum's order under `batch_invariant`.
-    """
-    configs = [
-        triton.Config(dict(zip(names.split(), sizes, strict=True)), warps, stages)
-        for *sizes, warps, stages in choices[: 1 if triton.knobs.runtime.interpret else None]
-    ]
-    constants = (each.name for each in getattr(kernel, "params", ()) if each.is_constexpr)
-    key = [name for name in constants if name not in names.split()]
-    return triton.autotune(configs, key, cache_results=True)(kernel)
+
+def is_hopper(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
 
 
 def most_tiles(rows: int, runs: int, tile_rows: int) -> int:

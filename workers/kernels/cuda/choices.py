@@ -1,0 +1,194 @@
+"""Chooses among the ways to run a kernel, by trying each on this GPU.
+
+A candidate is a library's routine, or a tile size of a kernel of ours. In a worker's warm-up, each
+runs on the model's shapes, is compared with the reference, is captured in a graph, and is timed.
+The quickest of those that are right wins. So a candidate is never used on a GPU where it fails
+that comparison. A trial is small, and would miss a fault that shows only in a large KV cache.
+
+The choice is kept beside the compiled kernels. A later start only checks the winner again.
+"""
+
+import functools
+import hashlib
+import logging
+import math
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import msgspec
+import torch
+import triton
+from torch import Tensor
+
+from workers.settings import SetupError
+
+log = logging.getLogger(__name__)
+
+Candidate = TypeVar("Candidate")
+
+# A share of the result's norm. Rounding to bfloat16 makes about 0.003, and a wrong kernel far more.
+_LARGEST_ERROR = 0.015
+_TIMINGS = 7
+_CACHE_FLUSH_BYTES = 128 << 20  # more than any GPU's L2 cache
+
+
+@dataclass(frozen=True)
+class Trial(Generic[Candidate]):
+    """Random inputs of one shape."""
+
+    error: Callable[[Candidate], float]  # runs a candidate, and compares it with the reference
+    work: Callable[[Candidate], object]  # what is timed
+
+
+class Choice(msgspec.Struct, frozen=True):
+    gpu: str
+    problem: str
+    times_s: dict[str, float]  # of the candidates that were right, by name
+    failures: dict[str, str]  # why each of the others cannot be used
+
+    @property
+    def winner(self) -> str:
+        return min(self.times_s, key=self.times_s.__getitem__)
+
+    @property
+    def summary(self) -> str:
+        text = f"{self.problem}: {self.winner} ({1e6 * self.times_s[self.winner]:,.0f} us)"
+        return text + "".join(f"; not {name}: {why}" for name, why in self.failures.items())
+
+
+_chosen: dict[tuple[str, tuple[Any, ...]], Any] = {}
+
+
+def choose(
+    problem: str, candidates: Sequence[Candidate], make_trial: Callable[[], Trial[Candidate]]
+) -> Candidate:
+    """`problem` names all that the choice depends on. Its first call must not be in a capture."""
+    candidates = pinned(candidates)
+    if triton.knobs.runtime.interpret:
+        return candidates[0]
+    key = problem, tuple(candidates)
+    if key not in _chosen:
+        _chosen[key] = decide(problem, candidates, make_trial())
+        torch.cuda.empty_cache()  # Only this frees the memory of the graphs that were timed.
+    return _chosen[key]
+
+
+def pinned(candidates: Sequence[Candidate]) -> Sequence[Candidate]:
+    """Those of the back end that the user has asked for, if it has any."""
+    backend = os.environ.get("DISAGG_CUDA_KERNELS", "")
+    if backend not in ("", "torch", "triton"):
+        raise SetupError(f"DISAGG_CUDA_KERNELS is {backend!r}. It may be torch or triton.")
+    return [each for each in candidates if str(each).startswith(backend)] or candidates
+
+
+def decide(problem: str, candidates: Sequence[Candidate], trial: Trial[Candidate]) -> Candidate:
+    by_name = {str(candidate): candidate for candidate in candidates}
+    path = _path(problem, list(by_name))
+    if (kept := _read(path)) and not _failure(trial, by_name[kept.winner]):
+        return by_name[kept.winner]
+
+    times_s = {}
+    failures = {}
+    for name, candidate in by_name.items():
+        if failure := _failure(trial, candidate):
+            failures[name] = failure
+        else:
+            times_s[name] = time_s(functools.partial(trial.work, candidate))
+    if not times_s:
+        reasons = "; ".join(f"{name}: {why}" for name, why in failures.items())
+        raise SetupError(f"no kernel for {problem} works on this GPU ({reasons}).")
+    choice = Choice(gpu_name(), problem, times_s, failures)
+    log.log(logging.INFO if failures else logging.DEBUG, "Kernel for %s", choice.summary)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(msgspec.json.encode(choice))
+    return by_name[choice.winner]
+
+
+def kept_choices() -> list[Choice]:
+    """All that today's kernels have chosen, on any kind of GPU."""
+    choices = filter(None, map(_read, _folder().glob("*.json")))
+    return sorted(choices, key=lambda choice: (choice.gpu, choice.problem))
+
+
+def relative_error(result: Tensor, expected: Tensor) -> float:
+    return float((result.float() - expected).norm() / expected.norm().clamp(min=1e-30))
+
+
+def gpu_name() -> str:
+    return torch.cuda.get_device_name()
+
+
+@torch.inference_mode()
+def time_s(work: Callable[[], object]) -> float:
+    """The least time of a graph of `work`. As in a real step, its weights are not in the cache."""
+    filler = torch.zeros(_CACHE_FLUSH_BYTES // 4, device="cuda")
+    graph = torch.cuda.CUDAGraph()
+    stream = _timing_stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    times_ms = []
+    with torch.cuda.stream(stream):
+        work()  # A library sets itself up for each stream.
+        graph.capture_begin(capture_error_mode="thread_local")
+        try:
+            work()
+        finally:
+            graph.capture_end()
+        for _ in range(_TIMINGS):
+            start = torch.cuda.Event(enable_timing=True)
+            end = torch.cuda.Event(enable_timing=True)
+            # The GPU is busy with these while the host launches the graph.
+            filler.sum()
+            filler.sum()
+            start.record()
+            graph.replay()
+            end.record()
+            end.synchronize()
+            times_ms.append(start.elapsed_time(end))
+    return min(times_ms) / 1e3
+
+
+@functools.cache
+def _timing_stream() -> torch.cuda.Stream:
+    """There is only one, since cuBLAS keeps a workspace for each stream that it has seen."""
+    return torch.cuda.Stream()
+
+
+def _failure(trial: Trial[Candidate], candidate: Candidate) -> str | None:
+    try:
+        error = trial.error(candidate)
+    except torch.OutOfMemoryError:
+        raise  # It says nothing of the candidate.
+    except Exception as refusal:  # Each compiler and library refuses in its own way.
+        return str(refusal).strip().partition("\n")[0] or type(refusal).__name__
+    if math.isnan(error) or error > _LARGEST_ERROR:
+        return f"its result is wrong by {error:.1%}"
+    return None
+
+
+def _read(path: Path) -> Choice | None:
+    """Another worker may be writing it."""
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=Choice)
+    except (OSError, msgspec.DecodeError):
+        return None
+
+
+def _path(problem: str, names: list[str]) -> Path:
+    return _folder() / f"{_digest(f'{gpu_name()} {problem} {names}')}.json"
+
+
+def _folder() -> Path:
+    return Path(triton.knobs.cache.dir, f"disagg-choices-{_version()}")
+
+
+@functools.cache
+def _version() -> str:
+    sources = [path.read_text() for path in sorted(Path(__file__).parent.glob("*.py"))]
+    return _digest(f"{torch.__version__} {triton.__version__} {sources}")
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
