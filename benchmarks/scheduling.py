@@ -6,11 +6,11 @@ import time
 from transceiver.layout import Group, Layout, Part
 from transceiver.messages import Fingerprint
 from workers import protocol
-from workers.cache.sizing import size_pools
 from workers.engine.loop import Engine, Event
-from workers.engine.steps import Sample, Sampled
+from workers.kv.sizing import size_pools
 from workers.protocol import Peer, Ping, Request, Sampling, Submit, WorkerInfo
 from workers.settings import WorkerSettings
+from workers.steps import Sample, Sampled
 
 PROMPT_TOKENS = 128
 
@@ -36,7 +36,8 @@ def scheduling_s(streams: int, requests: int, tokens: int) -> float:
         turn = engine.turn(events, time.monotonic())
         samples = (work.spans for work in turn.work if isinstance(work, Sample))
         events = [Sampled([1] * len(spans), {}, []) for spans in samples]
-        ended = sum(token.finish is not None for _, each in turn.reports for token in each.tokens)
+        singles = (token for _, report in turn.reports for token in report.single_tokens)
+        ended = sum(token.finish is not None for token in singles)
         events += [asks.pop() for _ in range(min(ended, len(asks)))]
         finished += ended
     took_s = time.thread_time() - start_s

@@ -1,6 +1,7 @@
 """What a step costs the host, with the real engine and model runner on a device that does nothing.
 
-The runner calls the CUDA kernels, but no launch or graph replay is carried out.
+The runner calls the CUDA kernels, but no launch or graph replay is carried out. The tokens that it
+downloads are random, so the n-gram drafter finds many short matches, and none is worth a draft.
 """
 
 import itertools
@@ -17,6 +18,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import torch
 import transformers
 from torch import Tensor
@@ -26,15 +28,15 @@ from triton.runtime.jit import KernelInterface
 from tests.rig import load
 from workers import assemble
 from workers.devices.cpu import Cpu
-from workers.engine.cost import work_in
 from workers.engine.graphs import Graphs
 from workers.engine.loop import Engine, Event
 from workers.engine.model_runner import ModelRunner
-from workers.engine.steps import Forward, Sampled
 from workers.kernels import cuda
 from workers.protocol import Peer, Ping, Request, Sampling, Submit, WorkerInfo, encode
-from workers.settings import WorkerSettings
+from workers.scheduler.cost import work_in
+from workers.settings import DecodingType, Speculation, WorkerSettings
 from workers.step_cost import StepCost
+from workers.steps import Forward, Sampled
 
 # An estimate for Llama-8B on an H100: 3 TB/s of memory, and 600 TFLOP/s.
 H100 = StepCost(fixed_s=5e-3, token_s=25e-6, context_s=44e-9, pair_s=0.9e-9)
@@ -57,6 +59,7 @@ class NullGpu(Cpu):
     def __init__(self) -> None:
         super().__init__()
         self.counts: Counter[str] = Counter()
+        self._chance = np.random.default_rng(0)
 
     def upload(self, array: Any) -> Tensor:
         self.counts["uploads"] += 1
@@ -64,7 +67,7 @@ class NullGpu(Cpu):
 
     def download(self, tensor: Tensor) -> Tensor:
         self.counts["launches"] += 1
-        return torch.from_numpy(0 * tensor.numpy())
+        return torch.from_numpy(self._chance.integers(_MODEL.vocab_size, size=tensor.shape))
 
     def launch(self, *arguments: object, **options: object) -> None:
         self.counts["launches"] += 1
@@ -79,6 +82,8 @@ class NullGpu(Cpu):
     def prepare_step(self) -> None: ...
 
     def synchronize(self) -> None: ...
+
+    def empty_cache(self) -> None: ...
 
 
 class _CountLaunches(TorchDispatchMode):
@@ -100,9 +105,13 @@ class Worker:
 
     def __init__(self, folder: Path, settings: WorkerSettings, undo: ExitStack) -> None:
         self.routers = ["a"]  # They take turns to ask.
-        self.device, self.steps, self.sent_bytes = NullGpu(), list[Forward](), 0
+        self.device = NullGpu()
+        self.steps: list[Forward] = []
+        self.sent_bytes = 0
         self._events: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._numbers, self._settled, self._now_s = itertools.count(), 0, 0.0
+        self._numbers = itertools.count()
+        self._settled = 0
+        self._now_s = 0.0
         # The KV transport gets no GPU, since its arena is host memory.
         transport = assemble.Transport
         for target, name, value in [
@@ -112,7 +121,8 @@ class Worker:
             (assemble, "Transport", lambda *given: transport(*given[:-3], None, *given[-2:])),
         ]:
             undo.enter_context(mock.patch.object(target, name, value))
-        (self.rank,) = (rank,) = load(folder, settings, self._events.put)
+        (rank,) = load(folder, settings, self._events.put)
+        self.rank = rank
         undo.callback(rank.close)
         info = WorkerInfo(Peer("worker", "", _LONGEST), rank.fingerprint, (), settings)
         self.engine = Engine(info, rank.layout, rank.sizes)
@@ -122,7 +132,8 @@ class Worker:
         number = next(self._numbers)
         prompt = random.Random(number).choices(range(_MODEL.vocab_size), k=prompt_tokens)
         sampling = Sampling(max_tokens, seed=number, **_SAMPLING)
-        self._turn(Ping(router := self.routers[number % len(self.routers)], ""))
+        router = self.routers[number % len(self.routers)]
+        self._turn(Ping(router, ""))
         name = f"{number}/{router}.0"
         self._turn(Submit(Request(name, prompt, prompt_tokens, sampling)))
         return name
@@ -133,7 +144,8 @@ class Worker:
 
     def step(self) -> Forward:
         """Settle the oldest step in flight, which lets the engine launch another."""
-        result, step = self._events.get(timeout=60), self.steps[self._settled]
+        result = self._events.get(timeout=60)
+        step = self.steps[self._settled]
         assert isinstance(result, Sampled), result
         self._now_s += H100.step_s(*work_in(step))
         self._settled += 1
@@ -153,17 +165,24 @@ class Worker:
         turn = self.engine.turn([event], self._now_s)
         for work in turn.work:
             self.sent_bytes += len(encode(work))
-            self.steps += [work] * isinstance(work, Forward)
+            if isinstance(work, Forward):
+                self.steps.append(work)
             self.rank.submit(work)
         for _, report in turn.reports:
             encode(report)
 
 
 @contextmanager
-def worker(batch_size: int = 256) -> Iterator[Worker]:
+def worker(batch_size: int = 256, drafts: bool = False) -> Iterator[Worker]:
     with tempfile.TemporaryDirectory() as folder, ExitStack() as undo:
         transformers.LlamaForCausalLM(_MODEL).save_pretrained(folder)
-        settings = WorkerSettings("cuda", "float32", max_batch_size=batch_size, max_num_tokens=8192)
+        settings = WorkerSettings(
+            device="cuda",
+            dtype="float32",
+            max_batch_size=batch_size,
+            max_num_tokens=8192,
+            speculation=Speculation(DecodingType.NGRAM, 8) if drafts else None,
+        )
         yield Worker(Path(folder), settings, undo)
 
 
@@ -190,7 +209,9 @@ def bytes_to_a_rank(busy: Worker, steps: int = 32) -> int:
 
 def sampling_calls(busy: Worker) -> Counter[str]:
     """The launches and uploads from a step's hidden states to its tokens, logits included."""
-    runner, counts, seen = busy.rank.runner, busy.device.counts, list[Counter[str]]()
+    runner = busy.rank.runner
+    counts = busy.device.counts
+    seen: list[Counter[str]] = []
     sample = runner._sample
 
     def counted(*arguments: Any) -> Any:
@@ -207,15 +228,17 @@ def sampling_calls(busy: Worker) -> Counter[str]:
 
 
 def steps_to_prefill(busy: Worker, tokens: int) -> int:
-    first, request = len(busy.steps), busy.ask(tokens, 1)
-    while busy.engine.scheduler.find(request):
+    first = len(busy.steps)
+    request = busy.ask(tokens, 1)
+    while busy.engine.scheduler.requests.find(request):
         busy.step()
     return sum(len(step.tokens) > len(step.rows) for step in busy.steps[first:])
 
 
 def graph_share(idle: Worker, steps: int = 1000) -> float:
     """Of the steps of a load with a new request, short or long, at about one step in three."""
-    chance, first = random.Random(0), len(idle.steps)
+    chance = random.Random(0)
+    first = len(idle.steps)
     with mock.patch.object(Graphs, "run", autospec=True, side_effect=Graphs.run) as run:
         for _ in range(steps):
             if chance.random() < 1 / 3 or not idle.engine.scheduler.running:
@@ -238,6 +261,10 @@ def main() -> None:
     with worker(1024) as busy:
         busy.fill(1024)
         print(f"host time for a decode step of 1,024, ms: {1e3 * host_s(busy):.2f}")
+    for streams in (256, 1024):
+        with worker(streams, drafts=True) as busy:
+            busy.fill(streams)
+            print(f"the same for {streams:,} with the n-gram drafter, ms: {1e3 * host_s(busy):.2f}")
     with worker() as busy:
         busy.fill(8)
         print(f"steps to prefill 4,096 tokens beside 8 streams: {steps_to_prefill(busy, 4096)}")

@@ -1,6 +1,7 @@
-"""Renders calls with each chat template in a folder, and parses them back, cut at every character.
+"""Tries each chat template in a folder, by default the published ones in the package `trl`.
 
-The package `trl` ships a folder of published templates.
+It has the template write calls, and parses them back, cut at every character. It looks for lost
+text in random conversations, and measures how much of an agent's prompts would be cached.
 """
 
 import argparse
@@ -15,6 +16,7 @@ from tokenizers import decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from router.conversation import ChatTurn, Conversation, Tool, ToolCall
+from router.errors import ApiError
 from router.events import ToolCallArguments, ToolCallStart
 from router.request import Constraint, Schema, Thinking
 from router.settings import TextSettings
@@ -22,6 +24,7 @@ from router.text.formats import FORMATS
 from router.text.parser import Parser
 from router.text.tokenizer import Tokenizer
 from router.text.tool_habits import TemplateRefusal
+from tests.router import published_templates as published
 from workers.vocabulary import GrammarCompiler
 
 TYPES = {"city": "string", "code": "string", "days": "integer", "more": "object"}
@@ -78,7 +81,7 @@ def check(tokenizer: Tokenizer) -> str:
     text = text.rpartition("Plan it.")[2]
     # Drop the turn's own header, which a model never writes.
     starts = [
-        text.find(each.replace("NAME", "plan_trip").split("~")[each[0] == "~"])
+        text.find(re.split("[~^]", each.replace("NAME", "plan_trip").lstrip("~^"))[0])
         for each in filter(None, (form.opener.partition("~")[0], *form.heads))
     ]
     text = text[min(start for start in starts if start >= 0) :]
@@ -97,14 +100,30 @@ def check(tokenizer: Tokenizer) -> str:
             break
         taken = tokenizer.decode(tokens[:length], False) if matcher.is_accepting() else taken
     # What is left must be the end of the turn.
-    if not re.match(r"(<|$)(?!.*(Zürich|tool_call>))", text[len(taken) :], re.DOTALL):
+    if not re.match(r"(<|\[e~|$)(?!.*(Zürich|tool_call>))", text[len(taken) :], re.DOTALL):
         return f"FAILED: the grammar stops before {text[len(taken) :]!r}"
     return next(name for name, each in FORMATS.items() if each is form)
 
 
+def first_fault(tokenizer: Tokenizer, conversations: int) -> str | None:
+    for seed in range(conversations):
+        words = published.random_words(seed)
+        tools = [published.DIG] if seed % 3 else []
+        try:
+            if published.lost_texts(tokenizer.template, words, tools):
+                return f"it loses text in: {words}"
+        except ApiError as error:
+            return f"it refuses: {words} ({error})"
+    return None
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
+    parser.add_argument("folder", type=Path, nargs="?")
+    parser.add_argument("--conversations", type=int, default=100, help="for each template")
+    arguments = parser.parse_args()
+    paths = (arguments.folder or published.folder()).glob("*.jinja")
+    least_cached = dict.fromkeys(published.AGENTS, (1.0, ""))
     core = Core(models.BPE({p: n for n, p in enumerate(pre_tokenizers.ByteLevel.alphabet())}, []))
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder, outcomes = decoders.ByteLevel(), Counter[str]()
@@ -112,12 +131,20 @@ def main() -> None:
         PreTrainedTokenizerFast(
             tokenizer_object=core, bos_token="<s>", eos_token="</s>"
         ).save_pretrained(folder)
-        for path in sorted(parser.parse_args().folder.glob("*.jinja")):
-            outcome = check(Tokenizer(Path(folder), TextSettings(chat_template=path.read_text())))
+        # trl also has its own variants for training, which no checkpoint ships.
+        for path in sorted(path for path in paths if not path.stem.endswith("_training")):
+            tokenizer = Tokenizer(Path(folder), TextSettings(chat_template=path.read_text()))
+            fault = first_fault(tokenizer, arguments.conversations)
+            outcome = f"FAILED: {fault}" if fault else check(tokenizer)
+            for agent in () if fault else published.AGENTS:
+                share = published.cached_share(tokenizer.template, agent)
+                least_cached[agent] = min(least_cached[agent], (share, path.stem))
             if outcome.startswith("FAILED"):
                 print(path.stem, outcome)
             outcomes[outcome.partition(":")[0]] += 1
     print(dict(outcomes))
+    for agent, (share, name) in least_cached.items():
+        print(f"{agent}: at least {share:.1%} of the earlier turns stay as they were ({name})")
 
 
 if __name__ == "__main__":

@@ -144,8 +144,8 @@ def handover(options: argparse.Namespace) -> None:
 
 
 def time_handover(rig: Any, tokens: list[int]) -> tuple[float, float, float]:
-    from workers.engine.steps import Sampled
     from workers.protocol import TransferStatus
+    from workers.steps import Sampled
 
     def has_landed() -> bool:
         statuses = rig.seen("generation", TransferStatus)

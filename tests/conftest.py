@@ -39,13 +39,12 @@ def forget_log_handlers():
 @pytest.fixture
 def always_drafts(monkeypatch):
     """Lengths follow measured times, which a test must not depend on. Here they are random."""
-    from workers.engine.draft_lengths import DraftLengths
+    from tests.drafting import random_plan
+    from workers.spec_decode.draft_lengths import DraftLengths
 
     chance = random.Random(0)
 
-    def plan(lengths, streams, spare_tokens):
-        most = spare_tokens // len(streams) * (chance.random() < 0.8)
-        room = [min(most, 4, each.max_length - len(each.tokens) - 1) for each in streams]
-        return [chance.randint(each > 0, max(0, each)) for each in room]
+    def plan(lengths, rows, spare_tokens):
+        return random_plan(chance, lengths._table, rows, spare_tokens)
 
     monkeypatch.setattr(DraftLengths, "plan", plan)

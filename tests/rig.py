@@ -20,14 +20,14 @@ from tests import checkpoints
 from workers import protocol
 from workers.assemble import assemble
 from workers.engine.loop import Engine
-from workers.engine.steps import Sampled
 from workers.models.catalog import identify
 from workers.parallel.acks import Tick
 from workers.parallel.collectives import Collectives
 from workers.parallel.state import ParallelState
 from workers.protocol import Peer, Role, Sampling, TokenRules, WorkerInfo
 from workers.settings import RankResources, WorkerSettings
-from workers.speculation.catalog import with_drafter
+from workers.spec_decode.catalog import with_drafter
+from workers.steps import Sampled
 
 BLOCK = 8
 MACHINE = "the rig's"
@@ -136,10 +136,10 @@ class Rig:
             for rank in itertools.chain(*self.ranks.values()):
                 rank.close()
 
-    def ask(self, prompt, max_tokens=8, n=1, order=None, has_rivals=False, **sampling):
+    def ask(self, prompt, max_tokens=8, n=1, standing=None, **sampling):
         ask = Ask(prompt)
         sampling = sampling_of(max_tokens, **{"logprobs": 0} | sampling)
-        ask.job = Job(prompt, sampling, n, ask.received.append, order=order, has_rivals=has_rivals)
+        ask.job = Job(prompt, sampling, n, ask.received.append, standing=standing)
         self._asks.append(ask)
         if sampling.rules.is_masked and not self._has_vocabulary:
             self._has_vocabulary = True

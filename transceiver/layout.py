@@ -19,7 +19,7 @@ from msgspec import Struct
 
 Integers = npt.NDArray[np.int64]
 
-# Page 0 of every pool is scratch memory. In a block table it marks a position that has no block.
+# Page 0 of every pool is scratch memory. In a block table it marks a place that has no block.
 SCRATCH = 0
 # Each band but the last has half of the layers that are left, so the last has an eighth of all.
 MOST_BANDS = 4
@@ -54,7 +54,7 @@ class Group(Struct, frozen=True):
         return not self.recurrent and len({part.heads for part in self.parts}) == 1
 
     def needed(self, tokens: int, block_tokens: int) -> range:
-        """The positions in a block table that a sequence needs to go on after `tokens`."""
+        """The places in a block table that a sequence needs to go on after `tokens`."""
         if self.recurrent:
             return range(1)
         oldest = max(0, tokens + 1 - self.window) if self.window else 0

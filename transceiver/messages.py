@@ -21,7 +21,8 @@ class Fingerprint(Struct, frozen=True):
 
     def mismatch(self, other: "Fingerprint") -> str | None:
         for field in self.__struct_fields__:
-            ours, theirs = getattr(self, field), getattr(other, field)
+            ours = getattr(self, field)
+            theirs = getattr(other, field)
             if ours != theirs:
                 return f"{field} differs ({ours}, {theirs})"
         return None
@@ -47,7 +48,7 @@ class Grant(Struct, frozen=True):
     transfer: str
     fingerprint: Fingerprint
     endpoint: Endpoint
-    pages: tuple[dict[int, int], ...]  # for each group, position in the block table -> page
+    pages: tuple[dict[int, int], ...]  # for each group: the page, by place in the block table
 
 
 class Progress(Enum):

@@ -35,7 +35,8 @@ class Agent:
         config.useProgThread = not on_gpu and not is_local
         config.pthrDelay = _PROGRESS_DELAY_US
         config.useListenThread = config.captureTelemetry = False
-        self._address, self._on_gpu = address, on_gpu
+        self._address = address
+        self._on_gpu = on_gpu
         self._peers: set[str] = set()
         self._lost: set[str] = set()  # A receiver replaces its agent after any failed write.
         self._handles: dict[int, str] = {}

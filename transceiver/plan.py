@@ -36,12 +36,11 @@ def plan(
     bands: range = _ALL_BANDS,
 ) -> Integers:
     """Rows of (source offset, target offset, bytes): this rank's part of each target page."""
-    route = _routes.get((id(source), id(target), group, bands)) or _route(
-        source, target, group, bands
-    )
+    route = _route(source, target, group, bands)
     if not route.runs.size:
         return _NOTHING
-    # This is `Layout.offsets`, for both ends at once.
+    # This is `Layout.offsets`, for both ends at once. The third row comes to 0, so that adding
+    # the runs leaves their sizes there.
     pages = np.array((sources, targets, targets), np.int64)
     if (per_extent := source.pages_per_extent[group]) == 1:
         starts = pages * route.extent_bytes
@@ -51,14 +50,18 @@ def plan(
 
 
 def _route(source: Layout, target: Layout, group: int, bands: range) -> _Route:
+    key = id(source), id(target), group, bands
+    if route := _routes.get(key):
+        return route
     if len(_routes) >= _MOST_ROUTES:
         _routes.clear()
-    route = _routes[id(source), id(target), group, bands] = _Route(
-        (source, target),
-        _runs(source, target, group, bands).T[:, None].copy(),
-        np.array([[source.extent_bytes], [target.extent_bytes], [0]]),
-        np.array([[source.page_bytes[group]], [target.page_bytes[group]], [0]]),
+    route = _Route(
+        layouts=(source, target),
+        runs=_runs(source, target, group, bands).T[:, None].copy(),
+        extent_bytes=np.array([[source.extent_bytes], [target.extent_bytes], [0]]),
+        page_bytes=np.array([[source.page_bytes[group]], [target.page_bytes[group]], [0]]),
     )
+    _routes[key] = route
     return route
 
 
@@ -81,7 +84,8 @@ def _pieces(
     in_both = {*source.shard.layers(group)} & {*target.shard.layers(group)}
     layers = [layer for layer in in_both if source.band_of(layer) in bands]
     for number, part in enumerate(group.parts):
-        ours, theirs = source.shard.heads(part.heads), target.shard.heads(part.heads)
+        ours = source.shard.heads(part.heads)
+        theirs = target.shard.heads(part.heads)
         heads = range(max(ours.start, theirs.start), min(ours.stop, theirs.stop))
         # Of the ranks that hold the same head, one sends it, and they take turns by target.
         copies = max(1, source.shard.count // part.heads)

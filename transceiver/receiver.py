@@ -26,7 +26,7 @@ class Outcome:
     reason: str = ""
 
 
-class _State(Enum):
+class _Phase(Enum):
     GRANTED = auto()
     LANDING = auto()
     QUARANTINED = auto()
@@ -38,11 +38,11 @@ class _Receive:
     sender: str
     agent: int  # which of ours the grant names
     deadline_s: float  # for the sender's next notice
-    state: _State = _State.GRANTED
+    state: _Phase = _Phase.GRANTED
 
 
 Outcomes = list[Outcome | Reopen]
-_WANTED = (_State.GRANTED, _State.LANDING)
+_WANTED = (_Phase.GRANTED, _Phase.LANDING)
 
 
 class Receiver:
@@ -65,18 +65,18 @@ class Receiver:
         self._receives[transfer] = _Receive(sender, self._agent, now + self._timeout_s)
 
     def abandon(self, transfer: str) -> None:
-        self._move(transfer, _State.QUARANTINED)
+        self._move(transfer, _Phase.QUARANTINED)
 
     def receive(self, notice: Notice, now: float) -> Outcomes:
         receive = self._receives.get(notice.transfer)
-        if receive is None or receive.state is _State.ORPHANED:
+        if receive is None or receive.state is _Phase.ORPHANED:
             return []  # The news of the sender's death came before its last notice.
         receive.deadline_s = now + self._timeout_s
         self.received_bytes += notice.sent_bytes
         wanted = receive.state in _WANTED
         match notice.progress:
             case Progress.SENDING if wanted:
-                self._move(notice.transfer, _State.LANDING)
+                self._move(notice.transfer, _Phase.LANDING)
             case Progress.FAILED:
                 return self._fail(notice.transfer, notice.reason)
             case Progress.BROKEN:
@@ -105,7 +105,7 @@ class Receiver:
 
     def opened(self) -> Outcomes:
         self.is_open = True
-        return [self._end(transfer, Verdict.CLEARED) for transfer in self._in(_State.ORPHANED)]
+        return [self._end(transfer, Verdict.CLEARED) for transfer in self._in(_Phase.ORPHANED)]
 
     def tick(self, now: float) -> Outcomes:
         """Fail the transfers whose senders have gone quiet."""
@@ -116,23 +116,23 @@ class Receiver:
     def has_granted(self, sender: str) -> bool:
         """Whether this sender has yet to let go of some of our pages."""
         states = [each.state for each in self._receives.values() if each.sender == sender]
-        return any(state is not _State.ORPHANED for state in states)
+        return any(state is not _Phase.ORPHANED for state in states)
 
     def quarantined(self) -> list[str]:
         """The transfers that were given up, and whose senders have yet to stop."""
-        return self._in(_State.QUARANTINED)
+        return self._in(_Phase.QUARANTINED)
 
     def unreached(self, now: float) -> list[str]:
         """The senders that hold pages in quarantine, and have not been heard from in time."""
         held = map(self._receives.__getitem__, self.quarantined())
         return sorted({each.sender for each in held if now > each.deadline_s})
 
-    def _in(self, state: _State) -> list[str]:
+    def _in(self, state: _Phase) -> list[str]:
         return [name for name, receive in self._receives.items() if receive.state is state]
 
     def _orphan(self, transfer: str, reason: str) -> Outcomes:
         outcomes = self._fail(transfer, reason)
-        self._move(transfer, _State.ORPHANED)
+        self._move(transfer, _Phase.ORPHANED)
         if self._receives[transfer].agent == self._agent:
             return outcomes + self.reopen()
         return [*outcomes, self._end(transfer, Verdict.CLEARED)] if self.is_open else outcomes
@@ -143,9 +143,9 @@ class Receiver:
         self.abandon(transfer)
         return [Outcome(transfer, Verdict.FAILED, reason)]
 
-    def _move(self, transfer: str, state: _State) -> None:
+    def _move(self, transfer: str, state: _Phase) -> None:
         self._receives[transfer].state = state
-        if state is _State.LANDING:
+        if state is _Phase.LANDING:
             self._landing.add(transfer)
         else:
             self._landing.discard(transfer)

@@ -31,23 +31,23 @@ class Computed:
 class _Unsent:
     """What is left to write of one group's granted pages."""
 
-    def __init__(self, positions: list[int]) -> None:
-        self._positions = positions  # in the block table, in order
+    def __init__(self, places: list[int]) -> None:
+        self._places = places  # in the block table, in order
         self._taken = [0] * MOST_BANDS  # for each band, how many of them are written
 
     def take(self, end: int, bands: int) -> list[tuple[range, list[int]]]:
-        """What is unwritten of the positions before `end`, in the first `bands`.
+        """What is unwritten of the places before `end`, in the first `bands`.
 
-        Neighbouring bands that lack the same positions come as one range, to make one write.
+        Neighbouring bands that lack the same places come as one range, to make one write.
         """
-        ready = bisect.bisect_left(self._positions, end)
+        ready = bisect.bisect_left(self._places, end)
         parts = []
         first = 0
         for taken, equals in itertools.groupby(self._taken[:bands]):
             run = range(first, first + len(list(equals)))
             first = run.stop
             if taken < ready:
-                parts.append((run, self._positions[taken:ready]))
+                parts.append((run, self._places[taken:ready]))
         self._taken[:bands] = [max(taken, ready) for taken in self._taken[:bands]]
         return parts
 
@@ -96,8 +96,8 @@ class Sender:
         for index, (group, unsent) in enumerate(zip(self._layout.groups, send.unsent, strict=True)):
             full_blocks = 0 if group.recurrent else computed.tokens // self._layout.block_tokens
             end = _ENDLESS if computed.is_whole_prompt else full_blocks
-            for bands, positions in unsent.take(end, computed.bands):
-                writes += self._writes(send.grant, computed, index, bands, positions)
+            for bands, places in unsent.take(end, computed.bands):
+                writes += self._writes(send.grant, computed, index, bands, places)
         if writes:
             send.writes += len(writes)
             link = self._links.setdefault(send.grant.endpoint[0].name, _Link(now))
@@ -128,7 +128,8 @@ class Sender:
         """Post no more. The transfer stops once the writes already posted have ended."""
         if (send := self._sends.get(transfer)) is None:
             return []
-        is_news, send.aborted = failure and not send.aborted, True
+        is_news = bool(failure) and not send.aborted
+        send.aborted = True
         notices = [Notice(transfer, Progress.FAILED, reason=failure)] if is_news else []
         return notices + self._report(send)
 
@@ -147,22 +148,22 @@ class Sender:
         return commands
 
     def _writes(
-        self, grant: Grant, computed: Computed, group: int, bands: range, positions: list[int]
+        self, grant: Grant, computed: Computed, group: int, bands: range, places: list[int]
     ) -> Iterator[Write]:
         page_bytes = sum(self._layout.band_bytes[group][band] for band in bands)
         if not page_bytes:
             return  # The group has no layer in these bands.
         pages = max(1, _WRITE_BYTES // page_bytes)
-        for start in range(0, len(positions), pages):
-            some = positions[start : start + pages]
+        for start in range(0, len(places), pages):
+            some = places[start : start + pages]
             yield Write(
                 number=next(self._numbers),
                 transfer=grant.transfer,
                 dp_rank=computed.dp_rank,
                 endpoint=grant.endpoint,
                 group=group,
-                sources=[computed.tables[group][position] for position in some],
-                targets=[grant.pages[group][position] for position in some],
+                sources=[computed.tables[group][place] for place in some],
+                targets=[grant.pages[group][place] for place in some],
                 first_band=bands.start,
                 end_band=bands.stop,
             )

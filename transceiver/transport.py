@@ -56,13 +56,19 @@ class Transport:
     ) -> None:
         """One that `is_local` reaches only this user's processes on this machine."""
         self._is_local = is_local
-        self._address, self._size, self._layout, self._emit = address, size, layout, emit
-        self._dp_rank, self._gpu, self._backend = dp_rank, gpu, backend
+        self._address = address
+        self._size = size
+        self._layout = layout
+        self._emit = emit
+        self._dp_rank = dp_rank
+        self._gpu = gpu
+        self._backend = backend
         self._commands: queue.SimpleQueue[Write | Reopen | Unmap | None] = queue.SimpleQueue()
         self._doorbell = os.eventfd(0, os.EFD_SEMAPHORE | os.EFD_CLOEXEC)  # counts the commands
         weakref.finalize(self, os.close, self._doorbell).atexit = False
         self._posted: list[_Posted] = []
-        self._mappings, self._mapped = ExitStack(), set[bytes]()
+        self._mappings = ExitStack()
+        self._mapped = set[bytes]()
         self._ipc_handle = gpu.export(address) if gpu else b""
         if gpu:
             # UCX's cache would keep a dead peer's arena mapped for ever, so we keep our own.
@@ -124,7 +130,8 @@ class Transport:
     def _shut(self) -> None:
         self._agent.close()
         for posted in self._posted:
-            posted.handles, posted.error = {}, "the sender's agent was closed"
+            posted.handles = {}
+            posted.error = "the sender's agent was closed"
             self._reap(posted)
         self._posted = []
         self._unmap()

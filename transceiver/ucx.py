@@ -48,7 +48,8 @@ _OPTIONS = {
     # Each segment costs a system call, and the default of 8 KiB leaves TCP a third of its speed.
     "TCP_TX_SEG_SIZE": "64k",
 }
-_LANDED, _REFUSED = b"\x01", b"\x02"
+_LANDED = b"\x01"
+_REFUSED = b"\x02"
 # While data moves we look this often, in case a device has no event to wake us with.
 _POLL_S = 0.005
 
@@ -114,7 +115,9 @@ class Agent:
     def __init__(self, address: int, size: int, on_gpu: bool, is_local: bool) -> None:
         self._ucx, self._array = _load()
         self._is_local = is_local
-        self._address, self._size, self._on_gpu = address, size, on_gpu
+        self._address = address
+        self._size = size
+        self._on_gpu = on_gpu
         self._memory = memoryview((ctypes.c_ubyte * size).from_address(address)).cast("B")
         self._header_tag = self._ucx.UCXXTag(0)
         # All senders share the receiver's tags, so each counts from a random one.
@@ -211,7 +214,8 @@ class Agent:
             yield from _ending([self._worker.tag_recv(self._array(buffer), self._header_tag)])
             header = msgspec.msgpack.decode(buffer, type=_Header)
             link = self._link(header.link, header.link, header.address)
-            tag, table = self._ucx.UCXXTag(header.tag), np.zeros((header.pieces, 2), np.int64)
+            tag = self._ucx.UCXXTag(header.tag)
+            table = np.zeros((header.pieces, 2), np.int64)
             with self._translated(link):
                 yield from link.receive([self._array(table)], tag)
                 pieces = table.tolist()

@@ -22,7 +22,9 @@ class Arena:
 
     def from_layer(self, first: int) -> "Arena":
         """The same memory, for a model that counts its layers from this one."""
-        arena, layout, shard = copy.copy(self), self.layout, self.layout.shard
+        arena = copy.copy(self)
+        layout = self.layout
+        shard = self.layout.shard
         groups = [replace(g, layers=tuple(n - first for n in g.layers)) for g in layout.groups]
         shard = replace(shard, first_layer=shard.first_layer - first)
         arena.layout = Layout(tuple(groups), layout.block_tokens, shard)

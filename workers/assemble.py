@@ -17,7 +17,6 @@ from transceiver.messages import Fingerprint, Reopen, Unmap, Write
 from transceiver.transport import Transport
 from workers import protocol
 from workers.arena import Arena
-from workers.cache.sizing import Sizes, size_pools
 from workers.devices import Device
 from workers.devices.cpu import Cpu, keep_freed_memory
 from workers.engine import warmup
@@ -26,6 +25,7 @@ from workers.engine.graphs import token_counts
 from workers.engine.loop import RankEvent, Work
 from workers.engine.model_runner import ModelRunner
 from workers.kernels import cpu
+from workers.kv.sizing import Sizes, size_pools
 from workers.models.catalog import Model
 from workers.models.checkpoint import Checkpoint
 from workers.models.decoder import Decoder
@@ -36,7 +36,7 @@ from workers.parallel.collectives import Collectives, is_one_machine
 from workers.quantization.online import online_code
 from workers.quota import MemoryBudget
 from workers.settings import RankResources, SetupError, WorkerSettings
-from workers.speculation.models import DRAFT_MODELS
+from workers.spec_decode.models import DRAFT_MODELS
 
 if TYPE_CHECKING:
     from workers.devices.gpu import Gpu
@@ -89,7 +89,9 @@ def assemble(model: Model, ranks: Collectives, resources: RankResources, emit: E
 def _assemble(
     model: Model, ranks: Collectives, resources: RankResources, emit: Emit, undo: ExitStack
 ) -> Rank:
-    architecture, parallel, settings = model.architecture, ranks.parallel, ranks.parallel.settings
+    architecture = model.architecture
+    parallel = ranks.parallel
+    settings = ranks.parallel.settings
     trained = architecture.max_positions
     longest = settings.max_seq_len or architecture.short_positions or trained
     if longest > trained:
@@ -126,7 +128,8 @@ def _assemble(
     if model.drafter and settings.speculation:
         with closing(Checkpoint(model.drafter)) as checkpoint:
             if parallel.is_last_stage:
-                kind, first = DRAFT_MODELS[settings.speculation.kind], len(architecture.sublayers)
+                kind = DRAFT_MODELS[settings.speculation.kind]
+                first = len(architecture.sublayers)
                 make = partial(kind, target=decoder, first_layer=first)
                 stage = ranks.within_stage(len(model.drafter.architecture.sublayers))
                 drafter, more_bytes = _load(make, model.drafter, checkpoint, stage, device, dtype)
@@ -139,7 +142,8 @@ def _assemble(
         memory_bytes = _profile(gpu, runner, layout, settings, longest) + weight_bytes
     quota = agree_on_quota(settings, weight_bytes)
     sizes = size_pools(layout, settings, quota, longest)
-    arena, longest = Arena(layout, sizes.arena_extents, device.allocate), sizes.max_seq_len
+    arena = Arena(layout, sizes.arena_extents, device.allocate)
+    longest = sizes.max_seq_len
     runner.bind(arena, Arena(layout, sum(sizes.host_extents), device.allocate_host), longest)
     runner.warm_up(warmup.first_steps(layout, settings))
     runner.capture(gpu.capture if gpu else cpu.capture, longest)
@@ -179,7 +183,8 @@ def _load(
     dtype: torch.dtype,
 ) -> tuple[_Loaded, int]:
     """Also returns the bytes of the weights."""
-    parallel, settings = ranks.parallel, ranks.parallel.settings
+    parallel = ranks.parallel
+    settings = ranks.parallel.settings
     new_loader = partial(Loader, model, checkpoint, device, dtype, ranks)
     if settings.device == "cuda":
         loader = new_loader(place=lambda pack: pack())
@@ -228,10 +233,13 @@ def _profile(
 ) -> int:
     """The profile run. Returns the bytes that are still free after the largest step."""
     scratch = Arena(layout, 1, partial(torch.empty, dtype=torch.uint8, device=gpu.torch_device))
-    gpu.synchronize()  # The weights came by this thread's stream.
-    before = gpu.free_bytes()
+    gpu.empty_cache()  # Loading leaves its buffers there. This also waits for the weights.
     runner.bind(scratch, scratch, longest)
-    runner.warm_up(warmup.profile_steps(layout, settings, longest, LOGITS_AT_ONCE))
+    steps = list(warmup.profile_steps(layout, settings, longest, LOGITS_AT_ONCE))
+    runner.warm_up([*warmup.first_steps(layout, settings), *steps])
+    gpu.empty_cache()  # That first run chose the kernels, whose trials take memory too.
+    before = gpu.free_bytes()
+    runner.warm_up(steps)
     gpu.synchronize()
     # The graphs for steps with prefill have a pool of their own, about as large as that step.
     step_bytes = before - gpu.free_bytes()

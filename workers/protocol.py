@@ -1,10 +1,12 @@
 """The messages between the router and the workers, and from one worker to another."""
 
 import hashlib
+import itertools
 import struct
 from array import array
 from collections.abc import Iterator
 from enum import StrEnum
+from functools import cached_property
 
 import msgspec
 from msgspec import Struct
@@ -14,25 +16,33 @@ from transceiver.messages import Fingerprint, Grant, Notice
 from workers.settings import WorkerSettings
 from workers.step_cost import StepCost
 
-VERSION = 6
+VERSION = 7
 PING_S = 0.5
-PASSING_US = 10_000_000  # A request whose `order` is this far ahead has a lighter tenant.
 NO_TOKEN = -1  # stands in a token's place where none could be sampled
 
 
-def block_hash(before: bytes, tokens: list[int]) -> bytes:
-    """The key for prefix caching. It chains the hash of the block before, so covers the prefix."""
+def root_key(fingerprint: Fingerprint, salt: bytes) -> bytes:
+    """Where a request's chain of block keys starts: all but its tokens that decides their bytes.
+
+    The fingerprint has the weights' version, the dtypes and the cache's format. The salt keeps one
+    tenant from finding another's blocks.
+    """
+    return hashlib.blake2b(encode((fingerprint, salt)), digest_size=16).digest()
+
+
+def block_key(before: bytes, tokens: list[int]) -> bytes:
+    """A full block's key, from its tokens and the key of the block before it, or the root."""
     return hashlib.blake2b(before + array("I", tokens).tobytes(), digest_size=16).digest()
+
+
+def snapshot_key(key: bytes) -> bytes:
+    """Names the recurrent state at the end of a block, in a report of what is cached."""
+    return key + b"+"
 
 
 def router_of(request: str) -> str:
     """A request's id ends with its router's name, a dot and a number."""
     return request.rpartition("/")[2].partition(".")[0]
-
-
-def snapshot_hash(key: bytes) -> bytes:
-    """Names the recurrent state at the end of a block, in a report of what is cached."""
-    return key + b"+"
 
 
 class Role(StrEnum):
@@ -101,6 +111,17 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
         return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
 
 
+class Standing(Struct, frozen=True, array_like=True, order=True):
+    """Where a request goes in a worker's queues: lowest first. The router's `Shares` sets it."""
+
+    due_us: int = 0  # the deadline for its turn, as a Unix time, so that all routers' compare
+    priority: int = 0  # the client's
+    place: int = 0  # in its router's order of arrival
+    # Its tenant holds much less of its share than another does. Its prompt then gets a context
+    # worker without streams, and that worker keeps its steps short for the tenant's next prompt.
+    is_light: bool = False
+
+
 class Request(Struct, frozen=True):
     """A prompt and the tokens generated after it so far. Nothing else is needed to go on."""
 
@@ -109,11 +130,8 @@ class Request(Struct, frozen=True):
     prompt_tokens: int
     sampling: Sampling
     samples: tuple[int, ...] = (0,)
-    order: int = 0  # of arrival at the router; a request that is submitted again keeps it
-    salt: bytes = b""  # where its chain of block hashes starts
-    # Whether another tenant has work. A request that goes ahead of a rival's makes later steps
-    # short. One that goes ahead of its own tenant's, as an urgent one does, changes nothing.
-    has_rivals: bool = False
+    standing: Standing = Standing()  # A request that is submitted again keeps it.
+    salt: bytes = b""  # Only requests with the same salt share KV blocks.
 
     def with_rules(self, rules: TokenRules) -> "Request":
         return replace(self, sampling=replace(self.sampling, rules=rules))
@@ -170,7 +188,7 @@ def unpack_logprobs(packed: bytes, count: int) -> Iterator[Logprobs]:
         yield Logprobs(row[0], list(zip(row[1 : 1 + top], row[1 + top :], strict=True)))
 
 
-class Token(Struct, frozen=True, array_like=True, omit_defaults=True):
+class Token(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
     request: str
     sample: int
     position: int  # counted from the end of the prompt
@@ -181,6 +199,26 @@ class Token(Struct, frozen=True, array_like=True, omit_defaults=True):
     prompt_logprobs: bytes | None = None  # packed, of every prompt token but the first
     prefill_s: float = 0.0  # on the first token: since its prompt was admitted
     draft: int = NO_TOKEN  # on a prefiller's first token: its drafter's guess at the second
+
+
+class StreamTokens(Struct, frozen=True, array_like=True):
+    """One step's tokens that neither begin nor end an answer, as a list for each of their fields.
+
+    A `Token` for each stream would take a tenth of the host's time for a step of a large batch.
+    """
+
+    requests: list[str]
+    samples: list[int]
+    positions: list[int]
+    tokens: list[int]
+    logprobs: list[Logprobs | None]  # It is empty if no stream asks for any.
+
+    def each(self) -> Iterator[Token]:
+        fields = self.requests, self.samples, self.positions, self.tokens
+        if not self.logprobs:
+            return map(Token, *fields)
+        no_finish = itertools.repeat(None)
+        return map(Token, *fields, no_finish, self.logprobs)
 
 
 class Retry(Struct, frozen=True):
@@ -221,20 +259,30 @@ class Load(Struct, frozen=True, array_like=True):
     prompts: int = 0  # those of its streams that wait for a prefill, here or elsewhere
 
 
-class Report(Struct, frozen=True, omit_defaults=True):
+class Report(Struct, frozen=True, omit_defaults=True, dict=True):
     """From a worker to a router: what one turn of its loop has to say to that one."""
 
     incarnation: str
     status: Status | None  # None if it has been told lately, and only counters have changed
-    tokens: list[Token]
+    single_tokens: list[Token]
     retries: list[Retry]
     pong: bool = False  # every rank has answered a ping, and no step is stuck
-    cached: dict[bytes, bool] = {}  # the block hashes that its prefix cache gained (true) or lost
+    cached: dict[bytes, bool] = {}  # the block keys that its prefix cache gained (true) or lost
     unreached: list[str] = []  # the silent senders for which it has pages in quarantine
     prefilling: list[str] = []  # the requests whose prefill has just begun
     others: Load | None = None  # what other routers have asked of it, if that has changed
     is_snapshot: bool = False  # `cached` is all that it has
     slotless: list[str] = []  # the requests whose KV cache has just arrived, to a full batch
+    # Each comes with the number of `single_tokens` that go before it.
+    stream_tokens: list[tuple[int, StreamTokens]] = []
+
+    @cached_property
+    def tokens(self) -> list[Token]:
+        """All of them, in order."""
+        tokens = self.single_tokens.copy()
+        for place, some in reversed(self.stream_tokens):
+            tokens[place:place] = some.each()
+        return tokens
 
 
 class Submit(Struct, frozen=True, tag=True):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from transceiver.layout import Layout
-from workers.cache.sizing import largest_quota, size_pools
+from workers.kv.sizing import largest_quota, size_pools
 from workers.settings import SetupError, WorkerSettings
 
 # What a rank needs besides weights and pools. On a CPU, that is the interpreter, torch and a step's
@@ -25,7 +25,8 @@ class MemoryBudget:
 
     def propose(self) -> list[int]:
         """The quota that this rank would choose, and the most that it could hold."""
-        settings, room = self.settings, self._room()
+        settings = self.settings
+        room = self._room()
         share = 1 if self._on_gpu else _CACHE_SHARE
         most = settings.cache_tokens or self.longest * settings.max_batch_size
         request_room = room if settings.max_seq_len else room // 2
@@ -47,9 +48,11 @@ class MemoryBudget:
         slots = any(group.recurrent for group in self.layout.groups) and self._room() > 0
         advice = "Lower max_batch_size" if slots else "Free some memory"
         advice = f"Set kv_cache_config.max_tokens to at most {fits}" if fits else advice
-        memory, other = "memory", "start fewer workers"
+        memory = "memory"
+        other = "start fewer workers"
         if self._on_gpu:
-            memory, other = "GPU memory", "raise free_gpu_memory_fraction or tensor_parallel_size"
+            memory = "GPU memory"
+            other = "raise free_gpu_memory_fraction or tensor_parallel_size"
         raise SetupError(
             f"too little {memory}: a process's share is {_gib(self.memory_bytes)}, and it needs "
             f"{_gib(self.weight_bytes)} for weights, {_gib(cache_bytes)} for KV cache and "

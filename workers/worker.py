@@ -18,6 +18,7 @@ from workers.parallel.collectives import Collectives
 from workers.parallel.rendezvous import Rendezvous
 from workers.parallel.state import ParallelState
 from workers.protocol import NO_TOKEN, PING_S, Peer, RankContact, WorkerInfo, encode
+from workers.scheduler.cost import CostModel
 from workers.settings import CheckpointError, RankResources, WorkerSettings
 from workers.sockets import Sockets
 from workers.vocabulary import Vocabulary
@@ -27,7 +28,8 @@ class RankProcess:
     """Make one in each process. Give every `contact` to `load`, then `set_vocabulary` and `run`."""
 
     def __init__(self, host: str) -> None:
-        self._sockets, self._meeting = Sockets(host), Sockets(host)
+        self._sockets = Sockets(host)
+        self._meeting = Sockets(host)
         self._mailbox = Mailbox(self._sockets)
         self.contact = RankContact(
             host=host,
@@ -56,8 +58,11 @@ class RankProcess:
         pids = tuple(each.pid for each in contacts)
         machines = frozenset(each.machine for each in contacts)
         info = WorkerInfo(peer, rank.fingerprint, pids, settings, machines)
-        vocabulary = model.architecture.vocabulary
-        self._engine = None if parallel.rank else Engine(info, rank.layout, rank.sizes, vocabulary)
+        self._engine = None
+        if parallel.rank == 0:
+            shape = model.architecture
+            costs = CostModel(settings.itl_goal_s, settings.pipeline_parallel, shape.chosen_share)
+            self._engine = Engine(info, rank.layout, rank.sizes, shape.vocabulary, costs)
         return info
 
     def set_vocabulary(self, vocabulary: Vocabulary) -> None:
@@ -65,11 +70,13 @@ class RankProcess:
 
     def run(self) -> NoReturn:
         """Serve until the process ends. An error in any of its threads is raised here."""
-        ticks, due_s = itertools.count(), 0.0
+        ticks = itertools.count()
+        due_s = 0.0
         while self._engine:
             events = cast(list[Event], self._mailbox.wait(max(0, due_s - time.monotonic())))
             if (now := time.monotonic()) >= due_s:
-                events, due_s = [*events, Tick(next(ticks))], now + PING_S
+                events = [*events, Tick(next(ticks))]
+                due_s = now + PING_S
             self._lead(self._engine.turn(events, now))
         while True:
             self._follow(self._mailbox.wait())

@@ -39,7 +39,8 @@ def run(options: Options) -> None:
     keys = _config(options)
     config = merge.load(Flags(config=keys | UNUSED))
     model = catalog.identify(download.find(config.model, config.revision, download.Parts.CONFIG))
-    settings, shape = config.workers[Role.GENERATION], model.architecture
+    settings = config.workers[Role.GENERATION]
+    shape = model.architecture
     longest = settings.max_seq_len or shape.short_positions or shape.max_positions
     workload = Workload(_those_that_fit(requests, longest))
     hardware: Estimated | Measured

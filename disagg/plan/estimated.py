@@ -13,11 +13,13 @@ from disagg.plan.options import GPUS
 from transceiver.layout import Layout, Shard
 from workers.models.architecture import Size
 from workers.models.catalog import Model
-from workers.parallel.state import ParallelState, check_layout
+from workers.models.sharding import check_layout
+from workers.parallel.state import ParallelState
 from workers.quantization import Code
 from workers.quantization.online import online_code
 from workers.quota import MemoryBudget
 from workers.settings import SetupError, WorkerSettings
+from workers.step_cost import used_share
 
 GPUS_IN_A_MACHINE = 8
 
@@ -69,7 +71,7 @@ class _Experts:
     token_s: float  # if tokens were spread evenly
 
     def step_s(self, tokens: float) -> float:
-        used = 1 - (1 - self.chosen_share) ** tokens
+        used = used_share(self.chosen_share, tokens)
         most_used = min(1, used + self.excess * math.sqrt(used * (1 - used) / self.held))
         most_load = 1 + self.excess * _EXPERT_SKEW / math.sqrt(self.held)
         return most_used * self.read_s + most_load * tokens * self.token_s

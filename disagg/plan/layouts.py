@@ -20,7 +20,7 @@ from disagg.plan.simulation import Spec
 from disagg.plan.workload import Workload
 from router.settings import RouterSettings
 from transceiver.layout import Shard
-from workers.cache.sizing import size_pools
+from workers.kv.sizing import size_pools
 from workers.models.catalog import Model
 from workers.protocol import Role
 from workers.settings import SetupError
@@ -218,7 +218,15 @@ class Layouts:
             raise SetupError(
                 f"its KV cache holds {pools.max_seq_len:,} tokens, and a request has {longest:,}."
             )
-        return Spec(config.counts[role], settings, layout, quota, pools, costs)
+        return Spec(
+            config.counts[role],
+            settings,
+            layout,
+            quota,
+            pools,
+            costs,
+            model.architecture.chosen_share,
+        )
 
     def _sizes_that_fit(self) -> list[_Parallel]:
         """Stages are used only if no single machine holds the model."""

@@ -23,7 +23,10 @@ from workers.settings import WorkerSettings
 log = logging.getLogger(__name__)
 
 _MOST_CPU_WORKERS = 4
-_SHORT, _LONG, _STEPS, _ROUNDS = 16, 768, 12, 2
+_SHORT = 16
+_LONG = 768
+_STEPS = 12
+_ROUNDS = 2
 _TRANSFER_BYTES_PER_S = {"cpu": 4e9, "cuda": 40e9}
 
 
@@ -74,13 +77,15 @@ class Measured:
         self.longest_step = settings.max_num_tokens
         cores = len(machine.physical_cores())
         if self.device == "cuda":
-            self.units, most = gpus or torch.cuda.device_count(), 1
+            self.units = gpus or torch.cuda.device_count()
+            most = 1
             hardware = f"{self.units} GPUs like this machine's"
         elif gpus:
             raise client.Refused("this machine has no GPU to measure. Name one with --gpu.")
         else:
             most = max(1, min(max(2, cores), _MOST_CPU_WORKERS) // settings.ranks)
-            self.units, hardware = most * settings.ranks, f"this machine's {cores} cores"
+            self.units = most * settings.ranks
+            hardware = f"this machine's {cores} cores"
         self.description = f"{hardware}. Costs were measured here."
         options: dict[str, Any] = {"context": 0, "generation": 1, "speculative_config": "null"}
         own = {"router": {"type": "round_robin"}, "itl_goal_ms": 1e6}

@@ -30,7 +30,9 @@ class Clock:
 
 class Network:
     def __init__(self, clock: Clock, rng: random.Random, latency_s: float) -> None:
-        self._clock, self._rng, self._latency_s = clock, rng, latency_s
+        self._clock = clock
+        self._rng = rng
+        self._latency_s = latency_s
         self._last_s = defaultdict[_Link, float](float)
         # When each heals, and whether it loses what is sent meanwhile.
         self._cuts: dict[_Link, tuple[float, bool]] = {}

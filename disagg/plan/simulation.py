@@ -19,15 +19,16 @@ from router.errors import ApiError
 from router.settings import RouterSettings
 from transceiver.layout import MOST_BANDS, Layout
 from transceiver.messages import Fingerprint, Opened, Port, Write, Written
-from workers.cache.copies import Copied, Copy
-from workers.cache.sizing import Sizes
-from workers.engine.cost import CostModel, work_in
 from workers.engine.loop import Engine, Event
-from workers.engine.sequence import SequenceStatus
-from workers.engine.steps import BandsComputed, Forward, Sample, Sampled
+from workers.kv.copies import Copied, Copy
+from workers.kv.sizing import Sizes
 from workers.parallel.acks import Pong, Tick
 from workers.protocol import PING_S, Peer, Post, Report, Role, Sampling, Token, WorkerInfo
+from workers.scheduler.cost import CostModel, work_in
+from workers.scheduler.sequence import SequenceStatus
 from workers.settings import WorkerSettings
+from workers.step_cost import used_share
+from workers.steps import BandsComputed, Forward, Sample, Sampled
 
 _LATENCY_S = 2e-5  # The network stretches a few messages to 30 times this.
 _SLICE_S = 0.02  # Workers that share a machine look at how many of them are busy this often.
@@ -60,6 +61,7 @@ class Spec:
     quota_tokens: int
     sizes: Sizes
     costs: Costs
+    chosen_share: float = 0  # of the experts, by one token
     stride: int = 1  # how many streams each stands for
     unseen: float = 0  # tokens of context that those have beyond its own
 
@@ -241,10 +243,9 @@ class _Worker:
         settings = replace(spec.settings, speculation=None)  # Its gain depends on the text.
         self.info = WorkerInfo(Peer(name, name, spec.sizes.max_seq_len), fingerprint, (), settings)
         self._name = name
-        self._engine = Engine(self.info, layout, spec.sizes)
-        self._engine.scheduler.costs = _ThriftyCostModel(
-            settings.itl_goal_s, settings.pipeline_parallel
-        )
+        chosen_share = used_share(spec.chosen_share, spec.stride)
+        costs = _ThriftyCostModel(settings.itl_goal_s, settings.pipeline_parallel, chosen_share)
+        self._engine = Engine(self.info, layout, spec.sizes, costs=costs)
         self._events = list[Event]()
         self._samples = deque[Sample]()
         self._stages = [deque[Forward]() for _ in range(settings.pipeline_parallel)]
@@ -261,13 +262,14 @@ class _Worker:
 
     def shortage(self) -> Bottleneck | None:
         scheduler = self._engine.scheduler
-        if scheduler.starved or any(s.status is SequenceStatus.BLOCKED for s in scheduler.waiting):
+        is_blocked = any(s.status is SequenceStatus.BLOCKED for s in scheduler.waiting)
+        if scheduler.is_starved or is_blocked:
             return Bottleneck.KV_CACHE
         if self._links.last_lands_s > self._clock.now + PING_S / 5:
             return Bottleneck.KV_TRANSFER
-        streams = sum(sequence.position > 0 for sequence in scheduler.running)
+        streams = sum(sequence.has_begun for sequence in scheduler.running)
         # Slots that prompts fill are no shortage, but a full batch has the next prompt in it too.
-        is_full = streams >= max(1, int(0.95 * scheduler.batch_slots) - 1)
+        is_full = streams >= max(1, int(0.95 * scheduler.table.size) - 1)
         return Bottleneck.BATCH_SLOTS if scheduler.waiting and is_full else None
 
     def _turn(self) -> None:

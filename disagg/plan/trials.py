@@ -267,7 +267,8 @@ def _verdict(layout: Layout, trials: list[Trial]) -> Verdict:
 
 
 def _shortened(arrival: Arrival, stride: int) -> Arrival:
-    prompt, answer = arrival.shape.prompt_tokens, arrival.shape.answer_tokens
+    prompt = arrival.shape.prompt_tokens
+    answer = arrival.shape.answer_tokens
     return arrival._replace(shape=Shape(prompt, math.ceil(answer / stride)))
 
 

@@ -9,17 +9,18 @@ from collections.abc import Callable, Iterable
 
 import zmq.asyncio
 
+from router.dispatch.accounts import Usage
 from router.dispatch.dispatcher import Dispatcher, Job
 from router.dispatch.health import HealthMonitor, Member
 from router.dispatch.registry import WorkerHandle, WorkerRegistry
-from router.dispatch.shares import Shares, Usage
+from router.dispatch.shares import Shares
 from router.errors import ApiError
 from router.settings import RouterSettings
 from workers import protocol
 from workers.sockets import Sockets
 
-# The most tokens to take in before the clients have a turn, and what a report itself counts for.
-_TOKENS_AT_ONCE, _REPORT_TOKENS = 4096, 8
+_TOKENS_AT_ONCE = 4096  # the most to take in before the clients have a turn
+_REPORT_TOKENS = 8  # A report by itself takes about as long as this many tokens.
 
 
 class Cluster:
@@ -30,7 +31,8 @@ class Cluster:
     ) -> None:
         self.registry = WorkerRegistry(settings)
         self.dispatcher = Dispatcher(self.registry, secrets.token_hex(3))
-        self.shares, self._sockets = Shares(self.dispatcher), Sockets(host)
+        self.shares = Shares(self.dispatcher)
+        self._sockets = Sockets(host)
         self.address = self._sockets.address
         self.health = HealthMonitor(self.dispatcher, self.address, supervises, dispatches)
         # Is called with the pids of the ranks that have work, as they report.
@@ -87,17 +89,23 @@ class Cluster:
     async def _receive(self) -> None:
         inbox = zmq.asyncio.Socket.from_socket(self._sockets.inbox)
         while True:
-            data, posts, tokens = await inbox.recv(), list[protocol.Post](), 0
-            # A router that is behind catches up by writing several of a stream's tokens at once.
-            with contextlib.suppress(zmq.Again):
-                while True:
-                    posts += self.health.receive(report := protocol.decode_report(data))
-                    if (tokens := tokens + len(report.tokens) + _REPORT_TOKENS) >= _TOKENS_AT_ONCE:
-                        break
-                    data = self._sockets.inbox.recv(zmq.NOBLOCK)
-            self._send(posts)
+            self._send(self._take_reports(await inbox.recv()))
             # A receive that finds a message does not yield, and the clients must have a turn.
             await asyncio.sleep(0)
+
+    def _take_reports(self, data: bytes) -> list[protocol.Post]:
+        """This report, and those behind it. A late router thus writes several tokens at once."""
+        posts = []
+        tokens = 0
+        with contextlib.suppress(zmq.Again):
+            while True:
+                report = protocol.decode_report(data)
+                posts += self.health.receive(report)
+                tokens += len(report.tokens) + _REPORT_TOKENS
+                if tokens >= _TOKENS_AT_ONCE:
+                    break
+                data = self._sockets.inbox.recv(zmq.NOBLOCK)
+        return posts
 
     async def _tick(self) -> None:
         while True:

@@ -12,13 +12,14 @@ from router.errors import ApiError
 from router.failures import explain
 from router.settings import Tenant
 from workers.protocol import (
-    PASSING_US,
     PING_S,
     Cancel,
     Post,
     Report,
     Request,
+    Retry,
     Sampling,
+    Standing,
     Submit,
     Token,
 )
@@ -51,15 +52,19 @@ class Job:
     label: str = "request"  # what logs call it
     terms: Terms = field(default_factory=Terms)
     path: RequestPath = field(default_factory=RequestPath)
-    order: int | None = None  # of its first submission
-    has_rivals: bool = False  # whether another tenant had work when it was first submitted
-    place: int = 0  # among its tenant's jobs, which it keeps through any pause
+    place: int = 0  # in the router's order of arrival, which it keeps through any pause
+    standing: Standing | None = None  # from its first submission on
     outputs: list[list[int]] = field(init=False)
     attempts: dict[int, "_Attempt"] = field(default_factory=dict)  # by unfinished sample
     failed_workers: list[WorkerHandle] = field(default_factory=list)  # that died while serving it
 
     def __post_init__(self) -> None:
         self.outputs = [[] for _ in range(self.n)]
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether any of its samples has a token."""
+        return any(self.outputs)
 
 
 @dataclass(eq=False)
@@ -84,24 +89,25 @@ class Dispatcher:
 
     def __init__(self, registry: WorkerRegistry, name: str = "router") -> None:
         """No other router, living or dead, may have had this name."""
-        self.registry, self.name = registry, name
+        self.registry = registry
+        self.name = name
         # The attempts that were made again, after a failed transfer or worker.
         self.recoveries_by_tenant = Counter[str]()
-        self._policy, self._last_order = Policy(registry), 0
+        self._policy = Policy(registry)
         self._attempts: dict[str, _Attempt] = {}
         # The attempts that need another decoder, with how long each has had none that responds.
         self._unassigned: dict[_Attempt, float] = {}
-        self._numbers, self._arrivals = itertools.count(), itertools.count()
+        self._attempt_numbers = itertools.count()
+        self._arrivals = itertools.count()
 
     @property
     def recoveries(self) -> int:
         return self.recoveries_by_tenant.total()
 
     def submit(self, job: Job, samples: Iterable[int]) -> list[Post]:
-        """Generate these samples, each from its last token."""
-        if job.order is None:
-            job.order = next(self._arrivals)
-        self._last_order = max(self._last_order, job.order)
+        """Generate these samples, each from its last token. Jobs with no standing go in order."""
+        if job.standing is None:
+            job.standing = Standing(place=next(self._arrivals))
         return self._start_each(job, samples)
 
     def cancel(self, job: Job, samples: Iterable[int]) -> list[Post]:
@@ -133,12 +139,7 @@ class Dispatcher:
                 else:
                     self._accept(attempt, token, report)
         for retry in report.retries:
-            attempt = self._attempts.get(retry.request)
-            if attempt and (samples := attempt.samples & {*retry.samples}):
-                if attempt.leg:
-                    attempt.job.path.note_failure(attempt.leg, retry.lost_peer)
-                self._count_recovery(attempt.job)
-                posts += self._start_each(attempt.job, samples, is_retry=True)
+            posts += self._retry(retry)
         return posts
 
     def evacuate(self, worker: WorkerHandle) -> list[Post]:
@@ -157,7 +158,8 @@ class Dispatcher:
         """Find decoders for the attempts that need one."""
         posts = []
         for attempt in list(self._unassigned):
-            job, decoder = attempt.job, attempt.decoder
+            job = attempt.job
+            decoder = attempt.decoder
             if attempt not in self._unassigned or (decoder and decoder.state is State.READY):
                 self._unassigned.pop(attempt, None)  # Its job has failed, or its worker is back.
             elif not self.registry.serving(job.terms.version, None, _total_tokens(job)):
@@ -175,7 +177,8 @@ class Dispatcher:
     def tick(self, changes_roles: bool = True) -> list[Post]:
         """Call this every `PING_S`."""
         self._policy.tick(changes_roles)
-        posts, limit_s = self.reassign(), self.registry.settings.wait_for_worker_s
+        posts = self.reassign()
+        limit_s = self.registry.settings.wait_for_worker_s
         for attempt in list(self._unassigned):
             # With no room for a further worker, an upgrade holds new requests back for a while.
             is_held = self.registry.is_scaling and attempt.job.terms.version is None
@@ -198,7 +201,8 @@ class Dispatcher:
         ]
 
     def _accept(self, attempt: _Attempt, token: Token, report: Report) -> None:
-        job, output = attempt.job, attempt.job.outputs[token.sample]
+        job = attempt.job
+        output = job.outputs[token.sample]
         if _awaits_hand_over(attempt, token, report):
             self._end_prefill(attempt)
             if attempt.leg:
@@ -209,13 +213,24 @@ class Dispatcher:
         if token.position != len(output):
             return  # Both workers of a pair report the token that the prefiller sampled.
         output.append(token.token)
-        if len(job.prompt) + len(output) - len(attempt.request.tokens) == _CLEARING_TOKENS:
+        tokens_of_attempt = len(job.prompt) + len(output) - len(attempt.request.tokens)
+        if tokens_of_attempt == _CLEARING_TOKENS:
             job.failed_workers.clear()
         self._end_prefill(attempt)
         if token.finish:
             self._detach(job, token.sample)
             self._policy.note_answer(len(output))
         job.deliver(token)
+
+    def _retry(self, retry: Retry) -> list[Post]:
+        attempt = self._attempts.get(retry.request)
+        if attempt is None or attempt.samples.isdisjoint(retry.samples):
+            return []
+        if attempt.leg:
+            attempt.job.path.note_failure(attempt.leg, retry.lost_peer)
+        self._count_recovery(attempt.job)
+        samples = attempt.samples.intersection(retry.samples)
+        return self._start_each(attempt.job, samples, is_retry=True)
 
     def _start_each(self, job: Job, samples: Iterable[int], is_retry: bool = False) -> list[Post]:
         """Samples with no token yet share one attempt, and so one prefill.
@@ -235,21 +250,32 @@ class Dispatcher:
         for group in groups.values():
             posts += self._cancel(job, group)
             tokens = job.prompt + job.outputs[group[0]]
-            plan = self._policy.plan(_want(job, tokens, len(group), self._last_order), not is_retry)
-            if plan and plan.clears_prefiller and plan.prefiller and plan.prefiller.streams:
-                for attempt in [a for a in self._attempts.values() if a.decoder is plan.prefiller]:
-                    posts += self._migrate(attempt, needs_slot=True)
+            plan = self._policy.plan(_want(job, tokens, len(group)), may_split=not is_retry)
+            if plan and plan.clears_prefiller and plan.prefiller:
+                posts += self._clear(plan.prefiller)
             posts += self._start(job, group, tokens, plan, is_retry)
+        return posts
+
+    def _clear(self, worker: WorkerHandle) -> list[Post]:
+        """Migrate its streams to workers that have a batch slot for them."""
+        if not worker.streams:
+            return []
+        posts = []
+        for attempt in [each for each in self._attempts.values() if each.decoder is worker]:
+            posts += self._migrate(attempt, needs_slot=True)
         return posts
 
     def _migrate(self, attempt: _Attempt, needs_slot: bool) -> list[Post]:
         """Migrate each stream that has begun to a worker with room for it. The others stay."""
-        job, holder, posts = attempt.job, attempt.decoder, []
+        job = attempt.job
+        holder = attempt.decoder
         assert holder is not None
+        posts = []
         for sample in sorted(sample for sample in attempt.samples if job.outputs[sample]):
             tokens = job.prompt + job.outputs[sample]
             if plan := self._policy.migrate(_want(job, tokens), holder, needs_slot):
-                posts += self._cancel(job, [sample]) + self._start(job, [sample], tokens, plan)
+                posts += self._cancel(job, [sample])
+                posts += self._start(job, [sample], tokens, plan)
         return posts
 
     def _start(
@@ -260,28 +286,44 @@ class Dispatcher:
         plan: Plan | None,
         is_retry: bool = False,
     ) -> list[Post]:
-        name, order = f"{job.label}/{self.name}.{next(self._numbers)}", job.order or 0
-        asked = tokens, len(job.prompt), job.sampling, tuple(samples)
-        request = Request(name, *asked, order, job.terms.salt, job.has_rivals)
-        attempt = self._attempts[name] = _Attempt(request, job, set(samples))
+        assert job.standing is not None
+        request = Request(
+            id=f"{job.label}/{self.name}.{next(self._attempt_numbers)}",
+            tokens=tokens,
+            prompt_tokens=len(job.prompt),
+            sampling=job.sampling,
+            samples=tuple(samples),
+            standing=job.standing,
+            salt=job.terms.salt,
+        )
+        attempt = _Attempt(request, job, set(samples))
+        self._attempts[request.id] = attempt
         job.attempts.update(dict.fromkeys(samples, attempt))
         if plan is None:
             self._unassigned[attempt] = 0.0
             job.path.note_no_worker()
             return []
-        decoder, prefiller = plan.decoder, plan.prefiller
-        if not is_retry and self._has_rules(decoder, request):
+        if not is_retry and self._has_rules(plan.decoder, request):
             request = request.without_rules()
-        attempt.decoder, attempt.prefiller = decoder, prefiller or decoder
-        job.terms.version = decoder.version
+        self._assign(attempt, plan)
+        prefiller = plan.prefiller.peer if plan.prefiller else None
+        return [Post(plan.decoder.peer, Submit(request, prefiller))]
+
+    def _assign(self, attempt: _Attempt, plan: Plan) -> None:
+        """Count the attempt in its workers' load. `_end_prefill` and `_detach` take it off."""
+        job = attempt.job
+        decoder = plan.decoder
+        prefiller = plan.prefiller or decoder
+        attempt.decoder = decoder
+        attempt.prefiller = prefiller
         attempt.prefill_tokens = plan.prefill_tokens
-        attempt.prefiller.prefill_tokens += plan.prefill_tokens
-        decoder.streams += len(samples)
-        decoder.prompts += len(samples)
-        decoder.grants += prefiller is not None
+        job.terms.version = decoder.version
+        prefiller.prefill_tokens += plan.prefill_tokens
+        decoder.streams += len(attempt.samples)
+        decoder.prompts += len(attempt.samples)
+        decoder.grants += prefiller is not decoder
         legs_in_use = {each.leg for each in job.attempts.values() if each.leg}
-        attempt.leg = job.path.begin(attempt.prefiller, decoder, plan.reason, legs_in_use)
-        return [Post(decoder.peer, Submit(request, prefiller.peer if prefiller else None))]
+        attempt.leg = job.path.begin(prefiller, decoder, plan.reason, legs_in_use)
 
     def _has_rules(self, worker: WorkerHandle, request: Request) -> bool:
         """Whether the worker has these rules, from another prompt that it has not finished."""
@@ -338,7 +380,13 @@ def _total_tokens(job: Job) -> int:
     return len(job.prompt) + job.sampling.max_tokens
 
 
-def _want(job: Job, tokens: list[int], samples: int = 1, last_order: int = 0) -> Want:
-    is_far_ahead = (job.order or 0) + PASSING_US < last_order
-    passes = job.has_rivals and is_far_ahead and len(tokens) == len(job.prompt)
-    return Want(tokens, _total_tokens(job), job.terms.salt, job.terms.version, passes, samples)
+def _want(job: Job, tokens: list[int], samples: int = 1) -> Want:
+    is_light = job.standing is not None and job.standing.is_light
+    return Want(
+        tokens=tokens,
+        total_tokens=_total_tokens(job),
+        salt=job.terms.salt,
+        version=job.terms.version,
+        is_light_prompt=is_light and len(tokens) == len(job.prompt),
+        samples=samples,
+    )

@@ -3,8 +3,6 @@
 import math
 from dataclasses import dataclass, replace
 
-from msgspec.structs import astuple
-
 from router.dispatch.registry import WorkerHandle
 from workers.protocol import Status
 from workers.settings import WorkerSettings
@@ -97,9 +95,8 @@ class Forecast:
         """Until its queue has been prefilled. With 0.3 streams, it is paced 30% of the time."""
         if not self.queued_s:
             return 0.0
-        cost = self.prefill_cost
         full_steps = math.ceil(self.queued_s / self._full_chunk_s)
-        alone_s = full_steps * (cost.fixed_s + cost.mixed_s)
+        alone_s = full_steps * self.prefill_cost.least_chunk_step_s
         paced_steps = 1 + self.queued_s / self._paced_chunk_s  # One is running already.
         paced_s = paced_steps * (self.decode_step_s + self._mixed_s)
         chance_paced = min(1, self.streams)
@@ -108,9 +105,11 @@ class Forecast:
     @property
     def overflow(self) -> float:
         """The share of its batch slots or KV cache by which it is more than nearly full, or 0."""
-        of_slots = self.requests / self.settings.batch_slots
-        of_cache = self.request_tokens / self.cache_tokens
-        return max(0, max(of_slots, of_cache) - _NEARLY_FULL)
+        return max(0, self._fullness - _NEARLY_FULL)
+
+    @property
+    def is_full(self) -> bool:
+        return self._fullness >= 1
 
     def room_wait_s(self, answer_tokens: float) -> float:
         """Until its last request has a batch slot and blocks, as the streams before it end."""
@@ -124,11 +123,17 @@ class Forecast:
         return max(0, 1 - least_s / goal_s)
 
     @property
+    def _fullness(self) -> float:
+        of_slots = self.requests / self.settings.batch_slots
+        return max(of_slots, self.request_tokens / self.cache_tokens)
+
+    @property
     def _mixed_s(self) -> float:
-        """A worker that has only prefilled counts `mixed_s` in its fixed part."""
+        """What any chunk adds to a step of its streams, chiefly by reading more experts."""
+        stages = self.settings.pipeline_parallel
+        reading_s = self.decode_cost.reading_s(max(1, self.streams / stages))
         prefill = self.prefill_cost
-        mixed_s = prefill.mixed_s + max(0, prefill.fixed_s - self.decode_cost.fixed_s)
-        return self.settings.pipeline_parallel * mixed_s
+        return stages * max(prefill.mixed_s, prefill.least_chunk_step_s - reading_s)
 
     @property
     def _full_chunk_s(self) -> float:
@@ -151,8 +156,7 @@ def _prefill_times(worker: WorkerHandle, peer: WorkerHandle) -> Status:
     peer_token_s = factor * peer.status.prefill_token_s
     is_hoped_quicker = peer_token_s < own.prefill_token_s and not worker.prefill_tokens
     if peer_token_s and (is_hoped_quicker or not own.prefill_token_s):
-        cost = StepCost(*(factor * part for part in astuple(peer.status.step_cost)))
-        return Status(prefill_token_s=peer_token_s, step_cost=cost)
+        return Status(prefill_token_s=peer_token_s, step_cost=peer.status.step_cost.slowed(factor))
     return own
 
 

@@ -37,6 +37,18 @@ class Member(Struct, frozen=True):
     is_lost: bool
     silent: bool
 
+    @classmethod
+    def of(cls, worker: WorkerHandle) -> "Member":
+        return cls(
+            id=worker.id,
+            role=worker.role,
+            info=worker.info,
+            draining=worker.draining,
+            dead=worker.dead,
+            is_lost=worker.is_lost,
+            silent=worker.silent,
+        )
+
 
 class HealthMonitor:
     """Each method returns the messages to send. Whoever runs the workers must end the dead ones."""
@@ -49,31 +61,28 @@ class HealthMonitor:
         dispatches: bool = True,
     ) -> None:
         """Only one that `supervises` gives workers up, and changes their roles."""
-        self._dispatcher, self._registry = dispatcher, dispatcher.registry
+        self._dispatcher = dispatcher
+        self._registry = dispatcher.registry
         self._living: dict[str, WorkerHandle] = {}  # by incarnation
-        self._ping, self._supervises = Ping(dispatcher.name, address, dispatches), supervises
+        self._ping = Ping(dispatcher.name, address, dispatches)
+        self._supervises = supervises
 
     def join(self, worker: WorkerHandle) -> list[Post]:
-        self._registry.workers[worker.id] = self._living[worker.peer.incarnation] = worker
+        self._registry.workers[worker.id] = worker
+        self._living[worker.peer.incarnation] = worker
         return [Post(worker.peer, self._ping), *self._dispatcher.reassign()]
 
     def receive(self, report: Report) -> list[Post]:
         if worker := self._living.get(report.incarnation):
-            worker.status, worker.unreached = report.status or worker.status, report.unreached
-            if report.others:
-                worker.note_others(report.others)
-            if report.is_snapshot:
-                worker.cached.clear()
-            for key, cached in report.cached.items():
-                (worker.cached.add if cached else worker.cached.discard)(key)
-            if report.pong or report.tokens:
-                worker.quiet_s, worker.silent = 0.0, False
+            worker.note_report(report)
         return self._dispatcher.receive(report)
 
     def tick(self) -> list[Post]:
         """Call this every `PING_S`."""
-        settings, workers = self._registry.settings, list(self._living.values())
-        pings, lost = self.broadcast(self._ping), []
+        settings = self._registry.settings
+        workers = list(self._living.values())
+        pings = self.broadcast(self._ping)
+        lost = []
         missed = {name for worker in workers if worker.is_responsive for name in worker.unreached}
         for worker in workers:
             # Blocks granted to a sender across a partition stay in quarantine until it has exited.
@@ -90,17 +99,18 @@ class HealthMonitor:
         return pings + self._fail_over(lost) + self._dispatcher.tick(self._supervises)
 
     def members(self) -> list[Member]:
-        workers = self._registry.workers.values()
-        return [
-            Member(w.id, w.role, w.info, w.draining, w.dead, w.is_lost, w.silent) for w in workers
-        ]
+        return [Member.of(worker) for worker in self._registry.workers.values()]
 
     def follow(self, members: list[Member], rng: random.Random | None = None) -> list[Post]:
         """Take the supervisor's list. With `rng`, routers break their ties differently."""
-        known, posts, lost = self._registry.workers, [], []
+        leaving = []  # the workers whose streams must move
         alive = {member.info.peer.incarnation for member in members if not member.dead}
         for worker in list(self._living.values()):
-            lost += [] if worker.peer.incarnation in alive else self._mark_dead(worker)
+            if worker.peer.incarnation not in alive:
+                leaving += self._mark_dead(worker)
+
+        posts = []
+        known = self._registry.workers
         self._registry.workers = {}
         for member in members:
             if member.id in known and known[member.id].peer == member.info.peer:
@@ -111,30 +121,32 @@ class HealthMonitor:
                 if not member.dead:
                     self._living[worker.peer.incarnation] = worker
                     posts.append(Post(worker.peer, self._ping))
-            lost += [worker] * (member.draining and not worker.draining)
-            worker.role, worker.draining, worker.is_lost = (
-                member.role,
-                member.draining,
-                member.is_lost,
-            )
+            if member.draining and not worker.draining:
+                leaving.append(worker)
+            worker.role = member.role
+            worker.draining = member.draining
+            worker.is_lost = member.is_lost
             self._registry.workers[member.id] = worker
-        posts += [post for worker in lost for post in self._dispatcher.evacuate(worker)]
+
+        for worker in leaving:
+            posts += self._dispatcher.evacuate(worker)
         return posts + self._dispatcher.reassign()
 
     def is_cut_off(self, members: list[Member]) -> bool:
         """Whether we have long lost a worker that the supervisor hears. Such a link never heals."""
-        heard = (
-            self._living.get(each.info.peer.incarnation) for each in members if not each.silent
-        )
         limit_s = 2 * self._registry.settings.replace_after_s
-        return any(worker and worker.quiet_s >= limit_s for worker in heard)
+        for member in members:
+            worker = self._living.get(member.info.peer.incarnation)
+            if worker and worker.quiet_s >= limit_s and not member.silent:
+                return True
+        return False
 
     def _is_over(self, worker: WorkerHandle) -> bool:
         limit_s = self._registry.settings.replace_after_s
         if worker.missed_s >= limit_s:
             log.warning("%s is out of another worker's reach", worker.id)
         # Routers hear of a drain a little late, and it must outlast what they send meanwhile.
-        worker.idle_ticks = worker.idle_ticks + 1 if worker.draining and _idle(worker) else 0
+        worker.idle_ticks = worker.idle_ticks + 1 if worker.draining and _is_idle(worker) else 0
         return max(worker.missed_s, worker.quiet_s) >= limit_s or worker.idle_ticks > 1
 
     def drain(self, worker: WorkerHandle) -> list[Post]:
@@ -154,7 +166,8 @@ class HealthMonitor:
         """Returns it, unless it was dead already."""
         if not self._living.pop(worker.peer.incarnation, None):
             return []
-        worker.dead, worker.status = True, Status()
+        worker.dead = True
+        worker.status = Status()
         return [worker]
 
     def _fail_over(self, lost: list[WorkerHandle]) -> list[Post]:
@@ -168,5 +181,5 @@ class HealthMonitor:
         return [Post(worker.peer, message) for worker in self._living.values() if worker is not but]
 
 
-def _idle(worker: WorkerHandle) -> bool:
+def _is_idle(worker: WorkerHandle) -> bool:
     return not (worker.streams or worker.prefill_tokens or worker.status.transfers_in_flight)

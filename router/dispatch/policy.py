@@ -28,7 +28,7 @@ class Want:
     total_tokens: int
     salt: bytes = b""
     version: str | None = None  # None if any will do
-    passes: bool = False  # whether it will go ahead of the prompts that workers have now
+    is_light_prompt: bool = False  # as in `Standing.is_light`, and it has no token yet
     samples: int = 1
 
     @property
@@ -74,7 +74,7 @@ class Policy:
             targets = with_slots
         if not targets:
             return None
-        misses = CacheMisses(want.tokens, want.salt, holder.info)
+        misses = CacheMisses(want.tokens, want.salt)
         target = self._pick_decoder(targets, want, misses)
         # Take the blocks off its status now: more streams may migrate before its next report.
         target.status = replace(target.status, free_tokens=target.status.free_tokens - needed)
@@ -120,7 +120,7 @@ class Policy:
         if not decoders:
             return None
         with_slots = [worker for worker in decoders if worker.free_batch_slots > 0]
-        misses = CacheMisses(want.tokens, want.salt, decoders[0].info)
+        misses = CacheMisses(want.tokens, want.salt)
         decoder = self._pick_decoder(with_slots or decoders, want, misses)
         uncached = misses.to_compute(decoder)
         if not may_split:
@@ -137,8 +137,8 @@ class Policy:
         if threshold is not None:
             local = Plan(decoder, None, uncached, Reason.BELOW_THRESHOLD)
             return split if uncached > threshold else local
-        if want.passes:
-            # Fairness decides this one: the worker stays free for the tenant's next prompts.
+        if want.is_light_prompt:
+            # It is not weighed: it gets the worker, which stays free for the tenant's next ones.
             prefiller.reserved_s = _RESERVED_S
             return dataclasses.replace(split, clears_prefiller=_may_clear(prefiller))
         if not _has_timed(want, decoder, prefiller):

@@ -7,7 +7,7 @@ from enum import StrEnum
 from msgspec.structs import replace
 
 from router.settings import Limits, RouterSettings
-from workers.protocol import Load, Peer, Role, Status, WorkerInfo
+from workers.protocol import Load, Peer, Report, Role, Status, WorkerInfo
 
 
 class PairingError(Exception):
@@ -42,7 +42,7 @@ class WorkerHandle:
     prefill_tokens: int = 0
     prompts: int = 0
     others: Load = field(default_factory=Load)
-    cached: set[bytes] = field(default_factory=set)  # the block hashes in its prefix cache
+    cached: set[bytes] = field(default_factory=set)  # the block keys in its prefix cache
     reserved_s: float = 0.0  # how much longer it is kept free for a light tenant's prompts
     last_picked: int = 0
     idle_ticks: int = 0  # while it drains
@@ -56,8 +56,25 @@ class WorkerHandle:
         """Of its weights."""
         return self.info.fingerprint.weights
 
+    def note_report(self, report: Report) -> None:
+        self.status = report.status or self.status
+        self.unreached = report.unreached
+        if report.others:
+            self.note_others(report.others)
+        if report.is_snapshot:
+            self.cached.clear()
+        for key, is_cached in report.cached.items():
+            if is_cached:
+                self.cached.add(key)
+            else:
+                self.cached.discard(key)
+        if report.pong or report.tokens:
+            self.quiet_s = 0.0
+            self.silent = False
+
     def note_others(self, new: Load) -> None:
-        old, self.others = self.others, new
+        old = self.others
+        self.others = new
         self.streams += new.streams - old.streams
         self.grants += new.grants - old.grants
         self.prefill_tokens += new.prefill_tokens - old.prefill_tokens

@@ -134,7 +134,7 @@ class Weighing:
         """
         generation = self._generation
         goal_s = generation.settings.itl_goal_s
-        if goal_s and (generation.overflow or goal_s < self._lone_step_s):
+        if goal_s and (generation.is_full or goal_s < self._lone_step_s):
             return False  # Its streams fit nowhere else, or the goal is out of reach anyway.
         # These are for one context worker, with its share of the generation workers.
         ratio = self._generation_per_context

@@ -36,11 +36,12 @@ from disagg.plan.trials import Judge, Verdict
 from disagg.plan.workload import Workload
 from tests.checkpoints import FAMILIES, tiny
 from tests.local import local
+from tests.simulator.model import fingerprint
 from tests.workers.test_published import configure
-from workers.cache.manager import KVCacheManager
-from workers.engine.scheduler import Scheduler
+from workers.kv.manager import KVCacheManager
 from workers.models.catalog import identify
-from workers.protocol import Request, Role, Sampling
+from workers.protocol import Request, Role, Sampling, Standing
+from workers.scheduler.scheduler import Scheduler
 from workers.settings import SetupError
 
 ONE = (1, 1)
@@ -192,16 +193,16 @@ def test_steps_are_short_once_a_light_tenants_prompt_has_passed_a_flood(llama):
     spec = (
         layouts(llama, [Arrival(0, Shape(30_000, 1))]).make(0, 1, ONE, ONE).specs[Role.GENERATION]
     )
-    cache, sizes = KVCacheManager(spec.layout, spec.sizes, spec.settings), []
+    cache = KVCacheManager(spec.layout, spec.sizes, spec.settings, fingerprint(spec.layout))
+    sizes = []
     scheduler = Scheduler(cache, spec.settings)
-    for order, length in (60_000_000, 30_000), (60_000_001, 30_000), (0, 3000):
-        request = Request(
-            str(order), [order] * length, length, Sampling(1), order=order, has_rivals=True
-        )
+    for due_us, length in (1, 30_000), (2, 30_000), (0, 3000):
+        standing = Standing(due_us, is_light=due_us == 0)
+        request = Request(str(due_us), [due_us] * length, length, Sampling(1), standing=standing)
         last = scheduler.submit(request, None, None)
         sizes.append(len(scheduler.schedule(False, 0).forward.tokens))
     assert sizes == [8192, 8192, 3000 + 1]  # The prompt that was passed still gets a token.
-    scheduler.end(last)
+    scheduler.requests.end(last)
     assert len(scheduler.schedule(False, 0).forward.tokens) == 8192 // 8
 
 

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from router.dispatch.dispatcher import Job
+from router.dispatch.pairing import CacheMisses
 from router.dispatch.reasons import Reason
 from tests.router.test_dispatcher import cluster, report, submit
 from tests.simulator import model
@@ -16,11 +17,13 @@ from workers.protocol import (
     Cancel,
     Role,
     Sampling,
+    Standing,
     Status,
     Submit,
     Token,
-    block_hash,
-    snapshot_hash,
+    block_key,
+    root_key,
+    snapshot_key,
 )
 from workers.step_cost import StepCost
 
@@ -57,10 +60,14 @@ def begin(dispatcher, length=5, answer=9):
 
 
 def cache(worker, blocks):
-    key = b""
+    key = root_key(worker.info.fingerprint, b"")
     for _ in range(blocks):
-        worker.cached.add(key := block_hash(key, [1] * 8))
+        worker.cached.add(key := block_key(key, [1] * 8))
     return key
+
+
+def change_fingerprint(worker, **fields):
+    worker.info = replace(worker.info, fingerprint=replace(worker.info.fingerprint, **fields))
 
 
 def configure(worker, **settings):
@@ -159,6 +166,14 @@ def test_a_context_worker_decodes_only_if_the_prompts_would_still_be_served(leng
     assert bool(workers["context-0"].streams) == decodes
 
 
+def test_a_nearly_full_generation_worker_does_not_stall_the_prompts_of_a_context_worker():
+    dispatcher, workers = measured(itl_goal_s=0.04)
+    configure(workers["generation-0"], max_batch_size=41)
+    for _ in range(40):
+        begin(dispatcher, 790, 200)
+    assert not workers["context-0"].streams
+
+
 @pytest.mark.parametrize("lacking", ["batch slots", "blocks"])
 def test_a_context_worker_decodes_when_the_others_have_no_room(lacking):
     cost = StepCost(0.01, 0.00001)
@@ -199,15 +214,16 @@ def wait(dispatcher, seconds):
 
 def flood(dispatcher):
     """Leaves 5 streams on each of two workers."""
-    for number in range(10):
-        job = Job([1] * 5, Sampling(9), 1, id, order=60_000_000 + number)
+    for _ in range(10):
+        job = Job([1] * 5, Sampling(9), 1, id)
         (post,) = dispatcher.submit(job, [0])
         report(dispatcher, Token(post.message.request.id, 0, 0, 7), by=post.peer.incarnation)
     assert [worker.streams for worker in dispatcher.registry.workers.values()] == [5, 5]
 
 
 def ask_as_light_tenant(dispatcher):
-    return dispatcher.submit(Job([1] * 5, Sampling(9), 1, id, order=9, has_rivals=True), [0])
+    job = Job([1] * 5, Sampling(9), 1, id, standing=Standing(is_light=True))
+    return dispatcher.submit(job, [0])
 
 
 def test_a_light_tenants_prompt_gets_a_context_worker_without_streams():
@@ -227,15 +243,24 @@ def test_a_cached_prompt_is_not_split():
     assert begin(dispatcher, 500) == (None, "generation-0")
 
 
+def test_each_version_of_the_weights_has_its_own_cached_blocks():
+    old, new = cluster().registry.ready(Role.GENERATION)
+    change_fingerprint(new, weights="v2")
+    cache(old, 5)
+    cache(new, 3)
+    new.cached |= old.cached
+    misses = CacheMisses([1] * 50, b"")
+    assert [misses.to_compute(old), misses.to_compute(new)] == [10, 26]
+
+
 def test_a_hybrid_has_cached_only_what_ends_in_a_snapshot():
     dispatcher, workers = measured()
-    decoder, groups = workers["generation-0"], (model.group([0], 8, recurrent=True),)
-    decoder.info = replace(
-        decoder.info, fingerprint=replace(decoder.info.fingerprint, state=groups)
-    )
+    decoder = workers["generation-0"]
+    for worker in workers.values():
+        change_fingerprint(worker, state=(model.group([0], 8, recurrent=True),))
     last = cache(decoder, 62)
     assert begin(dispatcher, 500) == ("context-0", "generation-0")
-    decoder.cached.add(snapshot_hash(last))
+    decoder.cached.add(snapshot_key(last))
     assert begin(dispatcher, 500) == (None, "generation-0")
 
 

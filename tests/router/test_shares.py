@@ -7,13 +7,16 @@ from collections import Counter
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
+from router.dispatch.accounts import Usage
 from router.dispatch.dispatcher import Dispatcher, Job, Terms
 from router.dispatch.registry import WorkerRegistry
-from router.dispatch.shares import Shares, Usage
+from router.dispatch.shares import Shares
 from router.settings import RouterSettings, Tenant
 from tests.router.test_dispatcher import worker
 from workers.protocol import Cancel, Finish, Report, Role, Sampling, Token
+from workers.settings import WorkerSettings
 
 CHAT, BATCH = Tenant("chat", weight=3), Tenant("batch")
 SLOTS, NUMBERS = 64, itertools.count()
@@ -75,7 +78,7 @@ def test_a_light_tenant_takes_a_slot_and_passes_the_flood_which_then_finishes():
     server.step()
     chat = server.ask(CHAT)
     assert chat.attempts and len(server.running) == SLOTS
-    assert sum(job.order < chat.order for job in flood if job.attempts) <= 1
+    assert sum(job.standing < chat.standing for job in flood if job.attempts) <= 1
     while server.running:
         server.step()
     assert all(job.outputs == [[7] * 20] for job in [*flood, chat])
@@ -94,7 +97,7 @@ def test_one_tenant_is_held_back_only_once_priorities_are_used():
     jobs = [server.ask(BATCH) for _ in range(100)]
     assert len(server.running) == 100
     urgent = server.ask(BATCH, priority=-1)
-    assert len(server.running) == SLOTS and urgent.attempts and urgent.order < jobs[0].order
+    assert len(server.running) == SLOTS and urgent.attempts and urgent.standing < jobs[0].standing
 
 
 @pytest.mark.parametrize("priority", [-1, 1])
@@ -105,9 +108,10 @@ def test_a_priority_that_has_ended_holds_no_later_request_back(priority, through
     exchange(routers)
     together(routers, 3)
     exchange(routers)
-    orders = [server.ask(BATCH).order for _ in range(100)]
+    standings = [server.ask(BATCH).standing for _ in range(100)]
     assert len(server.running) == 100
-    assert orders == list(range(orders[0], orders[0] + 100))
+    assert standings == sorted(set(standings))
+    assert {each.due_us for each in standings} == {0}
 
 
 def test_a_backlog_waits_for_the_next_urgent_request_only_briefly():
@@ -127,7 +131,7 @@ def test_a_lone_tenants_requests_beside_a_priority_are_not_passed_by_later_ones(
     server.ask(BATCH, 1, priority=-1)
     *_, earlier = [server.ask(BATCH, 1) for _ in range(40)]
     server.step()
-    assert server.ask(BATCH).order > earlier.order
+    assert server.ask(BATCH).standing > earlier.standing
 
 
 @pytest.mark.parametrize(("tenant", "priority", "passes"), [(BATCH, -1, False), (CHAT, 0, True)])
@@ -138,7 +142,35 @@ def test_only_another_tenants_prompt_changes_splitting_and_pacing(tenant, priori
         server.ask(BATCH)
     server.ask(tenant, priority=priority)
     *_, (request, _) = server.running.values()
-    assert request.has_rivals == (context.reserved_s > 0) == passes
+    assert request.standing.is_light == (context.reserved_s > 0) == passes
+
+
+def test_a_flood_through_another_router_makes_a_tenant_light():
+    busy, other = routers = Server(CHAT, BATCH), Server(CHAT, BATCH)
+    for _ in range(100):
+        busy.ask(BATCH)
+    exchange(routers)
+    assert other.ask(CHAT).standing.is_light
+
+
+def test_tenants_that_both_fill_their_small_shares_are_not_light():
+    one, two = Tenant("one"), Tenant("two")
+    server = Server(one, two)
+    handle = server.dispatcher.registry.workers["w"]
+    handle.info = replace(handle.info, settings=WorkerSettings(max_batch_size=4))
+    jobs = [server.ask(tenant, 9 + n) for n in range(20) for tenant in (one, two)]
+    while server.running:
+        server.step()
+    assert not any(job.standing.is_light for job in jobs)
+
+
+def test_a_floods_prompt_is_passed_for_a_minute_at_most():
+    server = Server(CHAT, BATCH)
+    *_, last = [server.ask(BATCH) for _ in range(SLOTS)]
+    server.now += 50
+    assert server.ask(CHAT).standing < last.standing
+    server.now += 11
+    assert server.ask(CHAT).standing > last.standing
 
 
 def test_a_prompt_does_not_pass_its_own_tenants_as_that_tenants_load_falls():
@@ -146,7 +178,7 @@ def test_a_prompt_does_not_pass_its_own_tenants_as_that_tenants_load_falls():
     *leaving, earlier = [server.ask(BATCH) for _ in range(40)]
     for job in leaving:
         server.take(server.shares.cancel(job, [0]))
-    assert server.ask(BATCH).order > earlier.order
+    assert server.ask(BATCH).standing > earlier.standing
 
 
 def test_an_old_stream_of_low_priority_puts_its_tenant_before_no_other():
@@ -155,7 +187,7 @@ def test_an_old_stream_of_low_priority_puts_its_tenant_before_no_other():
     server.step()
     server.now += 300
     chat = server.ask(CHAT)
-    assert server.ask(BATCH).order > chat.order
+    assert server.ask(BATCH).standing > chat.standing
 
 
 def test_a_job_with_more_samples_than_slots_runs_and_others_count_slots_held_elsewhere():

@@ -9,9 +9,9 @@ import tokenizers
 
 from tests.checkpoints import EOS, prompt, tiny, vocabulary
 from tests.rig import Rig
-from workers.engine.steps import Compiled
 from workers.protocol import Role
 from workers.settings import DecodingType, Speculation
+from workers.steps import Compiled
 
 pytestmark = pytest.mark.server
 

@@ -10,13 +10,13 @@ import numba
 import pytest
 import torch
 
-from workers.kernels import Matrix, Pages, Spans, Ssm, cpu, reference
+from workers.gating import GELU, SIGMOID, SILU, Gate
+from workers.kernels import Pages, Spans, Ssm, cpu, reference
 from workers.kernels.cpu import amx
 from workers.kernels.cpu.matmul import to_bfloat16
-from workers.models.architecture import GELU, SIGMOID, SILU, Gate
 from workers.models.loader import _stacked
 from workers.quantization import Code
-from workers.quantization.matrices import Codes, compact
+from workers.quantization.matrices import Codes, Matrix, compact
 
 FP8 = torch.float8_e4m3fn
 ACTIVATIONS = [SILU, GELU, SIGMOID, None, Gate(1.702, limit=7.0, offset=1.0)]
@@ -126,7 +126,8 @@ def test_rounding_to_fp8_is_torchs_but_saturates():
 
 
 def test_another_process_finds_every_kernel_compiled():
-    script = "import gc, numba, torch; from workers.kernels import Matrix, cpu; "
+    script = "import gc, numba, torch; from workers.kernels import cpu; "
+    script += "from workers.quantization.matrices import Matrix; "
     script += "cpu.linear(torch.ones(1, 2), cpu.pack(Matrix(torch.ones(1, 2), 1, None))); "
     script += "kernels = [k for k in gc.get_objects() if type(k) is type(cpu.matmul._round)]; "
     script += "print(sum(len(k.stats.cache_misses) for k in kernels))"

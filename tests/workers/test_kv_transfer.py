@@ -8,9 +8,9 @@ from tests.checkpoints import prompt, tiny
 from tests.rig import BLOCK, Rig, is_decode_step
 from transceiver.layout import MOST_BANDS
 from transceiver.messages import Progress, Write, Written
-from workers.engine.steps import BandsComputed, Forward, Sampled
-from workers.protocol import PASSING_US, Finish, Prefill, Report, Retry, Status, TransferStatus
+from workers.protocol import Finish, Prefill, Report, Retry, Standing, Status, TransferStatus
 from workers.settings import TransferMode
+from workers.steps import BandsComputed, Forward, Sampled
 
 pytestmark = pytest.mark.server
 
@@ -202,8 +202,7 @@ def test_preempted_requests_finish_with_the_same_tokens(family):
 @pytest.mark.parametrize("kind", ["local", "retried"])
 def test_a_request_that_is_prefilled_here_goes_before_later_split_ones(kind):
     with Rig(tiny("llama"), max_batch_size=2) as rig:
-        for seed in range(6):
-            rig.ask(prompt(20, seed), 20)
+        earlier = [rig.ask(prompt(20, seed), 20) for seed in range(6)]
         rig.await_transfers()
         rig.run(lambda: rig.status("generation").running == 2)
         context = rig.dispatcher.registry.workers["context"]
@@ -214,7 +213,7 @@ def test_a_request_that_is_prefilled_here_goes_before_later_split_ones(kind):
             retry = Retry(ask.job.attempts[0].request.id, (0,))
             rig.send(rig.dispatcher.receive(Report("generation", Status(), [], [retry])))
         rig.run(lambda: len(ask.outputs[0]) > 1)
-        assert sum(len(each.outputs[0]) > 2 for each in later) <= 2  # At most one batch.
+        assert earlier[0].outputs[0] and not any(len(each.outputs[0]) > 2 for each in later)
 
 
 def test_a_stream_that_migrates_waits_for_no_prompt_on_either_side():
@@ -230,6 +229,11 @@ def test_a_stream_that_migrates_waits_for_no_prompt_on_either_side():
         rig.hold = holding(Sampled, "context")  # The prompts stand still while the writes land.
         rig.run(lambda: rig.status("generation").tokens_computed)
         assert rig.status("context").tokens_computed < 200 and not prompts[0].outputs[0]
+        *_, migration = rig.seen("context", Prefill)
+        since = rig.trace[rig.trace.index(("context", migration)) :]
+        step = next(item for who, item in since if who == "context" and isinstance(item, Forward))
+        assert migration.request.id in [new.request for new in step.new_rows]
+        assert len(migration.request.tokens) > migration.request.prompt_tokens
         rig.release()
     rig.check(stream)
 
@@ -279,9 +283,9 @@ def test_a_grant_with_another_fingerprint_gets_no_byte(other, field, caplog):
 
 def test_a_light_tenants_prompt_takes_one_step_and_the_floods_steps_stay_short():
     with Rig(tiny("llama")) as rig:
-        flood = rig.ask(prompt(200), order=2 * PASSING_US)
+        flood = rig.ask(prompt(200), standing=Standing(due_us=1))
         rig.run(lambda: rig.seen("context", Forward))
-        chat = rig.ask(prompt(24, 1), order=0, has_rivals=True)
+        chat = rig.ask(prompt(24, 1), standing=Standing(is_light=True))
         rig.finish()
         rig.check(flood)
         rig.check(chat)

@@ -19,17 +19,17 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from transceiver.layout import Shard
 from workers.devices.cpu import Cpu
-from workers.kernels import Matrix
 from workers.models.catalog import identify, read_config
 from workers.models.checkpoint import Checkpoint
 from workers.models.decoder import Decoder
 from workers.models.loader import Loader
 from workers.parallel.collectives import Collectives
 from workers.parallel.state import ParallelState
+from workers.quantization.matrices import Matrix
 from workers.quantization.scheme import read_scheme
 from workers.settings import DecodingType, SetupError, WorkerSettings
-from workers.speculation.catalog import with_drafter
-from workers.speculation.models import Eagle3, Mtp
+from workers.spec_decode.catalog import with_drafter
+from workers.spec_decode.models import Eagle3, Mtp
 
 FOLDER = Path(__file__).parents[1] / "published"
 PUBLISHED = {path.stem: json.loads(path.read_text()) for path in sorted(FOLDER.glob("*.json"))}

@@ -14,8 +14,8 @@ from tests import checkpoints
 from tests.checkpoints import prompt, tiny
 from tests.rig import Rig
 from tests.workers.test_loading import edited, load
-from workers.kernels import Quantized
 from workers.models.loader import Loader
+from workers.quantization.matrices import Quantized
 from workers.quantization.scheme import read_scheme
 from workers.settings import SetupError
 

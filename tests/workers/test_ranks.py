@@ -7,10 +7,10 @@ import pytest
 from tests import rig as rigs
 from tests.checkpoints import FAMILIES, logprobs, prompt, tiny
 from tests.rig import Rig
-from workers.engine.steps import Forward, Sampled
 from workers.models.catalog import identify
-from workers.parallel.state import check_layout
+from workers.models.sharding import check_layout
 from workers.settings import SetupError, WorkerSettings
+from workers.steps import Forward, Sampled
 
 pytestmark = pytest.mark.server
 

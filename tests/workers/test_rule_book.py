@@ -4,8 +4,8 @@ import pytest
 
 from tests.checkpoints import prompt, tiny
 from tests.rig import Rig
-from workers.engine.steps import Compile, Forward, Release
 from workers.protocol import Prefill, Role, Submit
+from workers.steps import Compile, Forward, Release
 
 pytestmark = pytest.mark.server
 
@@ -30,7 +30,7 @@ def test_rules_are_sent_compiled_and_held_once_and_then_forgotten():
     with Rig(tiny("llama")) as rig:
         asks = [rig.ask(prompt(9, seed), **RULES) for seed in range(6)]
         rig.run(lambda: len(rig.seen(Role.GENERATION, Submit)) == 6)
-        held = rig.engines[Role.GENERATION].scheduler.sequences()
+        held = rig.engines[Role.GENERATION].scheduler.requests.to_decode()
         assert len({id(sequence.request.sampling.rules) for sequence in held}) == 1
         rig.drain()
         pass_ticks(rig)

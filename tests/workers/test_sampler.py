@@ -8,9 +8,9 @@ from transformers.generation import logits_process
 
 from tests.rig import sampling_of
 from workers.engine.sampler import Sampler
-from workers.engine.steps import Forward, NewRow, Sample
 from workers.kernels import cpu, reference
 from workers.protocol import NO_TOKEN, Sampling
+from workers.steps import Forward, NewRow, Sample
 
 
 def draw(position=0, sample=0, history=None, **sampling):

@@ -1,12 +1,14 @@
 """CPU workers of one machine map one copy of the weights."""
 
+import fcntl
+import os
 import uuid
 
 import pytest
 import torch
 
-from workers.kernels import Matrix
 from workers.models.shared_weights import shared_weights
+from workers.quantization.matrices import Matrix
 
 WEIGHT = torch.arange(24.0).view(2, 3, 4)
 
@@ -43,3 +45,12 @@ def test_a_stray_write_stays_in_its_worker():
     (_, first), (_, second) = load(key), load(key)
     first[0].zero_()
     assert torch.equal(second[0], WEIGHT)
+
+
+def test_weights_are_shared_under_a_python_that_has_no_names_for_sealed_files(monkeypatch):
+    """conda's has none."""
+    for module, name in [(os, "memfd_create"), (fcntl, "F_ADD_SEALS"), (fcntl, "F_GET_SEALS")]:
+        monkeypatch.delattr(module, name, raising=False)
+    key = uuid.uuid4().hex
+    (_, first), (was_found, second) = load(key), load(key)
+    assert was_found and torch.equal(first[0], second[0])

@@ -2,17 +2,18 @@
 
 import json
 
+import numpy as np
 import pytest
 
 from tests import checkpoints, heads
 from tests.checkpoints import prompt, tiny
 from tests.heads import served
 from tests.rig import Rig
-from workers.engine.draft_lengths import DraftLengths
-from workers.engine.steps import Forward, Sampled
 from workers.models.catalog import identify
 from workers.settings import DecodingType, SetupError, Speculation
-from workers.speculation.catalog import with_drafter
+from workers.spec_decode.catalog import with_drafter
+from workers.spec_decode.draft_lengths import DraftLengths, DraftPlan
+from workers.steps import Forward, Sampled
 
 pytestmark = [pytest.mark.server, pytest.mark.usefixtures("always_drafts")]
 
@@ -85,7 +86,7 @@ def test_a_head_drafts_what_its_trainer_does_from_a_transferred_or_cached_prompt
 def test_a_model_that_drafts_for_itself_shares_its_noise_and_drafts_from_its_first_step(
     monkeypatch,
 ):
-    monkeypatch.setattr(DraftLengths, "plan", lambda _, streams, spare: [3])
+    monkeypatch.setattr(DraftLengths, "plan", lambda *_: DraftPlan(np.array([3]), False))
     speculation = Speculation(DecodingType.DRAFT_TARGET, 3, str(tiny("mistral")))
     with Rig(tiny("mistral"), speculation=speculation) as rig:
         rig.check(rig.answer(prompt(40), 39, temperature=1.0, top_k=50), greedy=False)

@@ -15,7 +15,7 @@ from tests.checkpoints import YARN, configured, prompt, randomized, tiny
 from tests.rig import BLOCK, Rig
 from tests.workers.test_loading import load
 from workers.models.catalog import identify
-from workers.parallel.state import check_layout
+from workers.models.sharding import check_layout
 from workers.settings import SetupError, WorkerSettings
 
 pytestmark = pytest.mark.server

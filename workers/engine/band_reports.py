@@ -5,8 +5,8 @@ from functools import partial
 
 from transceiver.layout import Layout
 from workers.devices import Device
-from workers.engine.steps import LEAST_WATCHED_BLOCKS, BandsComputed
 from workers.models.layer import Hooks
+from workers.steps import LEAST_WATCHED_BLOCKS, BandsComputed
 
 
 class BandReports:

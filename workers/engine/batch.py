@@ -11,10 +11,10 @@ from torch import Tensor
 
 from workers.arena import Arena
 from workers.devices import Device
-from workers.engine.steps import Forward
 from workers.kernels import Spans
 from workers.models.layer import Batch, Hooks
 from workers.parallel.state import ParallelState
+from workers.steps import Forward, draft_lengths
 
 # Triton compiles a kernel anew for an array that does not start at a multiple of 16 bytes.
 _ALIGNMENT = 4
@@ -31,7 +31,8 @@ class Shape:
     @property
     def sizes(self) -> tuple[int, ...]:
         """Of the token ids, and this rank's token indices, positions, starts, rows and drafts."""
-        tokens, spans = self.own_tokens, self.own_spans
+        tokens = self.own_tokens
+        spans = self.own_spans
         return self.tokens, tokens, tokens, spans + 1, spans, spans
 
 
@@ -40,8 +41,12 @@ class PersistentBatch:
         self, arena: Arena, parallel: ParallelState, device: Device, longest: int, sampled: Tensor
     ) -> None:
         """`sampled` is where the sampler leaves its tokens."""
-        self._arena, self._parallel, self._device, self._sampled = arena, parallel, device, sampled
-        layout, rows = arena.layout, parallel.settings.batch_slots
+        self._arena = arena
+        self._parallel = parallel
+        self._device = device
+        self._sampled = sampled
+        layout = arena.layout
+        rows = parallel.settings.batch_slots
         blocks = -(-longest // layout.block_tokens)
         shape = len(layout.groups), rows, blocks + -blocks % _ALIGNMENT
         self._block_tables = torch.zeros(shape, dtype=torch.int32, device=device.torch_device)
@@ -101,13 +106,6 @@ class PersistentBatch:
             pages[groups == group] = self._arena.locate(group, pages[groups == group])
         _, height, width = self._block_tables.shape
         return (groups * height + rows) * width + places, pages
-
-
-def draft_lengths(step: Forward) -> np.ndarray:
-    lengths = np.zeros(len(step.rows), np.int32)
-    for span, draft in step.drafts.items():
-        lengths[span] = len(draft)
-    return lengths
 
 
 def pack(parts: Sequence[ArrayLike], sizes: Sequence[int], fills: Sequence[int]) -> np.ndarray:

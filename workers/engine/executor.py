@@ -9,9 +9,9 @@ from workers.engine.band_reports import BandReports
 from workers.engine.batch import PersistentBatch, pack, unpack
 from workers.engine.graphs import Graphs
 from workers.engine.sampler import Prepared, ReadLogprobs, Sampler
-from workers.engine.steps import Forward
 from workers.models.decoder import Decoder
 from workers.settings import WorkerSettings
+from workers.steps import Forward
 
 # Logits for a whole prompt, or for every sample of a batch, would take gigabytes.
 LOGITS_AT_ONCE = 256
@@ -29,7 +29,9 @@ class Executor:
         settings: WorkerSettings,
         bands: BandReports | None,
     ) -> None:
-        self.model, self.batch, self.sampler = model, batch, sampler
+        self.model = model
+        self.batch = batch
+        self.sampler = sampler
         self.graphs = Graphs(settings, bands)
         self._bands = bands
         self._device = device
@@ -55,8 +57,11 @@ class Executor:
     ) -> dict[int, ReadLogprobs]:
         """A token after each of these rows. Only the rank that samples has `prepared` its draws."""
         prepared = prepared or Prepared(rows[:0])
-        draws, masks, counted = prepared.draws, prepared.masks, prepared.counted
-        parts, reads = [rows, draws.ravel(), masks.ravel(), counted], {}
+        draws = prepared.draws
+        masks = prepared.masks
+        counted = prepared.counted
+        parts = [rows, draws.ravel(), masks.ravel(), counted]
+        reads = {}
         sizes = [max(1, len(part)) for part in parts]
         indices, *inputs = unpack(self._device.upload(pack(parts, sizes, [0] * 4)), sizes)
         for part in logit_parts(len(rows)):

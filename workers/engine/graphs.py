@@ -12,10 +12,10 @@ from torch import Tensor
 
 from workers.engine.band_reports import BandReports
 from workers.engine.batch import PersistentBatch, Shape
-from workers.engine.steps import Forward
 from workers.models.decoder import Decoder
 from workers.models.layer import Hooks
 from workers.settings import WorkerSettings
+from workers.steps import Forward
 
 Capture = Callable[[Callable[[], None]], Callable[[], None]]
 
@@ -71,7 +71,8 @@ class Graphs:
         self, model: Decoder, batch: PersistentBatch, capture: Capture, longest: int
     ) -> None:
         """Every rank calls this at once. `longest` is the most tokens that a sequence can have."""
-        slots, counts = self._settings.batch_slots, token_counts(self._settings, longest)
+        slots = self._settings.batch_slots
+        counts = token_counts(self._settings, longest)
         shapes = [Shape(size, size, size) for size in batch_sizes(self._settings)]
         shapes += [Shape(count, count, min(count - 1, slots)) for count in counts]
         # The smaller ones fit in the memory of the largest.
@@ -85,7 +86,8 @@ class Graphs:
 
     def find(self, step: Forward) -> Graph | None:
         """The smallest graph that can run this step. All ranks get one answer."""
-        tokens, spans = len(step.tokens), len(step.rows)
+        tokens = len(step.tokens)
+        spans = len(step.rows)
         # A CPU's kernels take spans of any length, so one tape serves every step of its size.
         graphs = self._decode if tokens == spans or self._settings.device == "cpu" else self._mixed
         if step.watch and self._bands:

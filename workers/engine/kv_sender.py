@@ -13,17 +13,18 @@ from msgspec.structs import replace
 from transceiver.layout import MOST_BANDS
 from transceiver.messages import Fingerprint, Notice, Progress, Write, Written
 from transceiver.sender import Computed, Sender
-from workers.cache.manager import KVCacheManager, Lease
-from workers.engine.scheduler import Scheduler
-from workers.engine.sequence import Sequence, SequenceStatus, Step
-from workers.engine.steps import LEAST_WATCHED_BLOCKS, BandsComputed
+from workers.kv.manager import KVCacheManager, Lease
 from workers.protocol import AbortTransfer, Peer, Post, Prefill, Token, TransferStatus
+from workers.scheduler.scheduler import Scheduler
+from workers.scheduler.sequence import Sequence, SequenceStatus
+from workers.scheduler.step import Step
+from workers.steps import LEAST_WATCHED_BLOCKS, BandsComputed
 
 _Commands = list[Write | Post]
 
 
 @dataclass(slots=True)
-class _Transfer:
+class _Outbound:
     sequence: Sequence
     receiver: Peer
     held: list[Lease] = field(default_factory=list)  # for the writes under way
@@ -34,9 +35,11 @@ class KVSender:
     def __init__(
         self, sender: Sender, scheduler: Scheduler, cache: KVCacheManager, fingerprint: Fingerprint
     ) -> None:
-        self._sender, self._scheduler, self._cache = sender, scheduler, cache
+        self._sender = sender
+        self._scheduler = scheduler
+        self._cache = cache
         self._fingerprint = fingerprint
-        self._transfers: dict[str, _Transfer] = {}
+        self._transfers: dict[str, _Outbound] = {}
         self._watches = itertools.count(1)
 
     def __len__(self) -> int:
@@ -44,8 +47,8 @@ class KVSender:
 
     def accept(self, message: Prefill) -> _Commands:
         name = message.grant.transfer
-        sequence = self._scheduler.submit(message.request, prefiller=None, outbound=name)
-        self._transfers[name] = _Transfer(sequence, message.receiver)
+        sequence = self._scheduler.submit(message.request, outbound=name)
+        self._transfers[name] = _Outbound(sequence, message.receiver)
         self._sender.open(message.grant)
         mismatch = self._fingerprint.mismatch(message.grant.fingerprint)
         return self.pass_on(self._sender.abort(name, mismatch)) if mismatch else []
@@ -71,7 +74,8 @@ class KVSender:
 
     def progress(self, sequence: Sequence, tokens: list[Token], now: float) -> _Commands:
         """A step has computed a chunk of the prompt. If it sampled `tokens`, that was the last."""
-        name, lease = sequence.outbound, sequence.lease
+        name = sequence.outbound
+        lease = sequence.lease
         assert name is not None and lease is not None
         commands: list[Write | Notice] = []
         self._transfers[name].tokens = tokens
@@ -80,11 +84,12 @@ class KVSender:
         elif _needs_decode(sequence):
             commands += self._offer(sequence, lease.computed, MOST_BANDS, now)
         if tokens:
-            self._scheduler.end(sequence)
+            self._scheduler.requests.end(sequence)
         return self.pass_on(commands)
 
     def written(self, event: Written, now: float) -> _Commands:
-        notices, held = self._sender.written(event, now), self._transfers[event.transfer].held
+        notices = self._sender.written(event, now)
+        held = self._transfers[event.transfer].held
         while held and not self._sender.is_writing(event.transfer):
             self._cache.release(held.pop())
         return self.pass_on(notices)
@@ -102,9 +107,11 @@ class KVSender:
 
     def refuse_blocked(self) -> _Commands:
         """Give back the prefills that wait for memory, if nothing that runs will free any."""
-        blocked = SequenceStatus.BLOCKED
-        names = [name for name, each in self._transfers.items() if each.sequence.status is blocked]
-        return [each for name in names if not self._scheduler.running for each in self._stop(name)]
+        commands: _Commands = []
+        for name, transfer in list(self._transfers.items()):
+            if transfer.sequence.status is SequenceStatus.BLOCKED and not self._scheduler.running:
+                commands += self._stop(name)
+        return commands
 
     def pass_on(self, commands: Iterable[Write | Notice]) -> _Commands:
         """Address each notice to its receiver. The last one carries the first tokens."""
@@ -124,7 +131,8 @@ class KVSender:
     def _offer(
         self, sequence: Sequence, tokens: int, bands: int, now: float
     ) -> list[Write | Notice]:
-        name, lease = sequence.outbound, sequence.lease
+        name = sequence.outbound
+        lease = sequence.lease
         assert name is not None and lease is not None
         computed = Computed(
             dp_rank=lease.store.dp_rank,
@@ -140,19 +148,20 @@ class KVSender:
         return commands
 
     def _post(self, notice: Notice) -> Post:
-        transfer, tokens = self._transfers[notice.transfer], []
+        transfer = self._transfers[notice.transfer]
+        tokens = []
         if notice.progress is not Progress.HEARTBEAT:
-            self._scheduler.end(transfer.sequence)
+            self._scheduler.requests.end(transfer.sequence)
         if notice.progress.is_last:
             del self._transfers[notice.transfer]
             tokens = transfer.tokens
         return Post(transfer.receiver, TransferStatus(notice, tokens))
 
     def _stop(self, name: str) -> _Commands:
-        self._scheduler.end(self._transfers[name].sequence)
+        self._scheduler.requests.end(self._transfers[name].sequence)
         return self.pass_on(self._sender.abort(name))
 
 
 def _needs_decode(sequence: Sequence) -> bool:
     """Whether the request may go on after the token that this worker samples."""
-    return sequence.position + 1 < sequence.request.sampling.max_tokens
+    return sequence.generated + 1 < sequence.request.sampling.max_tokens

@@ -9,8 +9,8 @@ from workers.engine.masks import (
     Unsatisfiable,
     allows,
 )
-from workers.engine.steps import Compile, NewRow
 from workers.protocol import Finish
+from workers.steps import Compile, NewRow
 from workers.vocabulary import Vocabulary
 
 

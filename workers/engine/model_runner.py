@@ -13,17 +13,23 @@ import torch
 from torch import Tensor
 
 from workers.arena import Arena
-from workers.cache.copies import Copied, Copy, Route
 from workers.devices import Device, StreamEvent
 from workers.engine.band_reports import BandReports
-from workers.engine.batch import PersistentBatch, draft_lengths
-from workers.engine.draft_passes import Draw, draft_passes
+from workers.engine.batch import PersistentBatch
 from workers.engine.executor import Executor, logit_parts
 from workers.engine.graphs import Capture
 from workers.engine.masker import Masker
 from workers.engine.request_check import MOST_SAMPLES
 from workers.engine.sampler import Prepared, Sampler, pack_logprobs
-from workers.engine.steps import (
+from workers.engine.warmup import DummyStep
+from workers.kv.copies import Copied, Copy, Route
+from workers.models.decoder import Decoder
+from workers.parallel.collectives import Collectives
+from workers.protocol import NO_TOKEN, Finish
+from workers.settings import TransferMode
+from workers.spec_decode.draft_passes import Draw, draft_passes
+from workers.spec_decode.models import DraftModel
+from workers.steps import (
     BandsComputed,
     Compile,
     Compiled,
@@ -32,13 +38,8 @@ from workers.engine.steps import (
     Release,
     Sample,
     Sampled,
+    draft_lengths,
 )
-from workers.engine.warmup import DummyStep
-from workers.models.decoder import Decoder
-from workers.parallel.collectives import Collectives
-from workers.protocol import NO_TOKEN, Finish
-from workers.settings import TransferMode
-from workers.speculation.models import DraftModel
 from workers.vocabulary import Vocabulary
 
 _Launch = Future[StreamEvent | None]
@@ -55,8 +56,13 @@ class ModelRunner:
         ranks: Collectives,
         emit: Callable[[Sampled | BandsComputed | Copied | Compiled | BaseException], None],
     ) -> None:
-        self._model, self._drafter, self._device, self._emit = model, drafter, device, emit
-        self._ranks, parallel, slots = ranks, ranks.parallel, ranks.parallel.settings.batch_slots
+        self._model = model
+        self._drafter = drafter
+        self._device = device
+        self._emit = emit
+        self._ranks = ranks
+        parallel = ranks.parallel
+        slots = parallel.settings.batch_slots
         # Every rank of the last stage has a share of the logits, and the first one samples.
         samples = parallel.is_last_stage and not parallel.index
         self._sampler = Sampler(slots, model.vocabulary, device) if samples else None
@@ -126,7 +132,8 @@ class ModelRunner:
         match command:
             case Forward():
                 copy = self._pending_copies.get(command.fence)
-                work = self._last_forward = self._steps.submit(self._forward, command, copy)
+                self._last_forward = self._steps.submit(self._forward, command, copy)
+                work = self._last_forward
             case Sample():
                 work = self._steps.submit(self._sample_and_report, command)
             case Compile():
@@ -183,9 +190,12 @@ class ModelRunner:
         step, hidden = self._computed.popleft()
         if not self._ranks.parallel.is_last_stage:
             return None
-        ends, counts = np.cumsum(step.counts), draft_lengths(step)[sample.spans] + 1
+        ends = np.cumsum(step.counts)
+        # A sampled span draws after its last own token, and after each drafted one.
+        counts = draft_lengths(step)[sample.spans] + 1
         rows = np.arange(counts.sum()) + (ends[sample.spans] - counts.cumsum()).repeat(counts)
-        tokens, logprobs = self._sampled[: len(rows)], {}
+        tokens = self._sampled[: len(rows)]
+        logprobs = {}
         failures: dict[int, Finish] = {}
         if len(rows):
             prepared = self._sampler.prepare(step, sample) if self._sampler else None
@@ -202,7 +212,8 @@ class ModelRunner:
         on_host = self._device.download(self._sampled[: len(rows) + len(draws)])
 
         def read() -> Sampled:
-            drawn, drafts = on_host.tolist(), dict[int, list[int]]()
+            drawn = on_host.tolist()
+            drafts: dict[int, list[int]] = {}
             for draw, token in zip(draws, drawn[len(rows) :], strict=True):
                 drafts.setdefault(draw.span, []).append(token)
             for index in failures:
@@ -221,7 +232,8 @@ class ModelRunner:
         self, model: DraftModel, step: Forward, sample: Sample, hidden: Tensor, tokens: Tensor
     ) -> list[Draw]:
         """Its draws follow the target's among the sampled tokens. The host waits only for those."""
-        drawn, draws = self._device.download(tokens if step.drafts else tokens[:0]), list[Draw]()
+        drawn = self._device.download(tokens if step.drafts else tokens[:0])
+        draws: list[Draw] = []
         if step.drafts and (event := self._device.record_event()):
             event.synchronize()
         for each in draft_passes(step, sample, drawn.tolist(), model.IS_HEAD):
@@ -245,8 +257,8 @@ class ModelRunner:
         for part in logit_parts(len(prompt.targets)):
             targets = self._device.upload(np.array(prompt.targets[part]))
             if (logits := self._model.logits(hidden[part][: len(targets)])) is not None:
-                logprobs, top = logits.log_softmax(1), prompt.alternatives
-                reads.append(pack_logprobs(logprobs, targets, top, self._device))
+                logprobs = logits.log_softmax(1)
+                reads.append(pack_logprobs(logprobs, targets, prompt.alternatives, self._device))
         return reads
 
     def _compile(self, command: Compile) -> None:

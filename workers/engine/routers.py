@@ -4,33 +4,22 @@ A router gets its own requests' tokens at once. What the others cause reaches it
 a further router adds almost nothing to a step.
 """
 
-from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections import Counter, defaultdict
+from dataclasses import dataclass
 
-from msgspec.structs import astuple
-
-from workers.cache.manager import KVCacheManager
-from workers.engine.scheduler import Scheduler
-from workers.engine.sequence import Sequence
-from workers.protocol import PING_S, Load, Ping, Report, Retry, Status, Token, router_of
+from workers.engine.outbox import News, Outbox
+from workers.kv.manager import KVCacheManager
+from workers.protocol import PING_S, Load, Ping, Report, Status
+from workers.scheduler.scheduler import Scheduler
+from workers.scheduler.sequence import Sequence
 
 # A router that is silent for this long loses its requests. Ticks are counted, not seconds, so a
 # worker that was itself paused blames no one.
 LOST_AFTER_S = 30.0
-_LATE_S = 0.05  # how stale the status and the others' load may be
+_STALEST_S = 0.05  # of the status, and of the other routers' load
 _ENGAGED_S = 2.0  # After news of its own, a router hears of every change for this long.
 _NO_LOAD = Load()
-
-
-@dataclass(slots=True)
-class News:
-    tokens: list[Token] = field(default_factory=list)
-    retries: list[Retry] = field(default_factory=list)
-    prefilling: list[str] = field(default_factory=list)
-    pong: bool = False
-    unreached: list[str] = field(default_factory=list)
-    slotless: list[str] = field(default_factory=list)
+_NO_NEWS = News()
 
 
 @dataclass(slots=True)
@@ -38,127 +27,138 @@ class _Router:
     ping: Ping
     quiet_s: float = 0.0
     is_new: bool = True
-    status: Status | None = None  # as it was last told, and so is the next
-    others: Load = _NO_LOAD
-    told_s: float = 0.0
-    engaged_s: float = 0.0  # until
+    told_status: Status | None = None
+    told_status_s: float = 0.0
+    told_others: Load = _NO_LOAD
+    engaged_until_s: float = 0.0
+
+    @property
+    def is_lost(self) -> bool:
+        return self.quiet_s >= LOST_AFTER_S
 
 
 class Routers:
     def __init__(self, incarnation: str, scheduler: Scheduler, cache: KVCacheManager) -> None:
-        self._incarnation, self._scheduler, self._cache = incarnation, scheduler, cache
+        self._incarnation = incarnation
+        self._scheduler = scheduler
+        self._cache = cache
         self._routers: dict[str, _Router] = {}
-        self._loads: dict[str, Load] = {}  # by router: what all the others have asked for
-        self._counted_s, self._was_busy = 0.0, False
+        self._others_loads: dict[str, Load] = {}  # by router: what all the others have asked for
+        self._counted_s = 0.0
+        self._was_busy = False
 
     def hear(self, ping: Ping) -> None:
         router = self._routers.setdefault(ping.router, _Router(ping))
-        router.is_new |= router.quiet_s >= LOST_AFTER_S
+        router.is_new |= router.is_lost
         router.quiet_s = 0.0
 
     def forget(self, name: str) -> str | None:
         """Returns its address."""
-        return router.ping.address if (router := self._routers.pop(name, None)) else None
+        router = self._routers.pop(name, None)
+        return router.ping.address if router else None
 
     def tick(self) -> None:
         for router in self._routers.values():
             router.quiet_s += PING_S
 
-    def is_lost(self, request: str) -> bool:
-        router = self._routers.get(router_of(request))
-        return router is None or router.quiet_s >= LOST_AFTER_S
+    def is_lost(self, name: str) -> bool:
+        return name not in self._routers or self._routers[name].is_lost
 
-    def report(self, status: Status, news: News, now: float) -> list[tuple[str, Report]]:
-        """Each with the address to send it to."""
-        cached, by_router, reports = self._cache.take_changes(), self._sort(news), []
+    def report(
+        self, status: Status, outbox: Outbox, unreached: list[str], now: float
+    ) -> list[tuple[str, Report]]:
+        """A report for each router that has something to hear, with its address."""
         is_busy = status.running > 0
-        is_due = news.pong or is_busy != self._was_busy
-        if len(self._routers) > 1 and (is_due or now >= self._counted_s + _LATE_S):
-            self._loads, self._counted_s = self._others_loads(), now
+        is_due = outbox.has_pong or is_busy != self._was_busy
         self._was_busy = is_busy
+        if len(self._routers) == 1:
+            self._others_loads = {}
+        elif is_due or now >= self._counted_s + _STALEST_S:
+            self._others_loads = self._count_others_loads()
+            self._counted_s = now
+
+        cache_changes = self._cache.take_changes()
+        reports = []
         for name, router in self._routers.items():
-            own, is_lost = by_router.get(name), router.quiet_s >= LOST_AFTER_S
-            if is_lost and not own:
+            news = outbox.news.get(name)
+            if router.is_lost and not news:
                 continue
-            pong, changes = news.pong and router.quiet_s <= 2 * PING_S, cached
-            if not router.ping.dispatches:
-                changes = {}
-            elif router.is_new:
-                changes = self._cache.everything()
-            router.engaged_s = now + _ENGAGED_S if own else router.engaged_s
-            is_late = is_due or router.is_new or now >= router.told_s + _LATE_S
-            # In steady decoding only counters change, and a status costs more than a token.
-            is_steady = own and _is_steady(own.tokens, router.status, status)
-            is_wanted = is_late or (now < router.engaged_s and not is_steady)
-            tells = is_wanted and status != router.status
-            others = self._loads.get(name, _NO_LOAD) if len(self._routers) > 1 else _NO_LOAD
-            if own or pong or changes or tells or others != router.others or router.is_new:
-                own = own or News()
-                report = Report(
-                    self._incarnation,
-                    status if tells else None,
-                    own.tokens,
-                    own.retries,
-                    pong,
-                    changes,
-                    news.unreached,
-                    own.prefilling,
-                    others if others != router.others else None,
-                    router.is_new,
-                    own.slotless,
-                )
-                reports.append((router.ping.address, report))
-                router.others, router.is_new = others, False
-                if tells:
-                    router.status, router.told_s = status, now
+            if news:
+                router.engaged_until_s = now + _ENGAGED_S
+            pong = outbox.has_pong and router.quiet_s <= 2 * PING_S
+            cached = self._cached_for(router, cache_changes)
+            tells_status = _wants_status(router, status, news, is_due, now)
+            others = self._others_loads.get(name, _NO_LOAD)
+            tells_others = others != router.told_others
+            if not (news or pong or cached or tells_status or tells_others or router.is_new):
+                continue
+            news = news or _NO_NEWS
+            report = Report(
+                incarnation=self._incarnation,
+                status=status if tells_status else None,
+                single_tokens=news.single_tokens,
+                stream_tokens=news.stream_tokens,
+                retries=news.retries,
+                pong=pong,
+                cached=cached,
+                unreached=unreached,
+                prefilling=news.prefilling,
+                others=others if tells_others else None,
+                is_snapshot=router.is_new,
+                slotless=news.slotless,
+            )
+            reports.append((router.ping.address, report))
+            router.is_new = False
+            router.told_others = others
+            if tells_status:
+                router.told_status = status
+                router.told_status_s = now
         return reports
 
-    def _sort(self, news: News) -> dict[str, News]:
-        by_router = defaultdict[str, News](News)
-        for token in news.tokens:
-            by_router[router_of(token.request)].tokens.append(token)
-        for retry in news.retries:
-            by_router[router_of(retry.request)].retries.append(retry)
-        for request in news.prefilling:
-            by_router[router_of(request)].prefilling.append(request)
-        for request in news.slotless:
-            by_router[router_of(request)].slotless.append(request)
-        return by_router
+    def _cached_for(self, router: _Router, changes: dict[bytes, bool]) -> dict[bytes, bool]:
+        if not router.ping.dispatches:
+            return {}
+        return self._cache.everything() if router.is_new else changes
 
-    def _others_loads(self) -> dict[str, Load]:
-        scheduler = self._scheduler
-        outbound = (s for s in (*scheduler.running, *scheduler.waiting) if s.outbound is not None)
-        by_router = defaultdict[str, list[Load]](list)
-        for sequence in (*scheduler.sequences(), *outbound):
-            by_router[router_of(sequence.request.id)].append(_load_of(sequence))
-        loads = {name: _total(each) for name, each in by_router.items()}
-        return {
-            name: _total(load for other, load in loads.items() if other != name)
-            for name in self._routers
-        }
+    def _count_others_loads(self) -> dict[str, Load]:
+        table = self._scheduler.table
+        loads = defaultdict[str, Counter[str]](Counter)  # by router, and by field of `Load`
+        for router, streams in Counter(table.router[table.is_stream].tolist()).items():
+            loads[router]["streams"] = streams
+        for sequence in self._scheduler.requests.all_but_running_streams():
+            _add_load(sequence, loads[sequence.router])
+        total = sum(loads.values(), Counter[str]())
+        return {name: Load(**(total - loads[name])) for name in self._routers}
 
 
-def _load_of(sequence: Sequence) -> Load:
+def _add_load(sequence: Sequence, load: Counter[str]) -> None:
     is_outbound = sequence.outbound is not None
-    is_granted = sequence.prefiller is not None
-    streams = 0 if is_outbound else len(sequence.samples)
-    prefills_here = not is_granted and (is_outbound or not sequence.position)
-    computed = sequence.lease.computed if sequence.lease else 0
-    return Load(
-        streams=streams,
-        grants=int(is_granted),
-        prefill_tokens=len(sequence.tokens) - computed if prefills_here else 0,
-        prompts=streams if is_granted or not sequence.position else 0,
-    )
+    is_split = sequence.prefiller is not None
+    if not is_outbound:
+        load["streams"] += len(sequence.samples)
+        if is_split or not sequence.has_begun:
+            load["prompts"] += len(sequence.samples)
+    if is_split:
+        load["grants"] += 1
+    elif is_outbound or not sequence.has_begun:
+        computed = sequence.lease.computed if sequence.lease else 0
+        load["prefill_tokens"] += len(sequence.tokens) - computed
 
 
-def _total(loads: Iterable[Load]) -> Load:
-    return Load(*map(sum, zip(*map(astuple, loads), strict=True)))
+def _wants_status(
+    router: _Router, status: Status, news: News | None, is_due: bool, now: float
+) -> bool:
+    told = router.told_status
+    if status == told:
+        return False
+    if is_due or router.is_new or now >= router.told_status_s + _STALEST_S:
+        return True
+    # In steady decoding only counters change, and a status costs more than a token.
+    is_midway = news is not None and news.is_midway
+    is_steady = is_midway and told is not None and _queues(told) == _queues(status)
+    return now < router.engaged_until_s and not is_steady
 
 
-def _is_steady(tokens: list[Token], old: Status | None, new: Status) -> bool:
-    def queues(s: Status) -> tuple[int, ...]:
-        return s.running, s.waiting, s.transfers_in_flight, s.bytes_received, s.bytes_sent
-
-    is_midway = bool(tokens) and all(token.position and not token.finish for token in tokens)
-    return is_midway and old is not None and queues(old) == queues(new)
+def _queues(status: Status) -> tuple[int, ...]:
+    transfers = status.transfers_in_flight, status.bytes_received, status.bytes_sent
+    return status.running, status.waiting, *transfers

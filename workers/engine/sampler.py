@@ -7,7 +7,6 @@ distribution, a race changes its winner only in a near tie, so rounding rarely c
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from hashlib import blake2b
 
 import numpy as np
 import torch
@@ -15,12 +14,13 @@ from torch import Tensor
 
 from workers import kernels
 from workers.devices import Device
-from workers.engine.batch import draft_lengths, pack, unpack
+from workers.engine.batch import pack, unpack
 from workers.engine.faults import log_fault
 from workers.engine.masker import Masker
 from workers.engine.masks import Mask
-from workers.engine.steps import Forward, NewRow, Sample
+from workers.engine.noise_keys import SEED_BYTES, noise_keys, seed_text
 from workers.protocol import Finish, Logprobs, Sampling
+from workers.steps import Forward, NewRow, Sample, draft_lengths
 
 # Below this, dividing by the temperature overflows, and sampling is greedy anyway.
 _COLDEST = 1e-5
@@ -49,15 +49,18 @@ class Sampler:
 
     def __init__(self, rows: int, vocabulary: int, device: Device) -> None:
         self.masker: Masker | None = None
-        self._device, self._vocabulary = device, vocabulary
+        self._device = device
+        self._vocabulary = vocabulary
         widths = kernels.FIRST_BIAS + 2 * _MOST_BIASES, vocabulary
         tables = (
             torch.empty(rows, n, dtype=torch.int32, device=device.torch_device) for n in widths
         )
         self._samplers = kernels.Samplers(*tables)
         self._sampling = [Sampling(0)] * rows
-        self._seeds = [b""] * rows  # empty for a greedy row
-        self._prompt_tokens, self._known_tokens, self._banned_until = np.zeros((3, rows), np.int32)
+        self._seeds = np.zeros((rows, SEED_BYTES), np.uint8)  # all zeros in a greedy row
+        self._prompt_tokens = np.zeros(rows, np.int32)
+        self._known_tokens = np.zeros(rows, np.int32)  # that its penalties and masks have seen
+        self._banned_until = np.zeros(rows, np.int32)  # its `min_tokens`, or 0 once it has so many
         self._alternatives = np.full(rows, _NO_LOGPROBS)
         self._needs_history = np.zeros(rows, bool)
         self._is_masked = np.zeros(rows, bool)
@@ -83,7 +86,8 @@ class Sampler:
         self._write(self._samplers.settings, settings)
 
     def _start(self, new: NewRow) -> None:
-        row, sampling = new.row, new.sampling
+        row = new.row
+        sampling = new.sampling
         self._requests[row] = new.request
         self._is_faulty[row] = False
         self._prompt_tokens[row] = new.prompt_tokens
@@ -98,7 +102,7 @@ class Sampler:
     def _set_sampling(self, row: int, sampling: Sampling) -> None:
         self._sampling[row] = sampling
         self._banned_until[row] = sampling.min_tokens
-        self._seeds[row] = b"%d " % sampling.seed if sampling.temperature >= _COLDEST else b""
+        self._seeds[row] = seed_text(sampling.seed) if sampling.temperature >= _COLDEST else 0
         self._alternatives[row] = _NO_LOGPROBS if sampling.logprobs is None else sampling.logprobs
 
     def _fail(self, row: int, error: BaseException) -> None:
@@ -109,29 +113,39 @@ class Sampler:
         self._set_sampling(row, Sampling(0))
 
     def prepare(self, step: Forward, sample: Sample) -> Prepared:
-        spans = np.array((step.rows, step.starts, step.counts, draft_lengths(step)))
-        rows, starts, counts, drafted = spans[:, sample.spans]
-        lengths, banned_until = starts + counts - drafted, self._banned_until[rows]
-        is_freed = (banned_until > 0) & (lengths - self._prompt_tokens[rows] >= banned_until)
-        if freed := rows[is_freed].tolist():
-            self._banned_until[freed] = 0
-            self._write(self._samplers.settings, {row: self._settings(row) for row in freed})
-        owners, firsts = (
-            np.arange(len(rows)).repeat(drafted + 1),
-            (drafted + 1).cumsum() - drafted - 1,
-        )
-        depths = np.arange(len(owners)) - firsts[owners]
-        draws = self.draws(rows[owners], np.array(sample.samples)[owners], lengths[owners] + depths)
+        spans = _array(sample.spans)
+        rows = _array(step.rows)[spans]
+        lengths = (_array(step.starts) + _array(step.counts))[spans]
+        samples = _array(sample.samples)
+        drafted = draft_lengths(step)[spans]
+        if step.drafts:
+            lengths -= drafted
+            firsts = (drafted + 1).cumsum() - drafted - 1
+            owners = np.arange(len(rows)).repeat(drafted + 1)
+            depths = np.arange(len(owners)) - firsts[owners]
+            draws = self.draws(rows[owners], samples[owners], lengths[owners] + depths)
+        else:
+            firsts = np.arange(len(rows))
+            draws = self.draws(rows, samples, lengths)
+        self._lift_bans(rows, lengths)
+
+        # A penalized row that has gained one token, and checks no draft, only counts that token.
+        needs_history = self._needs_history[rows]
+        only_counts = needs_history & (lengths == self._known_tokens[rows] + 1)
+        only_counts &= ~self._is_masked[rows] & (drafted == 0)
+        counted = [(rows * self._vocabulary + _array(sample.last_tokens))[only_counts]]
+        self._known_tokens[rows[only_counts]] += 1
+
         masks: list[Mask] = []
-        counted: list[int] = []
         drafts: dict[int, _Columns] = {}
         failures: dict[int, Finish] = {}
-        for index in np.flatnonzero(self._needs_history[rows]).tolist():
-            row, draft = int(rows[index]), step.drafts.get(sample.spans[index], [])
+        for index in (needs_history & ~only_counts).nonzero()[0].tolist():
+            row = int(rows[index])
+            draft = step.drafts.get(sample.spans[index], [])
             news = self._news(row, lengths[index], sample.last_tokens[index], draft)
             own = draws[firsts[index] :][: len(draft) + 1]
             if self._sampling[row].is_penalized:
-                counted += [row * self._vocabulary + token for token in news]
+                counted.append(row * self._vocabulary + _array(news))
                 own[:, kernels.DEPTH] = range(len(own))
                 if draft:
                     drafts[row] = kernels.DRAFT + np.arange(len(draft)), np.array(draft)
@@ -145,7 +159,17 @@ class Sampler:
         self._write(self._samplers.settings, drafts)
         words = -(-self._vocabulary // 32)
         bits = np.array(masks, np.uint8).reshape(-1, 4 * words).view(np.int32)
-        return Prepared(draws, bits, np.array(counted, np.int32), failures)
+        return Prepared(draws, bits, np.concatenate(counted, dtype=np.int32), failures)
+
+    def _lift_bans(self, rows: np.ndarray, lengths: np.ndarray) -> None:
+        """Allow the stop tokens in the rows that have reached their `min_tokens`."""
+        banned_until = self._banned_until[rows]
+        if not np.count_nonzero(banned_until):
+            return
+        is_freed = (banned_until > 0) & (lengths - self._prompt_tokens[rows] >= banned_until)
+        freed = rows[is_freed].tolist()
+        self._banned_until[freed] = 0
+        self._write(self._samplers.settings, {row: self._settings(row) for row in freed})
 
     def _masks(
         self, row: int, news: list[int], draft: list[int]
@@ -159,24 +183,21 @@ class Sampler:
 
     def draws(self, rows: np.ndarray, samples: np.ndarray, lengths: np.ndarray) -> np.ndarray:
         """For the token that follows so many, with no mask. A drafter gets the same noise."""
-        seeds, positions = (
-            map(self._seeds.__getitem__, rows.tolist()),
-            lengths - self._prompt_tokens[rows],
-        )
-        keys = [
-            blake2b(b"%b%d %d" % each, digest_size=8).digest() if each[0] else bytes(8)
-            for each in zip(seeds, samples.tolist(), positions.tolist(), strict=True)
-        ]
+        positions = lengths - self._prompt_tokens[rows]
+        # Numba compiles once for each layout of its arguments, so they are always contiguous.
+        keys = noise_keys(self._seeds, rows.copy(), samples.copy(), positions)
         draws = np.zeros((len(rows), kernels.MASK + 1), np.int32)
-        draws[:, kernels.ROW], draws[:, kernels.MASK] = rows, -1
-        draws[:, kernels.KEY_LOW : kernels.KEY_HIGH + 1] = np.frombuffer(b"".join(keys), "<2i4")
+        draws[:, kernels.ROW] = rows
+        draws[:, kernels.MASK] = -1
+        draws[:, kernels.KEY_LOW : kernels.KEY_HIGH + 1] = keys.view(np.int32).reshape(-1, 2)
         return draws
 
     def _news(self, row: int, length: int, last_token: int, draft: list[int]) -> list[int]:
         """What a row has gained since it was last sampled: some of its draft, and one token."""
         count = length - self._known_tokens[row]
         news = [*self._drafts[row][: count - 1], last_token] if count else []
-        self._known_tokens[row], self._drafts[row] = length, draft
+        self._known_tokens[row] = length
+        self._drafts[row] = draft
         return news
 
     def sample(
@@ -191,11 +212,13 @@ class Sampler:
         """`logits` is overwritten."""
         if len(counted):
             self._samplers.counts.view(-1).index_add_(0, counted, torch.full_like(counted, 2))
-        device, asking = self._device, np.flatnonzero(self._alternatives[rows] != _NO_LOGPROBS)
+        device = self._device
+        asking = np.flatnonzero(self._alternatives[rows] != _NO_LOGPROBS)
         if not len(asking):
             device.kernels.sample(logits, draws, masks, self._samplers, out)
             return dict
-        indices, alternatives = device.upload(asking), self._alternatives[rows[asking]].tolist()
+        indices = device.upload(asking)
+        alternatives = self._alternatives[rows[asking]].tolist()
         logprobs = logits[indices].log_softmax(1)
         device.kernels.sample(logits, draws, masks, self._samplers, out)
         parts = _download(logprobs, out[indices].clamp(min=0).long(), max(alternatives), device)
@@ -208,25 +231,33 @@ class Sampler:
 
     def _settings(self, row: int) -> _Columns:
         """The columns of a row of `Samplers.settings`, and their values."""
-        s, biases = self._sampling[row], self._sampling[row].rules.logit_bias
+        sampling = self._sampling[row]
+        biases = sampling.rules.logit_bias
         if self._banned_until[row]:
-            biases = biases | dict.fromkeys(s.rules.stop_tokens, _BANNED)
-        temperature, repetition = s.temperature * bool(self._seeds[row]), s.repetition_penalty
-        floats = [temperature, s.top_p, s.min_p, min(repetition, kernels.LARGEST_LOGIT)]
-        floats += [s.presence_penalty, s.frequency_penalty]
+            biases = biases | dict.fromkeys(sampling.rules.stop_tokens, _BANNED)
+        floats = [
+            sampling.temperature if sampling.temperature >= _COLDEST else 0,
+            sampling.top_p,
+            sampling.min_p,
+            min(sampling.repetition_penalty, kernels.LARGEST_LOGIT),
+            sampling.presence_penalty,
+            sampling.frequency_penalty,
+        ]
         floats += [0] * (kernels.FIRST_BIAS - len(floats))
         values = np.array(floats + [0, 0] * len(biases), np.float32)
         values[kernels.FIRST_BIAS + 1 :: 2] = list(biases.values())
         whole = values.view(np.int32)
-        whole[kernels.TOP_K] = s.top_k if 0 < s.top_k < self._vocabulary else 0
-        whole[kernels.BIASES], whole[kernels.FIRST_BIAS :: 2] = len(biases), list(biases)
+        whole[kernels.TOP_K] = sampling.top_k if 0 < sampling.top_k < self._vocabulary else 0
+        whole[kernels.BIASES] = len(biases)
+        whole[kernels.FIRST_BIAS :: 2] = list(biases)
         assert len(biases) <= _MOST_BIASES
         return np.arange(len(whole)), whole
 
     def _write(self, table: Tensor, rows: dict[int, _Columns]) -> None:
         if rows:
             places = np.concatenate([row * table.shape[1] + at for row, (at, _) in rows.items()])
-            values, sizes = np.concatenate([each for _, each in rows.values()]), [len(places)] * 2
+            values = np.concatenate([each for _, each in rows.values()])
+            sizes = [len(places)] * 2
             there, news = unpack(self._device.upload(pack([places, values], sizes, [0, 0])), sizes)
             table.view(-1)[there] = news
 
@@ -247,6 +278,11 @@ def pack_logprobs(
 def _download(logprobs: Tensor, tokens: Tensor, top: int, device: Device) -> list[Tensor]:
     values, ids = logprobs.topk(min(top, logprobs.shape[1]))
     return list(map(device.download, (logprobs.gather(1, tokens[:, None])[:, 0], ids, values)))
+
+
+def _array(numbers: list[int]) -> np.ndarray:
+    """For a long list, this is twice as quick as `np.array`."""
+    return np.fromiter(numbers, np.int64, len(numbers))
 
 
 def _counts(new: NewRow) -> _Columns:

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from transceiver.layout import SCRATCH, Layout
-from workers.engine.steps import Forward, NewRow, PromptTargets, Sample
 from workers.protocol import Sampling
 from workers.settings import WorkerSettings
+from workers.steps import Forward, NewRow, PromptTargets, Sample
 
 DummyStep = tuple[Forward, Sample]
 
@@ -25,12 +25,14 @@ def first_steps(layout: Layout, settings: WorkerSettings) -> Iterator[DummyStep]
 def profile_steps(
     layout: Layout, settings: WorkerSettings, longest: int, logits: int
 ) -> Iterator[DummyStep]:
-    """The largest steps, with `logits` rows sampled at once. Kernels are tuned on them."""
+    """The largest steps, with `logits` rows sampled at once."""
     whole, rest = divmod(settings.max_num_tokens, longest)
-    counts = ([longest] * whole + [rest] * bool(rest))[: settings.batch_slots]
+    counts = [longest] * whole + ([rest] if rest else [])
+    del counts[settings.batch_slots :]
     targets = [PromptTargets(0, [0] * min(counts[0], logits), 1)]
     sample = Sample([0] * logits, list(range(logits)), [0] * logits, targets)
-    batch, context = min(settings.batch_slots, 64), min(longest, _USUAL_CONTEXT) - 1
+    batch = min(settings.batch_slots, 64)
+    context = min(longest, _USUAL_CONTEXT) - 1
     for dp_rank in range(settings.dp_size):
         yield _forward(layout, context, [1] * batch, dp_rank), Sample([], [], [], [])
         yield _forward(layout, 0, counts, dp_rank), sample
@@ -50,7 +52,8 @@ def probe_steps(
 
 
 def _forward(layout: Layout, start: int, counts: list[int], dp_rank: int) -> Forward:
-    rows, length = list(range(len(counts))), start + counts[0]
+    rows = list(range(len(counts)))
+    length = start + counts[0]
     tables = [[SCRATCH] * -(-length // layout.block_tokens)] * len(layout.groups)
     new_rows = [NewRow(row, "", _COSTLIEST, tables, length, length, [], dp_rank) for row in rows]
     return Forward(rows, [start] * len(rows), counts, [0] * sum(counts), new_rows)

@@ -1,6 +1,5 @@
 """A model as plain data: a stack of sublayers, each a norm and a mixer on the residual stream."""
 
-import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -14,23 +13,6 @@ from workers.settings import SetupError
 if TYPE_CHECKING:
     from workers.models.layer import Layer
     from workers.models.loader import Loader
-
-
-@dataclass(frozen=True)
-class Gate:
-    """An activation: gate * sigmoid(linear * gate + cubic * gate**3) * (up + offset)."""
-
-    linear: float = 1.0
-    cubic: float = 0.0
-    limit: float = math.inf  # on the gate from above, and on `up` from both sides
-    offset: float = 0.0
-    is_bare: bool = False  # It has only the sigmoid of the gate, and not the gate itself.
-
-
-SILU, SIGMOID = Gate(), Gate(is_bare=True)
-GELU = Gate(math.sqrt(8 / math.pi), math.sqrt(8 / math.pi) * 0.044715)  # its tanh approximation
-SQUARED_RELU = None  # It has no gate.
-Activation = Gate | None
 
 
 class Size(NamedTuple):
@@ -100,8 +82,23 @@ class Architecture:
     ) -> "Architecture":
         """With the sizes that every family's config names alike."""
         longest, short = rope.positions(config)
-        sizes = config.hidden_size, config.vocab_size, longest
-        return cls(tuple(sublayers), *sizes, eps, config.tie_word_embeddings, short, **more)
+        return cls(
+            tuple(sublayers),
+            hidden=config.hidden_size,
+            vocabulary=config.vocab_size,
+            max_positions=longest,
+            eps=eps,
+            tied=config.tie_word_embeddings,
+            short_positions=short,
+            **more,
+        )
+
+    @property
+    def chosen_share(self) -> float:
+        """Of the experts' weights, that one token uses. It is zero if there are none."""
+        sizes = [sublayer.mixer.size(self.hidden) for sublayer in self.sublayers]
+        routed = sum(size.routed for size in sizes if size.experts)
+        return sum(size.chosen for size in sizes if size.experts) / routed if routed else 0.0
 
     def is_long(self, max_seq_len: int | None) -> bool:
         """Whether a worker with this setting uses LongRoPE's long frequencies."""

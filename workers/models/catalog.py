@@ -65,9 +65,13 @@ def read_json(path: Path) -> dict[str, Any]:
 def check_supported(config_file: Path) -> dict[str, Any]:
     """Refuse what we cannot run, from its config alone. Returns the config."""
     config = read_json(config_file)
-    family, classes = config.get("model_type"), config.get("architectures") or []
-    endings = ("ForCausalLM", *["ForConditionalGeneration"] * (family in MULTIMODAL))
-    if family not in (*FAMILIES, *MULTIMODAL) or not all(str(n).endswith(endings) for n in classes):
+    family = config.get("model_type")
+    classes = config.get("architectures") or []
+    endings: tuple[str, ...] = ("ForCausalLM",)
+    if family in MULTIMODAL:
+        endings += ("ForConditionalGeneration",)
+    generates_text = all(str(name).endswith(endings) for name in classes)
+    if family not in (*FAMILIES, *MULTIMODAL) or not generates_text:
         raise SetupError(
             f"the architecture {', '.join(map(str, classes)) or family} is not supported. We serve "
             f"causal language models of these types: {', '.join(sorted((*FAMILIES, *MULTIMODAL)))}."
@@ -92,9 +96,10 @@ def read_config(folder: Path) -> Any:
             config = AutoConfig.for_model(**given | {"model_type": "deepseek_v3"})
         else:
             config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        turning = getattr(config.get_text_config(), "rope_parameters", None) or {}
-        if turning.get("rope_type") == "yarn" and "attn_factor" in turning:
-            turning["attention_factor"] = turning.pop("attn_factor") * yarn_gain(turning["factor"])
+        rope_parameters = getattr(config.get_text_config(), "rope_parameters", None) or {}
+        if rope_parameters.get("rope_type") == "yarn" and "attn_factor" in rope_parameters:
+            gain = rope_parameters.pop("attn_factor") * yarn_gain(rope_parameters["factor"])
+            rope_parameters["attention_factor"] = gain
     except Exception as error:  # Its validators raise many kinds.
         raise SetupError(f"{folder / 'config.json'}: {' '.join(str(error).split())}") from None
     return config
@@ -102,13 +107,16 @@ def read_config(folder: Path) -> Any:
 
 def identify(folder: Path) -> Model:
     """It needs no weights."""
-    config, raw = read_config(folder), read_json(folder / "config.json")
-    text, scheme = config.get_text_config(), scheme_of(folder, raw)
+    config = read_config(folder)
+    raw = read_json(folder / "config.json")
+    text = config.get_text_config()
+    scheme = scheme_of(folder, raw)
     if text.model_type not in FAMILIES:
         raise SetupError(f"config.json: a text model of type {text.model_type} is not supported.")
     architecture = describe(text)
     architecture = replace(architecture, tied=architecture.tied or config.tie_word_embeddings)
-    dtype = str(config.dtype or text.dtype or ("bfloat16" if scheme else "")).removeprefix("torch.")
+    unstated_dtype = "bfloat16" if scheme else "float32"
+    dtype = str(config.dtype or text.dtype or unstated_dtype).removeprefix("torch.")
     dtype = dtype if dtype in ("bfloat16", "float16") else "float32"
     return Model(folder, architecture, dtype, scheme)
 

@@ -22,7 +22,8 @@ FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _DTYPES = dict(zip(("F16", "BF16", "F32", "F64"), FLOATS, strict=True))
 _DTYPES |= {"F8_E4M3": torch.float8_e4m3fn, "F8_E8M0": torch.uint8, "U8": torch.uint8}
 _DTYPES |= {"I8": torch.int8, "I32": torch.int32, "I64": torch.int64}
-_SAMPLED_RUNS, _RUN_VALUES = 4, 256
+_SAMPLED_RUNS = 4
+_RUN_VALUES = 256
 _LONGEST_HEADER = 100 << 20
 _TOWERS = "visual|(vision|audio)_tower|multi_modal_projector|embed_(vision|audio)"
 _RENAMES: tuple[tuple[str, str | None], ...] = (
@@ -58,8 +59,10 @@ class Stored:
 
     def read(self) -> Tensor:
         """The result costs memory only where it is touched, and for as long as it is kept."""
-        count, skipped = math.prod(self.shape), self.start % mmap.ALLOCATIONGRANULARITY
-        size, offset = skipped + count * self.dtype.itemsize, self.start - skipped
+        count = math.prod(self.shape)
+        skipped = self.start % mmap.ALLOCATIONGRANULARITY
+        size = skipped + count * self.dtype.itemsize
+        offset = self.start - skipped
         memory = mmap.mmap(self.file.fileno(), size, mmap.MAP_PRIVATE, offset=offset)
         return torch.frombuffer(memory, dtype=self.dtype, offset=skipped).view(self.shape)
 
@@ -123,7 +126,8 @@ class Checkpoint:
 
     def digest(self, ranks: Collectives) -> int:
         """Of a few runs of values from every weight. Reading it all would take minutes."""
-        rank, count = ranks.parallel.rank, ranks.parallel.settings.ranks
+        rank = ranks.parallel.rank
+        count = ranks.parallel.settings.ranks
         sums = [2**62] * count
         for name in sorted(self._tensors)[rank::count]:
             runs = self._tensors[name].read().flatten().chunk(_SAMPLED_RUNS)
@@ -133,7 +137,8 @@ class Checkpoint:
         return sum(ranks.all_reduce_min(sums)) % 2**62
 
     def _list(self, file: BinaryIO) -> None:
-        length, size = int.from_bytes(file.read(8), "little"), os.fstat(file.fileno()).st_size
+        length = int.from_bytes(file.read(8), "little")
+        size = os.fstat(file.fileno()).st_size
         if length > min(size, _LONGEST_HEADER):
             raise ValueError("it is not a safetensors file")
         header = msgspec.json.decode(file.read(length), type=dict[str, msgspec.Raw])

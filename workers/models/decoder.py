@@ -30,14 +30,18 @@ class _Loaded:
 class Decoder:
     def __init__(self, loader: Loader) -> None:
         self._model = model = loader.architecture
-        self._kernels, self._ranks, parallel = loader.kernels, loader.ranks, loader.parallel
+        self._kernels = loader.kernels
+        self._ranks = loader.ranks
+        parallel = loader.parallel
         self.vocabulary = model.vocabulary
         self._dtype = loader.kernels.activation_dtype(loader.dtype)
         self.embedding, self.head = self._load_tables(loader)
-        self._sublayers, said_s = dict[int, _Loaded](), time.monotonic()
+        self._sublayers = dict[int, _Loaded]()
+        said_s = time.monotonic()
         for index in parallel.layers:
             if time.monotonic() > said_s + _PROGRESS_S:
-                share, said_s = len(self._sublayers) / len(parallel.layers), time.monotonic()
+                share = len(self._sublayers) / len(parallel.layers)
+                said_s = time.monotonic()
                 log.info("Rank %d has loaded %d%% of its layers", parallel.rank, 100 * share)
             self._sublayers[index] = _load(model.sublayers[index], loader)
         if parallel.is_last_stage:
@@ -52,7 +56,9 @@ class Decoder:
 
         After a row's hidden state comes the residual stream at each of the architecture's taps.
         """
-        kernels, ranks, model = self._kernels, self._ranks, self._model
+        kernels = self._kernels
+        ranks = self._ranks
+        model = self._model
         residual = torch.zeros(len(tokens), model.hidden, device=tokens.device)
         tapped = {index: torch.zeros_like(residual) for index in model.taps or ()}
         if ranks.parallel.stage:
@@ -97,12 +103,14 @@ class Decoder:
     def _enter(self, tokens: Tensor, batch: Batch) -> Tensor:
         """What the residual stream starts from."""
         assert self.embedding is not None
-        batch.tokens, batch.embedded = tokens, self.embedding(tokens)
+        batch.tokens = tokens
+        batch.embedded = self.embedding(tokens)
         return batch.embedded
 
 
 def _load(sublayer: Sublayer, loader: Loader) -> _Loaded:
-    hidden, stream_scale = loader.architecture.hidden, sublayer.stream_scale
+    hidden = loader.architecture.hidden
+    stream_scale = sublayer.stream_scale
     return _Loaded(
         loader.norm(sublayer.norm, hidden) if sublayer.norm else None,
         sublayer.mixer.load(loader),

@@ -8,8 +8,11 @@ from workers.models.loader import Loader, Rows, elements
 
 class Embedding:
     def __init__(self, loader: Loader, name: str, tokens: int, is_head: bool) -> None:
-        self._ranks, self._tokens, self._ours = loader.ranks, tokens, loader.parallel.share(tokens)
-        self._scale, self._cap = loader.architecture.embedding_scale, loader.architecture.logit_cap
+        self._ranks = loader.ranks
+        self._tokens = tokens
+        self._ours = loader.parallel.share(tokens)
+        self._scale = loader.architecture.embedding_scale
+        self._cap = loader.architecture.logit_cap
         self._table = loader.table(Rows(name, tokens, elements(self._ours)), is_head)
 
     def __call__(self, tokens: Tensor) -> Tensor:
@@ -29,17 +32,21 @@ class Embedding:
 
 def load_tables(loader: Loader) -> tuple[Embedding | None, Embedding | None]:
     """The embedding and the LM head, where this rank's stage needs them."""
-    model, parallel = loader.architecture, loader.parallel
+    model = loader.architecture
+    parallel = loader.parallel
     # A tied checkpoint may keep its one matrix under either name.
     is_head = model.tied and not loader.has(model.embedding) and loader.has("lm_head")
-    name, tied, embedding = "lm_head" if is_head else model.embedding, model.tied, None
+    name = "lm_head" if is_head else model.embedding
+    tied = model.tied
+    embedding = None
     if parallel.stage == 0 or (parallel.is_last_stage and model.taps is not None):
         embedding = Embedding(loader, name, model.vocabulary, tied)
     if not parallel.is_last_stage:
         return embedding, None
     # Some tied checkpoints store the matrix twice. If the two differ, transformers unties them.
     if tied and not is_head and loader.has("lm_head"):
-        shape, taken = (model.vocabulary, model.hidden), elements(parallel.share(model.vocabulary))
+        shape = (model.vocabulary, model.hidden)
+        taken = elements(parallel.share(model.vocabulary))
         both = [loader.weight(each, *shape) for each in ("lm_head", name)]
         tied = both[0].code is None and torch.equal(*(each.floats()[taken] for each in both))
     if tied and embedding:

@@ -32,15 +32,17 @@ class Angles:
     def __init__(self, rope: Rope, loader: Loader) -> None:
         is_long = loader.architecture.is_long(loader.parallel.settings.max_seq_len)
         frequencies = rope.long_frequencies if is_long else rope.frequencies
-        self._rope, self._frequencies = rope, torch.tensor(frequencies, device=loader.device)
+        self._rope = rope
+        self._frequencies = torch.tensor(frequencies, device=loader.device)
 
     def __call__(self, batch: Batch) -> Tensor:
-        if (known := batch.angles.get(self._rope)) is None:
+        if self._rope not in batch.angles:
             radians = batch.spans[0].positions[:, None] * self._frequencies
-            known = batch.angles[self._rope] = torch.cat([radians.cos(), radians.sin()], dim=1)
+            angles = torch.cat([radians.cos(), radians.sin()], dim=1)
             if self._rope.gain != 1:
-                known *= self._rope.gain
-        return known
+                angles *= self._rope.gain
+            batch.angles[self._rope] = angles
+        return batch.angles[self._rope]
 
 
 class ShardedNorm:
@@ -48,8 +50,11 @@ class ShardedNorm:
 
     def __init__(self, weight: Tensor, loader: Loader, vectors: int = 1) -> None:
         """With several `vectors`, each is shared by as many neighbouring ranks."""
-        shard, self._ranks = loader.parallel.shard, loader.ranks
-        self._weight, self._eps, self._is_shared = weight, loader.architecture.eps, shard.count > 1
+        shard = loader.parallel.shard
+        self._ranks = loader.ranks
+        self._weight = weight
+        self._eps = loader.architecture.eps
+        self._is_shared = shard.count > 1
         self._ours = shard.heads(vectors).start
         self._spread = torch.eye(vectors, device=loader.device)[self._ours] * vectors / shard.count
 

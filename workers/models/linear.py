@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from workers.kernels import Kernels, Matrix
+from workers.kernels import Kernels
+from workers.quantization.matrices import Matrix
 
 
 @dataclass(frozen=True, slots=True)

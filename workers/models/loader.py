@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from workers.devices import Device
-from workers.kernels import Matrix, Quantized
 from workers.models.catalog import Model
 from workers.models.checkpoint import Checkpoint
 from workers.models.linear import Linear
+from workers.models.stored import Projection, Weight
 from workers.parallel.collectives import Collectives
 from workers.quantization import Code, matrices
+from workers.quantization.matrices import Matrix, Quantized
 from workers.quantization.online import online_code, quantize
-from workers.quantization.stored import Projection, Weight
 from workers.settings import CheckpointError
 
 log = logging.getLogger(__name__)
@@ -62,12 +62,17 @@ class Loader:
         place: Callable[[Callable[[], Matrix]], Matrix],
     ) -> None:
         """`place` makes a packed matrix, or finds it made."""
-        self.architecture, self.checkpoint = model.architecture, checkpoint
-        self.ranks, self.parallel = ranks, (parallel := ranks.parallel)
-        self.kernels, self.device, self.dtype = device.kernels, device.torch_device, dtype
+        self.architecture = model.architecture
+        self.checkpoint = checkpoint
+        self.ranks = ranks
+        self.parallel = (parallel := ranks.parallel)
+        self.kernels = device.kernels
+        self.device = device.torch_device
+        self.dtype = dtype
         self.cache_dtype = torch.float8_e4m3fn if parallel.settings.fp8_cache else dtype
         self.matrix_bytes = 0
-        self._scheme, self._place = model.scheme, place
+        self._scheme = model.scheme
+        self._place = place
         self._online = online_code(model.scheme, parallel.settings)
         self._fp8_inputs = device.has_fp8_products and dtype != torch.float32
         self._fp8_inputs &= not model.scheme or model.scheme.fp8_inputs
@@ -147,7 +152,8 @@ class Loader:
         dtype: torch.dtype | None = None,
     ) -> Linear:
         """Parts that are not quantized alike cannot share a product, and so are all widened."""
-        stays_small, dtype = online is not None or _are_alike(stack), dtype or self.dtype
+        stays_small = online is not None or _are_alike(stack)
+        dtype = dtype or self.dtype
         weights = [part.weight for parts in stack for part in parts]
         if not stays_small and (lost := [w.name for w in weights if w.code is not None]):
             log.warning("%s is widened, since its neighbours are not quantized alike", lost[0])
@@ -192,7 +198,8 @@ class Loader:
 
     def _blocks(self, part: _Part, online: Code | None) -> Iterator[Quantized]:
         """A few rows at a time, so that no weight is ever whole in floats."""
-        weight, columns = part.weight, part.numbers(1)
+        weight = part.weight
+        columns = part.numbers(1)
         for rows in part.numbers(0).split(max(1, _AT_ONCE[self.device.type] // weight.shape[1])):
             if online is None:
                 codes = weight.codes(rows, columns, self.device)

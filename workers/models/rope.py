@@ -43,7 +43,8 @@ def describe(config: Any, head_dim: int, layer_type: str | None = None, *known: 
 
 def positions(config: Any) -> tuple[int, int | None]:
     """The most that the model takes, and with LongRoPE the most that its short frequencies do."""
-    given, longest = getattr(config, "rope_parameters", None) or {}, config.max_position_embeddings
+    given = getattr(config, "rope_parameters", None) or {}
+    longest = config.max_position_embeddings
     original = given.get("original_max_position_embeddings")
     if given.get("rope_type") == "yarn":  # Qwen's users add YaRN, and leave the length as it was.
         longest = max(longest, int((original or 0) * (given.get("factor") or 1)))

@@ -20,11 +20,15 @@ from typing import Any
 
 import torch
 
-from workers.kernels import Matrix
+from workers.quantization.matrices import Matrix
 
 _SEGMENT_BYTES = 256 << 20  # Each mapping takes a descriptor, so many tensors share one.
 _HEADER_BYTES = 2048
-_COMPLETE = fcntl.F_SEAL_WRITE | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK
+# Linux's own numbers. A Python that was built for old systems, as conda's is, lacks their names.
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+_F_ADD_SEALS, _F_GET_SEALS = 1033, 1034
+_F_SEAL_SHRINK, _F_SEAL_GROW, _F_SEAL_WRITE = 2, 4, 8
+_COMPLETE = _F_SEAL_SHRINK | _F_SEAL_GROW | _F_SEAL_WRITE
 
 
 class SharedWeights:
@@ -38,7 +42,8 @@ class SharedWeights:
 
     def place(self, make: Callable[[], Matrix]) -> Matrix:
         """A matrix lies as its outline, which has tensors with no values, and then their bytes."""
-        header, made = self._take(_HEADER_BYTES), {}
+        header = self._take(_HEADER_BYTES)
+        made = {}
         if not self.is_complete:
             matrix = make()
             made = matrix.tensors
@@ -57,7 +62,8 @@ class SharedWeights:
     def _take(self, size: int) -> int:
         """The offset of so many bytes, aligned to a cache line and within one segment."""
         if self._used + size > len(self._segment):
-            self._segment_start, self._used = self._segment_start + len(self._segment), 0
+            self._segment_start = self._segment_start + len(self._segment)
+            self._used = 0
             length = max(_SEGMENT_BYTES, size + -size % mmap.ALLOCATIONGRANULARITY)
             if not self.is_complete:
                 os.ftruncate(self._descriptor, self._segment_start + length)
@@ -65,7 +71,8 @@ class SharedWeights:
                 self._descriptor, length, mmap.MAP_PRIVATE, offset=self._segment_start
             )
             self._segment = torch.frombuffer(memory, dtype=torch.uint8)
-        start, self._used = self._used, self._used + size + -size % 64
+        start = self._used
+        self._used = self._used + size + -size % 64
         return self._segment_start + start
 
     def _write(self, offset: int, data: bytes | memoryview) -> None:
@@ -80,17 +87,23 @@ def shared_weights(key: str) -> Iterator[SharedWeights]:
     name = f"disagg-weights-{key}"
     with _lock(name) as lock:
         found = _find(name)
-        descriptor = (
-            os.memfd_create(name, os.MFD_ALLOW_SEALING | os.MFD_CLOEXEC) if found is None else found
-        )
+        descriptor = _anonymous_file(name) if found is None else found
         if found is not None:
             lock.close()
         try:
             yield SharedWeights(descriptor, found is not None)
             if found is None:
-                fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, _COMPLETE)
+                fcntl.fcntl(descriptor, _F_ADD_SEALS, _COMPLETE)
         finally:
             os.close(descriptor)
+
+
+def _anonymous_file(name: str) -> int:
+    libc = ctypes.CDLL(None, use_errno=True)
+    descriptor = libc.memfd_create(name.encode(), _MFD_ALLOW_SEALING | _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 def _lock(name: str) -> socket.socket:
@@ -112,7 +125,7 @@ def _find(name: str) -> int | None:
             if os.readlink(path) == f"/memfd:{name} (deleted)":
                 descriptor = os.open(path, os.O_RDONLY)
                 is_ours = os.fstat(descriptor).st_uid == os.geteuid()
-                if is_ours and fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) & _COMPLETE == _COMPLETE:
+                if is_ours and fcntl.fcntl(descriptor, _F_GET_SEALS) & _COMPLETE == _COMPLETE:
                     return descriptor
                 os.close(descriptor)
     return None

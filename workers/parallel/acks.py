@@ -20,7 +20,8 @@ class Pong(Struct, frozen=True, tag=True):
 class RankAcks:
     def __init__(self, ranks: int, dp_size: int) -> None:
         self.endpoints: list[Endpoint] = []  # for each DP rank
-        self._ranks, self._dp_size = ranks, dp_size
+        self._ranks = ranks
+        self._dp_size = dp_size
         self._pending: dict[tuple[type, int], list[Any]] = {}
 
     def completes(self, event: Any) -> list[Any]:
@@ -32,7 +33,8 @@ class RankAcks:
     def written(self, event: Written) -> Written | None:
         if not (parts := self.completes(event)):
             return None
-        sent, error = sum(part.sent_bytes for part in parts), max(part.error for part in parts)
+        sent = sum(part.sent_bytes for part in parts)
+        error = max(part.error for part in parts)
         return Written(event.number, event.transfer, sent, error)
 
     def opened(self, event: Opened) -> bool:

@@ -45,7 +45,8 @@ class Collectives:
 
     def within_stage(self, sublayers: int) -> "Collectives":
         """For another model, of which this rank's stage holds all the layers."""
-        ranks, settings = copy.copy(self), replace(self.parallel.settings, pipeline_parallel=1)
+        ranks = copy.copy(self)
+        settings = replace(self.parallel.settings, pipeline_parallel=1)
         ranks.parallel = ParallelState(self.parallel.index, settings, sublayers)
         return ranks
 

@@ -19,7 +19,8 @@ class Rendezvous(Store):
 
     def __init__(self, sockets: Sockets, addresses: Sequence[str]) -> None:
         super().__init__()
-        self._sockets, self._addresses = sockets, addresses
+        self._sockets = sockets
+        self._addresses = addresses
         self._entries: dict[str, bytes] = {}
         self._lock = threading.Lock()
 

@@ -1,16 +1,57 @@
-"""Builds a `Quantized` matrix from loose codes, and turns one back into floats."""
+"""Weight matrices as the kernels take them, and the ways from loose codes to one and back."""
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass, fields, replace
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from workers.kernels import Matrix, Quantized
 from workers.quantization import Code
 
-_STEP = 32
+_RUN_MULTIPLE = 32  # of codes, as `Quantized` says
+
+
+@dataclass(frozen=True, slots=True)
+class Matrix:
+    """A weight matrix. Its data is [output, input] until `pack` puts it in the kernels' order.
+
+    In a stack of experts, every tensor has one more leading axis.
+    """
+
+    data: Tensor
+    outputs: int
+    bias: Tensor | None
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        values = {each.name: getattr(self, each.name) for each in fields(self)}
+        return {name: value for name, value in values.items() if isinstance(value, Tensor)}
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> Self:
+        changed: dict[str, Any] = {name: change(each) for name, each in self.tensors.items()}
+        return replace(self, **changed)
+
+
+@dataclass(frozen=True, slots=True)
+class Quantized(Matrix):
+    """A weight is (its code's value - its group's zero point) * its group's scale * its gain.
+
+    The data is bytes, with the earlier of two 4-bit codes in the low half. A row has a multiple of
+    32 codes, and so has a group, but for FP4's groups of 16.
+    """
+
+    code: Code
+    group: int  # how many inputs share a scale
+    # [output, group], in bfloat16 for FP4. The others' are float32, and for integers the lowest
+    # byte of each holds the zero point.
+    scales: Tensor
+    gains: Tensor | None  # [output], in float32
+    order: Tensor | None  # the input that each column multiplies, if not its own
+    dtype: torch.dtype  # the model's. In 16 bits, the kernels may round both factors.
+    fp8_inputs: bool = False  # whether to round activations to FP8, for its tensor cores
 
 
 @dataclass(frozen=True)
@@ -31,11 +72,14 @@ def compact(codes: Codes, dtype: torch.dtype) -> Quantized:
     Activation order scatters a group, and a rank's share or the matrix's end can cut one short.
     A cut group becomes several runs with one scale, and is padded with zeros if it must be.
     """
-    code, values = codes.code, codes.values
+    code = codes.code
+    values = codes.values
     used, counts = codes.groups.unique(return_counts=True)
-    lengths = counts + -counts % (16 if code is Code.FP4 else _STEP)
-    lengths[-1] += -lengths.sum() % _STEP
-    run, groups, order = math.gcd(*lengths.tolist()), used.repeat_interleave(lengths), None
+    lengths = counts + -counts % (16 if code is Code.FP4 else _RUN_MULTIPLE)
+    lengths[-1] += -lengths.sum() % _RUN_MULTIPLE
+    run = math.gcd(*lengths.tolist())
+    groups = used.repeat_interleave(lengths)
+    order = None
     zeros = torch.as_tensor(codes.zeros, device=values.device).expand_as(codes.scales).byte()
     if not torch.equal(groups, codes.groups):
         skipped = (lengths - counts).cumsum(0) - (lengths - counts)
@@ -45,7 +89,9 @@ def compact(codes: Codes, dtype: torch.dtype) -> Quantized:
         values = zeros[:, groups].index_copy_(1, places, values[:, inputs])
     scales = codes.scales[:, groups[::run]].float()
     if code.is_integer:
-        scales = (scales.view(torch.int32) + 128 & -256 | zeros[:, groups[::run]]).view(torch.float)
+        # A scale is rounded to make room for the zero point, in its lowest byte.
+        rounded = (scales.view(torch.int32) + 128) & -256
+        scales = (rounded | zeros[:, groups[::run]]).view(torch.float)
     data = values if code.bits == 8 else values[:, ::2] | values[:, 1::2] << 4
     scales = scales.bfloat16() if code is Code.FP4 else scales
     return Quantized(data, len(data), None, code, run, scales, codes.gains, order, dtype)
@@ -53,28 +99,35 @@ def compact(codes: Codes, dtype: torch.dtype) -> Quantized:
 
 def join(parts: list[Quantized]) -> Quantized:
     """Put the rows of matrices that have the same groups below each other."""
-    first, gains = parts[0], None
+    first = parts[0]
+    gains = None
     if any(part.gains is not None for part in parts):
-        ones = (part.data.new_ones(part.outputs, dtype=torch.float32) for part in parts)
-        gains = torch.cat([o if p.gains is None else p.gains for p, o in zip(parts, ones)])  # noqa: B905
-    data, scales = torch.cat([p.data for p in parts]), torch.cat([p.scales for p in parts])
+        gains = torch.cat([_gains_or_ones(part) for part in parts])
+    data = torch.cat([p.data for p in parts])
+    scales = torch.cat([p.scales for p in parts])
     return replace(first, data=data, outputs=len(data), scales=scales, gains=gains)
+
+
+def _gains_or_ones(matrix: Quantized) -> Tensor:
+    if matrix.gains is None:
+        return matrix.data.new_ones(matrix.outputs, dtype=torch.float32)
+    return matrix.gains
 
 
 def widen(matrix: Matrix, inputs: int | None = None) -> Tensor:
     """The [output, input] weights, in float32. A matrix with an `order` needs `inputs`."""
     if not isinstance(matrix, Quantized):
         return matrix.data.float()
-    code, values, scales = matrix.code, matrix.data, matrix.scales
+    code = matrix.code
+    values = matrix.data
+    scales = matrix.scales
     if code.bits == 4:
         values = torch.stack([values & 15, values >> 4], dim=2)
     values = values.view(len(values), -1, matrix.group)
     if code.is_integer:
         words = scales.view(torch.int32)
-        weights, scales = (
-            values - (words & 255).float()[..., None],
-            (words & -256).view(torch.float),
-        )
+        weights = values - (words & 255).float()[..., None]
+        scales = (words & -256).view(torch.float)
     elif code is Code.FP8:
         weights = values.view(torch.float8_e4m3fn).float()
     else:  # With its bits in an FP8's lowest places, an FP4 is 64 times too small.

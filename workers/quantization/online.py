@@ -8,9 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from workers.kernels import Quantized
 from workers.quantization import FP8_LARGEST, Code
-from workers.quantization.matrices import Codes, compact, join, widen
+from workers.quantization.matrices import Codes, Quantized, compact, join, widen
 from workers.quantization.scheme import Scheme
 from workers.settings import WorkerSettings
 
@@ -27,13 +26,16 @@ def quantize(
 ) -> Codes:
     """It reads whole groups, so that no code depends on which columns a rank takes."""
     group = _GROUPS.get(code, weight.shape[1])
-    first, end = int(columns.min()) // group * group, (int(columns.max()) // group + 1) * group
+    first = int(columns.min()) // group * group
+    end = (int(columns.max()) // group + 1) * group
     return _round(weight[:, first:end][rows].to(device), (columns - first).to(device), code, group)
 
 
 def to_int8(matrix: Quantized, longest_group: int) -> Quantized:
-    (outputs, inputs), blocks = matrix.data.shape, []
-    columns, group = torch.arange(inputs), math.gcd(inputs, longest_group)
+    (outputs, inputs) = matrix.data.shape
+    blocks = []
+    columns = torch.arange(inputs)
+    group = math.gcd(inputs, longest_group)
     for rows in torch.arange(outputs).split(1 + (1 << 20) // inputs):
         weights = widen(replace(matrix, order=None).map(itemgetter(rows)))
         blocks.append(compact(_round(weights, columns, Code.INT8, group), matrix.dtype))
@@ -45,17 +47,15 @@ def _round(rows: Tensor, taken: Tensor, code: Code, group: int) -> Codes:
     if spare := -weights.shape[1] % group:
         weights = F.pad(weights, (0, spare))
     weights = weights.view(len(rows), -1, group)
-    low, high = (
-        weights.amin(2, keepdim=True).clamp(max=0),
-        weights.amax(2, keepdim=True).clamp(min=0),
-    )
+    low = weights.amin(2, keepdim=True).clamp(max=0)
+    high = weights.amax(2, keepdim=True).clamp(min=0)
     if code is Code.INT4:
         scales = ((high - low) / 15).clamp(min=_SMALLEST_SCALE)
         zeros = (-low / scales).round()
     else:
         largest = 127 if code is Code.INT8 else FP8_LARGEST
         scales = (torch.maximum(high, -low) / largest).clamp(min=_SMALLEST_SCALE)
-        zeros = torch.full_like(scales, 128 * code.is_integer)
+        zeros = torch.full_like(scales, 128 if code.is_integer else 0)
     weights /= scales
     if code.is_integer:
         values = weights.round_().add_(zeros).clamp_(0, 2**code.bits - 1).byte()

@@ -12,15 +12,16 @@ from workers.settings import SetupError
 
 _Config = dict[str, Any]
 _FORMATS = ("float", "int", "naive", "pack", "nvfp4-pack", "mxfp4-pack")
-_ALGORITHMS: tuple[str, ...] = (
+_ALGORITHMS = (
     "FP8",
     "FP8_PER_CHANNEL_PER_TOKEN",
     "FP8_PB_WO",
     "NVFP4",
     "W4A16_NVFP4",
     "MXFP4",
+    "W4A16_MXFP4",
+    "W4A8_MXFP4_FP8",
 )
-_ALGORITHMS += ("W4A16_MXFP4", "W4A8_MXFP4_FP8")
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,8 @@ def read_scheme(config: _Config, modelopt: _Config | None) -> Scheme | None:
             return _modelopt(modelopt)
         if not given:
             return None
-        method = str(given.get("quant_method") or "modelopt" * ("quant_algo" in given)).lower()
+        implied_method = "modelopt" if "quant_algo" in given else ""
+        method = str(given.get("quant_method") or implied_method).lower()
         if not method:
             raise SetupError("the quantization config names no quant_method.")
         _allow("quant_method", method.replace("_", "-"), *_READERS)
@@ -54,10 +56,8 @@ def read_scheme(config: _Config, modelopt: _Config | None) -> Scheme | None:
 def _allow(key: str, value: object, *choices: object) -> None:
     if value not in choices:
         known = ", ".join(str(choice) for choice in choices if choice)
-        raise SetupError(
-            f"quantization with a {key} of {value!r} is not supported."
-            + f" We have {known}." * bool(known)
-        )
+        advice = f" We have {known}." if known else ""
+        raise SetupError(f"quantization with a {key} of {value!r} is not supported.{advice}")
 
 
 def _fp8(config: _Config) -> Scheme:
@@ -78,8 +78,13 @@ def _gptq(config: _Config) -> Scheme:
         _allow("bits", (rule or {}).get("bits", 4), 4, 8)
         sizes.append(int((rule or {}).get("group_size") or -1))
     has_order = bool(config.get("desc_act")) and min(sizes) > 0 and not config.get("dynamic")
-    is_first, bits = format_ == "gptq", config.get("bits", 4)
-    return Scheme("gptq", tuple(sizes), zeros_less_one=is_first, has_order=has_order, bits=bits)
+    return Scheme(
+        "gptq",
+        group_sizes=tuple(sizes),
+        zeros_less_one=format_ == "gptq",
+        has_order=has_order,
+        bits=config.get("bits", 4),
+    )
 
 
 def _awq(config: _Config) -> Scheme:
@@ -103,7 +108,8 @@ def _compressed_tensors(config: _Config) -> Scheme | None:
         _allow("format", format_, *(f"{each}-quantized" for each in _FORMATS), "mixed-precision")
         _allow("num_bits", weights.get("num_bits", 8), 4, 8)
         _allow("strategy", weights.get("strategy") or "tensor", *_STRATEGIES)
-        block, bits = weights.get("block_structure") or [], max(bits, weights.get("num_bits", 8))
+        block = weights.get("block_structure") or []
+        bits = max(bits, weights.get("num_bits", 8))
         sizes += map(int, block.split("x") if isinstance(block, str) else block)
         sizes.append(int(weights.get("group_size") or -1))
         has_zeros &= weights.get("symmetric") is False
@@ -112,7 +118,14 @@ def _compressed_tensors(config: _Config) -> Scheme | None:
             fp8_inputs &= bool(group.get("input_activations"))
     if not sizes:  # Only its KV cache is quantized.
         return None
-    return Scheme("compressed-tensors", tuple(sizes), fp8_inputs, False, has_zeros, has_order, bits)
+    return Scheme(
+        "compressed-tensors",
+        group_sizes=tuple(sizes),
+        fp8_inputs=fp8_inputs,
+        has_zeros=has_zeros,
+        has_order=has_order,
+        bits=bits,
+    )
 
 
 def _modelopt(config: _Config) -> Scheme | None:
@@ -122,7 +135,8 @@ def _modelopt(config: _Config) -> Scheme | None:
     algorithms = {rule["quant_algo"].upper() for rule in rules if rule.get("quant_algo")}
     for algorithm in sorted(algorithms):
         _allow("quant_algo", algorithm, *_ALGORITHMS)
-    fp8_inputs, bits = "FP8_PB_WO" not in algorithms, 4 if "FP4" in " ".join(algorithms) else 8
+    fp8_inputs = "FP8_PB_WO" not in algorithms
+    bits = 4 if "FP4" in " ".join(algorithms) else 8
     return Scheme("modelopt", (16, 32, 128), fp8_inputs, bits=bits) if algorithms else None
 
 

@@ -5,7 +5,7 @@ does not depend on the rows beside it, so batching and chunking change no bit of
 """
 
 from workers.kernels.cpu import amx, jit, simd
-from workers.kernels.cpu.attention import attend, rotate_and_store
+from workers.kernels.cpu.attention import attend, attend_latent, rotate_and_store
 from workers.kernels.cpu.elementwise import activate, add_norm, norm_heads
 from workers.kernels.cpu.experts import linear_each, mix_experts
 from workers.kernels.cpu.jit import use_threads
@@ -13,6 +13,7 @@ from workers.kernels.cpu.mamba import convolve, delta_rule, scan
 from workers.kernels.cpu.matmul import activation_dtype, embed, linear, pack
 from workers.kernels.cpu.sampler import sample
 from workers.kernels.cpu.tape import capture
+from workers.kernels.reference import route
 
 # All that decides what `pack` gives.
 PACKING = jit.SOURCES, simd.TILE_COLUMNS, simd.HAS_PAIR_DOT, amx.IS_USABLE
@@ -24,6 +25,7 @@ __all__ = [
     "activation_dtype",
     "add_norm",
     "attend",
+    "attend_latent",
     "capture",
     "convolve",
     "delta_rule",
@@ -34,6 +36,7 @@ __all__ = [
     "norm_heads",
     "pack",
     "rotate_and_store",
+    "route",
     "sample",
     "scan",
     "use_threads",

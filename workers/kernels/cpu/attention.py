@@ -7,9 +7,10 @@ import torch
 from numba import prange
 from torch import Tensor
 
-from workers.kernels import Pages, Spans
+from workers.kernels import LatentHeads, Pages, Spans
 from workers.kernels.cpu import amx, simd
 from workers.kernels.cpu.amx.attention import attention as _on_amx
+from workers.kernels.cpu.experts import linear_each
 from workers.kernels.cpu.jit import Array, Kernel, fit_threads, inline, kernel
 from workers.kernels.cpu.simd import exp, maximum, multiply, store
 from workers.kernels.cpu.tape import launch
@@ -38,8 +39,10 @@ def attend(
     window: int | None,
     sinks: Tensor | None = None,
 ) -> Tensor:
-    (_, _, block_tokens, dim), (rows, heads, _) = pages.values.shape, queries.shape
-    out, format_ = torch.empty(rows, heads * (dim - pages.key_only)), simd.FORMATS[pages.keys.dtype]
+    (_, _, block_tokens, dim) = pages.values.shape
+    (rows, heads, _) = queries.shape
+    out = torch.empty(rows, heads * (dim - pages.key_only))
+    format_ = simd.FORMATS[pages.keys.dtype]
     fits_tiles = amx.IS_USABLE and not (block_tokens | dim | pages.key_only) % amx.SIDE
     make = _on_amx if fits_tiles and format_ in (simd.BFLOAT16, simd.FLOAT8) else _attention
     arrays = queries.numpy(), out.numpy(), _NO_SINKS if sinks is None else sinks.numpy()
@@ -48,6 +51,19 @@ def attend(
         make(format_, block_tokens, dim), fit_threads(), *arrays, *settings, *_locate(pages, spans)
     )
     return out
+
+
+def attend_latent(
+    queries: Tensor,
+    plain_queries: Tensor,
+    pages: Pages,
+    spans: Spans,
+    scale: float,
+    heads: LatentHeads,
+) -> Tensor:
+    """Every span is absorbed, so that no row's bits depend on its chunk."""
+    mixed = attend(queries, pages, spans, scale, None).unflatten(1, (queries.shape[1], -1))
+    return linear_each(mixed.transpose(0, 1), heads.values).transpose(0, 1).flatten(1).contiguous()
 
 
 def _locate(pages: Pages, spans: Spans) -> tuple[int, int, int, int, int, Array, Array, Array]:
@@ -66,11 +82,16 @@ def _locate(pages: Pages, spans: Spans) -> tuple[int, int, int, int, int, Array,
 @inline
 def _turn(x: Array, angles: Array, out: Array) -> None:
     half = len(angles) // 2
-    high, sin, out_high = x[half:], angles[half:], out[half:]
-    rest, out_rest = x[2 * half :], out[2 * half :]
+    high = x[half:]
+    sin = angles[half:]
+    out_high = out[half:]
+    rest = x[2 * half :]
+    out_rest = out[2 * half :]
     for i in range(half):
-        a, b = x[i], high[i]
-        out[i], out_high[i] = a * angles[i] - b * sin[i], b * angles[i] + a * sin[i]
+        a = x[i]
+        b = high[i]
+        out[i] = a * angles[i] - b * sin[i]
+        out_high[i] = b * angles[i] + a * sin[i]
     for i in range(len(out_rest)):
         out_rest[i] = rest[i]
 
@@ -118,7 +139,9 @@ def _rotation(format_: int) -> Kernel:
 def _weigh(scores: Array, start: int, stop: int, scale: float, sink: float) -> np.float32:
     """Make scores[start:stop] softmax weights, and the rest zero. Returns all the weight."""
     seen = scores[start:stop]
-    top, total, factor = seen[0], np.float32(0), np.float32(scale)
+    top = seen[0]
+    total = np.float32(0)
+    factor = np.float32(scale)
     for i in range(len(seen)):
         top = maximum(top, seen[i])
     for i in range(len(seen)):
@@ -156,7 +179,8 @@ def _attention(format_: int, block_tokens: int, dim: int) -> Kernel:
     ) -> None:
         group = queries.shape[1] // kv_heads
         tokens_at_once = max(1, _QUERIES_AT_ONCE // group)
-        most, seen = tokens_at_once * group, 0
+        most = tokens_at_once * group
+        seen = 0
         for latest in positions:
             seen = max(seen, min(latest, window + tokens_at_once) + 2 * block_tokens)
         all_work = np.empty((threads, most, dim), np.float32)
@@ -167,8 +191,11 @@ def _attention(format_: int, block_tokens: int, dim: int) -> Kernel:
 
         def one_task(thread: int, table: Array, head: int, row: int, tokens: int) -> None:
             """Attend from a few tokens' query heads to the KV head that they share."""
-            work, scores, totals = all_work[thread], all_scores[thread], all_totals[thread]
-            count, position = tokens * group, positions[row]
+            work = all_work[thread]
+            scores = all_scores[thread]
+            totals = all_totals[thread]
+            count = tokens * group
+            position = positions[row]
             first = max(0, position + 1 - window) // block_tokens
             last = (position + tokens - 1) // block_tokens
             origin = first * block_tokens

@@ -7,10 +7,10 @@ import torch
 from numba import prange
 from torch import Tensor
 
+from workers.gating import Activation
 from workers.kernels.cpu.jit import Array, inline, kernel
 from workers.kernels.cpu.simd import exp
 from workers.kernels.cpu.tape import launch
-from workers.models.architecture import Activation
 
 
 def add_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -68,10 +68,16 @@ def _gate(
     x: Array, linear: float, cubic: float, limit: float, offset: float, is_bare: int, out: Array
 ) -> None:
     rows, width = out.shape
-    a, b, most, added = np.float32(linear), np.float32(cubic), np.float32(limit), np.float32(offset)
+    a = np.float32(linear)
+    b = np.float32(cubic)
+    most = np.float32(limit)
+    added = np.float32(offset)
     for row in prange(rows):
-        gates, ups = x[row], x[row, width:]
+        gates = x[row]
+        ups = x[row, width:]
         for i in range(width):
-            gate, up = most if gates[i] > most else gates[i], most if ups[i] > most else ups[i]
-            up, factor = -most if up < -most else up, np.float32(1) if is_bare else gate
+            gate = most if gates[i] > most else gates[i]
+            up = most if ups[i] > most else ups[i]
+            up = -most if up < -most else up
+            factor = np.float32(1) if is_bare else gate
             out[row, i] = factor * sigmoid(gate * (a + b * gate * gate)) * (up + added)

@@ -4,13 +4,13 @@ import torch
 from numba import prange
 from torch import Tensor
 
-from workers.kernels import Matrix
+from workers.gating import Activation
 from workers.kernels.cpu.elementwise import activate
 from workers.kernels.cpu.jit import Array, kernel
 from workers.kernels.cpu.matmul import linear
 from workers.kernels.cpu.runs import Runs
 from workers.kernels.cpu.tape import launch
-from workers.models.architecture import Activation
+from workers.quantization.matrices import Matrix
 
 
 def linear_each(x: Tensor, stack: Matrix) -> Tensor:
@@ -23,7 +23,8 @@ def linear_each(x: Tensor, stack: Matrix) -> Tensor:
 def mix_experts(
     x: Tensor, weights: Tensor, chosen: Tensor, up: Matrix, down: Matrix, kind: Activation
 ) -> Tensor:
-    places, inputs = torch.empty_like(chosen), torch.empty(chosen.numel(), x.shape[1])
+    places = torch.empty_like(chosen)
+    inputs = torch.empty(chosen.numel(), x.shape[1])
     runs = Runs(chosen.new_empty(len(up.data) + 1), chosen.new_zeros(chosen.numel()))
     arrays = x, chosen, runs.starts, runs.numbers, places, inputs
     launch(_sort, *(each.numpy() for each in arrays))
@@ -38,7 +39,8 @@ def _sort(
     x: Array, chosen: Array, starts: Array, numbers: Array, places: Array, inputs: Array
 ) -> None:
     """Give each (row, expert) pair a place in its expert's run, or -1, and copy its row there."""
-    experts, (rows, each) = len(starts) - 1, chosen.shape
+    experts = len(starts) - 1
+    (rows, each) = chosen.shape
     for expert in range(experts + 1):
         starts[expert] = 0
     for expert in chosen.flat:
@@ -48,7 +50,8 @@ def _sort(
         starts[expert + 1] += starts[expert]
     for row in range(rows):
         for term in range(each):
-            expert, places[row, term] = chosen[row, term], -1
+            expert = chosen[row, term]
+            places[row, term] = -1
             if 0 <= expert < experts:
                 starts[expert] -= 1
                 place = places[row, term] = starts[expert]
@@ -65,6 +68,7 @@ def _add_terms(terms: Array, weights: Array, places: Array, out: Array) -> None:
             total[i] = 0
         for term in range(places.shape[1]):
             if places[row, term] >= 0:
-                weight, added = weights[row, term], terms[places[row, term]]
+                weight = weights[row, term]
+                added = terms[places[row, term]]
                 for i in range(len(total)):
                     total[i] += weight * added[i]

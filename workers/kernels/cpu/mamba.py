@@ -63,13 +63,17 @@ def _convolve(
     positions: Array,
     drafted: Array,
 ) -> None:
-    (taps, channels), parts = weight.shape, -(-len(bias) // _CHANNELS_AT_ONCE)
+    (taps, channels) = weight.shape
+    parts = -(-len(bias) // _CHANNELS_AT_ONCE)
     all_before = np.empty((parts, taps - 1, _CHANNELS_AT_ONCE), np.float32)
     for part in prange(parts):
-        before, first = all_before[part], np.int64(part) * _CHANNELS_AT_ONCE
-        count, added = min(_CHANNELS_AT_ONCE, channels - first), bias[first:]
+        before = all_before[part]
+        first = np.int64(part) * _CHANNELS_AT_ONCE
+        count = min(_CHANNELS_AT_ONCE, channels - first)
+        added = bias[first:]
         for span in range(len(slots)):
-            start, stop = starts[span], starts[span + 1]
+            start = starts[span]
+            stop = starts[span + 1]
             if start == stop:
                 continue
             state = carray(pointer(slots[span] + 4 * first * (taps - 1)), (count, taps - 1))
@@ -81,7 +85,8 @@ def _convolve(
                 for i in range(count):
                     total[i] = added[i]
                 for tap in range(taps):
-                    at, factors = row + 1 - taps + tap, weight[tap, first:]
+                    at = row + 1 - taps + tap
+                    factors = weight[tap, first:]
                     source = x[at, first:] if at >= start else before[at - start]
                     for i in range(count):
                         total[i] += factors[i] * source[i]
@@ -116,7 +121,9 @@ def _scanner(size: int, dim: int) -> Kernel:
         for head in prange(heads):
             first = np.int64(head) * dim
             b_at = heads * dim + np.int64(head) // (heads // groups) * size
-            inputs, y, spare = registers(dim), registers(dim), address(registers(room))
+            inputs = registers(dim)
+            y = registers(dim)
+            spare = address(registers(room))
             for span in range(len(slots)):
                 if starts[span] == starts[span + 1]:
                     continue
@@ -126,16 +133,23 @@ def _scanner(size: int, dim: int) -> Kernel:
                         state[n, i] = 0
                 for row in range(starts[span], starts[span + 1]):
                     if row == starts[span + 1] - drafted[span]:
-                        kept, state = state, carray(pointer(spare), (size, dim))
+                        kept = state
+                        state = carray(pointer(spare), (size, dim))
                         for n in range(size):
                             for i in range(dim):
                                 state[n, i] = kept[n, i]
-                    x, b, c = xbc[row, first:], xbc[row, b_at:], xbc[row, b_at + groups * size :]
-                    decay, gate, result = decays[row, head], gates[row, first:], out[row, first:]
+                    x = xbc[row, first:]
+                    b = xbc[row, b_at:]
+                    c = xbc[row, b_at + groups * size :]
+                    decay = decays[row, head]
+                    gate = gates[row, first:]
+                    result = out[row, first:]
                     for i in range(dim):
-                        inputs[i], y[i] = x[i] * steps[row, head], x[i] * skips[head]
+                        inputs[i] = x[i] * steps[row, head]
+                        y[i] = x[i] * skips[head]
                     for n in range(size):
-                        written, read = b[n], c[n]
+                        written = b[n]
+                        read = c[n]
                         for i in range(dim):
                             state[n, i] = state[n, i] * decay + written * inputs[i]
                             y[i] += read * state[n, i]
@@ -173,9 +187,12 @@ def _delta_rule(size: int, dim: int) -> Kernel:
         heads = len(rates)
         groups = (vkq.shape[1] - heads * dim) // (2 * size)
         for task in prange(heads * (dim // part)):
-            head, first = np.int64(task) // (dim // part), np.int64(task) * part
+            head = np.int64(task) // (dim // part)
+            first = np.int64(task) * part
             k_at = heads * dim + head // (heads // groups) * size
-            news, y, state = registers(part), registers(part), registers(room)
+            news = registers(part)
+            y = registers(part)
+            state = registers(room)
             for span in range(len(slots)):
                 if starts[span] == starts[span + 1]:
                     continue
@@ -186,9 +203,12 @@ def _delta_rule(size: int, dim: int) -> Kernel:
                     for i in range(part):
                         state[n * part + i] = slot[n * dim + i] if is_resumed else 0
                 for row in range(starts[span], starts[span + 1]):
-                    v, k, q = vkq[row, first:], vkq[row, k_at:], vkq[row, k_at + groups * size :]
+                    v = vkq[row, first:]
+                    k = vkq[row, k_at:]
+                    q = vkq[row, k_at + groups * size :]
                     step = np.logaddexp(0.0, steps[row, head] + step_bias[head])
-                    decay, of_k = np.float32(np.exp(step * rates[head])), _unit_factor(k, size)
+                    decay = np.float32(np.exp(step * rates[head]))
+                    of_k = _unit_factor(k, size)
                     strength = sigmoid(steps[row, heads + head]) * of_k
                     for i in range(part):
                         news[i] = y[i] = 0
@@ -198,12 +218,14 @@ def _delta_rule(size: int, dim: int) -> Kernel:
                     for i in range(part):
                         news[i] = (v[i] - news[i] * decay * of_k) * strength
                     for n in range(size):
-                        written, read = k[n], q[n]
+                        written = k[n]
+                        read = q[n]
                         for i in range(part):
                             value = state[n * part + i] * decay + written * news[i]
                             state[n * part + i] = value
                             y[i] += read * value
-                    result, of_q = out[row, first:], _unit_factor(q, size) * np.float32(size**-0.5)
+                    result = out[row, first:]
+                    of_q = _unit_factor(q, size) * np.float32(size**-0.5)
                     for i in range(part):
                         result[i] = y[i] * of_q
                     for n in range(size if row + 1 == starts[span + 1] - drafted[span] else 0):

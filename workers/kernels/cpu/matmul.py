@@ -12,7 +12,6 @@ import torch
 from numba import prange
 from torch import Tensor
 
-from workers.kernels import Matrix, Quantized
 from workers.kernels.cpu import amx, simd, vnni, widen
 from workers.kernels.cpu.amx import matmul as on_amx
 from workers.kernels.cpu.jit import Array, Kernel, even_part, kernel
@@ -28,11 +27,14 @@ from workers.kernels.cpu.simd import (
 )
 from workers.kernels.cpu.tape import launch
 from workers.quantization import matrices
+from workers.quantization.matrices import Matrix, Quantized
 
 # A few rows are bound by memory, and take each panel in short runs while a later run is fetched.
-_FEW_ROWS, _SHORT_RUN = 24, 64
+_FEW_ROWS = 24
+_SHORT_RUN = 64
 # More are bound by arithmetic. A block of them stays in the second-level cache for all the panels.
-_BLOCK_ROWS, _BLOCK_DEPTH = 264, 768
+_BLOCK_ROWS = 264
+_BLOCK_DEPTH = 768
 _ROOM = _BLOCK_DEPTH * TILE_COLUMNS
 
 _Rows = tuple[int, int]
@@ -51,7 +53,8 @@ def pack(matrix: Matrix) -> Matrix:
     paired = simd.HAS_PAIR_DOT and matrix.data.dtype == torch.bfloat16 and inputs % 2 == 0
     if paired and amx.IS_USABLE and inputs % amx.SIDE == 0:
         return replace(matrix, data=on_amx.pack(matrices.pad_rows(matrix.data, amx.SIDE)))
-    weight, run = matrices.pad_rows(matrix.data, TILE_COLUMNS), 2 if paired else 1
+    weight = matrices.pad_rows(matrix.data, TILE_COLUMNS)
+    run = 2 if paired else 1
     panels = weight.view(-1, TILE_COLUMNS, inputs // run, run).transpose(1, 2)
     return replace(matrix, data=panels.contiguous())
 
@@ -117,7 +120,8 @@ def _round(x: Array, out: int) -> None:
 
 @cache
 def _product(format_: int) -> Kernel:
-    line, is_narrow = TILE_COLUMNS * simd.ELEMENT_BYTES[format_], simd.ELEMENT_BYTES[format_] == 2
+    line = TILE_COLUMNS * simd.ELEMENT_BYTES[format_]
+    is_narrow = simd.ELEMENT_BYTES[format_] == 2
     wide_format = FLOAT32 if is_narrow else format_
 
     @kernel(format_, parallel=True)
@@ -127,7 +131,9 @@ def _product(format_: int) -> Kernel:
             rows, depth = shape
             if rows <= _FEW_ROWS:
                 for k in range(0, depth, _SHORT_RUN):
-                    at, run, x = b + k * line, min(_SHORT_RUN, depth - k), (a[0] + 4 * k, a[1])
+                    at = b + k * line
+                    run = min(_SHORT_RUN, depth - k)
+                    x = (a[0] + 4 * k, a[1])
                     fetch = at + simd.SPREAD_BYTES, run * line
                     multiply(
                         format_, TILE_COLUMNS, x, at, c, (rows, run), add or k > 0, fetch, 4, True
@@ -142,15 +148,14 @@ def _product(format_: int) -> Kernel:
                 wide_format, TILE_COLUMNS, a, b, c, shape, add, (following, depth * line), 1, False
             )
 
-        stride, height = 4 * TILE_COLUMNS * panels, even_part(rows, _BLOCK_ROWS)
+        stride = 4 * TILE_COLUMNS * panels
+        height = even_part(rows, _BLOCK_ROWS)
         run = depth if rows <= _FEW_ROWS else even_part(depth, _BLOCK_DEPTH)
         for row in range(0, rows, height):
             for k in range(0, depth, run):
                 for panel in prange(panels):
-                    a, b = (
-                        (x + 4 * (row * depth + k), 4 * depth),
-                        weights + (panel * depth + k) * line,
-                    )
+                    a = (x + 4 * (row * depth + k), 4 * depth)
+                    b = weights + (panel * depth + k) * line
                     c = out + row * stride + 4 * TILE_COLUMNS * panel, stride
                     shape = min(height, rows - row), min(run, depth - k)
                     one_panel(a, b, c, shape, k > 0, b + depth * line)
@@ -173,13 +178,15 @@ def _widen_and_multiply(
     scale_bytes: int,
 ) -> None:
     """Quantized weights are widened a run at a time, for all the rows of a block."""
-    stride, height = 4 * TILE_COLUMNS * panels, even_part(rows, _BLOCK_ROWS)
+    stride = 4 * TILE_COLUMNS * panels
+    height = even_part(rows, _BLOCK_ROWS)
     run, block = (widen.STEP, depth) if rows <= _FEW_ROWS else (_BLOCK_DEPTH, _BLOCK_DEPTH)
     ahead = simd.SPREAD_BYTES if block >= depth else word_bytes
     for row in range(0, rows, height):
         for begin in range(0, depth, block):
             for panel in prange(panels):
-                wide, at = address(registers(_ROOM)), np.int64(panel)
+                wide = address(registers(_ROOM))
+                at = np.int64(panel)
                 matrix = code, group, words + at * word_bytes, scales + at * scale_bytes
                 c = out + row * stride + 4 * TILE_COLUMNS * at, stride
                 for k in range(begin, min(depth, begin + block), run):

@@ -16,7 +16,8 @@ from numba.extending import intrinsic
 from workers.kernels.cpu.jit import Array, fit_threads, kernel
 
 # On x86-64 and Arm, integers and floats travel apart, and a function ignores any that are spare.
-_WORDS, _FLOATS = 94, 4
+_WORDS = 94
+_FLOATS = 4
 _CORE_WORDS = 16  # of a `cpu_set_t`
 _affinity = types.ExternalFunction("sched_getaffinity", types.int32(*[types.intp] * 3))
 
@@ -26,10 +27,8 @@ def encode(function: Any, arguments: Sequence[Any]) -> Array:
     signature = tuple(map(function.typeof_pyval, arguments))
     if signature not in function.overloads:
         function.compile(signature)
-    compiled, words_and_floats = (
-        function.overloads[signature],
-        np.zeros(1 + _WORDS + _FLOATS, np.int64),
-    )
+    compiled = function.overloads[signature]
+    words_and_floats = np.zeros(1 + _WORDS + _FLOATS, np.int64)
     words = [compiled.library.get_pointer_to_function(compiled.fndesc.mangled_name)]
     floats: list[float] = []
     for value in arguments:

@@ -28,8 +28,8 @@ def launch_runs(
 ) -> None:
     """`product` takes the number of rows, the addresses of the tensors, and then `more`.
 
-    With `starts`, the weights are stacks. Runs go in order, so a
-    product may write past the end of its own.
+    With `starts`, the weights are stacks. Runs go in order, so a product may write past the end
+    of its own.
     """
     tensors = x, out, *weights
     arguments = len(x), *(each.data_ptr() for each in tensors), *more

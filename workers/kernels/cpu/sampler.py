@@ -39,14 +39,16 @@ def _adjust(values: Array, draw: Array, masks: Array, settings: Array, counts: A
         counts = counts.copy()
         for at in range(k.DRAFT, k.DRAFT + draw[k.DEPTH]):
             counts[settings[at]] += 2
-    repetition, presence, frequency = floats[k.REPETITION], floats[k.PRESENCE], floats[k.FREQUENCY]
+    repetition = floats[k.REPETITION]
+    presence = floats[k.PRESENCE]
+    frequency = floats[k.FREQUENCY]
     for i in range(len(values) if repetition != 1 or presence or frequency else 0):
         if counts[i]:
             value = values[i] / repetition if values[i] > 0 else values[i] * repetition
             value = min(max(value, _F(-k.LARGEST_LOGIT)), _F(k.LARGEST_LOGIT))
-            values[i] = value - (
-                presence + frequency * _F(counts[i] >> 1) if counts[i] > 1 else _F(0)
-            )
+            generated = counts[i] >> 1
+            penalty = presence + frequency * _F(generated) if generated else _F(0)
+            values[i] = value - penalty
     for i in range(len(values) if draw[k.MASK] >= 0 else 0):
         if not masks[draw[k.MASK], i >> 5] >> (i & 31) & 1:
             values[i] = -np.inf
@@ -55,9 +57,12 @@ def _adjust(values: Array, draw: Array, masks: Array, settings: Array, counts: A
 @kernel()
 def _threshold(weights: Array, count: int) -> np.float32:
     """A weight that only the `count` largest and their equals reach, by bisecting its bits."""
-    bits, low, high = weights.view(np.int32), np.int32(0), np.int32(0x3F800001)
+    bits = weights.view(np.int32)
+    low = np.int32(0)
+    high = np.int32(0x3F800001)
     while high - low > 1:
-        middle, reached = np.int32((low + high) >> 1), np.int32(0)
+        middle = np.int32((low + high) >> 1)
+        reached = np.int32(0)
         for i in range(len(bits)):
             reached = np.int32(reached + (bits[i] >= middle))
         low, high = (middle, high) if reached >= count else (low, middle)
@@ -77,7 +82,10 @@ def _mass_above(weights: Array, floor: np.float32) -> np.float32:
 @kernel()
 def _race(weights: Array, floor: np.float32, low: np.uint32, high: np.uint32) -> int:
     """The fastest token whose weight is above `floor`."""
-    winner, fastest, uniforms, bounds = 0, _F(0), np.empty(_RUN, _F), np.empty(_RUN, _F)
+    winner = 0
+    fastest = _F(0)
+    uniforms = np.empty(_RUN, _F)
+    bounds = np.empty(_RUN, _F)
     for start in range(0, len(weights), _RUN):
         run = weights[start : start + _RUN]
         for i in range(len(run)):
@@ -90,7 +98,8 @@ def _race(weights: Array, floor: np.float32, low: np.uint32, high: np.uint32) ->
         for i in range(len(run) if _top(bounds[: len(run)]) > fastest else 0):
             speed = run[i] / -np.log1p(-uniforms[i]) if bounds[i] > fastest else _F(0)
             if speed > fastest:
-                winner, fastest = start + i, speed
+                winner = start + i
+                fastest = speed
     return winner
 
 
@@ -102,7 +111,8 @@ def _sample_row(values: Array, draw: Array, masks: Array, settings: Array, count
     if check != 0:
         return k.NO_TOKEN
     _adjust(values, draw, masks, settings, counts)
-    floats, top = settings.view(np.float32), _top(values)
+    floats = settings.view(np.float32)
+    top = _top(values)
     temperature = floats[k.TEMPERATURE]
     if not temperature:
         start = 0

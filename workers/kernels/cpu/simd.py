@@ -91,7 +91,10 @@ class _Product:
         self, builder: Any, format_: int, width: int, lines: int, spread: bool, *operands: Any
     ) -> None:
         a, self.b, c, shape, self.add, fetch = operands
-        self.ir, self.format, self.width, self.spread = builder, format_, width, spread
+        self.ir = builder
+        self.format = format_
+        self.width = width
+        self.spread = spread
         self.a, self.a_stride = cgutils.unpack_tuple(builder, a)
         self.c, self.c_stride = cgutils.unpack_tuple(builder, c)
         self.rows, self.depth = cgutils.unpack_tuple(builder, shape)
@@ -118,7 +121,8 @@ class _Product:
                     self._tile([b.add(row, _I64(i)) for i in range(height)], col)
 
     def _tile(self, rows: list[Any], column: Any) -> None:
-        b, size = self.ir, ELEMENT_BYTES[self.format]
+        b = self.ir
+        size = ELEMENT_BYTES[self.format]
         inputs = [b.add(self.a, b.mul(row, self.a_stride)) for row in rows]
         corner = b.add(self.c, b.mul(column, _I64(4)))
         outputs = [self._at(b.add(corner, b.mul(row, self.c_stride)), self.floats) for row in rows]
@@ -148,7 +152,8 @@ class _Product:
         if self.format != PAIRS:
             return emit_fused(self.ir, x, weights, total)
         # This instruction exists at one width only, so split the tile's row by hand.
-        b, halves = self.ir, ir.VectorType(BFloat(), 32)
+        b = self.ir
+        halves = ir.VectorType(BFloat(), 32)
         parts = []
         for start in range(0, self.columns, 16):
             part, *pairs = (self._lanes(v, v, start, 16) for v in (total, x, weights))
@@ -211,7 +216,8 @@ def emit_small_float(b: Any, shorts: Any, bits: int) -> Any:
 
     It goes through float16, whose subnormals cost a CPU nothing.
     """
-    lanes, (shift, mask) = shorts.type, (1, 0xBF80) if bits == 8 else (3, 0x8E00)
+    lanes = shorts.type
+    (shift, mask) = (1, 0xBF80) if bits == 8 else (3, 0x8E00)
     halves = b.and_(b.ashr(shorts, lanes(shift)), lanes(mask))
     halves = b.bitcast(halves, ir.VectorType(ir.HalfType(), lanes.count))
     return b.fpext(halves, ir.VectorType(_F32, lanes.count))
@@ -302,7 +308,8 @@ def emit_exp(b: Any, value: Any) -> Any:
     value = b.select(b.fcmp_ordered("<", value, real(-87)), real(-87), value)
     value = b.select(b.fcmp_ordered(">", value, real(87)), real(87), value)
     # x = n ln 2 + r. Adding 1.5 * 2**23 rounds n and leaves it in the low bits.
-    magic, coarse = real(1.5 * 2**23), 355 / 512
+    magic = real(1.5 * 2**23)
+    coarse = 355 / 512
     shifted = fused(value, real(1 / math.log(2)), magic)
     n = b.fsub(shifted, magic)
     r = fused(n, real(coarse - math.log(2)), fused(n, real(-coarse), value))

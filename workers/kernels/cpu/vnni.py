@@ -17,13 +17,13 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from torch import Tensor
 
-from workers.kernels import Quantized
 from workers.kernels.cpu import amx, simd, widen
 from workers.kernels.cpu.amx import tiles
 from workers.kernels.cpu.jit import Kernel, even_part, inline, kernel
 from workers.kernels.cpu.runs import launch_runs
 from workers.kernels.cpu.simd import TILE_ROWS, address, emit_call, emit_splat, pointer, registers
 from workers.quantization import Code
+from workers.quantization.matrices import Quantized
 from workers.quantization.online import to_int8
 
 COLUMNS = 64  # A tile has as many on any CPU with AVX-512.
@@ -32,7 +32,8 @@ _BLOCK_BYTES = 1 << 20  # of the rows, which stay in the second-level cache for 
 _AMX_ROWS = 16
 _RUN_BYTES = 64 * COLUMNS  # of a panel's codes as bytes, and so too of _AMX_ROWS rows' sums
 _UNPACKED_RUNS = 64
-_UNPACKED_ROOM, _SUMS_ROOM = _UNPACKED_RUNS * _RUN_BYTES // 4, 3 * _RUN_BYTES // 4
+_UNPACKED_ROOM = _UNPACKED_RUNS * _RUN_BYTES // 4
+_SUMS_ROOM = 3 * _RUN_BYTES // 4
 _FP4_ZERO = 12  # Twice an FP4 is an integer, and with this added it is a byte.
 _FP4_BYTES = [_FP4_ZERO + sign * n for sign in (1, -1) for n in (0, 1, 2, 3, 4, 6, 8, 12)]
 
@@ -52,11 +53,9 @@ def pack(matrix: Quantized) -> Quantized:
 
 def product(x: Tensor, matrix: Quantized, starts: Tensor | None) -> Tensor:
     """The result has all the panels' columns."""
-    (rows, inputs), panels, run = (
-        x.shape,
-        matrix.data.shape[-3],
-        math.gcd(matrix.group, _LONGEST_RUN),
-    )
+    (rows, inputs) = x.shape
+    panels = matrix.data.shape[-3]
+    run = math.gcd(matrix.group, _LONGEST_RUN)
     # A row is its bytes, and then a pair of numbers for each run, in an odd number of cache lines.
     row_bytes = (-(-(inputs + inputs // run * 8) // 64) | 1) * 64
     rounded = torch.empty(rows + _AMX_ROWS, row_bytes, dtype=torch.uint8)
@@ -70,10 +69,8 @@ def product(x: Tensor, matrix: Quantized, starts: Tensor | None) -> Tensor:
 
 @cache
 def _product(code: int, run: int) -> Kernel:
-    is_packed, on_amx = (
-        Code(code).bits == 4,
-        amx.IS_USABLE and run == _LONGEST_RUN and code != Code.FP4,
-    )
+    is_packed = Code(code).bits == 4
+    on_amx = amx.IS_USABLE and run == _LONGEST_RUN and code != Code.FP4
     most_rows = TILE_ROWS - is_packed  # Unpacking takes registers.
 
     @kernel(code, run, parallel=True)
@@ -92,13 +89,16 @@ def _product(code: int, run: int) -> Kernel:
         scale_bytes: int,
     ) -> None:
         for number in prange(rows * runs):
-            start, place = rounded + np.int64(number) // runs * row_bytes, np.int64(number) % runs
+            start = rounded + np.int64(number) // runs * row_bytes
+            place = np.int64(number) % runs
             _round(
                 code, run, x + 4 * run * number, start + run * place, start + run * runs + 8 * place
             )
-        stride, height = 4 * COLUMNS * panels, even_part(rows, max(32, _BLOCK_BYTES // row_bytes))
+        stride = 4 * COLUMNS * panels
+        height = even_part(rows, max(32, _BLOCK_BYTES // row_bytes))
         for first in range(0, rows, height):
-            count, a = min(height, rows - first), rounded + first * row_bytes
+            count = min(height, rows - first)
+            a = rounded + first * row_bytes
             for panel in prange(panels):
                 at = np.int64(panel)
                 b = words + at * word_bytes, scales + at * scale_bytes, group // run, runs
@@ -110,12 +110,11 @@ def _product(code: int, run: int) -> Kernel:
                 parts = -(-count // most_rows)
                 ahead = b[0] + (simd.SPREAD_BYTES if parts == 1 else word_bytes)
                 for part in range(parts):
-                    row, end = count * part // parts, count * (part + 1) // parts
+                    row = count * part // parts
+                    end = count * (part + 1) // parts
                     fetch = ahead + word_bytes * part // parts, -(-4 * COLUMNS // parts)
-                    some, sums = (
-                        (a + row * row_bytes, row_bytes, end - row),
-                        (c + row * stride, stride),
-                    )
+                    some = (a + row * row_bytes, row_bytes, end - row)
+                    sums = (c + row * stride, stride)
                     _tile(code, run, some, b, sums, fetch)
 
     return multiply
@@ -130,9 +129,13 @@ def _on_amx(
     word_bytes: int,
 ) -> None:
     """As `_tile`, to the bit, for many rows. AMX sums one run while the last one's are scaled."""
-    (a, a_stride, count), (words, scales, group, runs), (c, stride) = rows, panel, sums
-    unpacked, dots = address(registers(_UNPACKED_ROOM)), address(registers(_SUMS_ROOM))
-    totals, fetched = dots + 2 * _RUN_BYTES, words + word_bytes
+    (a, a_stride, count) = rows
+    (words, scales, group, runs) = panel
+    (c, stride) = sums
+    unpacked = address(registers(_UNPACKED_ROOM))
+    dots = address(registers(_SUMS_ROOM))
+    totals = dots + 2 * _RUN_BYTES
+    fetched = words + word_bytes
     lines = -(-word_bytes // (64 * runs * -(-count // _AMX_ROWS)))
     tiles.configure(_AMX_ROWS)
     for begin in range(0, runs, _UNPACKED_RUNS):
@@ -141,9 +144,11 @@ def _on_amx(
         for line in range(8 * begin, 8 * end * is_packed):
             _unpack(words + 4 * COLUMNS * line, b + 8 * COLUMNS * line)
         for row in range(0, count, _AMX_ROWS):
-            x, height = a + row * a_stride, min(_AMX_ROWS, count - row)
+            x = a + row * a_stride
+            height = min(_AMX_ROWS, count - row)
             for n in range(height):
-                out, kept = pointer(c + (row + n) * stride), pointer(totals + 4 * COLUMNS * n)
+                out = pointer(c + (row + n) * stride)
+                kept = pointer(totals + 4 * COLUMNS * n)
                 for i in range(COLUMNS):
                     kept[i] = out[i] if begin else 0
             for run in range(begin, end + 1):
@@ -159,7 +164,8 @@ def _on_amx(
                     )
                 tiles.store_dots(dots + (run & 1) * _RUN_BYTES)
             for n in range(height):
-                out, kept = pointer(c + (row + n) * stride), pointer(totals + 4 * COLUMNS * n)
+                out = pointer(c + (row + n) * stride)
+                kept = pointer(totals + 4 * COLUMNS * n)
                 for i in range(COLUMNS):
                     out[i] = kept[i]
     tiles.release()
@@ -186,8 +192,10 @@ def _settle(_: Any, dots: Any, pairs: Any, scales: Any, totals: Any) -> Any:
         panel, group = cgutils.unpack_tuple(b, values[2])
         columns = _scales(b, Code.INT8, panel, group)
         with cgutils.for_range(b, height) as loop:
-            pair, line = b.add(first, b.mul(loop.index, stride)), b.mul(loop.index, _I64(256))
-            of_x, less = _of_row(b, pair, 0, _F32), _of_row(b, pair, 4, _I32)
+            pair = b.add(first, b.mul(loop.index, stride))
+            line = b.mul(loop.index, _I64(256))
+            of_x = _of_row(b, pair, 0, _F32)
+            less = _of_row(b, pair, 4, _I32)
             for part, (scale, zeros) in enumerate(columns):
                 dot = b.load(_at(b, b.add(values[0], line), 64 * part, _INTS))
                 total = _at(b, b.add(values[3], line), 64 * part, _FLOATS)
@@ -203,7 +211,8 @@ def _round(_: Any, code: Any, run: Any, source: Any, target: Any, pair: Any) -> 
 
     def generate(context: Any, b: Any, signature: Any, values: Any) -> None:
         count = run.literal_value
-        floats, ints = ir.VectorType(_F32, count), ir.VectorType(_I32, count)
+        floats = ir.VectorType(_F32, count)
+        ints = ir.VectorType(_I32, count)
         x = b.load(b.inttoptr(values[2], floats.as_pointer()), align=4)
         # As an integer, a NaN is larger than any number, so it reaches the scale.
         sizes = b.and_(b.bitcast(x, ints), ints(2**31 - 1))
@@ -245,7 +254,8 @@ def _tile(_: Any, code: Any, run: Any, rows: Any, panel: Any, sums: Any, fetch: 
 
 
 def _emit_tile(b: Any, code: Code, run: int, rows: Any, panel: Any, sums: Any, fetch: Any) -> None:
-    (words, scales, group, runs), lines = panel, run * code.bits // 32
+    (words, scales, group, runs) = panel
+    lines = run * code.bits // 32
     cells = list(itertools.product(range(len(rows)), range(4)))
     # The totals stay in the output, which leaves the registers to the dots.
     starts = [b.add(sums[0], b.mul(sums[1], _I64(row))) for row in range(len(rows))]
@@ -264,7 +274,8 @@ def _emit_tile(b: Any, code: Code, run: int, rows: Any, panel: Any, sums: Any, f
             b.store(_taken_off(b, columns[part][1], less), dots[row, part])
         with cgutils.for_range(b, _I64(lines)) as inner:
             line = b.add(b.mul(outer.index, _I64(lines)), inner.index)
-            at, done = b.add(words, b.mul(line, _I64(4 * COLUMNS))), b.load(fetched)
+            at = b.add(words, b.mul(line, _I64(4 * COLUMNS)))
+            done = b.load(fetched)
             b.store(b.add(done, fetch[1]), fetched)
             page = simd.across_pages(b, b.and_(done, _I64(-4 * COLUMNS)))
             for part in range(4):
@@ -285,7 +296,8 @@ def _emit_tile(b: Any, code: Code, run: int, rows: Any, panel: Any, sums: Any, f
 
 def _scales(b: Any, code: Code, panel: Any, group: Any) -> list[tuple[Any, Any]]:
     """A group's scales and zero points, for each 16 columns."""
-    size, found = 32 if code is Code.FP4 else 64, []
+    size = 32 if code is Code.FP4 else 64
+    found = []
     for part in range(4):
         at = b.add(panel, b.add(b.mul(group, _I64(4 * size)), _I64(part * size)))
         simd.emit_prefetch(b, b.add(at, _I64(2048)))

@@ -15,11 +15,10 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from torch import Tensor
 
-from workers.kernels import Quantized
 from workers.kernels.cpu import simd
 from workers.kernels.cpu.simd import TILE_COLUMNS
 from workers.quantization import Code
-from workers.quantization.matrices import pad_rows
+from workers.quantization.matrices import Quantized, pad_rows
 
 STEP = 32
 
@@ -38,7 +37,8 @@ def pack(matrix: Quantized, as_integers: bool) -> Quantized:
 
 
 def unpack_rows(matrix: Quantized, numbers: Tensor) -> Quantized:
-    panels, columns = numbers // TILE_COLUMNS, numbers % TILE_COLUMNS
+    panels = numbers // TILE_COLUMNS
+    columns = numbers % TILE_COLUMNS
     data, scales = (each[panels, :, columns].contiguous() for each in (matrix.data, matrix.scales))
     gains = None if matrix.gains is None else matrix.gains[numbers]
     return replace(matrix, data=data.view(torch.uint8), scales=scales, gains=gains)
@@ -77,7 +77,8 @@ def emit_scales(b: Any, code: Code, count: int, address: Any) -> tuple[Any, Any]
 
 
 def _emit_step(b: Any, code: Code, group: Any, words: Any, scales: Any, *where: Any) -> None:
-    (number, ahead, target), size = where, STEP * TILE_COLUMNS * code.bits // 8
+    (number, ahead, target) = where
+    size = STEP * TILE_COLUMNS * code.bits // 8
     words = b.add(words, b.mul(number, _I64(size)))
     for line in range(0, size, 64):
         simd.emit_prefetch(b, simd.across_pages(b, b.add(words, b.add(ahead, _I64(line)))))
@@ -92,7 +93,8 @@ def _emit_step(b: Any, code: Code, group: Any, words: Any, scales: Any, *where: 
 
 def _integers(b: Any, bits: int, words: Any, first: int, scale: Any, zero: Any) -> Iterator[Any]:
     """A code is put into the significand of a power of two, which is taken off with the zero."""
-    place, power = 23 - bits, 2.0**bits
+    place = 23 - bits
+    power = 2.0**bits
     offset = b.fmul(b.fsub(_FLOATS(-power), b.sitofp(zero, _FLOATS)), scale)
     for index in range(first, first + 16):
         word = b.load(_element(b, words, _INTS, index * bits // 32), align=4)

@@ -2,8 +2,9 @@
 
 from typing import Any
 
+from workers.gating import GELU
 from workers.models import rope
-from workers.models.architecture import GELU, Architecture, Sublayer, require
+from workers.models.architecture import Architecture, Sublayer, require
 from workers.models.families.llama import attention, biases
 from workers.models.mixers.attention import Norms
 from workers.models.mixers.mlp import Mlp
@@ -15,8 +16,9 @@ def describe(config: Any) -> Architecture:
     options = biases(config) | {"norms": Norms.HEADS, "scale": config.query_pre_attn_scalar**-0.5}
     sublayers = []
     for index, kind in enumerate(config.layer_types):
-        layer, turning = f"model.layers.{index}", rope.describe(config, config.head_dim, kind)
-        first = attention(config, index, rope=turning, **options)
+        layer = f"model.layers.{index}"
+        layer_rope = rope.describe(config, config.head_dim, kind)
+        first = attention(config, index, rope=layer_rope, **options)
         mlp = Mlp(f"{layer}.mlp", config.intermediate_size, GELU)
         sublayers += [
             Sublayer(f"{layer}.input_layernorm", first, f"{layer}.post_attention_layernorm"),
@@ -24,5 +26,10 @@ def describe(config: Any) -> Architecture:
                 f"{layer}.pre_feedforward_layernorm", mlp, f"{layer}.post_feedforward_layernorm"
             ),
         ]
-    more = {"norm_offset": 1.0, "embedding_scale": config.hidden_size**0.5}
-    return Architecture.of(config, sublayers, config.rms_norm_eps, **more)
+    return Architecture.of(
+        config,
+        sublayers,
+        config.rms_norm_eps,
+        norm_offset=1.0,
+        embedding_scale=config.hidden_size**0.5,
+    )

@@ -3,34 +3,39 @@
 from dataclasses import replace
 from typing import Any
 
+from workers.gating import GELU, Routing
 from workers.models import rope
-from workers.models.architecture import GELU, Architecture, Sublayer, require
+from workers.models.architecture import Architecture, Sublayer, require
 from workers.models.families.llama import biases
 from workers.models.mixers.attention import Attention, Norms
 from workers.models.mixers.gemma import LayerEmbedding, MlpBesideExperts
 from workers.models.mixers.mlp import Mlp
-from workers.models.mixers.moe import Experts, Routing
+from workers.models.mixers.moe import Experts
 
 
 def describe(config: Any) -> Architecture:
     require(config, hidden_activation="gelu_pytorch_tanh")
     if config.use_bidirectional_attention != "vision":
         require(config, use_bidirectional_attention=None)
-    count, small_dim = config.num_hidden_layers, config.hidden_size_per_layer_input
+    count = config.num_hidden_layers
+    small_dim = config.hidden_size_per_layer_input
     if small_dim:
         require(config, vocab_size_per_layer_input=config.vocab_size)
     sharers = range(count - config.num_kv_shared_layers, count)
     sublayers: list[Sublayer] = []
     owners: dict[str, int] = {}  # for each type of layer, the last sublayer with a KV cache
     for index, kind in enumerate(config.layer_types):
-        layer, shares = f"model.layers.{index}", index in sharers
-        owners |= {} if shares else {kind: len(sublayers)}
+        layer = f"model.layers.{index}"
+        shares = index in sharers
+        if not shares:
+            owners[kind] = len(sublayers)
         first = _attention(config, index, kind, owners[kind] if shares else None)
         sublayers.append(
             Sublayer(f"{layer}.input_layernorm", first, f"{layer}.post_attention_layernorm")
         )
         width = config.intermediate_size * (2 if shares and config.use_double_wide_mlp else 1)
-        mlp, after = Mlp(f"{layer}.mlp", width, GELU), f"{layer}.post_feedforward_layernorm"
+        mlp = Mlp(f"{layer}.mlp", width, GELU)
+        after = f"{layer}.post_feedforward_layernorm"
         if config.enable_moe_block:
             sizes = config.num_experts, config.moe_intermediate_size, Routing(config.top_k_experts)
             both = MlpBesideExperts(layer, mlp, Experts(layer, *sizes, GELU))
@@ -54,7 +59,8 @@ def describe(config: Any) -> Architecture:
 
 
 def _attention(config: Any, index: int, kind: str, cache_of: int | None) -> Attention:
-    own, is_sliding = config.per_layer_config[index], kind == "sliding_attention"
+    own = config.per_layer_config[index]
+    is_sliding = kind == "sliding_attention"
     return Attention(
         f"model.layers.{index}.self_attn",
         own.num_attention_heads,

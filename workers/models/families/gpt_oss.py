@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from workers.models.architecture import Architecture, Gate, Mixer, blocks
+from workers.gating import Gate, Routing
+from workers.models.architecture import Architecture, Mixer, blocks
 from workers.models.families.llama import attention, biases
-from workers.models.mixers.moe import Experts, Routing
+from workers.models.mixers.moe import Experts
 
 
 def describe(config: Any) -> Architecture:
@@ -15,5 +16,6 @@ def describe(config: Any) -> Architecture:
         experts = Experts(f"{layer}.mlp", *sizes, gate, is_interleaved=True)
         return attention(config, index, has_sinks=True, **biases(config)), experts
 
-    sublayers, renames = blocks(config.num_hidden_layers, mixers), ((r"\.router\.", ".gate."),)
+    sublayers = blocks(config.num_hidden_layers, mixers)
+    renames = ((r"\.router\.", ".gate."),)
     return Architecture.of(config, sublayers, config.rms_norm_eps, renames=renames)

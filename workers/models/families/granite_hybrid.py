@@ -4,11 +4,12 @@ import math
 from dataclasses import replace
 from typing import Any
 
+from workers.gating import Routing
 from workers.models.architecture import Architecture, Mixer, blocks, require
 from workers.models.families.llama import attention, biases
 from workers.models.mixers.mamba import Mamba
 from workers.models.mixers.mlp import Mlp
-from workers.models.mixers.moe import Experts, Routing
+from workers.models.mixers.moe import Experts
 from workers.models.rope import Rope
 
 _RENAMES = (
@@ -21,12 +22,9 @@ _RENAMES = (
 
 def describe(config: Any) -> Architecture:
     require(config, hidden_act="silu", normalization_function="rmsnorm")
-    options = biases(config) | (
-        {} if config.position_embedding_type == "rope" else {"rope": Rope()}
-    )
-    heads = config.mamba_n_heads, config.mamba_d_head, config.mamba_n_groups, config.mamba_d_state
-    limits = config.time_step_limit or (0.0, math.inf)
-    rest = config.mamba_d_conv, limits, config.mamba_proj_bias, config.mamba_conv_bias
+    options = biases(config)
+    if config.position_embedding_type != "rope":
+        options["rope"] = Rope()
 
     def mixers(index: int, layer: str) -> tuple[Mixer, Mixer]:
         shared = Mlp(f"{layer}.shared_mlp", config.shared_intermediate_size)
@@ -36,7 +34,7 @@ def describe(config: Any) -> Architecture:
         if config.num_local_experts:
             second = Experts(f"{layer}.block_sparse_moe", *sizes, routing, shared=shared)
         if config.layer_types[index] == "linear_attention":
-            return Mamba(f"{layer}.mamba", *heads, *rest), second
+            return _mamba(config, f"{layer}.mamba"), second
         return attention(config, index, scale=config.attention_multiplier, **options), second
 
     sublayers = blocks(config.num_hidden_layers, mixers)
@@ -47,4 +45,18 @@ def describe(config: Any) -> Architecture:
         renames=_RENAMES,
         embedding_scale=config.embedding_multiplier,
         logit_scale=1 / config.logits_scaling,
+    )
+
+
+def _mamba(config: Any, prefix: str) -> Mamba:
+    return Mamba(
+        prefix,
+        heads=config.mamba_n_heads,
+        head_dim=config.mamba_d_head,
+        groups=config.mamba_n_groups,
+        state_dim=config.mamba_d_state,
+        taps=config.mamba_d_conv,
+        step_limits=config.time_step_limit or (0.0, math.inf),
+        bias=config.mamba_proj_bias,
+        conv_bias=config.mamba_conv_bias,
     )

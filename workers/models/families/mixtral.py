@@ -2,16 +2,19 @@
 
 from typing import Any
 
+from workers.gating import Routing
 from workers.models.architecture import Architecture, Mixer, blocks, require
 from workers.models.families.llama import attention
 from workers.models.mixers.attention import Norms
-from workers.models.mixers.moe import Experts, Routing
+from workers.models.mixers.moe import Experts
 from workers.settings import SetupError
 
 _RENAMES = (
     (r"\.block_sparse_moe\.", ".mlp."),
     (r"\.mlp\.e_score", ".mlp.gate.e_score"),
-    *((rf"\.w{n}\.", f".{part}_proj.") for n, part in enumerate(("gate", "down", "up"), 1)),
+    (r"\.w1\.", ".gate_proj."),
+    (r"\.w2\.", ".down_proj."),
+    (r"\.w3\.", ".up_proj."),
 )
 
 

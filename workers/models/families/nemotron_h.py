@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from workers.models.architecture import SQUARED_RELU, Architecture, Mixer, Sublayer, require
+from workers.gating import SQUARED_RELU
+from workers.models.architecture import Architecture, Mixer, Sublayer, require
 from workers.models.families.deepseek_v3 import corrected_routing
 from workers.models.mixers.attention import Attention
 from workers.models.mixers.mamba import Mamba
@@ -33,18 +34,24 @@ def _mixer(config: Any, kind: str, prefix: str) -> Mixer:
         case "linear_attention":
             return Mamba(
                 prefix,
-                config.mamba_num_heads,
-                config.mamba_head_dim,
-                config.n_groups,
-                config.ssm_state_size,
-                config.conv_kernel,
-                tuple(config.time_step_limit),
-                config.use_bias,
-                config.use_conv_bias,
+                heads=config.mamba_num_heads,
+                head_dim=config.mamba_head_dim,
+                groups=config.n_groups,
+                state_dim=config.ssm_state_size,
+                taps=config.conv_kernel,
+                step_limits=tuple(config.time_step_limit),
+                bias=config.use_bias,
+                conv_bias=config.use_conv_bias,
             )
         case "full_attention":
-            heads, dim = (config.num_attention_heads, config.num_key_value_heads), config.head_dim
-            return Attention(prefix, *heads, dim, Rope(), scale=dim**-0.5)
+            return Attention(
+                prefix,
+                heads=config.num_attention_heads,
+                kv_heads=config.num_key_value_heads,
+                head_dim=config.head_dim,
+                rope=Rope(),
+                scale=config.head_dim**-0.5,
+            )
         case "mlp":
             return Mlp(prefix, config.intermediate_size, SQUARED_RELU, config.mlp_bias)
     require(config, mlp_bias=None)

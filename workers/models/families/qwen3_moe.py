@@ -2,11 +2,12 @@
 
 from typing import Any
 
+from workers.gating import Routing
 from workers.models.architecture import Architecture, Mixer, blocks, require
 from workers.models.families.llama import attention, biases
 from workers.models.mixers.attention import Norms
 from workers.models.mixers.mlp import Mlp
-from workers.models.mixers.moe import Experts, Routing
+from workers.models.mixers.moe import Experts
 
 
 def describe(config: Any) -> Architecture:
@@ -21,7 +22,8 @@ def describe(config: Any) -> Architecture:
 
 def feed_forward(config: Any, index: int, **options: Any) -> Mixer:
     """Qwen3.5's configs lack the keys that only ever had their defaults."""
-    prefix, count = f"model.layers.{index}.mlp", getattr(config, "num_experts", 0)
+    prefix = f"model.layers.{index}.mlp"
+    count = getattr(config, "num_experts", 0)
     is_sparse = count and (index + 1) % getattr(config, "decoder_sparse_step", 1) == 0
     if not is_sparse or index in getattr(config, "mlp_only_layers", ()):
         return Mlp(prefix, config.intermediate_size)

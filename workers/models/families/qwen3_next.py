@@ -12,8 +12,6 @@ from workers.models.mixers.mlp import Mlp
 
 def describe(config: Any) -> Architecture:
     require(config, hidden_act="silu", attn_output_gate=True, output_gate_type="swish")
-    values = config.linear_num_value_heads, config.linear_value_head_dim
-    keys = config.linear_num_key_heads, config.linear_key_head_dim
     options = biases(config) | {"norms": Norms.HEADS, "is_gated": True}
 
     def mixers(index: int, layer: str) -> tuple[Mixer, Mixer]:
@@ -22,7 +20,14 @@ def describe(config: Any) -> Architecture:
         second = feed_forward(config, index, shared=shared, shared_gate=f"{shared.prefix}_gate")
         if config.layer_types[index] == "full_attention":
             return attention(config, index, **options), second
-        first = DeltaNet(f"{layer}.linear_attn", *values, *keys, config.linear_conv_kernel_dim)
+        first = DeltaNet(
+            f"{layer}.linear_attn",
+            heads=config.linear_num_value_heads,
+            head_dim=config.linear_value_head_dim,
+            groups=config.linear_num_key_heads,
+            state_dim=config.linear_key_head_dim,
+            taps=config.linear_conv_kernel_dim,
+        )
         return first, second
 
     sublayers = blocks(config.num_hidden_layers, mixers)

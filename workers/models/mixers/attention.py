@@ -8,8 +8,9 @@ from torch import Tensor
 
 from transceiver.layout import Group, Part
 from workers.arena import Arena
+from workers.gating import SIGMOID
 from workers.kernels import Pages
-from workers.models.architecture import SIGMOID, Mixer, Size
+from workers.models.architecture import Mixer, Size
 from workers.models.checkpoint import check_shape
 from workers.models.layer import Angles, Batch, Layer, ShardedNorm, StatefulLayer
 from workers.models.loader import Loader, Rows, elements
@@ -46,7 +47,9 @@ class Attention(Mixer):
         return AttentionLayer(self, loader)
 
     def size(self, hidden: int) -> Size:
-        heads = (2 + self.is_gated) * self.heads + 2 * self.kv_heads * (self.cache_of is None)
+        heads = (3 if self.is_gated else 2) * self.heads  # queries, outputs and any gates
+        if self.cache_of is None:
+            heads += 2 * self.kv_heads
         return Size(hidden * heads * self.head_dim, pair_flops=4 * self.heads * self.head_dim)
 
     def state(self, element_bytes: int, block_tokens: int) -> Group | None:
@@ -61,14 +64,21 @@ class Attention(Mixer):
 
 class AttentionLayer(StatefulLayer):
     def __init__(self, spec: Attention, loader: Loader) -> None:
-        self._spec, self._kernels, self._eps = spec, loader.kernels, loader.architecture.eps
-        name, dim, shard = spec.prefix, spec.head_dim, loader.parallel.shard
-        heads, kv_heads = shard.heads(spec.heads), shard.heads(spec.kv_heads)
-        self._kv_heads, self._width = len(kv_heads), len(heads) * dim
-        self._angles, self._dtype = Angles(spec.rope, loader), loader.cache_dtype
+        self._spec = spec
+        self._kernels = loader.kernels
+        self._eps = loader.architecture.eps
+        name = spec.prefix
+        dim = spec.head_dim
+        shard = loader.parallel.shard
+        heads = shard.heads(spec.heads)
+        kv_heads = shard.heads(spec.kv_heads)
+        self._kv_heads = len(kv_heads)
+        self._width = len(heads) * dim
+        self._angles = Angles(spec.rope, loader)
+        self._dtype = loader.cache_dtype
         self._load_projections(loader, elements(heads, dim), elements(kv_heads, dim))
         self._load_norms(loader, heads, kv_heads)
-        self._sinks = self._growth = self._before = self._after = None
+        self._sinks = self._growth = self._qkv_scales = self._result_scales = None
         if spec.has_sinks:
             self._sinks = loader.vector(f"{name}.sinks", spec.heads)[elements(heads)].clone()
         if spec.growth:
@@ -78,15 +88,20 @@ class AttentionLayer(StatefulLayer):
             name = loader.architecture.sublayers[spec.cache_of].mixer.prefix
         if scales := cache_scales(loader, name, spec.kv_heads):
             # The queries and the result undo the scales, so the kernels need not know of them.
-            k, v = (each[:, None].expand(-1, dim) for each in scales)
-            own, read = elements(kv_heads), torch.tensor(heads) * spec.kv_heads // spec.heads
-            stored = [1 / k[own], 1 / v[own]] if spec.cache_of is None else []
-            self._before, self._after = torch.cat([k[read], *stored]).flatten(), v[read].flatten()
+            of_keys, of_values = (each[:, None].expand(-1, dim) for each in scales)
+            own = elements(kv_heads)
+            read = torch.tensor(heads) * spec.kv_heads // spec.heads  # each query head's KV head
+            stored = [1 / of_keys[own], 1 / of_values[own]] if spec.cache_of is None else []
+            self._qkv_scales = torch.cat([of_keys[read], *stored]).flatten()
+            self._result_scales = of_values[read].flatten()
 
     def _load_projections(self, loader: Loader, q: slice, kv: slice) -> None:
-        spec, name = self._spec, self._spec.prefix
-        width, kv_width = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-        rows, self._gate = [Rows(f"{name}.q_proj", width, q, spec.inputs)], None
+        spec = self._spec
+        name = self._spec.prefix
+        width = spec.heads * spec.head_dim
+        kv_width = spec.kv_heads * spec.head_dim
+        rows = [Rows(f"{name}.q_proj", width, q, spec.inputs)]
+        self._gate = None
         rows += [
             Rows(f"{name}.{p}_proj", kv_width, kv, spec.inputs) for p in ("k", spec.value_weight)
         ]
@@ -101,8 +116,10 @@ class AttentionLayer(StatefulLayer):
         self._out = loader.row_parallel(f"{name}.o_proj", width, q, spec.out_bias)
 
     def _load_norms(self, loader: Loader, heads: range, kv_heads: range) -> None:
-        spec, dim = self._spec, self._spec.head_dim
-        self._head_norms, self._whole_norms = None, []
+        spec = self._spec
+        dim = self._spec.head_dim
+        self._head_norms = None
+        self._whole_norms = []
         parts = [("q", heads, spec.heads), ("k", kv_heads, spec.kv_heads)]
         if spec.norms is Norms.WHOLE:
             for (part, ours, total), start in zip(parts, (0, self._width), strict=True):
@@ -121,16 +138,21 @@ class AttentionLayer(StatefulLayer):
     def bind(self, arena: Arena, layer: int) -> None:
         layer = layer if self._spec.cache_of is None else self._spec.cache_of
         self._group = arena.layout.group_of(layer)
-        heads, dim, tokens = self._kv_heads, self._spec.head_dim, arena.layout.block_tokens
+        heads = self._kv_heads
+        dim = self._spec.head_dim
+        tokens = arena.layout.block_tokens
         keys = arena.view(self._group, layer, 0, self._dtype, (heads, dim, tokens))
         values = arena.view(self._group, layer, 1, self._dtype, (heads, tokens, dim))
         if self._kernels.KEYS_BY_TOKEN:
             keys = arena.view(self._group, layer, 0, self._dtype, (heads, tokens, dim)).mT
-        self._pages, own = Pages(keys, values), heads if self._spec.cache_of is None else 0
+        self._pages = Pages(keys, values)
+        own = heads if self._spec.cache_of is None else 0
         self._written = Pages(keys[:, :own], values[:, :own])
 
     def mix(self, x: Tensor, batch: Batch) -> Tensor:
-        kernels, spec, spans = self._kernels, self._spec, batch.spans[self._group]
+        kernels = self._kernels
+        spec = self._spec
+        spans = batch.spans[self._group]
         qkv = self._qkv(x)
         if self._head_norms is not None:
             kernels.norm_heads(qkv, self._head_norms, self._eps)
@@ -138,12 +160,12 @@ class AttentionLayer(StatefulLayer):
             norm(qkv[:, columns])
         if spec.growth and self._growth is not None:
             qkv[:, : self._width].mul_(self._growth[spans.positions // spec.growth[1]])
-        if self._before is not None:
-            qkv.mul_(self._before)
+        if self._qkv_scales is not None:
+            qkv.mul_(self._qkv_scales)
         queries = kernels.rotate_and_store(qkv, self._angles(batch), self._written, spans)
         mixed = kernels.attend(queries, self._pages, spans, spec.scale, spec.window, self._sinks)
-        if self._after is not None:
-            mixed.mul_(self._after)
+        if self._result_scales is not None:
+            mixed.mul_(self._result_scales)
         if self._gate:
             mixed = kernels.activate(torch.cat([self._gate(x), mixed], dim=1), SIGMOID)
         return self._out(mixed)
@@ -151,7 +173,8 @@ class AttentionLayer(StatefulLayer):
 
 def cache_scales(loader: Loader, attention: str, heads: int) -> list[Tensor] | None:
     """What each head's keys and values are divided by in an FP8 cache, if the checkpoint says."""
-    checkpoint, scales = loader.checkpoint, []
+    checkpoint = loader.checkpoint
+    scales = []
     for part in "kv":
         spellings = f"{part}_scale", f"{part}_proj.{part}_scale", "kv_scale"
         for name in filter(checkpoint.__contains__, (f"{attention}.{each}" for each in spellings)):

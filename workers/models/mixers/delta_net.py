@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from workers.arena import Arena
+from workers.gating import SILU
 from workers.kernels import Ssm
-from workers.models.architecture import SILU
 from workers.models.layer import Batch, Layer, StatefulLayer
 from workers.models.loader import Loader, Rows, elements
 from workers.models.mixers.mamba import Recurrent
@@ -21,10 +21,15 @@ class DeltaNet(Recurrent):
 
 class DeltaNetLayer(StatefulLayer):
     def __init__(self, spec: DeltaNet, loader: Loader) -> None:
-        self._spec, self._kernels, self._eps = spec, loader.kernels, loader.architecture.eps
-        name, shard = spec.prefix, loader.parallel.shard
-        heads, groups = shard.heads(spec.heads), shard.heads(spec.groups)
-        inner, shared = spec.heads * spec.head_dim, spec.groups * spec.state_dim
+        self._spec = spec
+        self._kernels = loader.kernels
+        self._eps = loader.architecture.eps
+        name = spec.prefix
+        shard = loader.parallel.shard
+        heads = shard.heads(spec.heads)
+        groups = shard.heads(spec.groups)
+        inner = spec.heads * spec.head_dim
+        shared = spec.groups * spec.state_dim
         totals = {
             "q": shared,
             "k": shared,
@@ -66,7 +71,8 @@ class DeltaNetLayer(StatefulLayer):
         self._ssm = Ssm(self._rates, 0 * self._rates, self._step_bias, (0.0, torch.inf), states)
 
     def mix(self, x: Tensor, batch: Batch) -> Tensor:
-        kernels, spans = self._kernels, batch.spans[self._group]
+        kernels = self._kernels
+        spans = batch.spans[self._group]
         vkq = kernels.convolve(self._vkq(x), self._taps, self._no_bias, self._inputs, spans)
         y = kernels.delta_rule(vkq, self._steps(x), self._ssm, spans)
         kernels.norm_heads(y, self._norm, self._eps)

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from workers.models.architecture import GELU, Mixer, Size
+from workers.gating import GELU
+from workers.models.architecture import Mixer, Size
 from workers.models.layer import Batch, Layer
 from workers.models.loader import ALL, Loader, Rows, elements
 from workers.models.mixers.mlp import Mlp
@@ -29,9 +30,13 @@ class MlpBesideExperts(Mixer):
 
 class _MlpBesideExperts(Layer):
     def __init__(self, spec: MlpBesideExperts, loader: Loader) -> None:
-        name, hidden, self._eps = spec.prefix, loader.architecture.hidden, loader.architecture.eps
-        self._kernels, self._ranks = loader.kernels, loader.ranks
-        self._mlp, self._experts = spec.mlp.load(loader), ExpertsLayer(spec.experts, loader)
+        name = spec.prefix
+        hidden = loader.architecture.hidden
+        self._eps = loader.architecture.eps
+        self._kernels = loader.kernels
+        self._ranks = loader.ranks
+        self._mlp = spec.mlp.load(loader)
+        self._experts = ExpertsLayer(spec.experts, loader)
         sides = ("pre", ""), ("pre", "_2"), ("post", "_1"), ("post", "_2")
         self._norms = [
             loader.norm(f"{name}.{a}_feedforward_layernorm{b}", hidden) for a, b in sides
@@ -45,7 +50,8 @@ class _MlpBesideExperts(Layer):
         weights = weights * self._gains[chosen]
         sparse = self._experts.mix(self._norm(x.clone(), before_experts), weights, chosen)
         dense = self._mlp(self._norm(x.clone(), before_mlp), batch)
-        dense, sparse = self._ranks.all_reduce(dense), self._ranks.all_reduce(sparse)
+        dense = self._ranks.all_reduce(dense)
+        sparse = self._ranks.all_reduce(sparse)
         out = self._norm(dense, after_mlp).add_(self._norm(sparse, after_experts))
         return out.zero_() if self._ranks.parallel.index else out  # Every rank has all of it.
 
@@ -72,18 +78,21 @@ class LayerEmbedding(Mixer):
 
 class _LayerEmbedding(Layer):
     def __init__(self, spec: LayerEmbedding, loader: Loader) -> None:
-        model, self._kernels, dim = loader.architecture, loader.kernels, spec.dim
-        ours, total, first = loader.parallel.share(dim), spec.layers * dim, spec.number * dim
+        model = loader.architecture
+        self._kernels = loader.kernels
+        dim = spec.dim
+        ours = loader.parallel.share(dim)
+        total = spec.layers * dim
+        first = spec.number * dim
         table = Rows("model.embed_tokens_per_layer", model.vocabulary, ALL, total)
-        self._table, self._ours = (
-            loader.table(table, False, elements(ours, after=first)),
-            elements(ours),
-        )
+        self._table = loader.table(table, False, elements(ours, after=first))
+        self._ours = elements(ours)
         projection = Rows("model.per_layer_model_projection", total, slice(first, first + dim))
         self._projection = loader.sensitive([projection])
         self._norm = loader.norm("model.per_layer_projection_norm", dim)[None] * 0.5**0.5
         # The projection's scale, the hidden size's root, matters only beside the norm's epsilon.
-        self._eps, self._scale = model.eps * model.hidden, (dim / 2) ** 0.5
+        self._eps = model.eps * model.hidden
+        self._scale = (dim / 2) ** 0.5
         self._gate = loader.column_parallel(
             [Rows(f"{spec.prefix}.per_layer_input_gate", dim, self._ours)]
         )

@@ -1,7 +1,7 @@
-"""Multi-head latent attention (MLA), in its absorbed form.
+"""Multi-head latent attention (MLA).
 
-A token's keys and values are all linear in one short latent vector. So the queries take on the
-keys' weights, the result takes on the values', and every head attends to the latent vectors.
+A token's keys and values are all linear in one short latent vector. So the queries can absorb the
+keys' weights and the result the values', and every head can attend to the latent vectors.
 """
 
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from transceiver.layout import Group, Part
 from workers.arena import Arena
-from workers.kernels import Pages
+from workers.kernels import LatentHeads, Pages
 from workers.models.architecture import Mixer, Size
 from workers.models.layer import Angles, Batch, Layer, StatefulLayer
 from workers.models.loader import ALL, Loader, Rows, elements
@@ -37,7 +37,9 @@ class LatentAttention(Mixer):
         return LatentAttentionLayer(self, loader)
 
     def size(self, hidden: int) -> Size:
-        heads, latent, rank = self.heads, self.latent_dim, self.query_rank or 0
+        heads = self.heads
+        latent = self.latent_dim
+        rank = self.query_rank or 0
         dense = hidden * (rank + latent + self.rope_dim + heads * self.value_dim)
         dense += (rank or hidden) * heads * (self.plain_dim + self.rope_dim)
         dense += latent * heads * (self.plain_dim + self.value_dim)
@@ -54,16 +56,23 @@ class LatentAttention(Mixer):
 
 class LatentAttentionLayer(StatefulLayer):
     def __init__(self, spec: LatentAttention, loader: Loader) -> None:
-        self._spec, self._kernels, self._dtype = spec, loader.kernels, loader.cache_dtype
-        name, heads, plain = spec.prefix, loader.parallel.shard.heads(spec.heads), spec.plain_dim
-        self._angles, turned = Angles(spec.rope, loader), torch.arange(spec.rope_dim)
+        self._spec = spec
+        self._kernels = loader.kernels
+        self._dtype = loader.cache_dtype
+        name = spec.prefix
+        heads = loader.parallel.shard.heads(spec.heads)
+        plain = spec.plain_dim
+        self._angles = Angles(spec.rope, loader)
+        turned = torch.arange(spec.rope_dim)
         turned = turned.view(-1, 2).T.flatten() if spec.is_interleaved else turned
-        self._to_rank, queries = None, f"{name}.q_proj"
+        self._to_rank = None
+        queries = f"{name}.q_proj"
         if spec.query_rank:
             self._to_rank = loader.column_parallel([Rows(f"{name}.q_a_proj", spec.query_rank, ALL)])
             self._query_norm = loader.norm(f"{name}.q_a_layernorm", spec.query_rank)[None]
             queries = f"{name}.q_b_proj"
-        dim, within = plain + spec.rope_dim, torch.cat([torch.arange(plain), plain + turned])
+        dim = plain + spec.rope_dim
+        within = torch.cat([torch.arange(plain), plain + turned])
         taken = (torch.tensor(heads)[:, None] * dim + within).flatten()
         self._queries = loader.column_parallel(
             [Rows(queries, spec.heads * dim, taken, spec.query_rank)]
@@ -77,19 +86,25 @@ class LatentAttentionLayer(StatefulLayer):
         both = Rows(f"{name}.kv_b_proj", spec.heads * dim, elements(heads, dim), spec.latent_dim)
         self._keys = loader.derived(both, lambda w: w.unflatten(0, (-1, dim))[:, :plain].mT)
         self._values = loader.derived(both, lambda w: w.unflatten(0, (-1, dim))[:, plain:])
-        width, ours = spec.heads * spec.value_dim, elements(heads, spec.value_dim)
+        width = spec.heads * spec.value_dim
+        ours = elements(heads, spec.value_dim)
         self._out = loader.row_parallel(f"{name}.o_proj", width, ours)
         cache_scales(loader, name, 1)  # They are for keys and values. A normed latent needs none.
 
     def bind(self, arena: Arena, layer: int) -> None:
-        spec, self._group = self._spec, arena.layout.group_of(layer)
+        spec = self._spec
+        self._group = arena.layout.group_of(layer)
         shape = 1, arena.layout.block_tokens, spec.rope_dim + spec.latent_dim
         latents = arena.view(self._group, layer, 0, self._dtype, shape)
         self._pages = Pages(latents.mT, latents, key_only=spec.rope_dim)
 
     def mix(self, x: Tensor, batch: Batch) -> Tensor:
-        kernels, spec, spans = self._kernels, self._spec, batch.spans[self._group]
-        latent, plain, turned = self._latent(x), spec.plain_dim, spec.rope_dim
+        kernels = self._kernels
+        spec = self._spec
+        spans = batch.spans[self._group]
+        latent = self._latent(x)
+        plain = spec.plain_dim
+        turned = spec.rope_dim
         kernels.norm_heads(latent, self._latent_norm, _EPS)
         if self._to_rank:
             kernels.norm_heads(x := self._to_rank(x), self._query_norm, _EPS)
@@ -99,9 +114,11 @@ class LatentAttentionLayer(StatefulLayer):
         heads[:, :-1, :turned] = queries[..., plain:]
         heads[:, :-1, turned:] = self._keys.each(queries[..., :plain])
         heads[:, -1] = latent.roll(turned, 1)
-        queries = kernels.rotate_and_store(
+        absorbed = kernels.rotate_and_store(
             heads.flatten(1), self._angles(batch), self._pages, spans
         )
-        mixed = kernels.attend(queries, self._pages, spans, spec.scale, None)
-        values = self._values.each(mixed.view(len(x), -1, spec.latent_dim))
-        return self._out(values.flatten(1).contiguous())
+        matrices = LatentHeads(self._keys.matrix, self._values.matrix)
+        mixed = kernels.attend_latent(
+            absorbed, queries[..., :plain], self._pages, spans, spec.scale, matrices
+        )
+        return self._out(mixed)

@@ -44,8 +44,10 @@ class Recurrent(Mixer):
 
     def views(self, arena: Arena, layer: int) -> tuple[Tensor, Tensor]:
         """This rank's last inputs to the convolution, and its heads' matrices, in every slot."""
-        shard, group = arena.layout.shard, arena.layout.group_of(layer)
-        heads, groups = len(shard.heads(self.heads)), len(shard.heads(self.groups))
+        shard = arena.layout.shard
+        group = arena.layout.group_of(layer)
+        heads = len(shard.heads(self.heads))
+        groups = len(shard.heads(self.groups))
         inputs = heads * self.head_dim + 2 * groups * self.state_dim, self.taps - 1
         states = heads, self.state_dim, self.head_dim
         return (
@@ -66,11 +68,17 @@ class Mamba(Recurrent):
 
 class MambaLayer(StatefulLayer):
     def __init__(self, spec: Mamba, loader: Loader) -> None:
-        self._spec, self._kernels, self._eps = spec, loader.kernels, loader.architecture.eps
-        name, shard = spec.prefix, loader.parallel.shard
-        heads, groups = shard.heads(spec.heads), shard.heads(spec.groups)
-        inner, shared = spec.heads * spec.head_dim, spec.groups * spec.state_dim
-        channels, x = inner + 2 * shared, elements(heads, spec.head_dim)
+        self._spec = spec
+        self._kernels = loader.kernels
+        self._eps = loader.architecture.eps
+        name = spec.prefix
+        shard = loader.parallel.shard
+        heads = shard.heads(spec.heads)
+        groups = shard.heads(spec.groups)
+        inner = spec.heads * spec.head_dim
+        shared = spec.groups * spec.state_dim
+        channels = inner + 2 * shared
+        x = elements(heads, spec.head_dim)
 
         def xbc(after: int) -> list[slice]:
             """This rank's x, B and C, in an array that has all three from `after`."""
@@ -97,13 +105,15 @@ class MambaLayer(StatefulLayer):
         ]
 
     def bind(self, arena: Arena, layer: int) -> None:
-        spec, self._group = self._spec, arena.layout.group_of(layer)
+        spec = self._spec
+        self._group = arena.layout.group_of(layer)
         self._inputs, states = spec.views(arena, layer)
         log_rates, skips, step_bias = self._per_head
         self._ssm = Ssm(-log_rates.exp(), skips, step_bias, spec.step_limits, states)
 
     def mix(self, x: Tensor, batch: Batch) -> Tensor:
-        kernels, spans = self._kernels, batch.spans[self._group]
+        kernels = self._kernels
+        spans = batch.spans[self._group]
         projected = self._in(x).split(self._sizes, dim=1)
         gates, xbc, steps = (part.contiguous() for part in projected)
         xbc = kernels.convolve(xbc, self._taps, self._conv_bias, self._inputs, spans)

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from workers.models.architecture import SILU, Activation, Mixer, Size
+from workers.gating import SILU, Activation
+from workers.models.architecture import Mixer, Size
 from workers.models.layer import Batch, Layer
 from workers.models.loader import Loader, Rows
 
@@ -26,7 +27,8 @@ class Mlp(Mixer):
 class MlpLayer(Layer):
     def __init__(self, spec: Mlp, loader: Loader) -> None:
         taken = loader.share_of_inputs(f"{spec.prefix}.down_proj", spec.width)
-        self._kernels, self._activation = loader.kernels, spec.activation
+        self._kernels = loader.kernels
+        self._activation = spec.activation
         parts = ("gate", "up") if spec.activation else ("up",)
         rows = [Rows(f"{spec.prefix}.{p}_proj", spec.width, taken) for p in parts]
         if loader.has(fused := f"{spec.prefix}.gate_up_proj"):

@@ -5,25 +5,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from workers.models.architecture import SILU, Activation, Mixer, Size
+from workers.gating import SILU, Activation, Routing
+from workers.models.architecture import Mixer, Size
 from workers.models.layer import Batch, Layer
 from workers.models.loader import ALL, Loader, Rows
 from workers.models.mixers.mlp import Mlp
-from workers.quantization.stored import Projection
+from workers.models.stored import Projection
 from workers.settings import SetupError
-
-
-@dataclass(frozen=True)
-class Routing:
-    """How a token's experts are chosen and weighted."""
-
-    chosen: int
-    normalized: bool = True  # whether the chosen experts' weights are scaled to add up to one
-    # A weight is a sigmoid and not a softmax, and a stored correction counts only for the choice.
-    is_corrected: bool = False
-    groups: int = 1  # of experts. A token uses only the few whose two best add up to most.
-    chosen_groups: int = 1
-    scale: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -63,9 +51,13 @@ class ExpertsLayer(Layer):
     """Expert parallelism: each rank holds some of the experts, whole."""
 
     def __init__(self, spec: Experts, loader: Loader) -> None:
-        self._spec, self._kernels, name = spec, loader.kernels, spec.prefix
-        router, is_corrected = [Rows(f"{name}.gate", spec.count, ALL)], spec.routing.is_corrected
+        self._spec = spec
+        self._kernels = loader.kernels
+        name = spec.prefix
+        router = [Rows(f"{name}.gate", spec.count, ALL)]
+        is_corrected = spec.routing.is_corrected
         self._router = loader.sensitive(router, spec.is_interleaved, exact=is_corrected)
+        self._correction = None
         if is_corrected:
             self._correction = loader.vector(f"{name}.gate.e_score_correction_bias", spec.count)
         self._shared = spec.shared.load(loader) if spec.shared else None
@@ -82,7 +74,8 @@ class ExpertsLayer(Layer):
 
     def _rows(self, loader: Loader, number: int) -> tuple[list[Rows], list[Rows]]:
         """A checkpoint has tensors for each expert, or for all of a layer's at once."""
-        spec, width = self._spec, self._spec.width
+        spec = self._spec
+        width = self._spec.width
         inputs = spec.latent_dim or loader.architecture.hidden
 
         def find(part: str) -> Projection:
@@ -90,7 +83,8 @@ class ExpertsLayer(Layer):
             stack = Projection(f"{spec.prefix}.experts.{part}_proj", number, spec.is_interleaved)
             return stack if stack.exists(loader.checkpoint) else own
 
-        ups = [Rows(find(p), width, ALL, inputs) for p in ["gate"] * bool(spec.activation) + ["up"]]
+        parts = ("gate", "up") if spec.activation else ("up",)
+        ups = [Rows(find(part), width, ALL, inputs) for part in parts]
         if (fused := find("gate_up")).exists(loader.checkpoint):
             halves = [slice(0, None, 2), slice(1, None, 2)] if spec.is_interleaved else [ALL]
             ups = [Rows(fused, 2 * width, half, inputs) for half in halves]
@@ -101,28 +95,13 @@ class ExpertsLayer(Layer):
         if not self._shared:
             return out
         shared = self._shared(x, batch)
-        return out.add_(
-            shared.mul_(_sigmoid(self._shared_gate(x))) if self._shared_gate else shared
-        )
+        if self._shared_gate:
+            shared.mul_(_sigmoid(self._shared_gate(x)))
+        return out.add_(shared)
 
     def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Each row's weights and experts. On a GPU, a plain sum's order depends on the batch."""
-        routing, logits = self._spec.routing, self._router(x).float()
-        if not routing.is_corrected:
-            if not routing.normalized:
-                return logits.softmax(1).topk(routing.chosen)
-            top, chosen = logits.topk(routing.chosen)
-            return top.softmax(1), chosen
-        scores = _sigmoid(logits)
-        merits = (scores + self._correction).view(len(x), routing.groups, -1)
-        if (spare := routing.groups - routing.chosen_groups) > 0:
-            worst = merits.topk(2).values.sum(2).topk(spare, largest=False).indices
-            merits.scatter_(1, worst[..., None].expand(-1, -1, merits.shape[2]), -torch.inf)
-        chosen = merits.flatten(1).topk(routing.chosen).indices
-        weights = scores.gather(1, chosen)
-        if routing.normalized:
-            weights /= weights.sum(1, keepdim=True, dtype=torch.float64).add_(1e-20)
-        return weights.mul_(routing.scale), chosen
+        """Each row's weights and experts."""
+        return self._kernels.route(self._router(x), self._spec.routing, self._correction)
 
     def mix(self, x: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
         if not self._ours:

@@ -17,7 +17,8 @@ _RUN = 8  # A unit is SIDE tokens, and so many units are made into panels at a t
 def attention(format_: int, block_tokens: int, dim: int) -> Kernel:
     """It takes the vector kernel's arguments. `block_tokens` and `dim` are multiples of SIDE."""
     size = ELEMENT_BYTES[format_]
-    slices, unit_bytes = dim // SIDE, dim * LINE
+    slices = dim // SIDE
+    unit_bytes = dim * LINE
 
     @kernel(format_, block_tokens, dim, parallel=True)
     def attend(
@@ -37,31 +38,41 @@ def attention(format_: int, block_tokens: int, dim: int) -> Kernel:
         positions: Array,
         tables: Array,
     ) -> None:
-        group, latest = queries.shape[1] // kv_heads, 0
+        group = queries.shape[1] // kv_heads
+        latest = 0
         for position in positions:
             latest = max(latest, position)
         units = min(latest, window + len(positions)) // SIDE + 2 + _RUN
         stride = (2 * units + 1) * LINE  # An odd number keeps rows from evicting each other.
         sizes = SIDE * stride, (units + slices) * STEP_BYTES, 2 * units * unit_bytes
         scratch = np.empty((threads, LINE + sizes[0] + sizes[1] + sizes[2]), np.uint8)
-        all_sums, zeros = np.empty((threads, SIDE, dim + 16), np.float32), np.zeros(LINE, np.uint8)
+        all_sums = np.empty((threads, SIDE, dim + 16), np.float32)
+        zeros = np.zeros(LINE, np.uint8)
 
         def one_task(thread: int, span: int, head: int, begin: int, done: int) -> int:
             """Attend from up to SIDE of a span's (token, query head) pairs, from `begin` on.
 
             This thread has the panels of the units before `done`. Returns its next value.
             """
-            row, table, sums = starts[span], tables[span], all_sums[thread]
-            start, total = positions[row], (starts[span + 1] - row) * group
-            count, length = min(SIDE, total - begin), start + total // group
+            row = starts[span]
+            table = tables[span]
+            sums = all_sums[thread]
+            start = positions[row]
+            total = (starts[span + 1] - row) * group
+            count = min(SIDE, total - begin)
+            length = start + total // group
             height = count if count <= 16 else (count + 1) // 2
-            origin, final = max(0, start + 1 - window) // SIDE, (length - 1) // SIDE
+            origin = max(0, start + 1 - window) // SIDE
+            final = (length - 1) // SIDE
             first = max(0, start + begin // group + 1 - window) // SIDE
             end = (start + (begin + count - 1) // group) // SIDE + 1
             scores = (_address(scratch[thread]) + LINE - 1) // LINE * LINE
-            rows, panels, steps = scores + sizes[0], scores + sizes[0] + sizes[1], end - first
+            rows = scores + sizes[0]
+            panels = scores + sizes[0] + sizes[1]
+            steps = end - first
             # A span's only task keeps reusing one place, which stays in the first-level cache.
-            spread, below = unit_bytes * (total > SIDE), height * LINE * (count > 16)
+            spread = unit_bytes * (total > SIDE)
+            below = height * LINE * (count > 16)
             runs = range(first - (first - origin) % _RUN, end, _RUN)
             k = keys + head * head_stride, page_bytes, block_tokens, size
             v = values + head * head_stride, page_bytes, block_tokens, size * dim
@@ -72,18 +83,21 @@ def attention(format_: int, block_tokens: int, dim: int) -> Kernel:
             for run in runs:
                 place = panels + (run - origin) * spread - run * unit_bytes
                 for unit in range(max(run, done), min(run + _RUN, final + 1)):
-                    ahead, target = _find(k, table, min(unit + 1, final)), place + unit * unit_bytes
+                    ahead = _find(k, table, min(unit + 1, final))
+                    target = place + unit * unit_bytes
                     if key_only:
                         _turn_keys(size, _find(v, table, unit), target, dim)
                     else:
                         _pair_keys(size, _find(k, table, unit), ahead, target, block_tokens, dim)
                 for unit in range(max(run, first), min(run + _RUN, end)):
-                    a, c = (rows, slices * below), (scores + 2 * LINE * (unit - first), stride)
+                    a = (rows, slices * below)
+                    c = (scores + 2 * LINE * (unit - first), stride)
                     fetch = _find(v, table, unit), 2 * size * dim, 0, 16 * size * (unit >= done)
                     multiply(a, height, _panel(place + unit * unit_bytes), c, slices, False, fetch)
             for n in range(count):
                 stop = start + (begin + n) // group + 1 - first * SIDE
-                lines, seen = lines_of(rows, n, height, steps), (max(0, stop - window), stop)
+                lines = lines_of(rows, n, height, steps)
+                seen = (max(0, stop - window), stop)
                 sums[n, dim], top = tiles.put_softmax(
                     scores + n * stride, lines, steps, seen, scale
                 )
@@ -92,9 +106,11 @@ def attention(format_: int, block_tokens: int, dim: int) -> Kernel:
             for run in runs:
                 place = panels + units * unit_bytes + (run - origin) * spread - run * STEP_BYTES
                 for unit in range(max(run, done), min(run + _RUN, final + 1)):
-                    target, filled = place + unit * STEP_BYTES, length - unit * SIDE
+                    target = place + unit * STEP_BYTES
+                    filled = length - unit * SIDE
                     _pair_values(size, _find(v, table, unit), target, filled, _address(zeros), dim)
-                low, high = max(run, first), min(run + _RUN, end)
+                low = max(run, first)
+                high = min(run + _RUN, end)
                 a = rows + (low - first) * height * LINE, steps * below
                 for part in range(key_only // SIDE, slices):
                     b = _panel(place + (part * _RUN + low) * STEP_BYTES)
@@ -102,8 +118,10 @@ def attention(format_: int, block_tokens: int, dim: int) -> Kernel:
                     multiply(a, height, b, c, high - low, low > first, (0, 0, 0, 0))
             tiles.release()
             for n in range(count):
-                token, column = row + (begin + n) // group, head * group + (begin + n) % group
-                mixed, factor = sums[n, key_only:dim], np.float32(1) / sums[n, dim]
+                token = row + (begin + n) // group
+                column = head * group + (begin + n) % group
+                mixed = sums[n, key_only:dim]
+                factor = np.float32(1) / sums[n, dim]
                 result = out[token, column * len(mixed) :]
                 for i in range(len(mixed)):
                     result[i] = mixed[i] * factor

@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from numba import prange
 from torch import Tensor
 
-from workers.kernels import Matrix
 from workers.kernels.cpu.amx import SIDE
 from workers.kernels.cpu.amx.tiles import (
     LINE,
@@ -22,6 +21,7 @@ from workers.kernels.cpu.amx.tiles import (
 )
 from workers.kernels.cpu.jit import even_part, kernel
 from workers.kernels.cpu.runs import launch_runs
+from workers.quantization.matrices import Matrix
 
 _BLOCK_BYTES = 1 << 20  # of the rows, which stay in the second-level cache for all the panels
 _CHUNK_STEPS = 18  # of a panel, which stay in the first-level cache for all the rows
@@ -43,11 +43,13 @@ def rows_of(matrix: Matrix, numbers: Tensor) -> Tensor:
 
 def product(x: Tensor, matrix: Matrix, starts: Tensor | None) -> Tensor:
     """The result has all the panels' columns."""
-    (rows, inputs), panels = x.shape, -(-matrix.outputs // SIDE)
+    (rows, inputs) = x.shape
+    panels = -(-matrix.outputs // SIDE)
     assert matrix.data.shape[-3] == panels * inputs // SIDE + _SPARE_STEPS
     # Tiles may reach past the last row. Those rows are never set, and change no other.
     room = rows if rows <= 16 else rows + 2 * -(-rows // 32)
-    tiled, out = torch.empty(room * inputs, dtype=torch.bfloat16), torch.empty(room, panels * SIDE)
+    tiled = torch.empty(room * inputs, dtype=torch.bfloat16)
+    out = torch.empty(room, panels * SIDE)
     launch_runs(_product, x, out, [matrix.data], starts, tiled.data_ptr(), inputs // SIDE, panels)
     return out if rows == room else out[:rows]
 
@@ -60,16 +62,20 @@ def _product(
     height = max(1, -(-rows // tiles))
     for row in prange(rows):
         put_row(x + 2 * LINE * steps * row, lines_of(tiled, row, height, steps), steps)
-    stride, tile_bytes, pairs = 4 * SIDE * panels, steps * height * LINE, -(-tiles // 2)
+    stride = 4 * SIDE * panels
+    tile_bytes = steps * height * LINE
+    pairs = -(-tiles // 2)
     depth = even_part(steps, max(8, _BLOCK_BYTES // (tiles * height * LINE)))
     chunk = depth if pairs == 1 else even_part(depth, _CHUNK_STEPS)
-    apart, lines = (panels * steps + _SPARE_STEPS) * _STEP, -(-SIDE // pairs)
+    apart = (panels * steps + _SPARE_STEPS) * _STEP
+    lines = -(-SIDE // pairs)
     for begin in range(0, steps, depth):
         end = min(steps, begin + depth)
         for panel in prange(panels):
             configure(height)
             for first in range(begin, end, chunk):
-                b, count = weights + (panel * steps + first) * _STEP, min(chunk, end - first)
+                b = weights + (panel * steps + first) * _STEP
+                count = min(chunk, end - first)
                 # One pass fetches just ahead. Several share the fetching of the next chunk.
                 following = count if first + count < end else steps + begin - first
                 ahead = b + (_AHEAD if pairs == 1 else following * _STEP)
@@ -77,7 +83,8 @@ def _product(
                     a = tiled + 2 * pair * tile_bytes + first * height * LINE
                     c = out + 2 * pair * height * stride + 4 * SIDE * panel, stride
                     fetch = ahead, apart, pair * count * lines, lines
-                    a_tiles, b_tiles = (a, tile_bytes * (tiles > 1)), (b, apart, _STEP)
+                    a_tiles = (a, tile_bytes * (tiles > 1))
+                    b_tiles = (b, apart, _STEP)
                     if first == begin and pairs > 1:  # A tile's store waits for each line in turn.
                         for at in range(c[0], c[0] + 2 * height * stride, stride):
                             prefetch(at), prefetch(at + LINE)

@@ -19,7 +19,8 @@ LINE = 64
 STEP_BYTES = SIDE * LINE  # of a panel
 
 _TILE, _INT, _WORD = ir.IntType(8), ir.IntType(32), ir.IntType(64)
-_POINTER, _FLOATS = _TILE.as_pointer(), ir.VectorType(ir.FloatType(), SIDE)
+_POINTER = _TILE.as_pointer()
+_FLOATS = ir.VectorType(ir.FloatType(), SIDE)
 
 
 @inline
@@ -39,7 +40,9 @@ def multiply(
     stride. `fetch` names 16 runs to prefetch, a line of each in turn: the first run's address, the
     bytes to the next, the number of lines to skip, and how many to take in each step.
     """
-    (a, a_below), (c, stride), (b, b_stride, b_step) = rows, sums, panel
+    (a, a_below) = rows
+    (c, stride) = sums
+    (b, b_stride, b_step) = panel
     ahead, ahead_stride, first, lines = fetch
     below = c + height * stride
     _zero(0), _zero(1), _zero(2), _zero(3)
@@ -48,7 +51,8 @@ def multiply(
         if a_below:
             _load(2, below, stride), _load(3, below + LINE, stride)
     for step in range(steps):
-        weights, x = b + step * b_step, a + step * height * LINE
+        weights = b + step * b_step
+        x = a + step * height * LINE
         for line in range(first + step * lines, first + (step + 1) * lines):
             prefetch(ahead + (line & 15) * ahead_stride + (line >> 4) * LINE)
         _stream(4, x, LINE), _load(6, weights, b_stride), _dot(0, 4, 6)
@@ -97,7 +101,9 @@ def prefetch(address: int) -> None:
 @intrinsic
 def configure(_: Any, height: Any) -> Any:
     def generate(context: Any, b: Any, signature: Any, values: Any) -> None:
-        palette, widths, heights = [1, *[0] * 15], [LINE, 0] * 8 + [0] * 16, [16] * 8 + [0] * 8
+        palette = [1, *[0] * 15]
+        widths = [LINE, 0] * 8 + [0] * 16
+        heights = [16] * 8 + [0] * 8
         config = ir.VectorType(_TILE, 64)(palette + widths + heights)
         for tile in range(6):
             config = b.insert_element(config, b.trunc(values[0], _TILE), _WORD(48 + tile))
@@ -112,7 +118,8 @@ def interleave(_: Any, format_: Any, even: Any, odd: Any, target: Any) -> Any:
     """Make two runs of SIDE values, in bfloat16 or FP8, into the pairs that a panel holds."""
 
     def generate(context: Any, b: Any, signature: Any, values: Any) -> None:
-        line, words = ir.VectorType(ir.IntType(16), SIDE), ir.VectorType(_INT, SIDE)
+        line = ir.VectorType(ir.IntType(16), SIDE)
+        words = ir.VectorType(_INT, SIDE)
         if format_.literal_value == FLOAT8:  # It has so few bits that a float32's low half is zero.
             low, high = (b.bitcast(emit_load(b, FLOAT8, SIDE, at), words) for at in values[1:3])
             pairs = b.or_(b.lshr(low, words(16)), high)
@@ -152,7 +159,8 @@ def put_softmax(_: Any, source: Any, target: Any, steps: Any, seen: Any, scale: 
     """
 
     def generate(context: Any, b: Any, signature: Any, values: Any) -> Any:
-        (line, stride), lanes = cgutils.unpack_tuple(b, values[1]), ir.VectorType(_INT, SIDE)
+        (line, stride) = cgutils.unpack_tuple(b, values[1])
+        lanes = ir.VectorType(_INT, SIDE)
         start, stop = (_splat(b, b.trunc(n, _INT)) for n in cgutils.unpack_tuple(b, values[3]))
 
         def scores(step: Any) -> tuple[Any, Any]:
@@ -164,7 +172,8 @@ def put_softmax(_: Any, source: Any, target: Any, steps: Any, seen: Any, scale: 
 
         tops, totals = (cgutils.alloca_once_value(b, _FLOATS(x)) for x in (-3e38, 0.0))
         with cgutils.for_range(b, values[2]) as loop:
-            (x, is_seen), top = scores(loop.index), b.load(tops)
+            (x, is_seen) = scores(loop.index)
+            top = b.load(tops)
             b.store(b.select(b.and_(is_seen, b.fcmp_ordered(">", x, top)), x, top), tops)
         top = _splat(b, highest := _reduce(b, "fmax", b.load(tops)))
         with cgutils.for_range(b, values[2]) as loop:
@@ -193,7 +202,8 @@ def _reduce(b: Any, how: str, *operands: Any) -> Any:
 
 
 def _store_line(b: Any, floats: Any, address: Any) -> None:
-    lanes, line = ir.VectorType(_INT, 16), ir.VectorType(BFloat(), SIDE)
+    lanes = ir.VectorType(_INT, 16)
+    line = ir.VectorType(BFloat(), SIDE)
     halves = [b.shuffle_vector(floats, floats, lanes(list(range(n, n + 16)))) for n in (16, 0)]
     rounded = emit_call(b, "x86.avx512bf16.cvtne2ps2bf16.512", line, *halves)
     b.store(rounded, b.inttoptr(address, line.as_pointer()), align=2)

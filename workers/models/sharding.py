@@ -1,0 +1,29 @@
+"""Which tensor- and pipeline-parallel sizes a model allows."""
+
+from workers.models.architecture import Architecture
+from workers.settings import SetupError, WorkerSettings
+
+_MOST_SUGGESTED = 64
+
+
+def check_layout(model: Architecture, settings: WorkerSettings, name: str = "model") -> None:
+    if settings.pipeline_parallel > 1 and model.is_one_stage:
+        raise SetupError(
+            "this model's layers share KV caches or embeddings, so it cannot be cut into stages. "
+            "Set pipeline_parallel_size to 1."
+        )
+    if settings.pipeline_parallel > len(model.sublayers):
+        raise SetupError(
+            f"pipeline_parallel_size is {settings.pipeline_parallel}, "
+            f"but this model can be cut into at most {len(model.sublayers)} stages."
+        )
+    if not _divides(model, settings.tensor_parallel // settings.dp_size):
+        sizes = ", ".join(str(n) for n in range(1, _MOST_SUGGESTED + 1) if _divides(model, n))
+        raise SetupError(
+            f"tensor_parallel_size is {settings.tensor_parallel}, but this {name}'s heads divide "
+            f"only by {sizes}. With enable_attention_dp, any size works."
+        )
+
+
+def _divides(model: Architecture, count: int) -> bool:
+    return all(sublayer.mixer.shards_into(count) for sublayer in model.sublayers)

@@ -1,0 +1,1 @@
+"""Decides what each step computes. `scheduler.py` names the parts."""

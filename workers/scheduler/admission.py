@@ -1,0 +1,88 @@
+"""Admission: which waiting sequences get KV blocks and a batch slot before the next step."""
+
+from collections.abc import Container
+
+from workers.kv.connectors import Connector
+from workers.kv.manager import KVCacheManager, Lease
+from workers.scheduler.budget import TokenBudget
+from workers.scheduler.requests import Requests
+from workers.scheduler.sequence import Sequence, SequenceStatus
+
+
+class Admission:
+    def __init__(self, requests: Requests, cache: KVCacheManager, budget: TokenBudget) -> None:
+        self._requests = requests
+        self._table = requests.table
+        self._cache = cache
+        self._budget = budget
+
+    def admit(
+        self, uncompiled: Container[bytes], expects_stream: bool, now: float
+    ) -> list[Sequence]:
+        """Give out batch slots in order. Returns the sequences that got their KV blocks just now.
+
+        An answer that has begun may take the slot of a prompt, whose prefill then pauses.
+        """
+        table = self._table
+        waiting = self._requests.waiting
+        reserved: list[Sequence] = []
+        if not waiting or (table.is_full and not waiting.has_answers):
+            return reserved
+        prefill_tokens = self._budget.for_prefill(table.prefills(), expects_stream)
+        for sequence in waiting.for_batch(uncompiled):
+            paused = None
+            if table.is_full:
+                paused = self._prompt_to_pause() if sequence.has_begun else None
+                if paused is None:
+                    break
+            if sequence.lease is None:
+                if self._is_too_early(sequence, prefill_tokens):
+                    if sequence.has_begun:
+                        continue
+                    break
+                if not self._reserve(sequence, now):
+                    continue
+                reserved.append(sequence)
+            if paused:
+                self._requests.move(paused, SequenceStatus.READY)
+            self._requests.move(sequence, SequenceStatus.RUNNING)
+        return reserved
+
+    def reserve_from(self, connector: Connector, sequence: Sequence) -> Lease | None:
+        """Give it blocks for the connector to fill. It then waits for `Requests.resume`."""
+        sequence.lease = self._cache.reserve_from(connector, sequence.prefix)
+        if sequence.lease is None:
+            sequence.become(SequenceStatus.BLOCKED)
+        else:
+            self._requests.move(sequence, SequenceStatus.RECEIVING)
+        return sequence.lease
+
+    def _prompt_to_pause(self) -> Sequence | None:
+        """The latest running prompt that has tokens left to schedule."""
+        prompts = self._table.pausable_prompts()
+        return max(prompts, key=lambda prompt: prompt.priority, default=None)
+
+    def _is_too_early(self, sequence: Sequence, prefill_tokens: int) -> bool:
+        """Whether earlier prefills use the whole token budget, so that it should reserve nothing.
+
+        By its turn it may find more in the prefix cache. An answer that is cached need not wait.
+        """
+        table = self._table
+        earlier = [each for each in table.prefills() if each.priority <= sequence.priority]
+        spare_tokens = self._budget.max_num_tokens - len(table.running)
+        if sum(map(table.unscheduled_of, earlier)) < max(1, min(prefill_tokens, spare_tokens)):
+            return False
+        return not (sequence.has_begun and self._cache.holds(sequence.prefix))
+
+    def _reserve(self, sequence: Sequence, now: float) -> bool:
+        lease = self._cache.reserve(sequence.prefix, reuse=not sequence.needs_prompt_logprobs)
+        if lease is None:
+            sequence.become(SequenceStatus.BLOCKED)
+            return False
+        sequence.become(SequenceStatus.READY)
+        sequence.lease = lease
+        sequence.resumes_at = lease.computed
+        sequence.cached_tokens = lease.computed
+        sequence.prompt_logprobs = []
+        sequence.admitted_s = now
+        return True

@@ -1,0 +1,197 @@
+"""The scheduler: continuous batching, chunked prefill, and preemption when KV blocks run out.
+
+A step passes through `schedule`, `sample` and `settle`. Each part has a file:
+
+- `requests.py` knows where every sequence is: in the row table, or in the waiting queue.
+- `admission.py` gives waiting sequences their batch slots.
+- `budget.py` divides a step's tokens among the running ones.
+- `blocks.py` gives them the KV blocks for those tokens.
+- `outputs.py` says which tokens to draw, and gives them to their sequences.
+
+It knows nothing of drafts. `workers/spec_decode/speculator.py` adds those, in a subclass.
+"""
+
+from collections.abc import Iterable
+
+import numpy as np
+from msgspec.structs import replace
+
+from workers.kv.manager import KVCacheManager
+from workers.protocol import Peer, Request
+from workers.scheduler.admission import Admission
+from workers.scheduler.blocks import BlockSupply
+from workers.scheduler.budget import TokenBudget
+from workers.scheduler.cost import CostModel
+from workers.scheduler.outputs import Outputs, StepOutput
+from workers.scheduler.requests import Requests
+from workers.scheduler.rows import NOT_PENDING, VACANT, Ints, RowTable
+from workers.scheduler.rule_book import RuleBook
+from workers.scheduler.sequence import Sequence
+from workers.scheduler.step import Step
+from workers.settings import WorkerSettings
+from workers.steps import Forward, Sample, Sampled
+
+
+class Scheduler:
+    def __init__(
+        self, cache: KVCacheManager, settings: WorkerSettings, costs: CostModel | None = None
+    ) -> None:
+        self.costs = costs or CostModel(settings.itl_goal_s, settings.pipeline_parallel)
+        self.table = RowTable(settings.batch_slots, self._longest_catch_up(cache))
+        self.requests = Requests(cache, self.table)
+        self.running = self.table.running
+        self.waiting = self.requests.waiting
+        self.rule_book = RuleBook()
+        self.blocks = BlockSupply(self.requests, cache)
+        self.is_starved = False  # whether a running sequence got no blocks for its next step
+        self.tokens_computed = 0
+        self._cache = cache
+        self._budget = TokenBudget(self.requests, cache, self.costs, settings)
+        self.admission = Admission(self.requests, cache, self._budget)
+        self._outputs = Outputs(self.requests, cache)
+        # In a pipeline, a token is sampled on the last stage and needed on the first.
+        self._can_run_ahead = settings.pipeline_parallel == 1
+
+    @property
+    def draft_counts(self) -> tuple[int, int]:
+        """How many drafted tokens its steps have checked, and how many they have accepted."""
+        return 0, 0
+
+    @property
+    def must_wait(self) -> bool:
+        """Whether the step in flight must settle before another is scheduled."""
+        in_flight = self.requests.in_flight
+        return self._can_run_ahead and bool(in_flight) and not in_flight[-1].runs_ahead
+
+    def submit(
+        self, request: Request, prefiller: Peer | None = None, outbound: str | None = None
+    ) -> Sequence:
+        sequence = self.requests.add(request, prefiller, outbound)
+        self._budget.note_arrival(sequence)
+        return sequence
+
+    def next_to_receive(self, receiving: Iterable[Sequence]) -> Sequence | None:
+        """The split request that may get its blocks now, beside those that are `receiving`."""
+        if self.is_starved or not self.waiting.has_split_requests:
+            return None
+        pausable = self.table.pausable_prompts()
+        return self.waiting.next_to_receive(
+            self.running, pausable, list(receiving), self.table.size
+        )
+
+    def schedule(self, expects_stream: bool, now: float) -> Step | None:
+        """With `expects_stream`, a KV transfer will soon bring a stream, so steps stay short."""
+        self.is_starved = False
+        just_reserved = self.admission.admit(self.rule_book.uncompiled(), expects_stream, now)
+        if not self.running:
+            return None
+        forward = Forward([], [], [], [], [], [])
+        rows, counts = self._budget.divide(expects_stream)
+        rows, counts = self._fit_to_blocks(rows, counts, just_reserved, forward)
+        if not len(rows):
+            return None
+        step = self._make_step(rows, counts, forward)
+        if self._cache.copies.is_busy:
+            step.forward = replace(step.forward, fence=self._fence(rows))
+        self._budget.note_step()
+        self.requests.in_flight.append(step)
+        return step
+
+    def sample(self, step: Step) -> Sample:
+        """What to sample from a step. All the tokens that fed it must be known by now."""
+        step.sample = self._outputs.plan_draws(step, self._can_run_ahead and step.runs_ahead)
+        return step.sample
+
+    def settle(self, result: Sampled, took_s: float, now: float) -> StepOutput:
+        """The oldest step in flight has ended, with this result."""
+        step = self.requests.in_flight.popleft()
+        self.tokens_computed += len(step.forward.tokens)
+        for lease in step.orphaned:
+            self._cache.release(lease)
+        self._observe(step, took_s)
+        return self._take_result(step, result, now)
+
+    def _longest_catch_up(self, cache: KVCacheManager) -> int:
+        """A stream that has migrated here recomputes its last partial block."""
+        return cache.block_tokens
+
+    def _observe(self, step: Step, took_s: float) -> None:
+        self.costs.observe(step.forward, took_s)
+
+    def _take_result(self, step: Step, result: Sampled, now: float) -> StepOutput:
+        return self._outputs.settle(step, result, now)
+
+    def _fit_to_blocks(
+        self, rows: Ints, counts: Ints, just_reserved: list[Sequence], forward: Forward
+    ) -> tuple[Ints, Ints]:
+        """Get blocks for the rows that lack room. Returns the rows and the counts that fit."""
+        table = self.table
+        lacks_room = table.scheduled[rows] + counts > table.room[rows]
+        short_spans = lacks_room.nonzero()[0].tolist()
+        if not short_spans:
+            return rows, counts
+        for span in short_spans:
+            sequence = table.sequence[rows[span]]
+            if sequence is None:
+                continue  # An older sequence has just preempted it.
+            counts[span] = self._make_room(sequence, counts.item(span), just_reserved, forward)
+            if not counts[span]:
+                # Younger sequences get no step either, so that one of them can be preempted.
+                counts[span:] = 0
+                self.is_starved = True
+                break
+        fits = (counts > 0) & (table.occupant[rows] != VACANT)
+        return rows[fits], counts[fits]
+
+    def _make_room(
+        self, sequence: Sequence, count: int, just_reserved: list[Sequence], forward: Forward
+    ) -> int:
+        """Returns how many of so many further tokens it has blocks for."""
+        start = self.table.scheduled_of(sequence)
+        while True:
+            reached = self.blocks.grow(sequence, start + count, forward)
+            if reached > start or not self.blocks.preempt_for(sequence, just_reserved):
+                return reached - start
+
+    def _make_step(self, rows: Ints, counts: Ints, forward: Forward) -> Step:
+        table = self.table
+        sequences: list[Sequence] = table.sequence[rows].tolist()
+        starts = table.scheduled[rows]
+        forward.rows.extend(rows.tolist())
+        forward.starts.extend(starts.tolist())
+        forward.counts.extend(counts.tolist())
+
+        # Most spans are the last token of a stream, which may still be pending on the device.
+        pending = table.pending[rows]
+        is_pending = pending != NOT_PENDING
+        last_tokens = np.where(is_pending, -1 - pending, table.last_token[rows])
+        forward.tokens.extend(last_tokens.tolist())
+        is_usual = table.is_stream[rows] & (starts + 1 >= table.length[rows])
+        only_decodes = True
+        for span in reversed((~is_usual).nonzero()[0].tolist()):
+            sequence = sequences[span]
+            start = forward.starts[span]
+            stop = start + forward.counts[span]
+            if start < len(sequence.tokens):
+                forward.tokens[span : span + 1] = sequence.tokens[start:stop]
+            goes_on_here = sequence.outbound is None and stop >= len(sequence.tokens)
+            only_decodes &= goes_on_here and not table.is_prefilling(sequence)
+
+        stops = starts + counts
+        table.scheduled[rows] = stops
+        return Step(
+            forward=forward,
+            sequences=sequences,
+            rows=rows,
+            occupants=table.occupant[rows],
+            stops=stops,
+            prefilling=[n.request for n in forward.new_rows if n.known_tokens == n.prompt_tokens],
+            handed_over=table.take_handed_over(),
+            only_decodes=only_decodes,
+            has_pending_tokens=bool(np.count_nonzero(is_pending)),
+        )
+
+    def _fence(self, rows: Ints) -> int:
+        """The copy that a step of these rows must wait for, or 0."""
+        fence = int(self.table.fence[rows].max())
+        return fence if fence > self._cache.copies.finished else 0

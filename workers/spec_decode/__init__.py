@@ -1,0 +1,1 @@
+"""Speculative decoding. `speculator.py` is its one seam with the engine."""

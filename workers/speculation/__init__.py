@@ -1,1 +1,0 @@
-"""Drafters: what guesses a sequence's next tokens. The engine checks every guess."""

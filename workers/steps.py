@@ -1,0 +1,112 @@
+"""The engine's commands to the model runner, and the runner's replies."""
+
+import numpy as np
+from msgspec import Struct
+
+from workers.protocol import Finish, Logprobs, Sampling, TokenRules
+
+# A step is watched only for a span of this many blocks. Fewer leave as quickly in one write.
+LEAST_WATCHED_BLOCKS = 4
+
+
+class NewRow(Struct, frozen=True, array_like=True):
+    """A sequence joins the persistent batch. Later steps name only its row."""
+
+    row: int
+    request: str
+    sampling: Sampling  # Its rules have only the biases and the stop tokens.
+    block_tables: list[list[int]]  # for each group
+    prompt_tokens: int
+    known_tokens: int  # the prompt and the output so far
+    history: list[int] = []  # those tokens, if a penalty or a grammar needs them
+    dp_rank: int = 0
+    mask_key: bytes = b""  # of its compiled rules, if they mask tokens
+
+
+class Forward(Struct, frozen=True, tag=True):
+    """Run the model, after the steps before and after the copy numbered `fence`.
+
+    It has a span of consecutive tokens for each of `rows`. A token of -1 - i stands for the i-th
+    that the last `Sample` gives, which the host has yet to see.
+    """
+
+    rows: list[int]
+    starts: list[int]  # each span's first position
+    counts: list[int]
+    tokens: list[int]
+    new_rows: list[NewRow] = []
+    new_blocks: list[tuple[int, int, int, int]] = []  # group, row, place in its block table, page
+    fence: int = 0
+    drafts: dict[int, list[int]] = {}  # by span: its last tokens, which are only guesses
+    watch: int = 0  # Unless it is 0, the step reports `BandsComputed` with this number as it runs.
+
+
+def pending_token(draw: int) -> int:
+    """What stands in a `Forward` for a draw that the host has yet to see."""
+    return -1 - draw
+
+
+def draft_lengths(step: Forward) -> np.ndarray:
+    """For each span, how many of its tokens are drafted."""
+    lengths = np.zeros(len(step.rows), np.int32)
+    for span, draft in step.drafts.items():
+        lengths[span] = len(draft)
+    return lengths
+
+
+class BandsComputed(Struct, frozen=True, tag=True):
+    """A step has written all its KV and recurrent state in the first `bands` bands of layers.
+
+    It only lets a KV transfer begin sooner. It may never come, or come after the step's `Sampled`.
+    """
+
+    watch: int
+    bands: int
+
+
+class PromptTargets(Struct, frozen=True, array_like=True):
+    """Prompt logprobs: report those of `targets`, one after each of a span's leading tokens."""
+
+    span: int
+    targets: list[int]
+    alternatives: int
+
+
+class Sample(Struct, frozen=True, tag=True):
+    """Finish the oldest forward that has not been sampled. Answered by one `Sampled`."""
+
+    # For each sample that gets a token: its span, its number, and its last known token. A span with
+    # a draft gets a draw at each drafted position, and one after them.
+    spans: list[int]
+    samples: list[int]
+    last_tokens: list[int]
+    prompt_targets: list[PromptTargets]
+    # For a draft model, by span:
+    lookahead: dict[int, int] = {}  # how many tokens to draft
+    following: dict[int, int] = {}  # the token after a span that is not sampled
+
+
+class Sampled(Struct, frozen=True, tag=True):
+    tokens: list[int]  # for each draw; NO_TOKEN if it failed, or its logits were not all finite
+    logprobs: dict[int, Logprobs]  # by index in `tokens`, for those that ask
+    prompt_logprobs: list[bytes | None]  # for each `PromptTargets`, packed; None if any is NaN
+    drafts: dict[int, list[int]] = {}  # by span: what a draft model expects after its token
+    failures: dict[int, Finish] = {}  # by index in `tokens`
+
+
+class Compile(Struct, frozen=True, tag=True):
+    """Compile rules that mask tokens, while steps go on. Every rank answers with `Compiled`."""
+
+    number: int
+    rules: TokenRules
+    salt: bytes
+
+
+class Compiled(Struct, frozen=True, tag=True):
+    number: int
+
+
+class Release(Struct, frozen=True, tag=True):
+    """Forget these compiled rules. No step in flight starts a row with them."""
+
+    key: bytes
