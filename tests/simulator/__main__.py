@@ -14,7 +14,8 @@ parser.add_argument("--seeds", type=int, default=1000)
 options = parser.parse_args()
 logging.disable(logging.WARNING if options.seeds > 1 else logging.NOTSET)
 
-seen, failed = Counter(), []
+seen = Counter()
+failed = []
 for done, seed in enumerate(range(options.first, options.first + options.seeds), 1):
     try:
         seen += simulate(seed)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from workers.engine.sequence import SequenceStatus
+from workers.scheduler.sequence import SequenceStatus
 
 # More steps than are ever in flight at once.
 _STALL_STEPS = 5
@@ -13,28 +13,33 @@ def arrival_s(sequence):
     return float(sequence.request.id.partition("/")[0])
 
 
-def _is_recomputed_before(running, waiting):
-    is_ahead = not waiting.position or arrival_s(running) <= arrival_s(waiting)
-    return is_ahead and running.position > 0 and running.unscheduled > 1
+def standing(sequence):
+    return sequence.request.standing
 
 
 class Fairness:
     def __init__(self, scheduler, cache, is_fifo):
-        self._scheduler, self._cache, self._is_fifo = scheduler, cache, is_fifo
+        self._scheduler = scheduler
+        self._cache = cache
+        # With tenants or priorities, it is the router that says which request is earlier.
+        self._order = arrival_s if is_fifo else standing
+        self._table = scheduler.table
+        self._unscheduled = scheduler.table.unscheduled_of
         self._first_seen = {}  # by request id: the turn, and whether it came as a stream
         self._seated = set()
         self._overtakers = {}  # by waiting sequence
-        self._progress, self._stalls = {}, Counter()
+        self._progress = {}
+        self._stalls = Counter()
         self._turn = 0
 
     def check(self, can_receive, transfers):
         """Call this after every turn."""
         self._turn += 1
-        running, waiting = self._scheduler.running, list(self._scheduler.waiting)
+        running = self._scheduler.running
+        waiting = list(self._scheduler.waiting)
         for sequence in running + waiting:
-            self._first_seen.setdefault(sequence.request.id, (self._turn, sequence.position > 0))
-        if self._is_fifo:
-            self._check_overtaking(running, waiting, can_receive and not transfers)
+            self._first_seen.setdefault(sequence.request.id, (self._turn, sequence.has_begun))
+        self._check_overtaking(running, waiting, can_receive and not transfers)
         self._check_stalls(running, waiting, can_receive)
 
     def _check_overtaking(self, running, waiting, link_is_idle):
@@ -43,38 +48,53 @@ class Fairness:
         self._seated.update(s.request.id for s in entered)
         self._overtakers = {s: self._overtakers.get(s, 0) for s in waiting}
         for sequence in waiting if entered else ():
-            earlier = [s for s in running + waiting if arrival_s(s) < arrival_s(sequence)]
-            in_line = any(s.unscheduled > 1 for s in earlier)
+            earlier = [s for s in running + waiting if self._order(s) < self._order(sequence)]
+            in_line = any(self._unscheduled(s) > 1 for s in earlier)
             if sequence.prefiller:
-                in_line |= not link_is_idle or any(not s.position for s in earlier)
-            elif len(running) < self._scheduler.batch_slots:  # Its slot is kept for it.
-                in_line |= any(_is_recomputed_before(s, sequence) for s in running)
-            if in_line:
+                in_line |= not link_is_idle or any(map(self._is_prompt_to_schedule, earlier))
+            elif sequence.lease is None and len(running) < self._table.size:  # Its slot is kept.
+                in_line |= any(self._is_recomputed_before(s, sequence) for s in running)
+            if in_line or self._is_compiling(sequence):
                 continue
             for other in entered:
                 turn, is_stream = self._first_seen.get(other.request.id, (0, True))
                 came_later = turn > self._first_seen[sequence.request.id][0]
-                if came_later and not is_stream and arrival_s(other) > arrival_s(sequence):
+                if came_later and not is_stream and self._order(other) > self._order(sequence):
                     self._overtakers[sequence] += 1
-            assert self._overtakers[sequence] <= max(4, self._scheduler.batch_slots), (
-                "a request starves"
-            )
+            assert self._overtakers[sequence] <= max(4, self._table.size), "a request starves"
 
     def _check_stalls(self, running, waiting, can_receive):
         """A stream may wait for memory or for other streams, but not for a prompt's prefill."""
         before = self._progress
-        self._progress = {s: (s.scheduled, s.lease is None) for s in running + waiting}
+        self._progress = {
+            s: (self._table.scheduled_of(s), s.lease is None) for s in running + waiting
+        }
         moved = {s for s, progress in self._progress.items() if progress != before.get(s)}
-        streams = [s for s in running + waiting if s.position or not s.unscheduled]
-        crowded = len(streams) > self._scheduler.batch_slots or self._scheduler.starved
+        streams = [s for s in running + waiting if s.has_begun or not self._unscheduled(s)]
+        crowded = len(streams) > self._table.size or self._scheduler.is_starved
         crowded |= any(s.status is SequenceStatus.BLOCKED for s in streams)
-        crowded |= any(s.unscheduled > self._cache.block_tokens for s in streams if s.lease)
-        prefilled = any(s.position == 0 and s.unscheduled and s in moved for s in running)
-        stalls, self._stalls = self._stalls, Counter()
+        crowded |= any(self._unscheduled(s) > self._cache.block_tokens for s in streams if s.lease)
+        prefilled = any(not s.has_begun and self._unscheduled(s) and s in moved for s in running)
+        stalls = self._stalls
+        self._stalls = Counter()
         for stream in streams:
             copying = stream.lease and self._cache.is_copying(stream.lease)
-            if not (
-                stream in moved or crowded or copying or (stream.prefiller and not can_receive)
-            ):
-                self._stalls[stream] = stalls[stream] + (prefilled and stream.position > 0)
+            cannot_receive = stream.prefiller and not can_receive
+            cannot_run = copying or cannot_receive or self._is_compiling(stream)
+            if not (stream in moved or crowded or cannot_run):
+                self._stalls[stream] = stalls[stream] + (prefilled and stream.has_begun)
                 assert self._stalls[stream] <= _STALL_STEPS, "a stream waits for a prefill"
+
+    def _is_compiling(self, sequence):
+        """Others go ahead while a request's grammar is compiled. Its KV transfer need not wait."""
+        is_local = sequence.prefiller is None
+        key = sequence.request.sampling.rules.key
+        return is_local and key in self._scheduler.rule_book.uncompiled()
+
+    def _is_prompt_to_schedule(self, sequence):
+        """Unlike an answer, a prompt with one token left still has a prefill left."""
+        return not sequence.has_begun and self._unscheduled(sequence) > 0
+
+    def _is_recomputed_before(self, running, waiting):
+        is_ahead = not waiting.has_begun or self._order(running) <= self._order(waiting)
+        return is_ahead and running.has_begun and self._table.is_prefilling(running)

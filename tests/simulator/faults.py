@@ -1,21 +1,26 @@
 """Faults to plant in the real code, each by wrapping a method, with the symptom that it causes."""
 
 import functools
+from dataclasses import replace
 
 from tests.simulator import worker
 from transceiver.layout import MOST_BANDS
 from transceiver.messages import Notice, Progress
 from transceiver.receiver import Receiver
-from workers.cache.pool import BlockPool
-from workers.cache.store import BlockStore
 from workers.engine.kv_sender import KVSender
 from workers.engine.loop import Engine
-from workers.engine.scheduler import Scheduler
-from workers.engine.speculator import Speculator
-from workers.engine.steps import BandsComputed
-from workers.engine.waiting import WaitingQueue
+from workers.kv.pool import BlockPool
+from workers.kv.store import BlockStore
+from workers.scheduler.admission import Admission
+from workers.scheduler.requests import Requests
+from workers.scheduler.rule_book import RuleBook
+from workers.scheduler.scheduler import Scheduler
+from workers.scheduler.waiting import WaitingQueue
+from workers.spec_decode.speculator import Speculator
+from workers.steps import BandsComputed, Forward
 
-WRONG, STUCK = "a wrong answer", "it never ended"
+WRONG = "a wrong answer"
+STUCK = "it never ended"
 PLANTED = {}
 
 
@@ -47,21 +52,15 @@ def an_idle_context_worker_does_not_reap(wrap):
 
 @symptom(WRONG, seed=74)
 def a_block_is_freed_under_a_queued_step(wrap):
-    @wrap(Scheduler)
-    def schedule(real, scheduler, *arguments):
-        step = real(scheduler, *arguments)
-        for lease in step.leases if step else ():
-            lease.holders -= 1
-        return step
-
-    @wrap(Scheduler)
-    def settle(real, scheduler, step, *arguments):
-        for lease in step.leases:
-            lease.holders += 1 if lease.holders > 0 else 2  # It was freed already.
-        return real(scheduler, step, *arguments)
+    @wrap(Requests)
+    def end(real, requests, sequence):
+        real(requests, sequence)
+        for step in requests.in_flight:
+            while step.orphaned:
+                requests._cache.release(step.orphaned.pop())
 
 
-@symptom(WRONG, seed=21)
+@symptom(WRONG, seed=319)
 def granted_blocks_are_freed_on_a_timer(wrap):
     @wrap(Receiver)
     def tick(real, receiver, now):
@@ -81,29 +80,31 @@ def a_sender_that_is_out_of_reach_for_good_is_kept(wrap):
 @symptom(STUCK, seed=3)
 def a_failed_reservation_keeps_a_part(wrap):
     @wrap(BlockStore)
-    def acquire(real, store, wanted):
-        if (pages := real(store, wanted)) is None:
+    def acquire(real, store, *arguments):
+        if (pages := real(store, *arguments)) is None:
             for pool in filter(lambda pool: pool.available, store.pools):
                 pool.take()
         return pages
 
 
-@symptom("a request starves", seed=979)
+@symptom("a request starves", seed=1408)
 def split_requests_run_ahead_of_an_earlier_local_one(wrap):
     @wrap(WaitingQueue)
-    def next_to_receive(real, queue, running, *arguments):
+    def next_to_receive(real, queue, running, pausable, *arguments):
         blind = WaitingQueue()
         for sequence in filter(lambda each: each.prefiller or each.lease, queue):
             blind.add(sequence)
-        return real(blind, [each for each in running if each.position], *arguments)
+        return real(blind, [each for each in running if each.has_begun], [], *arguments)
 
 
-@symptom("a stream waits for a prefill", seed=61)
+@symptom("a stream waits for a prefill", seed=190)
 def a_stream_is_admitted_only_between_prefills(wrap):
-    @wrap(Scheduler)
-    def _admit(real, scheduler, *arguments):
-        if not any(each.unscheduled > 1 for each in scheduler.running):
-            real(scheduler, *arguments)
+    @wrap(Admission)
+    def admit(real, admission, *arguments):
+        table = admission._table
+        if any(table.unscheduled_of(each) > 1 for each in table.running):
+            return []
+        return real(admission, *arguments)
 
 
 @symptom("a page outside the arena", seed=8)
@@ -113,10 +114,10 @@ def ranks_agree_on_a_quota_in_bytes(wrap):
         return [budget.accept(budget.propose()) for budget in budgets]
 
 
-@symptom(WRONG, seed=131)
+@symptom(WRONG, seed=21)
 def a_rebalance_moves_a_held_block(wrap):
     @wrap(BlockPool)
-    def hold(real, pool, page):
+    def _hold_first(real, pool, page):
         was_idle = pool.extent(page) in pool.idle_extents
         real(pool, page)
         if was_idle:
@@ -130,19 +131,19 @@ def a_rebalance_moves_a_held_block(wrap):
         return []
 
 
-@symptom(WRONG, seed=3)
+@symptom(WRONG, seed=6)
 def a_recurrent_state_is_taken_to_hold_the_accepted_tokens(wrap):
     @wrap(Speculator)
-    def accept(real, speculator, *arguments):
-        speculator.replays = False
+    def _accept(real, speculator, *arguments):
+        speculator._replays = False
         return real(speculator, *arguments)
 
 
-@symptom(STUCK, seed=432)
+@symptom(STUCK, seed=248)
 def blocks_are_granted_to_a_sender_that_has_exited(wrap):
     @wrap(Engine)
     def turn(real, engine, events, now):
-        engine._exited.clear()
+        engine._intake.exited_peers.clear()
         return real(engine, events, now)
 
 
@@ -152,3 +153,27 @@ def a_band_leaves_before_it_is_computed(wrap):
     def send_bands(real, sender, event, *arguments):
         one_more = min(event.bands + 1, MOST_BANDS - 1)
         return real(sender, BandsComputed(event.watch, one_more), *arguments)
+
+
+@symptom("rules that are not compiled", seed=6)
+def a_request_runs_before_its_grammar_is_compiled(wrap):
+    @wrap(RuleBook)
+    def uncompiled(real, rule_book):
+        return set()
+
+
+@symptom(WRONG, seed=4)
+def a_penalty_misses_the_token_that_was_pending(wrap):
+    @wrap(Scheduler)
+    def sample(real, scheduler, step):
+        sample = real(scheduler, step)
+        if step.has_pending_tokens:
+            sample.last_tokens[:] = [step.sequences[span].tokens[-2] for span in sample.spans]
+        return sample
+
+
+@symptom(WRONG, seed=65)
+def a_row_that_runs_ahead_takes_a_draw_for_anothers_draft(wrap):
+    @wrap(Speculator)
+    def _hold_back_drafting_rows(real, speculator, step, *arguments):
+        real(speculator, replace(step, forward=Forward([], [], [], [])), *arguments)

@@ -6,6 +6,7 @@ A cell of memory stands for a byte. A block has one for each token, layer and he
 import functools
 
 from transceiver.layout import Group, Part
+from transceiver.messages import Fingerprint
 from workers.protocol import Logprobs
 
 HEADS = 2
@@ -18,13 +19,18 @@ def group(layers, block_tokens, window=None, recurrent=False):
     return Group(tuple(layers), (part,), window, recurrent)
 
 
+def fingerprint(layout, weights=""):
+    return Fingerprint(1, "", None, "", layout.block_tokens, weights, layout.groups)
+
+
 def cell(digest, token, position):
     """What a token leaves in every group, given the digest of the state before it."""
     return hash((digest, token, position)) & 0xFFFFFFFF
 
 
-def draw(digest, sampling, sample, position):
-    return hash((digest, sampling.seed, sample, position)) % VOCABULARY
+def draw(digest, sampling, sample, position, history):
+    """Under a penalty or a grammar, every token of `history` matters. Otherwise it is None."""
+    return hash((digest, sampling.seed, sample, position, *(history or ()))) % VOCABULARY
 
 
 def logprobs(digest):
@@ -38,7 +44,8 @@ def _oldest(group, tokens):
 
 def expected(groups, block_tokens, prompt, sampling, sample):
     """The (token, digest) pairs of an answer, computed with no pages at all."""
-    weighted, last = [0], 0  # running sums of the cells, each times the number of its block
+    weighted = [0]  # running sums of the cells, each times the number of its block
+    last = 0  # the last cell
 
     def digest():
         end = len(weighted) - 1
@@ -56,8 +63,10 @@ def expected(groups, block_tokens, prompt, sampling, sample):
     for token in prompt:
         feed(token)
     answer = []
+    needs_history = sampling.is_penalized or sampling.rules.is_masked
     while len(answer) < sampling.max_tokens:
-        answer.append((draw(digest(), sampling, sample, len(answer)), digest()))
+        history = [*prompt, *(token for token, _ in answer)] if needs_history else None
+        answer.append((draw(digest(), sampling, sample, len(answer), history), digest()))
         if answer[-1][0] in sampling.rules.stop_tokens:
             break
         feed(answer[-1][0])
@@ -74,7 +83,8 @@ class Paged:
 
     def __init__(self, ranks, groups):
         layout = ranks[0].layout
-        self._groups, self._block_tokens = layout.groups, layout.block_tokens
+        self._groups = layout.groups
+        self._block_tokens = layout.block_tokens
         self._own = list(map(layout.groups.index, groups))
         # For each group, where each layer's head lies, a salt that tells them apart, and its band.
         self._heads = [[] for _ in layout.groups]
@@ -98,7 +108,9 @@ class Paged:
 
         `overwritten` gets what each cell held before, by its band, rank and address.
         """
-        size, digests, known = self._block_tokens, [], start + len(tokens) - drafted
+        size = self._block_tokens
+        digests = []
+        known = start + len(tokens) - drafted
         totals = {g: self._read(g, tables[g], start) for g in self._own}
         for position, token in enumerate(tokens, start):
             new = cell(sum(totals.values()), token, position)
@@ -128,9 +140,11 @@ class Paged:
         return self._sum(index, table, _oldest(group, tokens), stop)
 
     def _sum(self, index, table, start, stop):
-        size, total = self._block_tokens, 0
+        size = self._block_tokens
+        total = 0
         for block in range(start // size, -(-stop // size)):
-            first, end = max(start - block * size, 0), min(stop - block * size, size)
+            first = max(start - block * size, 0)
+            end = min(stop - block * size, size)
             for rank, offset, salt, _ in self._heads[index]:
                 at = rank.offset(index, table[block]) + offset
                 total += sum(rank.arena[at + first : at + end]) * salt * (block + 1)

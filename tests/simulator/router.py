@@ -8,7 +8,10 @@ from router.dispatch.shares import Shares
 
 class Router:
     def __init__(self, world, name, supervises=False):
-        self.name, self.alive, self.members, self._world = name, True, [], world
+        self.name = name
+        self.alive = True
+        self.members = []
+        self._world = world
         self.dispatcher = Dispatcher(WorkerRegistry(world.scenario.router), name)
         self.health = HealthMonitor(self.dispatcher, name, supervises, dispatches=not supervises)
         self.shares = Shares(self.dispatcher)

@@ -45,7 +45,8 @@ class Scenario:
         self.counts = {Role.CONTEXT: rng.choice([0, 1, 1, 1, 1, 2, 2])}
         self.counts[Role.GENERATION] = rng.choice([1, 1, 2])
         self.specs = {role: self._spec() for role in Role}
-        self.routers, self.is_fifo = rng.choice([1, 1, 2, 3]), rng.random() < 0.7
+        self.routers = rng.choice([1, 1, 2, 3])
+        self.is_fifo = rng.random() < 0.7
         self.router = RouterSettings(
             rng.choice(list(Pairing)),
             rng.choice(list(Pairing)),
@@ -61,6 +62,8 @@ class Scenario:
         # Enough requests, for long enough, that one which is passed over would wait visibly.
         self.flooded = rng.random() < 0.08
         faults = range(rng.choice([0, 1, 1, 2, 3, 5]))
+        # The real choice of draft lengths finds few drafts worth their time in these answers.
+        self.drafts_at_random = kind is not None and self.longest != 16
         self.faults = [(rng.random() * (self.busy_s + 0.3), rng.choice(FAULTS)) for _ in faults]
 
     def asks(self, longest):
@@ -73,9 +76,16 @@ class Scenario:
             prompt = rng.choice(stems)[:shared] + rng.choices(range(3), k=length - shared)
             max_tokens = rng.randint(1, min(longest - length, 12))
             stops = frozenset(range(rng.choice([0, 0, 3])))
-            sampling = Sampling(max_tokens, rng.randrange(99), rules=TokenRules(stops).keyed())
+            grammar = rng.choice([None] * 6 + ["one grammar", "another"])
+            sampling = Sampling(
+                max_tokens,
+                seed=rng.randrange(99),
+                presence_penalty=rng.choice([0, 0, 0, 0.5]),
+                rules=TokenRules(stops, grammar=grammar).keyed(),
+            )
             leaves_after_s = rng.random() ** 3 if rng.random() < 0.25 else None
-            n, returns = rng.choice([1, 1, 1, 1, 2, 3]), rng.random() < 0.3
+            n = rng.choice([1, 1, 1, 1, 2, 3])
+            returns = rng.random() < 0.3
             priority = 0 if self.is_fifo else rng.choice([0, 0, 1])
             terms = rng.choice(self.router.tenants), priority, rng.choice([b"", b"", b"salt"])
             yield Ask(
@@ -83,8 +93,11 @@ class Scenario:
             )
 
     def _groups(self):
-        rng, size = self._rng, self.block_tokens
-        full, window, mamba = {}, {"window": rng.randint(2, 12)}, {"recurrent": True}
+        rng = self._rng
+        size = self.block_tokens
+        full = {}
+        window = {"window": rng.randint(2, 12)}
+        mamba = {"recurrent": True}
         kinds = rng.choice([[full], [window], [full, window], [full, mamba], [mamba, full, window]])
         layers = rng.sample(range(model.LAYERS), rng.randint(len(kinds), 3))
         return tuple(

@@ -10,11 +10,12 @@ from disagg.bench.workloads import Arrival
 from disagg.plan.simulation import Simulation, Spec
 from router.settings import RouterSettings
 from transceiver.layout import Group, Layout, Part
-from workers.cache.sizing import size_pools
+from workers.kv.sizing import size_pools
 from workers.protocol import Role
 from workers.settings import TransferMode, WorkerSettings
 
-BLOCKS, BLOCK_TOKENS = 8, 32
+BLOCKS = 8
+BLOCK_TOKENS = 32
 LAYOUT = Layout((Group(tuple(range(32)), (Part("kv", 1, 1000),)),), BLOCK_TOKENS)
 
 

@@ -18,7 +18,7 @@ def quiet():
 def test_every_answer_is_right_and_everything_drains():
     seen = sum(map(simulate, range(500)), Counter())
     happenings = ["writes", "failed transfers", "preemptions", "moved streams", "role changes"]
-    happenings += ["accepted", "rejected", "early writes"]
+    happenings += ["accepted", "rejected", "overlapped drafts", "early writes"]
     assert all(seen[each] >= 10 for each in [*happenings, *set(FAULTS) - {"add"}]), seen
 
 
@@ -38,4 +38,6 @@ def test_it_catches(fault, monkeypatch):
             assert f"--first {seed} " in error.__notes__[0]
             return symptom in str(error)
 
-    assert any(map(shows, [likely, *range(3000)]))
+    seeds = range(1500)
+    assert likely in seeds
+    assert any(map(shows, [likely, *seeds]))

@@ -1,29 +1,34 @@
 """A worker's processes: the real engine, over a device that runs late and writes that land late."""
 
+import functools
 import itertools
 from collections import deque
 
+from tests.drafting import random_plan
 from tests.simulator import model
 from tests.simulator.fairness import Fairness
+from tests.simulator.sampler import Histories
 from transceiver.layout import MOST_BANDS, Layout
-from transceiver.messages import Fingerprint, Opened, Port, Reopen, Write, Written
+from transceiver.messages import Opened, Port, Reopen, Write, Written
 from transceiver.plan import plan
-from workers.cache.copies import Copied, Copy, Route
-from workers.cache.sizing import size_pools
-from workers.engine.draft_passes import draft_passes
 from workers.engine.loop import Engine
-from workers.engine.steps import BandsComputed, Forward, Sample, Sampled
+from workers.kv.copies import Copied, Copy, Route
+from workers.kv.sizing import size_pools
 from workers.parallel.acks import Pong, Tick
 from workers.parallel.state import ParallelState
 from workers.protocol import PING_S, Peer, Sampling, WorkerInfo
 from workers.quota import RUNTIME_BYTES, MemoryBudget
+from workers.spec_decode.draft_passes import draft_passes
+from workers.steps import BandsComputed, Compile, Compiled, Forward, Release, Sample, Sampled
 
 _JUNK = 7
 
 
 class Rank:
     def __init__(self, place, layout, sizes):
-        self.dp_rank, self.layout, self.sizes = place.dp_rank, layout, sizes
+        self.dp_rank = place.dp_rank
+        self.layout = layout
+        self.sizes = sizes
         self.arena = [_JUNK] * (sizes.arena_extents * layout.extent_bytes)
         self.host = [_JUNK] * (sum(sizes.host_extents) * layout.extent_bytes)
         self.port = None
@@ -64,23 +69,44 @@ def _ranks(scenario, spec):
 
 class Worker:
     def __init__(self, world, name, spec):
-        self.name, self.alive, self.thaws_s = name, True, 0.0
+        self.name = name
+        self.alive = True
+        self.thaws_s = 0.0
         self.early_writes = 0  # of a step's first bands, while it runs
-        self._world, self._clock, self._rng, self._spec = world, world.clock, world.rng, spec
-        self.ranks = ranks = _ranks(world.scenario, spec)
+        self.overlapped_drafts = 0  # steps that took draws from one with drafts, unseen by the host
+        self._last_forward = None
+        self._world = world
+        self._clock = world.clock
+        self._rng = world.rng
+        self._spec = spec
+        ranks = _ranks(world.scenario, spec)
+        self.ranks = ranks
         shares = [[r for r in ranks if r.dp_rank == n] for n in range(spec.settings.dp_size)]
         self._models = [model.Paged(share, world.scenario.groups) for share in shares]
         self._drafters = [model.Paged(share, world.scenario.drafter_groups) for share in shares]
-        layout, sizes = ranks[0].layout, ranks[0].sizes
-        fingerprint = Fingerprint(1, "", None, "", layout.block_tokens, "", layout.groups)
+        layout = ranks[0].layout
+        sizes = ranks[0].sizes
+        fingerprint = model.fingerprint(layout)
         self.info = WorkerInfo(Peer(name, name, sizes.max_seq_len), fingerprint, (), spec.settings)
         self.engine = Engine(self.info, layout, sizes)
+        if world.scenario.drafts_at_random:
+            scheduler = self.engine.scheduler
+            scheduler._lengths.plan = functools.partial(random_plan, self._rng, scheduler.table)
         self._fairness = Fairness(self.engine.scheduler, self.engine.cache, world.scenario.is_fifo)
-        self._events, self._paused = [], deque()
-        self._steps, self._copies = deque(), deque()
-        self._stepping = self._copying = False
-        self._launched = self._computed = self._copied = 0
-        self._digests, self._drawn, self._rows = deque(), [], {}
+        self._events = []
+        self._paused = deque()
+        self._steps = deque()
+        self._copies = deque()
+        self._stepping = False
+        self._copying = False
+        self._launched = 0  # steps, and so is the next
+        self._computed = 0
+        self._copied = 0  # the number of the last copy that has ended
+        self._digests = deque()
+        self._drawn = []
+        self._rows = {}
+        self._histories = Histories()
+        self._compiler_free_s = 0.0
         for rank in ranks:
             self._open(rank)
         self._later(self._rng.random() * PING_S, self._tick, 0)
@@ -114,7 +140,8 @@ class Worker:
             action(*arguments)
 
     def _turn(self):
-        events, self._events = self._events, []
+        events = self._events
+        self._events = []
         turn = self.engine.turn(events, self._clock.now)
         self._world.send(turn.posts, self.name)
         for address, report in turn.reports:
@@ -126,6 +153,10 @@ class Worker:
                     self._steps.append(command)
                 case Copy():
                     self._copies.append((command, self._launched))
+                case Compile() | Release():
+                    took_s = self._rng.choice([0.001, 0.001, 0.02, 0.3]) * self._rng.random()
+                    self._compiler_free_s = max(self._compiler_free_s, self._clock.now) + took_s
+                    self._later(self._compiler_free_s - self._clock.now, self._compile, command)
                 case Tick():
                     self._events_of_all(Pong(command.number))
                 case Write():
@@ -137,6 +168,14 @@ class Worker:
                         self._later(self._rng.random() * 0.4, self._open, rank)
         self._fairness.check(self.engine.receiver.is_open, self.engine.status().transfers_in_flight)
         self._drive()
+
+    def _compile(self, command):
+        """Rules are compiled and released in order, on a thread that no step waits for."""
+        if isinstance(command, Release):
+            self._histories.compiled.remove(command.key)
+        else:
+            self._histories.compiled.add(command.rules.key)
+            self._events_of_all(Compiled(command.number))
 
     def _events_of_all(self, event):
         for _ in self.ranks:
@@ -150,7 +189,8 @@ class Worker:
                 self._stepping = True
                 self._later(0, self._sample)
             elif step.fence <= self._copied:
-                self._stepping, spec = True, self._spec
+                self._stepping = True
+                spec = self._spec
                 tokens = len(step.tokens)
                 late = 12 if self._rng.random() < 0.05 else 0.5 + self._rng.random()
                 bands = len(self.ranks[0].layout.band_ends) + 1 if step.watch else 1
@@ -163,9 +203,14 @@ class Worker:
     def _forward(self, band_s):
         """As on a device, a row is known only by the changes that earlier steps have brought."""
         step = self._steps.popleft()
-        self._rows |= {new.row: new for new in step.new_rows}
+        for new in step.new_rows:
+            self._rows[new.row] = new
+            self._histories.start(new)
         for group, row, place, page in step.new_blocks:
             self._rows[row].block_tables[group][place:] = [page]
+        if self._last_forward and self._last_forward.drafts and min(step.tokens) < 0:
+            self.overlapped_drafts += 1
+        self._last_forward = step
         overwritten = {} if step.watch else None
         self._digests.append((step, self._run(self._models, step, overwritten)))
         if not step.watch:
@@ -199,7 +244,8 @@ class Worker:
         tokens = (token if token >= 0 else self._drawn[-1 - token] for token in step.tokens)
         digests = []
         for span, (start, count) in enumerate(zip(step.starts, step.counts, strict=True)):
-            row, own = self._rows[step.rows[span]], list(itertools.islice(tokens, count))
+            row = self._rows[step.rows[span]]
+            own = list(itertools.islice(tokens, count))
             drafted = len(step.drafts.get(span, ()))
             digests.append(
                 models[row.dp_rank].run(start, own, row.block_tables, drafted, overwritten)
@@ -207,14 +253,21 @@ class Worker:
         return digests
 
     def _sample(self):
-        sample, (step, digests) = self._steps.popleft(), self._digests.popleft()
-        self._drawn, logprobs = [], {}
-        for span, number in zip(sample.spans, sample.samples, strict=True):
+        sample = self._steps.popleft()
+        (step, digests) = self._digests.popleft()
+        self._drawn = []
+        logprobs = {}
+        for span, number, last in zip(
+            sample.spans, sample.samples, sample.last_tokens, strict=True
+        ):
             row = self._rows[step.rows[span]]
-            first = step.starts[span] + step.counts[span] + 1 - len(digests[span])
-            for position, digest in enumerate(digests[span], first - row.prompt_tokens):
+            draft = step.drafts.get(span, [])
+            length = step.starts[span] + step.counts[span] - len(draft)
+            histories = self._histories.at_each_draw(row.row, length, last, draft)
+            for depth, (digest, history) in enumerate(zip(digests[span], histories, strict=True)):
+                position = length + depth - row.prompt_tokens
                 logprobs[len(self._drawn)] = model.logprobs(digest)
-                self._drawn.append(model.draw(digest, row.sampling, number, position))
+                self._drawn.append(model.draw(digest, row.sampling, number, position, history))
         drawn = self._drawn.copy()
         drafts = self._draft(step, sample) if self._world.scenario.drafter_groups else {}
         self.receive(Sampled(drawn, logprobs, [], drafts))
@@ -223,7 +276,8 @@ class Worker:
 
     def _draft(self, step, sample):
         """It peeks at the answer, and is often wrong. Its own KV cache must be right."""
-        drafts, scenario = {}, self._world.scenario
+        drafts = {}
+        scenario = self._world.scenario
         for each in draft_passes(step, sample, self._drawn, is_head=False):
             digests = self._run(self._drafters, each.forward)
             for draw in each.draws:
@@ -245,7 +299,8 @@ class Worker:
                 target = rank.host if copy.route is Route.TO_HOST else rank.arena
                 cells = source[rank.page(copy.group, copy.source)]
                 target[rank.page(copy.group, copy.target)] = cells
-        self._copied, self._copying = batch.number, False
+        self._copied = batch.number
+        self._copying = False
         self._events_of_all(Copied(batch.number))
         self._drive()
 
@@ -271,7 +326,8 @@ class Worker:
             rank.layout, port.layout, write.group, write.sources, write.targets, write.bands
         ).tolist()
         cells = [(to, rank.arena[start : start + size]) for start, to, size in pieces]
-        network, (peer, target) = self._world.network, self._world.ports[port.name]
+        network = self._world.network
+        (peer, target) = self._world.ports[port.name]
         lands_s = network.healed_s(self.name, peer.name) + network.delay_s()
         if self._rng.random() < self._world.scenario.write_errors:
             self._later(0, self._end, rank, write, "the connection was reset")

@@ -31,12 +31,15 @@ def simulate(seed):
 
 class Client:
     def __init__(self, world, ask):
-        self.ask, self.error, self.left = ask, None, False
+        self.ask = ask
+        self.error = None
+        self.left = False
         self.received = [[] for _ in range(ask.n)]
         self.job = Job(
             ask.prompt, ask.sampling, ask.n, self._deliver, repr(ask.at_s), Terms(*ask.terms)
         )
-        self._world, self.router = world, None
+        self._world = world
+        self.router = None
         world.plan(ask.at_s, self._submit)
         if ask.leaves_after_s is not None:
             world.plan(ask.at_s + ask.leaves_after_s, self._leave)
@@ -48,17 +51,15 @@ class Client:
             right = model.expected(
                 scenario.groups, scenario.block_tokens, self.ask.prompt, self.ask.sampling, sample
             )
-            right = (
-                right[: len(received)]
-                if self.left or self.error or not self.router.alive
-                else right
-            )
+            if self.left or self.error or not self.router.alive:
+                right = right[: len(received)]
             assert [(t.token, t.logprobs.logprob) for t in received] == right, "a wrong answer"
 
     def _submit(self):
         self.left = False
         unfinished = [n for n, got in enumerate(self.received) if not (got and got[-1].finish)]
-        router = self.router = self.router or self._world.rng.choice(self._world.routers)
+        self.router = self.router or self._world.rng.choice(self._world.routers)
+        router = self.router
         if router.alive and not self.error:
             router.send(router.shares.submit(self.job, unfinished, self._world.clock.now))
 
@@ -77,12 +78,18 @@ class Client:
 
 class World:
     def __init__(self, seed):
-        self.rng, self.clock = random.Random(seed), Clock()
-        self.scenario = scenario = Scenario(self.rng)
+        self.rng = random.Random(seed)
+        self.clock = Clock()
+        scenario = Scenario(self.rng)
+        self.scenario = scenario
         self.network = Network(self.clock, self.rng, scenario.latency_s)
         self._supervisor = Router(self, "supervisor", supervises=True)
-        self.health, self._thaws_s, self._published = self._supervisor.health, 0.0, {}
-        self.ports, self.workers, self.routers = {}, {}, []
+        self.health = self._supervisor.health
+        self._thaws_s = 0.0
+        self._published = {}
+        self.ports = {}
+        self.workers = {}
+        self.routers = []
         self._settings_roles = {}  # handle -> the role whose settings it has
         self._numbers = itertools.count()
         self._planned = 0
@@ -139,8 +146,10 @@ class World:
 
     def replace_router(self, old):
         self._seen["routers replaced"] += 1
-        old.alive, new = False, Router(self, f"successor-{next(self._numbers)}")
-        self.routers[self.routers.index(old)] = self._everyone[new.name] = new
+        old.alive = False
+        new = Router(self, f"successor-{next(self._numbers)}")
+        self.routers[self.routers.index(old)] = new
+        self._everyone[new.name] = new
         new.follow(self.health.members(), False)
         if self.rng.random() < 0.9:  # Otherwise the workers must find out by their own clocks.
             self.plan(
@@ -150,7 +159,8 @@ class World:
     def _publish(self, is_heartbeat=False):
         members = self.health.members()
         for router in self.routers:
-            is_unchanged, self._published[router] = self._published.get(router) == members, members
+            is_unchanged = self._published.get(router) == members
+            self._published[router] = members
             if is_heartbeat or not is_unchanged:
                 deliver = functools.partial(router.follow, is_unchanged=is_unchanged)
                 self.network.send("supervisor", router.name, deliver, members)
@@ -202,18 +212,23 @@ class World:
         self.plan(self.rng.random() * 0.3, kill)
 
     def _strike(self, fault):
-        rng, handles = self.rng, list(self._settings_roles)
+        rng = self.rng
+        handles = list(self._settings_roles)
         if fault == "add" or not handles:
             role = rng.choice([role for role, count in self.scenario.counts.items() if count])
             self._start(f"{role}-{next(self._numbers)}", role, role)
             return
-        handle, seconds = rng.choice(handles), rng.choice([0.3, 1.2, 3, 6]) * rng.random()
+        handle = rng.choice(handles)
+        seconds = rng.choice([0.3, 1.2, 3, 6]) * rng.random()
         worker = self.workers[handle.peer.address]
         others = [other.peer.address for other in handles if other is not handle]
         self._seen[fault] += 1
         if fault == "kill":
             worker.alive = False
             self.plan(rng.random() * 0.2, self._end, handle)
+            if rng.random() < 0.3:  # A router hears of it late, and goes on naming the worker.
+                self.network.cut("supervisor", rng.choice(self.routers).name, seconds, lossy=False)
+                self.plan(seconds + self.network.longest_delay_s, lambda: None)
         elif fault == "freeze":
             worker.freeze(seconds)
         elif fault == "cut off":
@@ -283,6 +298,7 @@ class World:
             status = worker.engine.status()
             seen["writes"] += status.bytes_received
             seen["early writes"] += worker.early_writes
+            seen["overlapped drafts"] += worker.overlapped_drafts
             seen["failed transfers"] += status.transfers_failed
             seen["preemptions"] += status.preemptions
             seen["accepted"] += status.accepted_tokens
