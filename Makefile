@@ -1,9 +1,10 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
-BENCHMARKS ?= serving floor step fairness splitting state families quantization speculation agent loading ranks recovery relay routers planning policy schema observing transport
+BENCHMARKS ?= serving floor step gpu_work fairness splitting state families quantization speculation agent loading ranks recovery relay routers planning policy schema observing transport
 BIN := .venv/bin
+CLIENTS ?= .venv/clients
 
-.PHONY: install run quick test lint bench test-gpu bench-gpu
+.PHONY: install run quick test lint bench test-clients test-gpu bench-gpu
 
 install: .venv/installed
 
@@ -28,6 +29,13 @@ quick: lint
 test: lint
 	tests/get-tools.sh $(BIN:/bin=) promtool strace ip chromium
 	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+
+# The agents run in a network namespace that has only loopback.
+test-clients: install
+	npm install --prefix $(CLIENTS) --ignore-scripts @openai/codex@0.177.4 @anthropic-ai/claude-code@2.1.358
+	$(BIN)/python -c 'from tests.router import published_templates; published_templates.folder()'
+	CLIENTS=$(abspath $(CLIENTS)) PATH="$$PATH:/usr/sbin:/sbin" unshare --map-root-user --net \
+		sh -c 'ip link set lo up && $(BIN)/pytest tests/clients/real_agents.py $(ARGS)'
 
 bench: install
 	set -e; for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name; done

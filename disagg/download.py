@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 _TOKENIZERS = ("tokenizer.json", "tokenizer.model", "tekken.json", "vocab.json", "tiktoken.model")
 _SETTINGS = ("*config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.*")
-_WEIGHTS = "model*.safetensors*"
+_INDEX = "model.safetensors.index.json"
 _PARALLEL_DOWNLOADS = 8
 
 
@@ -73,9 +73,8 @@ def _from_hub(name: str, revision: str | None, parts: Parts) -> Path:
 
 
 def _patterns(parts: Parts) -> list[str]:
+    """The small files. Which files hold the weights is for the checkpoint's index to say."""
     patterns = list(_SETTINGS)
-    if Parts.WEIGHTS in parts:
-        patterns.append(_WEIGHTS)
     if parts is not Parts.CONFIG:
         patterns += [*_TOKENIZERS, "merges.txt"]
     return patterns
@@ -113,15 +112,17 @@ def _download(name: str, revision: str | None, parts: Parts) -> Path:
 
     # `snapshot_download` needs the listing of a commit's tree, which a mirror may lack.
     listed = [file.rfilename for file in hub.model_info(name, revision=revision).siblings or ()]
-    wanted = [file for file in listed if _is_wanted(file, parts)]
-    weights = [file for file in wanted if "safetensors" in file]
-    small_files = [file for file in wanted if "safetensors" not in file]
+    small_files = [file for file in listed if _is_wanted(file, parts)]
     with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
         list(pool.map(fetch, small_files))
         if parts is Parts.MODEL:
             check_supported(config)  # ModelOpt names its scheme in a file of its own.
         # The weights must come last, since a folder that has them counts as complete.
-        list(pool.map(fetch, weights))
+        if Parts.WEIGHTS in parts:
+            if _INDEX in listed and "model.safetensors" not in listed:
+                fetch(_INDEX)
+            named = {os.path.relpath(path, config.parent) for path in weight_files(config.parent)}
+            list(pool.map(fetch, [file for file in listed if file in named]))
     return config.parent
 
 

@@ -1,5 +1,6 @@
 """Reads what a server is to serve: the model with its drafter, its tokenizer and its defaults."""
 
+import logging
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,11 +15,13 @@ from router.text.preprocessor import Preprocessor
 from router.text.tokenizer import Tokenizer
 from workers.models import catalog
 from workers.models.catalog import Model
-from workers.parallel.state import check_layout
+from workers.models.sharding import check_layout
 from workers.protocol import Role
 from workers.settings import DecodingType, SetupError, Speculation
-from workers.speculation.catalog import with_drafter
+from workers.spec_decode.catalog import with_drafter
 from workers.vocabulary import Vocabulary
+
+log = logging.getLogger(__name__)
 
 
 def describe(config: Config, folder: Path) -> Model:
@@ -53,8 +56,10 @@ def preprocessor(config: Config, model: Model) -> Preprocessor:
     if text.tokenizer:
         folder = download.find(text.tokenizer, parts=Parts.TOKENIZER)
     tokenizer = _tokenizer(folder, replace(text, chat_template=_template(text.chat_template)))
+    log.info("%s", tokenizer.template.summary())
     _check_drafters_tokenizer(config, model, tokenizer.vocabulary)
-    return Preprocessor(tokenizer, _defaults(model.folder), model.architecture.vocabulary)
+    vocabulary = model.architecture.vocabulary
+    return Preprocessor(tokenizer, _defaults(model.folder), vocabulary, text.max_logprobs)
 
 
 def _speculation(config: Config) -> Speculation | None:

@@ -5,8 +5,8 @@ from enum import StrEnum
 import msgspec
 from msgspec import Struct
 
+from router.dispatch.accounts import Usage
 from router.dispatch.health import Member
-from router.dispatch.shares import Usage
 from router.observability.metrics import Sample
 from router.observability.timing import Timing
 from workers.protocol import Role
@@ -31,6 +31,7 @@ class EventKind(StrEnum):
     WENT_SILENT = "went silent"
     DIED = "died"
     BEGAN_DRAINING = "began draining"
+    BEGAN_WAITING = "began waiting for the last answers of its weights"
     LEFT = "left"
     CHANGED_ROLE = "changed role"
     FAILED = "failed"  # Of the server: it cannot mend itself.
@@ -61,6 +62,7 @@ class Membership(Struct, frozen=True, tag=True):
     routers: list[RouterInfo]
     is_scaling: bool
     retiring: str | None
+    overdue_version: str | None  # of the weights whose answers an upgrade can no longer wait for
     loading: list[LoadingWorker]
     events: list[ClusterEvent]  # oldest first
     failure: str | None  # why the server cannot mend itself
@@ -110,6 +112,7 @@ class Change(Struct, frozen=True, tag=True):
     address: str
     counts: dict[Role, int]
     model: str | None
+    timeout_s: float | None  # how long an upgrade waits for the old weights' last answers
 
 
 class Changed(Struct, frozen=True, tag=True):

@@ -8,6 +8,9 @@ from typing import Any, Literal
 Json = dict[str, Any]
 Speaker = Literal["system", "user", "assistant", "tool"]
 
+# Models know only functions, so a tool that takes free text is a function of this one parameter.
+TEXT_PARAMETER = "input"
+
 
 @dataclass(frozen=True, kw_only=True)
 class ToolCall:
@@ -31,6 +34,8 @@ class ChatTurn:
     tool_call_id: str | None = None  # the call that a tool's turn answers
     # Fields that only a chat template understands, such as the speaker's `name`.
     template_fields: Json = dataclasses.field(default_factory=dict)
+    # The client's name for its content, if a part of that, such as an image, has been left out.
+    lacking_field: str = ""
 
     def for_template(self) -> Json:
         """Templates ask whether a key is present, so a field that is not set gets no key."""
@@ -45,6 +50,12 @@ class ChatTurn:
         return turn
 
 
+@dataclass(frozen=True)
+class Pattern:
+    kind: Literal["regex", "choice", "grammar"]
+    texts: list[str]  # the choices, or else the one regex or grammar
+
+
 @dataclass(frozen=True, kw_only=True)
 class Tool:
     """A function that the client offers to the model."""
@@ -54,6 +65,7 @@ class Tool:
     strict: bool
     # What the chat template is given. Templates print it, so its keys and their order matter.
     listing: Json
+    text_pattern: Pattern | None = None  # what its TEXT_PARAMETER must match
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,3 +78,4 @@ class Conversation:
     template_kwargs: Json = dataclasses.field(default_factory=dict)
     # "none" turns thinking off, "" turns it on with no named effort, and None leaves it alone.
     reasoning_effort: str | None = None
+    may_drop_turns: bool = False  # Whether its oldest turns may be left out to make it fit.

@@ -9,7 +9,7 @@ from functools import partial
 from router.dispatch.cluster import Cluster
 from router.dispatch.dispatcher import Job, Terms
 from router.errors import ApiError
-from router.events import Event
+from router.events import Event, FinishReason
 from router.observability.timing import RequestArrival
 from router.observability.tracker import RequestTracker
 from router.request import GenerationRequest
@@ -56,6 +56,7 @@ class Generation:
         check: AnswerCheck | None = None,
     ) -> None:
         self.request = request
+        self.prompts = prompts
         self.id = arrival.request_id
         self.terms = terms
         self.choices = [
@@ -155,7 +156,9 @@ class Generation:
         self._tracker.mark(stopwatch, token, self._wants_tokens)
         events = choice.add(token)
         if choice.is_finished:
-            stopwatch.unfinished -= 1
+            tokens = token.position + 1 if self._wants_tokens else 0
+            is_cut_short = choice.finish_reason is FinishReason.LENGTH
+            self._tracker.finish_choice(stopwatch, tokens, is_cut_short)
             self._cluster.cancel(self._jobs[prompt_index], [token.sample])
             return self._finish_choice(index, events)
         if choice.thinking_budget is not None and (forced := choice.forced_tokens(token)):

@@ -26,7 +26,8 @@ from workers.sockets import Sockets
 
 log = logging.getLogger(__name__)
 
-_STALE = 8  # After so many, a router is taken to be frozen, and what it holds no longer counts.
+# A router that misses so many summaries is taken to be frozen, and what it holds no longer counts.
+_STALE = 8
 
 
 class Peers:
@@ -38,12 +39,15 @@ class Peers:
         self.loading: list[LoadingWorker] = []
         self.events: list[ClusterEvent] = []  # oldest first
         self.failure: str | None = None  # why the server cannot mend itself
+        self.overdue_version: str | None = None  # whose answers an upgrade can no longer wait for
         self.responses = SharedResponses(empty_store(cluster.registry.settings))
-        self.open_choices, self.open_elsewhere = Counter[str](), Counter[str]()  # by tenant
+        self.open_choices = Counter[str]()  # by tenant
+        self.open_elsewhere = Counter[str]()  # the same, on all the other routers
         self.has_joined = asyncio.Event()
-        self._cluster, self._tracker = cluster, tracker
+        self._cluster = cluster
+        self._tracker = tracker
         self._summaries: dict[str, Summary] = {}  # by name; a dead router's counters stay
-        self._quiet: dict[str, int] = {}  # how many of our summaries each has let pass
+        self._quiet: dict[str, int] = {}  # by name: the summaries that we sent since its last
         self._sockets: Sockets | None = None
         self._supervisor = ""
         self._membership: Membership | None = None
@@ -60,7 +64,8 @@ class Peers:
         self, id_: str, sockets: Sockets, supervisor: str, stop: Callable[[bool], None]
     ) -> None:
         """`stop` is told whether the whole server stops, or only this router."""
-        self._sockets, self._supervisor = sockets, supervisor
+        self._sockets = sockets
+        self._supervisor = supervisor
         self.me = RouterInfo(id_, "starting", os.getpid(), sockets.address)
         self.responses.connect(sockets.address, supervisor, self._send)
         inbox = zmq.asyncio.Socket.from_socket(sockets.inbox)
@@ -74,28 +79,34 @@ class Peers:
         self.me = replace(self.me, state=state)
         self.tell()
 
-    async def change(self, counts: Mapping[Role, int], model: str | None) -> None:
+    async def change(
+        self, counts: Mapping[Role, int], model: str | None, timeout_s: float | None
+    ) -> None:
         """Have the supervisor scale or upgrade, and wait until it has."""
         if self._sockets is None:
             raise ApiError("This router has no supervisor.", status=409)
         number = next(self._numbers)
-        done = self._changes[number] = asyncio.get_running_loop().create_future()
-        self._send(self._supervisor, control.Change(number, self.me.address, dict(counts), model))
+        done: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
+        self._changes[number] = done
+        asked = control.Change(number, self.me.address, dict(counts), model, timeout_s)
+        self._send(self._supervisor, asked)
         if error := await done:
             raise ApiError(error, status=409)
 
     def tell(self) -> None:
-        tracker, cluster = self._tracker, self._cluster
+        """Send this router's summary to the supervisor and to the other routers."""
+        tracker = self._tracker
+        cluster = self._cluster
         summary = Summary(
-            cluster.dispatcher.name,
-            self.me,
-            tracker.metrics.samples(),
-            dict(+self.open_choices),
-            cluster.shares.usage,
-            tracker.still_open() if self.routers[1:] else [],
-            tracker.take_ended(),
-            cluster.registry.retiring,
-            tracker.versions() if cluster.registry.retiring else set(),
+            name=cluster.dispatcher.name,
+            router=self.me,
+            samples=tracker.metrics.samples(),
+            open_choices=dict(+self.open_choices),
+            usage=cluster.shares.usage,
+            open=tracker.still_open() if len(self.routers) > 1 else [],
+            ended=tracker.take_ended(),
+            retiring=cluster.registry.retiring,
+            versions=tracker.versions() if cluster.registry.retiring else set(),
         )
         self._send_all(summary)
 
@@ -117,9 +128,10 @@ class Peers:
         self._sockets.send(address, encode(message), reconnect=True)
 
     def _send_all(self, message: control.Message) -> None:
+        if self._sockets is None:
+            return
         data = encode(message)
-        for address in (self._supervisor, *self._other_routers) if self._sockets else ():
-            assert self._sockets is not None
+        for address in (self._supervisor, *self._other_routers):
             self._sockets.send(address, data, reconnect=True)
 
     def _receive(self, message: control.Message, stop: Callable[[bool], None]) -> None:
@@ -131,7 +143,8 @@ class Peers:
                     log.warning("%s has lost a worker's connection, and makes way", self.me.id)
                     stop(False)
             case Summary():
-                self._summaries[message.name], self._quiet[message.name] = message, 0
+                self._summaries[message.name] = message
+                self._quiet[message.name] = 0
                 self._tracker.add_ended(message.ended)
                 self._add_up()
             case control.Stored() | control.Sync() | control.Synced():
@@ -144,10 +157,8 @@ class Peers:
 
     def _follow(self, membership: Membership) -> None:
         assert self._sockets is not None
-        gone = {each.address for each in self.routers} - {
-            each.address for each in membership.routers
-        }
-        for address in gone - {""}:
+        before = {each.address for each in self.routers if each.address}
+        for address in before - {each.address for each in membership.routers}:
             self._sockets.forget(address)
         self._membership = membership
         self.routers = membership.routers
@@ -155,9 +166,10 @@ class Peers:
         self.loading = membership.loading
         self.events = membership.events
         self.failure = membership.failure
+        self.overdue_version = membership.overdue_version
         self._cluster.registry.is_scaling = membership.is_scaling
         self._cluster.registry.retiring = membership.retiring
-        self._cluster.follow(membership.workers, is_alone=not self.routers[1:])
+        self._cluster.follow(membership.workers, is_alone=len(self.routers) <= 1)
         self._add_up()
         self.has_joined.set()
 

@@ -10,15 +10,14 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Annotated, Literal
+from typing import Annotated
 
 import msgspec
 from pydantic import BaseModel, BeforeValidator, Field, StrictInt
 
-from router.conversation import Conversation, Json
+from router.conversation import Conversation, Json, Pattern
 
 MAX_NAMED_TOKENS = 1024  # in logit_bias, and in stop_token_ids
-MAX_LOGPROBS = 20
 MAX_STOP_STRINGS = 64
 
 
@@ -38,6 +37,7 @@ def _check_token_count(value: object) -> object:
 
 
 Bias = Annotated[float, Field(ge=-100, le=100)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
 StopString = Annotated[str, Field(max_length=256)]
 ThinkingBudget = Annotated[int, Field(ge=0)]
 Tokens = Annotated[list[StrictInt], Field(fail_fast=True)]
@@ -61,8 +61,8 @@ class SamplingParams(CommonSampling):
     max_tokens: int | None = Field(None, ge=0)
     min_tokens: int = Field(0, ge=0)
     min_p: float | None = Field(None, ge=0, le=1)
-    presence_penalty: float = Field(0, ge=-2, le=2)
-    frequency_penalty: float = Field(0, ge=-2, le=2)
+    presence_penalty: Penalty = 0
+    frequency_penalty: Penalty = 0
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
     logit_bias: Annotated[dict[int, Bias], BeforeValidator(_check_token_count)] = {}
     stop: Annotated[list[StopString], BeforeValidator(listed)] = Field(
@@ -75,7 +75,7 @@ class SamplingParams(CommonSampling):
     allowed_token_ids: Tokens | None = Field(None, min_length=1)
     bad_words: list[StopString] = Field([], max_length=MAX_NAMED_TOKENS)
     truncate_prompt_tokens: int | None = Field(None, ge=-1)
-    prompt_logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
+    prompt_logprobs: int | None = Field(None, ge=0)
     thinking_token_budget: ThinkingBudget | None = None
 
 
@@ -121,12 +121,7 @@ class Schema:
     definition: Json
     strict: bool  # Whether to refuse a schema that no grammar can wholly enforce.
     is_checked: bool = False  # Whether a finished answer that breaks such a schema is an error.
-
-
-@dataclass(frozen=True)
-class Pattern:
-    kind: Literal["regex", "choice", "grammar"]
-    texts: list[str]  # the choices, or else the one regex or grammar
+    text_pattern: Pattern | None = None  # for the parameters of a function that takes one text
 
 
 AnswerFormat = Schema | Pattern
@@ -170,7 +165,9 @@ class GenerationRequest:
     params: SamplingParams
     constraint: Constraint | None = None
     logprobs: int | None = None  # How many alternatives to report. None reports no logprobs.
+    logprobs_field: str = "logprobs"  # The client's name for it, which errors use.
     echo: bool = False
+    repeats_prompt_ids: bool = False  # Whether each choice of the reply has its prompt's tokens.
     add_special_tokens: bool = False
     max_tokens_field: str = "max_tokens"  # The client's name for it, which errors use.
     default_max_tokens: int | None = None  # None is as many as fit.

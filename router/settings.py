@@ -51,6 +51,7 @@ class RouterSettings:
     metrics_without_key: bool = False
     host: str = "127.0.0.1"  # that HTTP listens on
     allowed_hosts: tuple[str, ...] = ()  # its other names, in lower case, as NAME or NAME:PORT
+    root_path: str = ""  # a prefix, such as "/llm", that a request's path may have
     # How long the mix of requests must have changed before a worker's role does.
     change_role_after_s: float = 60.0
 
@@ -62,6 +63,7 @@ class TextSettings:
     template_kwargs: Mapping[str, object] = field(default_factory=dict)
     trust_messages: bool = False  # whether a message's text may become special tokens
     assumes_thinking: bool = False  # in <think> tags, if the template and tokenizer show no marks
+    max_logprobs: int = 20  # alternatives for a token; -1 allows the whole vocabulary
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from router.observability.timing import RequestArrival
 from router.observability.tracker import RequestTracker
 from router.settings import RouterSettings
 from workers.protocol import Peer, Role, Sampling, WorkerInfo
+from workers.settings import WorkerSettings
 
 DEPLOY = Path(__file__).parents[1] / "deploy"
 RULES = yaml.safe_load((DEPLOY / "alerts.yaml").read_text())["groups"][0]["rules"]
@@ -38,7 +39,7 @@ def exported():
         tracker.metrics.tenants["default"].errors[429] += 1
         for flag in ("draining", "silent", "dead"):
             cluster.registry.workers[flag] = WorkerHandle(flag, Role.CONTEXT, None, **{flag: True})
-        info = WorkerInfo(Peer("ready", "", 8), None, (), None)
+        info = WorkerInfo(Peer("ready", "", 8), None, (), WorkerSettings())
         cluster.registry.workers["ready"] = WorkerHandle("ready", Role.GENERATION, info)
         families = text_string_to_metric_families(tracker.metrics.render().decode())
         return [sample for family in families for sample in family.samples]

@@ -1,8 +1,10 @@
 """`disagg status`, `scale`, `upgrade` and `chat`: small clients of a running server."""
 
+import contextlib
 import json
 import os
 import sys
+import threading
 import unicodedata
 from collections.abc import Iterator
 
@@ -10,6 +12,7 @@ import httpx
 
 from disagg.client import EventParser, Refused, accepted, aligned, error_message
 
+_POLL_S = 0.5
 _DIM = "\x1b[2m"
 _PLAIN = "\x1b[0m"
 _COLUMNS = {"WORKER": "{id}", "ROLE": "{role}", "STATE": "{state}"}
@@ -41,16 +44,45 @@ def status(server: httpx.Client) -> None:
 def scale(server: httpx.Client, context: int | None, generation: int | None) -> None:
     if context is None and generation is None:
         raise Refused("give --context N, --generation N, or both.")
-    accepted(server.put("/scale", json={"context": context, "generation": generation}))
+    with _showing_events(server):
+        accepted(server.put("/scale", json={"context": context, "generation": generation}))
     status(server)
 
 
-def upgrade(server: httpx.Client, model: str) -> None:
+def upgrade(server: httpx.Client, model: str, timeout_s: float | None) -> None:
     # The server may run in another folder.
     name = os.path.abspath(model) if os.path.isdir(model) else model
-    workers = accepted(server.put("/model", json={"model": name})).json()["workers"]
+    body = {"model": name, "timeout_s": timeout_s}
+    with _showing_events(server):
+        workers = accepted(server.put("/model", json=body)).json()["workers"]
     print(f"Serving {name}, with the system_fingerprint {workers[0]['system_fingerprint']}")
     print("A restart serves the model that its flags or its file name, so change that too.")
+
+
+@contextlib.contextmanager
+def _showing_events(server: httpx.Client) -> Iterator[None]:
+    """Shows on standard error what happens to the workers while the block runs."""
+    has_ended = threading.Event()
+    seen = accepted(server.get("/cluster_info", timeout=10)).json()["events"]
+
+    def follow() -> None:
+        is_last_look = False
+        while not is_last_look:
+            is_last_look = has_ended.wait(_POLL_S)
+            # The change itself goes on, and reports any error, even if one look fails.
+            with contextlib.suppress(httpx.HTTPError, Refused):
+                for event in accepted(server.get("/cluster_info", timeout=2)).json()["events"]:
+                    if event not in seen:
+                        seen.append(event)
+                        print(f"{event['who']} {event['what']}", file=sys.stderr, flush=True)
+
+    follower = threading.Thread(target=follow, daemon=True)
+    follower.start()
+    try:
+        yield
+    finally:
+        has_ended.set()
+        follower.join()
 
 
 def chat(server: httpx.Client, message: str | None) -> None:

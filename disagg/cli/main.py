@@ -64,6 +64,12 @@ def _parser() -> argparse.ArgumentParser:
 
     upgrade = add_command("upgrade", help="replace a running server's weights")
     upgrade.add_argument("model", metavar="MODEL", help="a hub name, or a folder of the server's")
+    upgrade.add_argument(
+        "--timeout",
+        type=float,
+        metavar="SECONDS",
+        help="wait only this long for the old weights' last answers, and then end them",
+    )
 
     bench = add_command("bench", help="measure and compare OpenAI-compatible servers")
     bench_options.declare(bench)
@@ -119,7 +125,7 @@ def _ask_a_server(arguments: argparse.Namespace) -> None:
             case "scale":
                 commands.scale(server, arguments.context, arguments.generation)
             case "upgrade":
-                commands.upgrade(server, arguments.model)
+                commands.upgrade(server, arguments.model, arguments.timeout)
             case "chat":
                 commands.chat(server, " ".join(arguments.message))
 

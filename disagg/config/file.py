@@ -1,4 +1,4 @@
-"""Reads the config file, and says what is wrong with it in one line."""
+"""Reads the config file, and says what is wrong with it, in one line for each key."""
 
 import difflib
 import logging
@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
+from disagg.config import vllm
 from disagg.config.foreign import IDLE_VALUES, MEANINGLESS, STAND_INS
 from disagg.config.keys import File
 from disagg.config.marks import Section, subsection
@@ -62,14 +63,23 @@ def _syntax_error(path: Path, error: yaml.MarkedYAMLError) -> str:
 
 def check(content: object, source: str) -> File:
     """`source` is what an error or a warning calls the content, such as the file's path."""
+    file, _ = check_with_api_key(content, source)
+    return file
+
+
+def check_with_api_key(content: object, source: str) -> tuple[File, str | None]:
+    """vLLM's files may hold the key that we otherwise take only as a flag."""
     if not isinstance(content, Mapping | None):
         raise SetupError(f"{source} should hold keys and values, such as `model: NAME`.")
-    sieve = _Sieve(source)
-    known = sieve.known_keys(content or {}, File, at="")
-    if sieve.ignored:
-        log.warning("%s: ignoring what has no meaning here: %s", source, ", ".join(sieve.ignored))
+    translated = vllm.translate_file(content or {})
+    sieve = _Sieve()
+    known = sieve.known_keys(translated.keys, File, at="")
+    if refusals := translated.refusals + sieve.refusals:
+        raise SetupError("\n".join(f"{source}: {refusal}" for refusal in refusals))
+    if ignored := translated.ignored + sieve.ignored:
+        log.warning("%s: ignoring what has no meaning here: %s", source, ", ".join(ignored))
     try:
-        return File.model_validate(known)
+        return File.model_validate(known), translated.api_key
     except ValidationError as invalid:
         raise SetupError(f"{source}: {_wrong_value(invalid)}") from None
 
@@ -84,11 +94,11 @@ def _wrong_value(invalid: ValidationError) -> str:
 
 
 class _Sieve:
-    """Keeps the keys that we declare, notes those that mean nothing here, and refuses any other."""
+    """Keeps the keys that we declare, and notes those that mean nothing here or are unknown."""
 
-    def __init__(self, source: str) -> None:
+    def __init__(self) -> None:
         self.ignored: list[str] = []
-        self._source = source
+        self.refusals: list[str] = []
 
     def known_keys(
         self, content: Mapping[Any, object], section: type[Section], at: str
@@ -108,7 +118,7 @@ class _Sieve:
             else:
                 path = f"{at}{key}"
                 hint = _nearest(str(key), section, at)
-                raise SetupError(f"{self._source}: {path!r} is not a supported key.{hint}")
+                self.refusals.append(f"{path!r} is not a supported key.{hint}")
         return known
 
     def _known_value(self, section: type[Section], at: str, key: str, written: object) -> object:

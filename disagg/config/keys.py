@@ -71,6 +71,13 @@ class KvCacheKeys(Section):
     ] = WorkerSettings.block_reuse
     host_cache_size: Annotated[
         NonNegativeInt,
+        Flag(
+            "--kv-offloading-size",
+            "each worker's host memory for evicted KV blocks",
+            "GIB",
+            parse=float,
+            convert=values.gib_to_bytes,
+        ),
         WorkerField("host_cache_bytes"),
     ] = WorkerSettings.host_cache_bytes
     enable_kv_pool_rebalance: Annotated[bool, WorkerField("rebalance")] = WorkerSettings.rebalance
@@ -245,11 +252,15 @@ class RecoveryKeys(Section):
 
 
 class OtlpKeys(Section):
-    otlp_traces_endpoint: Annotated[str | None, RouterField("otlp_traces_endpoint")] = None
+    otlp_traces_endpoint: Annotated[
+        str | None,
+        Flag("--otlp-traces-endpoint", "where to send OpenTelemetry spans", "URL"),
+        RouterField("otlp_traces_endpoint"),
+    ] = None
 
 
 class TenantKeys(Section):
-    name: Annotated[str, Field(pattern=r"^[\w.@-]{1,64}$")]
+    name: Annotated[str, Field(min_length=1, max_length=64), AfterValidator(values.printable)]
     api_key: str | None = None
     api_key_env: str | None = None
     weight: Annotated[float, Field(ge=0.001, le=1000)] = Tenant.weight
@@ -311,6 +322,12 @@ class File(WorkerKeys):
         Flag("--reasoning-parser", "any name: assume <think> if the template has no marks", "NAME"),
         TextField("assumes_thinking", bool),
     ] = None
+    max_logprobs: Annotated[
+        int,
+        Field(ge=-1),
+        Flag("--max-logprobs", "alternatives that a request may ask for; -1 for any number", "N"),
+        TextField("max_logprobs"),
+    ] = TextSettings.max_logprobs
     hostname: Annotated[
         str,
         Flag("--host", "the address to listen on", "H"),
@@ -323,6 +340,11 @@ class File(WorkerKeys):
         Flag("--allowed-hosts", "a keyless server's names at a proxy", "HOST"),
         RouterField("allowed_hosts", tuple),
     ] = []
+    root_path: Annotated[
+        str | None,
+        Flag("--root-path", "a prefix under which every route is also served", "PATH"),
+        RouterField("root_path", values.path_prefix),
+    ] = None
     port: Annotated[
         int,
         Field(ge=0, le=_LAST_PORT),

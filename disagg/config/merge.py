@@ -3,14 +3,15 @@
 A later source wins: the top of the file, a role's section, the environment, the flags.
 """
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from disagg.config import options
-from disagg.config.file import check, read
-from disagg.config.keys import File, KeylessFlags, Servers, WorkerKeys
+from disagg.config.file import check, check_with_api_key, read
+from disagg.config.keys import API_KEY_VARIABLE, File, KeylessFlags, Servers, WorkerKeys
 from disagg.config.marks import ConfigField, RouterField, TextField, fields_from
 from disagg.config.tenants import tenants_and_admin_key
 from disagg.config.worker import speculation, worker_settings
@@ -55,9 +56,11 @@ class Config:
 def load(flags: Flags) -> Config:
     options.check_flags(flags)
     keyless = options.keyless(flags)
-    written = _file(keyless).model_dump(exclude_unset=True)
+    written, api_key = _file(keyless)
+    if keyless.api_key is None and API_KEY_VARIABLE not in os.environ:
+        keyless.api_key = api_key
     overrides = check(options.overrides(flags), "the flags").model_dump(exclude_unset=True)
-    file = File.model_validate(_merged(written, overrides))
+    file = File.model_validate(_merged(written.model_dump(exclude_unset=True), overrides))
     if not file.model:
         raise SetupError("no model was named. Give a hub name or a folder, or set `model`.")
     roles = _roles(file, overrides)
@@ -76,10 +79,10 @@ def load(flags: Flags) -> Config:
     )
 
 
-def _file(keyless: KeylessFlags) -> File:
+def _file(keyless: KeylessFlags) -> tuple[File, str | None]:
     if isinstance(keyless.config, Mapping | None):
-        return check(keyless.config, "config")
-    return check(read(Path(keyless.config)), str(keyless.config))
+        return check_with_api_key(keyless.config, "config")
+    return check_with_api_key(read(Path(keyless.config)), str(keyless.config))
 
 
 def _merged(*layers: dict[str, Any]) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import json
 import os
 import typing
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -89,15 +90,18 @@ def overrides(flags: Flags) -> dict[str, Any]:
         # The roles repeat the worker keys. An override stands at the top, and wins over both.
         is_under_a_role = path[0] in ("context_servers", "generation_servers")
         if os.environ.get(variable.name) == "1" and not is_under_a_role:
-            _put(keys, path, variable.value)
+            put(keys, path, variable.value)
     for option in _KEYED:
         if (value := flags.given.get(option.name)) is not None:
-            _put(keys, option.path, option.key_value(value))
+            put(keys, option.path, option.key_value(value))
     return keys
 
 
-def _put(keys: dict[str, Any], path: tuple[str, ...], value: object) -> None:
+def put(keys: dict[str, Any], path: tuple[str, ...], value: object) -> None:
+    """Each section on the way is copied, since it may be a mapping that a program has passed."""
     *sections, key = path
     for section in sections:
-        keys = keys.setdefault(section, {})
+        given = keys.get(section)
+        keys[section] = dict(given) if isinstance(given, Mapping) else {}
+        keys = keys[section]
     keys[key] = value

@@ -1,5 +1,6 @@
 """Small conversions between what a user writes for a setting, and what the code reads."""
 
+import math
 import re
 
 _UNITS = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
@@ -10,6 +11,13 @@ def count(text: str) -> int:
     if unit := _UNITS.get(text[-1:]):
         return int(float(text[:-1]) * unit)
     return int(text)
+
+
+def gib_to_bytes(gib: object) -> object:
+    """Anything but a finite number is left for the key's own check to refuse."""
+    if isinstance(gib, int | float) and not isinstance(gib, bool) and math.isfinite(gib):
+        return round(gib * 2**30)
+    return gib
 
 
 def to_seconds(milliseconds: float) -> float:
@@ -27,6 +35,17 @@ def lowered(value: object) -> object:
 def listed(value: object) -> object:
     """Lets one name stand for a list of one."""
     return [value] if isinstance(value, str) else value
+
+
+def printable(text: str) -> str:
+    if not text.isprintable():
+        raise ValueError("it should have only printable characters")
+    return text
+
+
+def path_prefix(text: str) -> str:
+    """As `/a/b`, or empty."""
+    return "".join(f"/{step}" for step in text.split("/") if step)
 
 
 def host(text: str) -> str:

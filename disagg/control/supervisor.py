@@ -1,6 +1,7 @@
 """Starts the workers, and carries out an operator's changes to them, one change at a time."""
 
 import asyncio
+import logging
 from collections.abc import Awaitable
 
 from disagg.cluster.blocking import in_thread
@@ -14,6 +15,8 @@ from disagg.routing.pool import RouterPool
 from router.control import Change, EventKind
 from router.dispatch.cluster import Cluster
 from workers.settings import SetupError
+
+log = logging.getLogger(__name__)
 
 
 class Supervisor:
@@ -47,21 +50,26 @@ class Supervisor:
         goal = f"to {asked.model or counts or 'the same counts'}"
         async with self._changing:
             self._cluster.registry.is_scaling = True
-            self._routers.announce(who, EventKind.BEGAN, goal)
+            self._announce(who, EventKind.BEGAN, goal)
             try:
                 await self._carry_out(asked)
             except Exception as error:  # Whatever Ray raises, the server must go on.
-                self._routers.announce(who, EventKind.WAS_REFUSED, reason_of(error))
+                self._announce(who, EventKind.WAS_REFUSED, reason_of(error))
                 return reason_of(error)
             finally:
                 self._cluster.registry.is_scaling = False
-            self._routers.announce(who, EventKind.ENDED, goal)
+            self._announce(who, EventKind.ENDED, goal)
         return None
+
+    def _announce(self, who: str, what: EventKind, why: str) -> None:
+        log.info("The %s %s: %s", who, what, why)
+        self._routers.announce(who, what, why)
 
     async def _carry_out(self, asked: Change) -> None:
         if self._routers.failure:
             raise SetupError(f"{self._routers.failure}.")
         if asked.model:
-            await Upgrader(self._fleet, self._cluster.registry, self._routers).upgrade(asked.model)
+            upgrader = Upgrader(self._fleet, self._cluster.registry, self._routers, asked.timeout_s)
+            await upgrader.upgrade(asked.model)
         else:
             await self._fleet.scale(asked.counts)

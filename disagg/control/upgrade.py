@@ -12,6 +12,7 @@ from disagg.control.fleet import Fleet, WorkerSeat
 from disagg.description import Description
 from disagg.routing.host import RouterHost
 from disagg.routing.pool import RouterPool
+from router.control import EventKind
 from router.dispatch.registry import WorkerRegistry
 from workers.protocol import PING_S
 from workers.settings import CheckpointError, SetupError
@@ -22,10 +23,14 @@ _LOOK_S = PING_S / 5
 
 
 class Upgrader:
-    def __init__(self, fleet: Fleet, registry: WorkerRegistry, routers: RouterPool) -> None:
+    def __init__(
+        self, fleet: Fleet, registry: WorkerRegistry, routers: RouterPool, timeout_s: float | None
+    ) -> None:
+        """`timeout_s` bounds the wait for the last answers of the weights that are replaced."""
         self._fleet = fleet
         self._registry = registry
         self._routers = routers
+        self._timeout_s = timeout_s
 
     async def upgrade(self, model: str) -> None:
         """If any worker cannot load the new weights, all go back to the old ones."""
@@ -76,8 +81,9 @@ class Upgrader:
         others = [worker for worker in self._registry.ready() if worker is not seat.worker]
         if not any(other.version == version for other in others):
             self._registry.retiring = version
-            self._routers.publish()
-            await self._routers.until_unused(version)
+            log.info("Waiting for the last answers of %s's weights", seat.worker.id)
+            self._routers.announce(seat.worker.id, EventKind.BEGAN_WAITING)
+            await self._routers.until_unused(version, self._timeout_s)
 
     async def _reload(self, seat: WorkerSeat) -> None:
         old = seat.wanted

@@ -82,6 +82,7 @@ class RouterPool:
         self.hopeless: str | None = None  # why, once no router is left and none can start
         self.loading: dict[str, Role] = {}  # the workers that have yet to join, by id
 
+        self._overdue_version: str | None = None  # whose answers the routers are to end
         self._cluster = cluster
         self._address = address
         self._hosts = RouterHosts(config, local)
@@ -135,10 +136,20 @@ class RouterPool:
             for task in ended:
                 task.result()
 
-    async def until_unused(self, version: str) -> None:
-        """Until no router can send another request to a worker of this version."""
-        while any(seat.may_need(version) for seat in self._seats):
-            await asyncio.sleep(_LOOK_S)
+    async def until_unused(self, version: str, timeout_s: float | None) -> None:
+        """Until no router can send another request to a worker of this version.
+
+        After `timeout_s`, the routers end the answers that still need it.
+        """
+        deadline_s = math.inf if timeout_s is None else time.monotonic() + timeout_s
+        try:
+            while any(seat.may_need(version) for seat in self._seats):
+                if time.monotonic() >= deadline_s:
+                    self._overdue_version = version
+                    self.publish()
+                await asyncio.sleep(_LOOK_S)
+        finally:
+            self._overdue_version = None
 
     def close(self) -> None:
         for task in self._tasks:
@@ -161,6 +172,7 @@ class RouterPool:
             routers=[seat.info for seat in self._seats],
             is_scaling=self._cluster.registry.is_scaling,
             retiring=self._cluster.registry.retiring,
+            overdue_version=self._overdue_version,
             loading=[LoadingWorker(id_, role) for id_, role in self.loading.items()],
             events=list(self.history.events),
             failure=self.failure,

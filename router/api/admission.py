@@ -5,10 +5,11 @@ from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 from starlette.applications import Starlette
-from starlette.responses import Response
+from starlette.responses import RedirectResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from router.api.access import AccessRules
+from router.dispatch.dispatcher import Terms
 from router.errors import ApiError, ClientLeft
 from router.peers import Peers
 from router.settings import ANONYMOUS, RouterSettings
@@ -26,6 +27,7 @@ class Ticket:
         self.choices = 0
         self.tenant = ANONYMOUS
         self.is_admin = False
+        self.terms: Terms | None = None  # of its generation, once it has one
         self.interrupted: asyncio.Future[ApiError] = asyncio.get_running_loop().create_future()
         self.headers: dict[str, str] = {}  # for its response, even if that is an error
         self._watcher: asyncio.Task[None] | None = None
@@ -83,6 +85,13 @@ class AdmissionControl:
         self._access = AccessRules(settings, app.routes)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if root := self._settings.root_path:
+            if scope["path"] == root:  # The dashboard's links are relative, so it needs the slash.
+                await RedirectResponse(f"{root}/")(scope, receive, send)
+                return
+            # A proxy may pass the prefix on, or take it off itself.
+            if scope["path"].startswith(f"{root}/"):
+                scope["path"] = scope["path"].removeprefix(root)
         ticket = Ticket(self, send)
         scope["ticket"] = ticket
         if error := self._check(scope, ticket):
@@ -99,6 +108,16 @@ class AdmissionControl:
     def interrupt_all(self, error: ApiError) -> None:
         for ticket in self.tickets:
             ticket.interrupt(error)
+
+    def end_overdue_answers(self) -> None:
+        """Ends the answers that an upgrade can no longer wait for."""
+        version = self.peers.overdue_version
+        if version is None:
+            return
+        message = "The weights were upgraded before this answer had ended. Ask again."
+        for ticket in self.tickets:
+            if ticket.terms and ticket.terms.version == version:
+                ticket.interrupt(ApiError(message, status=503))
 
     def error_if_full(self, ticket: Ticket) -> ApiError | None:
         """A full server refuses only the tenants that have their share of it or more."""

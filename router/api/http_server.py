@@ -79,6 +79,10 @@ class HttpServer(uvicorn.Server):
         self.should_exit = True
         self._admission.peers.become("draining")
 
+    async def on_tick(self, counter: int) -> bool:
+        self._admission.end_overdue_answers()
+        return await super().on_tick(counter)
+
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield  # Whoever runs us calls `stop`.

@@ -27,6 +27,7 @@ class Counts(Body):
 
 class Upgrade(Body):
     model: str = Field(min_length=1, max_length=4096)
+    timeout_s: float | None = Field(None, ge=0, allow_inf_nan=False)
 
 
 class OperatingRoutes:
@@ -66,16 +67,21 @@ class OperatingRoutes:
     async def _set_counts(self, http: Request) -> Response:
         async with self._service.read(http, lambda raw, _: Counts.parse(raw)) as body:
             counts = {Role(role): count for role, count in body if count is not None}
-        return await self._change(http, counts=counts, model=None)
+        return await self._change(http, counts=counts)
 
     async def _set_model(self, http: Request) -> Response:
         async with self._service.read(http, lambda raw, _: Upgrade.parse(raw)) as body:
-            model = body.model
-        return await self._change(http, counts={}, model=model)
+            upgrade = body
+        return await self._change(http, counts={}, model=upgrade.model, timeout_s=upgrade.timeout_s)
 
     async def _change(
-        self, http: Request, counts: Mapping[Role, int], model: str | None
+        self,
+        http: Request,
+        counts: Mapping[Role, int],
+        model: str | None = None,
+        timeout_s: float | None = None,
     ) -> Response:
         """A change that has begun goes on, even if its client leaves."""
-        await ticket_of(http.scope).unless_interrupted(self._service.peers.change(counts, model))
+        changing = self._service.peers.change(counts, model, timeout_s)
+        await ticket_of(http.scope).unless_interrupted(changing)
         return await self._observing.cluster_info(http)

@@ -34,8 +34,7 @@ from router.text.preprocessor import PreparedPrompt, Preprocessor, with_final_ru
 # More threads would only take the GIL from the event loop.
 _TEXT_THREADS_PER_TENANT = 4
 _TEXT_THREADS = _TEXT_THREADS_PER_TENANT + 1  # One tenant can never hold them all.
-# No block hash has this length, so no salt can pass for the hash of another request's prefix.
-_SALT_BYTES = 17
+_SALT_BYTES = 16  # as long as the block keys that it goes into, so it collides no sooner
 
 _Parsed = TypeVar("_Parsed")
 _Options = TypeVar("_Options")
@@ -117,6 +116,7 @@ class Service:
         if arrival.client_request_id:
             ticket.headers["X-Client-Request-Id"] = arrival.client_request_id
         terms = Terms(ticket.tenant, request.params.priority, salt)
+        ticket.terms = terms
         if request.constraint:
             terms.grammar_field = request.constraint.grammar_field
         generation = Generation(

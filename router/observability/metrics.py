@@ -1,24 +1,25 @@
 """The series of /metrics: what this router counts, added to what the others have counted.
 
 Requests and tokens are counted for each tenant, and added up over the tenants that a viewer sees.
-The histograms mix all tenants, since one for each tenant would be too much to send to every router.
+Most histograms mix all tenants, since each router sends all its series to the others. A tenant has
+only two of its own, with few buckets.
 """
 
 import bisect
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import prometheus_client
-from prometheus_client import Histogram, Metric
+from prometheus_client import Counter, Histogram, Metric
 from prometheus_client.core import GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from router.dispatch.cluster import Cluster
-from router.observability import tenant_metrics, worker_metrics
+from router.observability import tenant_metrics, vllm_metrics, worker_metrics
 from router.observability.tenant_metrics import FAMILIES_THAT_NAME_TENANTS, TenantCounts
 from router.observability.viewer import EVERYTHING, Viewer
 from router.settings import ANONYMOUS
@@ -29,6 +30,8 @@ Sample = tuple[str, str, _Labels, float]
 
 # The upper bounds of the histograms' buckets
 _WAITS_S = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 3, 5, 10, 30, 60, 120, 300)
+_TENANT_WAITS_S = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
+_TOKENS = tuple(step * 10**power for power in range(6) for step in (1, 2, 5))
 _ITLS_S = (0.002, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 5, math.inf)
 
 
@@ -52,6 +55,22 @@ class Metrics:
         self.tenants = defaultdict[str, TenantCounts](TenantCounts)
         self.ttft = _histogram("first_token", "Time to first token (TTFT), from arrival.")
         self.stage = _histogram("stage", "Each stage of a finished request.", "stage")
+        self.request = _histogram("request", "A finished request, from arrival to its last token.")
+        self.mean_itl = _histogram("mean_gap", "A finished request's mean ITL.", buckets=_ITLS_S)
+        self.prompt_length = _token_histogram("request_prompt", "A finished request's prompt.")
+        self.choice_length = _token_histogram("choice", "A finished choice.")
+        self.longest_choice = _token_histogram("longest_choice", "A request's longest choice.")
+        self.choices = Counter(
+            "disagg_choices", "Choices that have finished.", ["finished_reason"], registry=None
+        )
+        for reason in ("stop", "length"):
+            self.choices.labels(reason)
+        self.tenant_ttft = _histogram(
+            "tenant_first_token", "TTFT.", "tenant", buckets=_TENANT_WAITS_S
+        )
+        self.tenant_request = _histogram(
+            "tenant_request", "A finished request.", "tenant", buckets=_TENANT_WAITS_S
+        )
         self._cluster = cluster
         self._model_name = model_name
         self._process = prometheus_client.ProcessCollector(registry=None)
@@ -81,12 +100,7 @@ class Metrics:
         families = [*counted.values(), worker_metrics.states(registry)]
         if viewer.sees_totals:
             families += worker_metrics.loads(registry)
-            families += worker_metrics.for_gateways(
-                registry,
-                self._model_name,
-                open_requests=counted["disagg_open_requests"].samples[0].value,
-                held_requests=counted["disagg_held_requests"].samples[0].value,
-            )
+            families += vllm_metrics.families(counted, registry, self._model_name)
             families += self._process.collect()
         return prometheus_client.generate_latest(_Scrape(families))
 
@@ -115,12 +129,21 @@ class Metrics:
         return {each.name: Metric(each.name, each.documentation, each.type) for each in visible}
 
     def _tenant_families(self) -> Iterator[Metric]:
-        return tenant_metrics.families(self.tenants, self._cluster.dispatcher.recoveries_by_tenant)
+        recoveries = self._cluster.dispatcher.recoveries_by_tenant
+        yield from tenant_metrics.families(self.tenants, recoveries)
+        yield from self.tenant_ttft.collect()
+        yield from self.tenant_request.collect()
 
     def _mixed_families(self) -> Iterator[Metric]:
         """These mix all tenants' requests."""
         yield from self.ttft.collect()
         yield from self.stage.collect()
+        yield from self.request.collect()
+        yield from self.mean_itl.collect()
+        yield from self.prompt_length.collect()
+        yield from self.choice_length.collect()
+        yield from self.longest_choice.collect()
+        yield from self.choices.collect()
         held = self._cluster.shares.waiting
         yield GaugeMetricFamily("disagg_held_requests", "Those that wait for their share.", held)
         yield self._itl_family()
@@ -152,5 +175,11 @@ def _this_router() -> Metric:
     return GaugeMetricFamily("disagg_routers", "Router processes that are alive.", 1)
 
 
-def _histogram(name: str, meaning: str, *labels: str) -> Histogram:
-    return Histogram(f"disagg_{name}_seconds", meaning, labels, registry=None, buckets=_WAITS_S)
+def _histogram(
+    name: str, meaning: str, *labels: str, buckets: Sequence[float] = _WAITS_S
+) -> Histogram:
+    return Histogram(f"disagg_{name}_seconds", meaning, labels, registry=None, buckets=buckets)
+
+
+def _token_histogram(name: str, meaning: str) -> Histogram:
+    return Histogram(f"disagg_{name}_tokens", meaning, registry=None, buckets=_TOKENS)

@@ -11,7 +11,12 @@ from router.dispatch.reasons import Reason
 from router.observability.timing import RequestOutcome
 
 # These families keep the label `tenant` in /metrics. The others are added up over the tenants.
-FAMILIES_THAT_NAME_TENANTS = ("disagg_tenant_requests", "disagg_tenant_tokens")
+FAMILIES_THAT_NAME_TENANTS = (
+    "disagg_tenant_requests",
+    "disagg_tenant_tokens",
+    "disagg_tenant_first_token_seconds",
+    "disagg_tenant_request_seconds",
+)
 
 _ENDINGS = (RequestOutcome.FINISHED, RequestOutcome.CANCELLED, RequestOutcome.FAILED)
 # A request counts by its first leg, which is never a retry or a migration.

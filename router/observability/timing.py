@@ -84,6 +84,7 @@ class Stopwatch:
         self.ttft_s: float | None = None
         self.completion_tokens = 0
         self.unfinished = job.n  # samples
+        self.longest_choice = 0  # in tokens, of those that have finished
         self._cached_tokens = 0
         self._job = job
         self._index = index

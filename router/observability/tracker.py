@@ -69,6 +69,7 @@ class RequestTracker:
         if stopwatch.ttft_s is None:
             ttft_s = stopwatch.mark_first(token.cached_tokens, now)
             self.metrics.ttft.observe(ttft_s)
+            self.metrics.tenant_ttft.labels(stopwatch.tenant).observe(ttft_s)
             counts.prompt_tokens += stopwatch.prompt_tokens
             counts.cached_tokens += token.cached_tokens
         itl_s = stopwatch.mark(token.sample, now)
@@ -77,6 +78,15 @@ class RequestTracker:
         if is_wanted:
             stopwatch.completion_tokens += 1
             counts.completion_tokens += 1
+
+    def finish_choice(self, stopwatch: Stopwatch, tokens: int, is_cut_short: bool) -> None:
+        metrics = self.metrics
+        metrics.choices.labels("length" if is_cut_short else "stop").inc()
+        metrics.choice_length.observe(tokens)
+        stopwatch.longest_choice = max(stopwatch.longest_choice, tokens)
+        stopwatch.unfinished -= 1
+        if not stopwatch.unfinished:
+            metrics.longest_choice.observe(stopwatch.longest_choice)
 
     def stop_all(self, stopwatches: list[Stopwatch], error: BaseException | None) -> None:
         """Stop the prompts of one HTTP request, which gets one line in the log."""
@@ -150,8 +160,18 @@ class RequestTracker:
         counts.ended_tokens["cached"] += timing.cached_tokens
         counts.ended_tokens["completion"] += timing.completion_tokens
         if timing.outcome is RequestOutcome.FINISHED:
-            for stage, seconds in timing.stages.items():
-                self.metrics.stage.labels(stage).observe(seconds)
+            self._observe_finished(timing)
+
+    def _observe_finished(self, timing: Timing) -> None:
+        metrics = self.metrics
+        for stage, seconds in timing.stages.items():
+            metrics.stage.labels(stage).observe(seconds)
+        took_s = sum(timing.stages.values())
+        metrics.request.observe(took_s)
+        metrics.tenant_request.labels(timing.tenant).observe(took_s)
+        metrics.prompt_length.observe(timing.prompt_tokens)
+        if timing.mean_gap_s is not None:
+            metrics.mean_itl.observe(timing.mean_gap_s)
 
 
 def _oldest_and_newest(in_order: list[_Item]) -> list[_Item]:

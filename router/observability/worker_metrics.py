@@ -6,7 +6,6 @@ from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from router.dispatch.registry import WorkerRegistry
-from workers.protocol import Role
 
 # For each field of `Status`: its series' name after `disagg_worker_`, and its help text.
 _SERIES = {
@@ -41,32 +40,3 @@ def loads(registry: WorkerRegistry) -> Iterator[Metric]:
         for worker in registry.workers.values():
             family.add_metric([worker.id, worker.role], getattr(worker.status, field))
         yield family
-
-
-def for_gateways(
-    registry: WorkerRegistry, model_name: str, open_requests: float, held_requests: float
-) -> Iterator[Metric]:
-    """The gauges that inference gateways read from vLLM. The cluster counts as one server."""
-    statuses = [worker.status for worker in registry.workers.values() if worker.is_responsive]
-    running = sum(status.running for status in statuses)
-    if statuses:
-        waiting = sum(status.waiting for status in statuses) + held_requests
-    else:
-        waiting = open_requests  # No worker answers, so every request waits.
-    cache_use = max(_cache_use(registry, role) for role in Role)
-    gauges = [
-        ("num_requests_running", "Sequences being prefilled or decoded.", running),
-        ("num_requests_waiting", "Sequences that wait for a worker.", waiting),
-        ("kv_cache_usage_perc", "Of the fuller role, from 0 to 1.", cache_use),
-    ]
-    for name, meaning, value in gauges:
-        family = GaugeMetricFamily(f"vllm:{name}", meaning, labels=["model_name"])
-        family.add_metric([model_name], value)
-        yield family
-
-
-def _cache_use(registry: WorkerRegistry, role: Role) -> float:
-    statuses = [worker.status for worker in registry.ready(role)]
-    blocks = sum(status.blocks_total for status in statuses)
-    blocks_in_use = sum(status.blocks_in_use for status in statuses)
-    return blocks_in_use / blocks if blocks else 0

@@ -1,9 +1,12 @@
 """Writes the Lark rules for a call's arguments, from its schema and in its model's syntax."""
 
-from router.conversation import Json
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from router.conversation import TEXT_PARAMETER, Json
 from router.text.formats import GEMMA_QUOTE, Syntax, Tags
 from router.text.json_schema import Unenforceable
-from router.text.lark import EMPTY_TEXT, LarkRules, json_rule, quoted
+from router.text.lark import EMPTY_TEXT, LarkRules, any_of, json_rule, quoted
 from router.text.schema_branches import branches
 
 _NUMBER = r"/-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?/"
@@ -19,19 +22,42 @@ _JSON_ONLY_KEYWORDS = {
 
 
 def arguments_rule(
-    rules: LarkRules, syntax: Syntax | Tags, schema: Json | None, strict: bool
+    rules: LarkRules, syntax: Syntax | Tags, schema: Json | None, strict: bool, tail: str
 ) -> str:
-    """With no schema, any arguments are allowed."""
+    """The arguments, and then the call's `tail`. With no schema, any arguments are allowed."""
     if syntax is Syntax.JSON:
-        return rules.rule(json_rule(schema or {"type": "object"}, strict or not schema))
+        return f"{rules.rule(json_rule(schema or {'type': 'object'}, strict or not schema))} {tail}"
     writer = _ArgumentRules(rules, syntax, schema or {}, strict)
     if syntax is Syntax.GEMMA:
-        return writer.gemma_value(schema or {"type": "object"}, depth=0)
+        return f"{writer.gemma_value(schema or {'type': 'object'}, depth=0)} {tail}"
     if isinstance(syntax, Tags):
-        members = writer.members(schema or {}, separator="", depth=0)
-        return f"{members} {rules.mark(syntax.end)}"
+        return writer.tagged_members(syntax, schema or {}, end=f"{rules.mark(syntax.end)} {tail}")
     members = writer.members(schema or {}, separator=", ", depth=0)
-    return f'{members} ")"'
+    return f'{members} ")" {tail}'
+
+
+@dataclass(frozen=True)
+class TextFrame:
+    """The marks around the text, in the arguments of a function that takes one text."""
+
+    before: str
+    after: str
+    is_escaped: bool  # Whether the text is written as in a JSON string.
+
+
+def text_frame(syntax: Syntax | Tags) -> TextFrame:
+    key = TEXT_PARAMETER
+    match syntax:
+        case Syntax.JSON:
+            return TextFrame(f'{{^"{key}":^"', '"^}', is_escaped=True)
+        case Syntax.PYTHON:
+            return TextFrame(f'{key}="', '")', is_escaped=True)
+        case Syntax.GEMMA:
+            return TextFrame(f"{{{key}:{GEMMA_QUOTE}", f"{GEMMA_QUOTE}}}", is_escaped=False)
+        case Tags():
+            padding = "\n" if syntax.is_padded else ""
+            before = syntax.head.replace("KEY", key) + padding
+            return TextFrame(before, padding + syntax.tail + syntax.end, is_escaped=False)
 
 
 class _ArgumentRules:
@@ -45,31 +71,82 @@ class _ArgumentRules:
         self._definitions = {key: root[key] for key in ("$defs", "definitions") if key in root}
 
     def members(self, schema: Json, separator: str, depth: int) -> str:
-        """An object's properties, in the schema's order."""
+        """An object's properties, in the schema's order. Gemma also writes them sorted."""
         rule = self._rules.rule
         schema = branches(schema, self._root)[0]
         self._check_keywords(schema)
-        comma = quoted(separator) if separator else ""
+        comma = quoted(separator)
         properties = schema.get("properties")
         if not isinstance(properties, dict):
             member = rule(self._member(None, schema.get("additionalProperties"), depth))
             return f"({member} ({comma} {member})*)?"
 
-        # Going back from the last property, keep two rules for the properties from here on: one
-        # for when no property has been written yet, and one for when a comma has to come first.
+        members = {key: rule(self._member(key, inner, depth)) for key, inner in properties.items()}
+        orders = [list(members)]
+        if self._syntax is Syntax.GEMMA:
+            orders.append(sorted(members, key=str.lower))
         required = schema.get("required") or ()
-        as_first = EMPTY_TEXT
-        as_later = EMPTY_TEXT
+        options = set()
+        for order in orders:
+            # Going back from the last property, keep two rules for the properties from here on: one
+            # for when no property has been written yet, and one for when a comma has to come first.
+            as_first = EMPTY_TEXT
+            as_later = EMPTY_TEXT
+            for key in reversed(order):
+                first_options = [f"{members[key]} {as_later}"]
+                later_options = [f"{comma} {members[key]} {as_later}"]
+                if key not in required:
+                    first_options.append(as_first)
+                    later_options.append(as_later)
+                as_first = rule(" | ".join(first_options))
+                as_later = rule(" | ".join(later_options))
+            options.add(as_first)
+        return any_of(sorted(options))
+
+    def tagged_members(self, tags: Tags, schema: Json, end: str) -> str:
+        """The properties, in the schema's order, and then `end`.
+
+        Each head is cut in two before its key. The first part, its opening, is the same for all
+        keys, so it can also end a value whose tail was forgotten.
+        """
+        rules = self._rules
+        schema = branches(schema, self._root)[0]
+        self._check_keywords(schema)
+        opening_mark, _, _ = tags.head.partition("KEY")
+        opening = rules.mark(opening_mark)
+        next_head = opening_mark.lstrip("~")
+        slips = [next_head, tags.call_end] if tags.call_end else []
+
+        def member(key: str | None, inner: object, ending: str, banned: Sequence[str] = ()) -> str:
+            return rules.rule(self._tagged_member(tags, key, inner, ending, banned))
+
+        properties = schema.get("properties")
+        if not isinstance(properties, dict):
+            inner = schema.get("additionalProperties")
+            closed = member(None, inner, tags.tail)
+            earlier = [f"{closed} {opening}", *(member(None, inner, each) for each in slips[:1])]
+            last = [f"{closed} {end}", *(member(None, inner, each) for each in slips[1:])]
+            return rules.rule(f"{opening} {any_of(earlier)}* {any_of(last)} | {end}")
+
+        # Going back from the last property, keep what may follow a value's tail, and an opening.
+        required = schema.get("required") or ()
+        after_tail = end
+        after_opening = ""
+        may_end = True
         for key, inner in reversed(properties.items()):
-            member = rule(self._member(key, inner, depth))
-            first_options = [f"{member} {as_later}"]
-            later_options = [f"{comma} {member} {as_later}"]
-            if key not in required:
-                first_options.append(as_first)
-                later_options.append(as_later)
-            as_first = rule(" | ".join(first_options))
-            as_later = rule(" | ".join(later_options))
-        return as_first
+            follows = {tags.tail: after_tail}
+            if slips and after_opening:
+                follows[next_head] = after_opening
+            if slips and may_end:
+                follows[tags.call_end] = ""
+            banned = [slip for slip in slips if slip not in follows]
+            options = [f"{member(key, inner, each, banned)} {follows[each]}" for each in follows]
+            if key not in required and after_opening:
+                options.append(after_opening)
+            may_end = may_end and key not in required
+            after_opening = rules.rule(" | ".join(options))
+            after_tail = rules.rule(f"{opening} {after_opening}" + (f" | {end}" if may_end else ""))
+        return after_tail
 
     def gemma_value(self, schema: object, depth: int) -> str:
         options = [self._gemma_branch(each, depth) for each in branches(schema, self._root)]
@@ -96,8 +173,6 @@ class _ArgumentRules:
 
     def _member(self, key: str | None, schema: object, depth: int) -> str:
         """One property with its value. With no key, a property of any name."""
-        if isinstance(self._syntax, Tags):
-            return self._tagged_member(self._syntax, key, schema)
         if self._syntax is Syntax.GEMMA:
             name = quoted(f"{key}:") if key else _GEMMA_KEY
             return f"{name} {self.gemma_value(schema, depth)}"
@@ -105,13 +180,17 @@ class _ArgumentRules:
         value = self._json(schema) if isinstance(schema, dict) else self._any_value()
         return f"{name} {value}"
 
-    def _tagged_member(self, tags: Tags, key: str | None, schema: object) -> str:
+    def _tagged_member(
+        self, tags: Tags, key: str | None, schema: object, ending: str, banned: Sequence[str]
+    ) -> str:
+        """From the key to the `ending`. No line of a string may begin with a `banned` mark."""
         rules = self._rules
         options = branches(schema, self._root)
         types = {each.get("type") for each in options}
         padding = "\n" if tags.is_padded else ""
-        json_head = rules.mark((tags.json_head or tags.head) + padding, key)
-        as_json = f"{json_head} {self._json(schema)} {rules.mark(padding + tags.tail)}"
+        keys = [] if key is None else [key]
+        json_head = rules.mark(_from_key(tags.json_head or tags.head) + padding, keys)
+        as_json = f"{json_head} {self._json(schema)} {rules.mark(padding + ending)}"
         may_be_string = "string" in types or None in types
         if not may_be_string:
             return as_json
@@ -119,7 +198,10 @@ class _ArgumentRules:
         text = self._string(options, may_be_null="null" in types and not tags.json_head)
         if text and padding:
             text = rules.terminal(f'"\\n" {text} "\\n"')
-        as_text = f"{rules.mark(tags.head, key)} {rules.until(tags.tail, text)}"
+        limits = [text or ("/(?s:.*)/" if ending == tags.tail else r"/(?s:.*)\n/")]
+        limits += [rules.without(f"\n{mark}") for mark in banned]
+        text_and_ending = rules.until(ending, rules.terminal(" & ".join(limits)))
+        as_text = f"{rules.mark(_from_key(tags.head), keys)} {text_and_ending}"
         needs_both_heads = tags.json_head and types != {"string"}
         return f"{as_text} | {as_json}" if needs_both_heads else as_text
 
@@ -159,6 +241,10 @@ class _ArgumentRules:
         lost = schema.keys() & _JSON_ONLY_KEYWORDS
         if lost and self._strict:
             raise Unenforceable(f"{min(lost)} cannot be kept in this model's tool calls")
+
+
+def _from_key(head: str) -> str:
+    return head[head.index("KEY") :]
 
 
 def _string_limits(schema: Json) -> list[str]:

@@ -147,7 +147,9 @@ class _TaggedReader:
         self._schema = schema
         self._marks_between_values = marks(tags.head, tags.json_head, tags.end)
         padded_tail = f"\n{tags.tail}" if tags.is_padded else ""
-        self._marks_in_value = marks(padded_tail, tags.tail)
+        # These end a value whose tail was forgotten, and are then read again as what they are.
+        self._slips = ["\n" + tags.head.lstrip("~"), f"\n{tags.call_end}"] if tags.call_end else []
+        self._marks_in_value = marks(padded_tail, tags.tail, *self._slips)
         self._held = ""  # what may be the start of a tag
         self._has_keys = False
         self._is_in_value = False
@@ -178,7 +180,7 @@ class _TaggedReader:
             if not found.mark:
                 self._held = text[found.start :]
                 return output, None
-            at = found.end
+            at = found.start if found.mark in self._slips else found.end
 
     def _open_value(self, key: str, head: str) -> str:
         if self._tags.json_head:  # The head itself says whether the value is a string.

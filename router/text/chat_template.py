@@ -8,14 +8,16 @@ from router.conversation import Conversation, Json
 from router.errors import ApiError
 from router.request import Thinking
 from router.settings import TextSettings
-from router.text import tool_habits, tools_as_text
+from router.text import fitting, shapes, tool_habits, tools_as_text
 from router.text.control_tokens import ControlTokens
-from router.text.formats import HARMONY, HERMES, THINK, THOUGHTS, Thoughts
+from router.text.efforts import Efforts
+from router.text.formats import FORMATS, HARMONY, HERMES, THINK, THOUGHTS, Thoughts
 from router.text.tool_habits import TemplateRefusal
 
 # Templates differ in which of these keys they read a past turn's thinking from.
 _THOUGHT_KEYS = ("reasoning_content", "reasoning", "thinking")
 _LONGEST_REASON = 500
+_GREETING: Json = {"role": "user", "content": "Greetings."}
 
 
 class ChatTemplate:
@@ -24,7 +26,7 @@ class ChatTemplate:
     def __init__(self, tokenizer: Any, settings: TextSettings) -> None:
         """`tokenizer` is one of transformers'."""
         self._tokenizer = tokenizer
-        self._default_variables = settings.template_kwargs
+        self._default_variables = dict(settings.template_kwargs)
         self.source = str(tokenizer.chat_template)
         # transformers would obey these rather than pass them on, and one replaces the template.
         options = inspect.signature(tokenizer.apply_chat_template).parameters
@@ -36,12 +38,33 @@ class ChatTemplate:
         thinking_tags = {text for text in controls.values() if "think" in text.lower()}
         self._model_tags = thinking_tags | {"<tool_call>", "</tool_call>"}
 
+        self._wants_parts = self._reads_only_parts()
         self._habits = tool_habits.learn(self.apply)
         self.own_format = self._habits.form if self._habits else None
         self.format = self.own_format or HERMES
         self.thoughts = self.format.thoughts or self._find_thoughts()
         if self.thoughts is None and settings.assumes_thinking:
             self.thoughts = THINK
+
+        self._efforts = Efforts(self._greeting, self.source, self.format.efforts)
+        self._lists_tools = bool(self._habits and self._habits.lists_tools)
+        # A template may treat a conversation quite differently once tools are in it.
+        self._plain_shapes = shapes.learn(self._sample, with_calls=False, with_tools=False)
+        self._shapes_with_tools = shapes.learn(
+            self._sample, with_calls=self._habits is not None, with_tools=self._lists_tools
+        )
+
+    def summary(self) -> str:
+        """What has been learned of the template's tool calls, for the log."""
+        if not self._tokenizer.chat_template:
+            return "The model has no chat template. For chats, give one with --chat-template."
+        for name, form in FORMATS.items():
+            if form is self.own_format:
+                return f"Tool calls are in the {name} format, as the chat template writes them."
+        return (
+            f"The chat template {tool_habits.why_unknown(self.apply)}, so the model will be asked "
+            "to call tools in the Hermes format."
+        )
 
     def render(self, conversation: Conversation) -> str:
         """The client's text in the result is guarded. `controls` encodes it, or unguards it."""
@@ -54,26 +77,23 @@ class ChatTemplate:
             raise ApiError("This model has no chat template. Use /v1/completions.", field)
 
         turns = [self._guarded(turn) for turn in turns]
-        turns, tools = self._fitted(turns, self.controls.guard(tools))
         continues = conversation.continue_final_message
         options = self.controls.guard(variables) | {
             "add_generation_prompt": conversation.add_generation_prompt and not continues,
             "continue_final_message": continues,
         }
         try:
-            return self._apply_with_tools(turns, tools, options)
+            return self._apply_with_tools(turns, self.controls.guard(tools), options)
         except TemplateRefusal as refusal:
             reason = self.controls.unguard(str(refusal))[:_LONGEST_REASON]
             message = f"The model's chat template refused the {field}: {reason}"
             raise ApiError(message, field) from None
 
     def apply(self, turns: list[Json], tools: list[Json], options: Json | None = None) -> str:
-        """Runs the template on exactly these. Raises `TemplateRefusal`."""
-        apply = self._tokenizer.apply_chat_template
-        try:
-            return apply(turns, tools or None, tokenize=False, **(options or {}))
-        except Exception as error:  # A template is a program, and the request is its input.
-            raise TemplateRefusal(str(error)) from None
+        """Runs the template on these, without fitting them to it. Raises `TemplateRefusal`."""
+        if self._wants_parts:
+            turns = [_with_parts(turn) for turn in turns]
+        return self._run(turns, tools, options or {})
 
     def thinking(self, conversation: Conversation, prompt: str) -> Thinking:
         """A template may open the thinking for its model, or close it at once."""
@@ -92,14 +112,9 @@ class ChatTemplate:
         return Thinking.OVER if is_closed else Thinking.POSSIBLE
 
     def _variables(self, conversation: Conversation) -> Json:
-        variables: Json = dict(self._default_variables)
-        effort = conversation.reasoning_effort
-        if effort is not None:
-            thinks = effort != "none"
-            variables["enable_thinking"] = thinks
-            variables["thinking"] = thinks
-        if effort:
-            variables["reasoning_effort"] = effort
+        variables = self._default_variables.copy()
+        if conversation.reasoning_effort is not None:
+            variables |= self._efforts.variables(conversation.reasoning_effort)
         variables |= conversation.template_kwargs
         if reserved := self._reserved_variables & variables.keys():
             message = f"chat_template_kwargs: {min(reserved)} is not a template's own variable."
@@ -110,37 +125,71 @@ class ChatTemplate:
         spared_tags = self._model_tags if turn["role"] == "assistant" else ()
         return self.controls.guard(turn, but=spared_tags)
 
-    def _fitted(self, turns: list[Json], tools: list[Json]) -> tuple[list[Json], list[Json]]:
-        """The turns and tools in a form that this template can write. The turns may be changed."""
-        habits = self._habits
-        if habits:
-            habits.fit(turns)
-        else:
-            turns = tools_as_text.with_calls_as_text(turns)
-        lists_tools = habits and habits.lists_tools
-        if tools and not lists_tools:
-            turns = tools_as_text.with_tools_listed(turns, tools, explains_calls=habits is None)
-            tools = []
-        for turn in turns:
-            self._fit_thought(turn)
-        return turns, tools
+    def _run(self, turns: list[Json], tools: list[Json], options: Json) -> str:
+        apply = self._tokenizer.apply_chat_template
+        try:
+            return apply(turns, tools or None, tokenize=False, **self._default_variables | options)
+        except Exception as error:  # A template is a program, and the request is its input.
+            raise TemplateRefusal(str(error)) from None
 
-    def _fit_thought(self, turn: Json) -> None:
+    def _reads_only_parts(self) -> bool:
+        """Some multimodal templates drop a turn's content unless it is a list of parts."""
+
+        def is_written(turn: Json) -> bool:
+            try:
+                return _GREETING["content"] in self._run([turn], [], {})
+            except TemplateRefusal:
+                return False
+
+        return not is_written(_GREETING) and is_written(_with_parts(_GREETING))
+
+    def _greeting(self, variables: Json) -> str | None:
+        """The prompt of the shortest chat, or None if the template refuses these variables."""
+        try:
+            return self.apply([_GREETING], [], variables | {"add_generation_prompt": True})
+        except TemplateRefusal:
+            return None
+
+    def _sample(self, turns: list[Json], tools: list[Json], add_generation_prompt: bool) -> str:
+        if self._habits:
+            turns = self._habits.fitted(turns)
+        return self.apply(turns, tools, {"add_generation_prompt": add_generation_prompt})
+
+    def _apply_with_tools(self, turns: list[Json], tools: list[Json], options: Json) -> str:
+        """Some templates insist on a tool's description, and some fail on an unusual schema."""
+        has_calls = any(turn["role"] == "tool" or "tool_calls" in turn for turn in turns)
+        known = self._shapes_with_tools if tools or has_calls else self._plain_shapes
+        continues = options["continue_final_message"]
+        if self._habits is None:
+            turns = tools_as_text.with_calls_as_text(turns)
+        if tools and self._lists_tools:
+            fitted = self._fitted(turns, known, continues)
+            with contextlib.suppress(TemplateRefusal):
+                return self.apply(fitted, tools, options)
+            with contextlib.suppress(TemplateRefusal):
+                return self.apply(fitted, [_with_defaults(tool) for tool in tools], options)
+        if tools:
+            explains_calls = self._habits is None
+            turns = tools_as_text.with_tools_listed(turns, tools, explains_calls)
+        return self.apply(self._fitted(turns, known, continues), [], options)
+
+    def _fitted(
+        self, turns: list[Json], known: frozenset[shapes.Shape], continues: bool
+    ) -> list[Json]:
+        """The turns in a form that this template can write."""
+        turns = [self._with_thought(turn) for turn in fitting.fit(turns, known, continues)]
+        return self._habits.fitted(turns) if self._habits else turns
+
+    def _with_thought(self, turn: Json) -> Json:
         thought = next((turn[key] for key in _THOUGHT_KEYS if turn.get(key)), None)
         if thought is None:
-            return
-        turn |= dict.fromkeys(_THOUGHT_KEYS, thought)
+            return turn
+        turn = turn | dict.fromkeys(_THOUGHT_KEYS, thought)
         # Harmony's template refuses a call that has both thinking and text beside it.
         if self.format is HARMONY and "tool_calls" in turn and turn["content"]:
             turn["thinking"] = f"{thought}\n{turn['content']}"
             turn["content"] = ""
-
-    def _apply_with_tools(self, turns: list[Json], tools: list[Json], options: Json) -> str:
-        """Some templates insist on a description or on parameters, which a client may leave out."""
-        if tools:
-            with contextlib.suppress(TemplateRefusal):
-                return self.apply(turns, tools, options)
-        return self.apply(turns, [_with_defaults(tool) for tool in tools], options)
+        return turn
 
     def _control_tokens(self) -> dict[int, str]:
         """The special tokens, and the other added tokens that the template uses as tags."""
@@ -161,6 +210,10 @@ class ChatTemplate:
 
     def _added_tokens(self) -> dict[int, Any]:
         return self._tokenizer.backend_tokenizer.get_added_tokens_decoder()
+
+
+def _with_parts(turn: Json) -> Json:
+    return turn | {"content": [{"type": "text", "text": turn["content"] or ""}]}
 
 
 def _with_defaults(tool: Json) -> Json:

@@ -1,8 +1,8 @@
 """How each family of models writes its thinking and its tool calls.
 
 One description drives both the parser and the grammar. Its texts are called marks. In a mark, `~`
-is optional white space, and NAME, KEY and ID stand for a function's name, a parameter's name and a
-call's id.
+is optional white space, and `^` is at most one space or newline. NAME, KEY and ID stand for a
+function's name, a parameter's name and a call's id.
 """
 
 from dataclasses import dataclass
@@ -29,6 +29,9 @@ class Tags:
     end: str  # after the last value
     json_head: str = ""  # It replaces `head` for a value that is not a string, if it is set.
     is_padded: bool = False  # Whether a newline stands on each side of a value.
+    # What ends the whole call, if its models sometimes forget `tail`. This, or the next `head`,
+    # then ends the value too, where it begins a line.
+    call_end: str = ""
 
 
 @dataclass(frozen=True)
@@ -46,17 +49,20 @@ class Format:
     """
 
     opener: str = ""
+    may_lack_opener: bool = False  # Whether its models sometimes begin with a head.
     heads: tuple[str, ...]
     arguments: Syntax | Tags = Syntax.JSON
     tails: tuple[str, ...] = ("",)
     separator: str | None = "~"  # None if there can be only one call
     closer: str = ""
     herald: str = ""  # a special token that may come first
+    telltale: str = ""  # what its template's calls have, if other families' could pass for them
     call_id: str = ""  # how its chat template wants a past call's id, if it cares
     # Some models write a turn as several messages, each with a head that says what it is.
     boundary: str = ""  # what stands between two messages
     text_heads: tuple[str, ...] = ()  # the heads of a message that is plain text
     thoughts: Thoughts | None = None
+    efforts: tuple[str, ...] = ()  # that its models know, if its chat template takes any word
 
     @property
     def texts(self) -> list[str]:
@@ -79,31 +85,41 @@ THOUGHTS = (
 
 HERMES = Format(
     opener="<tool_call>",
-    heads=('\n{"name": "NAME", "arguments": ',),
-    tails=("}\n</tool_call>",),
-    separator="\n<tool_call>",
+    heads=('^{"name":^"NAME",^"arguments":^',),
+    tails=("}^</tool_call>",),
+    separator="~<tool_call>",
 )
-_LLAMA_HEAD = '"name"~:~"NAME"~,~"parameters"~:~'
 LLAMA3 = Format(
-    heads=("~{~" + _LLAMA_HEAD, '~{~"type"~:~"function"~,~' + _LLAMA_HEAD),
+    heads=tuple(
+        f'~{{~{kind}"name"~:~"NAME"~,~"{key}"~:~'
+        for kind in ("", '"type"~:~"function"~,~')
+        for key in ("parameters", "arguments")
+    ),
     tails=("~}",),
     separator=None,
     herald="<|python_tag|>",
+    telltale='"parameters"',
 )
 _HARMONY_BOUNDARY = "<|end|><|start|>assistant"
+_HARMONY_TYPES = ("", "~<|constrain|>json", " json")  # how a message may say what it holds
 HARMONY = Format(
-    heads=(
-        "<|channel|>commentary to=functions.NAME~<|constrain|>json<|message|>",
-        "<|channel|>commentary to=functions.NAME~<|message|>",
-        "<|channel|>commentary to=functions.NAME json<|message|>",
-        " to=functions.NAME<|channel|>commentary json<|message|>",
-        " to=functions.NAME<|channel|>commentary~<|constrain|>json<|message|>",
+    heads=tuple(
+        f"{address}{content_type or '~'}<|message|>"
+        for channel in ("<|channel|>commentary", "<|channel|>analysis")
+        for address in (f"{channel} to=functions.NAME", f" to=functions.NAME{channel}")
+        for content_type in _HARMONY_TYPES
     ),
     separator=None,
     boundary=_HARMONY_BOUNDARY,
-    text_heads=("<|channel|>final<|message|>", "<|channel|>commentary<|message|>"),
+    text_heads=tuple(
+        f"<|channel|>{channel}{content_type}<|message|>"
+        for channel in ("final", "commentary")
+        for content_type in _HARMONY_TYPES
+    ),
     thoughts=Thoughts("<|channel|>analysis<|message|>", _HARMONY_BOUNDARY),
+    efforts=("low", "medium", "high"),
 )
+_LISTED_HEAD = '{"name":^"NAME",^"arguments":^'
 _MUSE_BOUNDARY = "<|eom|><|start|>assistant"
 _INKLING_BOUNDARY = "<|end_message|><|message_model|>"
 _MISTRAL_CALL_ID = "call{number:05}"  # Mistral's templates insist on nine letters or digits.
@@ -139,8 +155,8 @@ def _deepseek(head: str, tail: str = "") -> Format:
     )
 
 
-def _mistral(head: str, call_id: str = "") -> Format:
-    return Format(opener="[TOOL_CALLS]", heads=(head,), separator="[TOOL_CALLS]", call_id=call_id)
+def _mistral(*heads: str, call_id: str = "") -> Format:
+    return Format(opener="[TOOL_CALLS]", heads=heads, separator="[TOOL_CALLS]", call_id=call_id)
 
 
 # A model's format is the first of these that can read a call as its chat template writes it.
@@ -148,9 +164,14 @@ FORMATS = {
     "Hermes": HERMES,
     "Qwen3-Coder": Format(
         opener="<tool_call>",
+        may_lack_opener=True,
         heads=("~<function=NAME>",),
         arguments=Tags(
-            head="~<parameter=KEY>", tail="</parameter>", end="~</function>", is_padded=True
+            head="~<parameter=KEY>",
+            tail="</parameter>",
+            end="~</function>",
+            is_padded=True,
+            call_end="</function>~</tool_call>",
         ),
         tails=("~</tool_call>",),
         separator="~<tool_call>",
@@ -177,14 +198,21 @@ FORMATS = {
     ),
     "MiniMax": _invocations("minimax:tool_call"),
     "Mistral": _mistral("NAME[ARGS]"),
-    "Mistral with ids": _mistral("NAME[CALL_ID]ID[ARGS]", call_id=_MISTRAL_CALL_ID),
+    "Mistral with ids": _mistral("NAME[CALL_ID]ID[ARGS]", "NAME[ARGS]", call_id=_MISTRAL_CALL_ID),
     "Mistral with lists": Format(
         opener="[TOOL_CALLS]~[",
-        heads=('{"name": "NAME", "arguments": ',),
-        tails=("}", ', "id": "ID"}'),
-        separator=", ",
+        heads=(_LISTED_HEAD,),
+        tails=("}", ',^"id":^"ID"}'),
+        separator=",^",
         closer="]",
         call_id=_MISTRAL_CALL_ID,
+    ),
+    "Nemotron": Format(
+        opener="<TOOLCALL>~[",
+        heads=(_LISTED_HEAD,),
+        tails=("}",),
+        separator=",^",
+        closer="]~</TOOLCALL>",
     ),
     "Gemma 4": Format(
         opener="<|tool_call>",

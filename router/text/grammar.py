@@ -15,14 +15,16 @@ from router.conversation import Json
 from router.errors import ApiError, ClientLeft
 from router.request import AnswerFormat, Constraint, Schema
 from router.text import grammar_trial, json_schema
+from router.text.argument_rules import text_frame
 from router.text.formats import Format, Thoughts
 from router.text.json_schema import Unenforceable
-from router.text.lark import choice_rule, json_rule, nested_grammar
+from router.text.lark import LarkRules, choice_rule, json_rule, nested_grammar
 from router.text.turn_grammar import TurnGrammar
 from workers.vocabulary import GrammarCompiler, Vocabulary
 
 MAX_GRAMMAR_BYTES = 128 << 10
 MAX_COMPILE_S = 0.1
+_MORE_COMPILE_S_PER_FUNCTION = 0.0005
 
 # A translation is longer than its source: `\p{L}` alone becomes 4 KiB.
 _MAX_WRITTEN_BYTES = 8 * MAX_GRAMMAR_BYTES
@@ -32,7 +34,7 @@ _MOST_BISECTING_S = 4.0  # of the trial processes' CPU time
 _LONGEST_CAUSE = 500
 _TOO_COMPLEX = (
     f"it is too complex. It must be read in {grammar_trial.MAX_TRANSLATION_S} s and compile in "
-    f"{MAX_COMPILE_S} s, and its references must not run hundreds deep."
+    f"about {MAX_COMPILE_S} s, and its references must not run hundreds deep."
 )
 
 
@@ -100,6 +102,7 @@ class _GrammarDraft:
         self._constraint = constraint
         self._abandoned = abandoned
         self._answer_rule: str | None = None
+        self._text_rules: dict[str, str] = {}
 
     def finish(self) -> str:
         """The answer's format is first compiled alone, so that an error blames the right field."""
@@ -111,6 +114,8 @@ class _GrammarDraft:
                 self._answer_rule = self._write_answer_rule(answer)
                 grammar = self._checked_grammar(dataclasses.replace(constraint, functions={}), {})
         if constraint.functions:
+            with _blamed_on("tools", "grammar"):
+                self._text_rules = self._write_text_rules()
             with _blamed_on("tools", "schema"):
                 grammar = self._grammar_with_calls()
         assert grammar is not None
@@ -137,6 +142,27 @@ class _GrammarDraft:
         tokens = self._model.bracketed_tokens
         named = {name: tokens[name] for name in re.findall("<[^<>]+>", text) if name in tokens}
         return grammar_trial.translate_grammar(text, named, self._model.special_tokens)
+
+    def _write_text_rules(self) -> dict[str, str]:
+        """For each function that takes one text, if that must match a pattern."""
+        functions = self._constraint.functions
+        patterns = {
+            name: each.text_pattern for name, each in functions.items() if each.text_pattern
+        }
+        if not patterns:
+            return {}
+        sources = [(pattern.kind, pattern.texts[0]) for pattern in patterns.values()]
+        _check_size(msgspec.json.encode(sources))
+        frame = text_frame(self._model.form.arguments)
+        after = LarkRules(self._model.mark_tokens).plain_start(frame.after)
+        with self._trial():
+            translations = grammar_trial.translate_arguments(sources, frame.is_escaped, after)
+        rules = {}
+        for name, translation in zip(patterns, translations, strict=True):
+            if translation.error:
+                raise Unenforceable(f"in {name}: {_cause(translation.error)}")
+            rules[name] = nested_grammar(translation.text)
+        return rules
 
     def _grammar_with_calls(self) -> str:
         """A strict function's schema must compile.
@@ -203,6 +229,7 @@ class _GrammarDraft:
             constraint=constraint,
             answer_rule=self._answer_rule,
             schemas=schemas,
+            text_rules=self._text_rules,
         ).write()
         if len(grammar.encode()) > _MAX_WRITTEN_BYTES:
             raise Unenforceable(_TOO_COMPLEX)
@@ -212,7 +239,8 @@ class _GrammarDraft:
         matcher = self._model.compiler.compile(grammar)
         if matcher.is_error():
             raise Unenforceable(_cause(matcher.get_error()))
-        if time.thread_time() - start_s > MAX_COMPILE_S:
+        allowed_s = MAX_COMPILE_S + _MORE_COMPILE_S_PER_FUNCTION * len(constraint.functions)
+        if time.thread_time() - start_s > allowed_s:
             raise Unenforceable(_TOO_COMPLEX)
         return grammar
 

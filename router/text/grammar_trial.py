@@ -12,7 +12,7 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -56,9 +56,17 @@ def translate_grammar(text: str, token_ids: Mapping[str, int], special: list[int
     return Translation(*reply)
 
 
-def _ask(job: str, texts: list[str], **tokens: object) -> Any:
+def translate_arguments(
+    sources: Sequence[tuple[str, str]], is_escaped: bool, after: str
+) -> list[Translation]:
+    """Each source is a kind of pattern and its text. See `translate.argument`."""
+    replies = _ask("argument", sources, is_escaped=is_escaped, after=after)
+    return [Translation(*each) for each in replies]
+
+
+def _ask(job: str, texts: Sequence[object], **options: object) -> Any:
     command = [sys.executable, "-P", __file__]
-    question = json.dumps([job, texts, tokens]).encode()
+    question = json.dumps([job, texts, options]).encode()
     trial = subprocess.run(command, input=question, stdout=subprocess.PIPE, check=False)
     if trial.returncode:
         raise TooComplex
@@ -68,8 +76,8 @@ def _ask(job: str, texts: list[str], **tokens: object) -> Any:
 def _reply() -> None:
     """Runs in the process that `_ask` starts."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    job, texts, tokens = json.load(sys.stdin.buffer)
-    replies = _compile(texts) if job == "compile" else _translate(job, texts, tokens)
+    job, texts, options = json.load(sys.stdin.buffer)
+    replies = _compile(texts) if job == "compile" else _translate(job, texts, options)
     print(json.dumps(replies))
 
 
@@ -83,16 +91,18 @@ def _compile(grammars: list[str]) -> list[bool]:
         return [not is_error for is_error, _ in checks]
 
 
-def _translate(job: str, texts: list[str], tokens: Any) -> list[tuple[str, str | None]]:
+def _translate(job: str, texts: list[Any], options: Any) -> list[tuple[str, str | None]]:
     # The router may run from a checkout that is not installed.
     sys.path.insert(0, str(Path(__file__).parents[2]))
     from router.text.languages import translate
     from router.text.languages.expressions import BadGrammar
     from router.text.languages.gbnf import TokenNames
 
-    def translated(text: str) -> str:
+    def translated(text: Any) -> str:
+        if job == "argument":
+            return translate.argument(*text, **options)
         if job == "grammar":
-            return translate.grammar(text, TokenNames(**tokens))
+            return translate.grammar(text, TokenNames(**options))
         return translate.regex(text) if job == "regex" else translate.schema_pattern(text)
 
     sys.setrecursionlimit(_TRANSLATION_DEPTH)

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import msgspec
 
@@ -13,7 +13,12 @@ ANY_TEXT = "/(?s:.+)/"
 EMPTY_TEXT = '""'
 # Left free, a model that is denied the token it wants may write white space for ever.
 _JSON_SPACE = r" |\n[ \t]{0,40}"
-_PLACEHOLDERS = {"~": f"/{marks.SPACE}/", "ID": f"/{marks.ID}/", "KEY": f"/{marks.KEY}/"}
+_PLACEHOLDERS = {
+    "~": f"/{marks.SPACE}/",
+    "^": f"/{marks.GAP}/",
+    "ID": f"/{marks.ID}/",
+    "KEY": f"/{marks.KEY}/",
+}
 
 
 def json_rule(definition: Json, strict: bool) -> str:
@@ -72,8 +77,8 @@ class LarkRules:
         self._recursive_bodies[name] = body
         return name
 
-    def mark(self, text: str, word: str | None = None, lazy: bool = False) -> str:
-        """One of a format's marks, with `word` for its NAME or KEY.
+    def mark(self, text: str, words: Sequence[str] = (), lazy: bool = False) -> str:
+        """One of a format's marks, with any of the `words` for its NAME or KEY.
 
         If it is `lazy`, text that begins with this mark cannot also be read as free text.
         """
@@ -87,12 +92,26 @@ class LarkRules:
             if index % 2:
                 expressions.append(f"<[{self.special_tokens[piece]}]>")
             elif piece and lazy and len(pieces) == 1:
-                expressions.append(self.rule(self._spelled(piece, word), lazy=True))
+                expressions.append(self.rule(self._spelled(piece, words), lazy=True))
             elif piece:
-                expressions.append(self._spelled(piece, word))
+                expressions.append(self._spelled(piece, words))
         if text.endswith("~"):
             expressions.append(self._spelled("~"))
         return " ".join(expressions) or EMPTY_TEXT
+
+    def first_of(self, texts: Iterable[str], words: Sequence[str]) -> str:
+        """Any of these marks, which have no special token, as one lazy lexeme. Space may follow."""
+        options = [self._spelled(text.rstrip("~"), words) for text in texts]
+        return f"{self.rule(' | '.join(options), lazy=True)} {self._spelled('~')}"
+
+    def without(self, mark: str) -> str:
+        """A terminal for any text that does not contain this mark."""
+        return self.terminal(f"~(/(?s:.*)/ {self._spelled(mark)} /(?s:.*)/)")
+
+    def plain_start(self, mark: str) -> str:
+        """A mark's text up to its first special token or placeholder."""
+        first = marks.parts(mark)[0]
+        return "" if first.is_placeholder else self._split_at_special(first.text)[0]
 
     def until(self, mark: str, before: str = "") -> str:
         """Any text, or what the terminal `before` matches, and then this mark.
@@ -108,11 +127,12 @@ class LarkRules:
             before = self.terminal(f"{before} {self._spelled(plain_start)}")
         return self.rule(f"{as_text} | {before} {self.mark(''.join(from_special))}")
 
-    def _spelled(self, mark: str, word: str | None = None) -> str:
+    def _spelled(self, mark: str, words: Sequence[str] = ()) -> str:
         """A terminal that matches the mark as text."""
         meanings = _PLACEHOLDERS
-        if word is not None:
-            meanings = meanings | dict.fromkeys(("NAME", "KEY"), quoted(word))
+        if words:
+            any_word = self.terminal(" | ".join(map(quoted, words)))
+            meanings = meanings | dict.fromkeys(("NAME", "KEY"), any_word)
         parts = [
             meanings[part.text] if part.is_placeholder else quoted(part.text)
             for part in marks.parts(mark)

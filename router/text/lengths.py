@@ -7,6 +7,7 @@ from router.settings import Limits
 # An entry is one token of an echoed prompt, or one of its alternatives.
 _MAX_ECHOED_ENTRIES = 1 << 21
 _MAX_REPEATED_ENTRIES = 1 << 17  # Repeated echoes cost the router much, and the workers nothing.
+_MAX_REPEATED_IDS = 1 << 24
 
 
 def kept_tokens(params: SamplingParams, limits: Limits) -> int | None:
@@ -58,6 +59,13 @@ def check_echo(request: GenerationRequest, prompt_tokens: int) -> None:
         raise ApiError(message, "echo")
     if alternatives and entries > _MAX_ECHOED_ENTRIES:
         raise ApiError(f"{subject} (logprobs + 1) must be at most {_MAX_ECHOED_ENTRIES}.", "echo")
+
+
+def check_repeated_ids(request: GenerationRequest, prompt_tokens: int) -> None:
+    if prompt_tokens * request.params.n > _MAX_REPEATED_IDS:
+        field = "return_token_ids"
+        message = f"With {field}, prompt tokens times n must be at most {_MAX_REPEATED_IDS}."
+        raise ApiError(message, field)
 
 
 def too_long(size: str, limit: int, field: str) -> ApiError:

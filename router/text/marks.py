@@ -11,12 +11,19 @@ import regex
 
 # What the placeholders stand for.
 SPACE = r"[ \t\r\n]{0,12}"
+GAP = r"[ \n]?"
 ID = "[a-zA-Z0-9]{1,16}"
 KEY = r'[^<>"\n]{1,256}'
 _NAME = r"[a-zA-Z0-9_.:/-]{1,128}"
-_PATTERNS = {"~": SPACE, "ID": ID, "NAME": f"(?P<word>{_NAME})", "KEY": f"(?P<word>{KEY})"}
+_PATTERNS = {
+    "~": SPACE,
+    "^": GAP,
+    "ID": ID,
+    "NAME": f"(?P<word>{_NAME})",
+    "KEY": f"(?P<word>{KEY})",
+}
 
-_PLACEHOLDER = re.compile(r"(~|NAME|KEY|(?<!_)ID)")  # Mistral's [CALL_ID] is plain text.
+_PLACEHOLDER = re.compile(r"([~^]|NAME|KEY|(?<!_)ID)")  # Mistral's [CALL_ID] is plain text.
 NO_MATCH = "(?!)"  # a pattern that matches nothing
 
 
@@ -69,7 +76,7 @@ def _pattern(mark: str) -> str:
     """
     pattern = "".join(
         _PATTERNS[part.text] if part.is_placeholder else regex.escape(part.text)
-        for part in parts(mark.rstrip("~"))
+        for part in parts(mark.rstrip("~^"))
     )
     if mark.endswith("NAME"):
         pattern += r"(?=[\s<{])"

@@ -8,9 +8,10 @@ import itertools
 
 import msgspec
 
+from router.conversation import Pattern
 from router.errors import ApiError
 from router.events import ChoiceToken, Event, Finished, FinishReason, Parsed, PromptLogprobs, Text
-from router.request import Constraint, GenerationRequest, Pattern, Schema, Thinking
+from router.request import Constraint, GenerationRequest, Schema, Thinking
 from router.text.detokenizer import Detokenizer
 from router.text.parser import Parser
 from router.text.preprocessor import PreparedPrompt
@@ -25,6 +26,7 @@ class OutputProcessor:
     def __init__(self, request: GenerationRequest, prepared: PreparedPrompt, tokenizer: Tokenizer):
         params = request.params
         self.is_finished = False
+        self.finish_reason: FinishReason | None = None
         self.reasoning_tokens = 0
         self.thinking_budget = params.thinking_token_budget  # None once it has been enforced
         self.json_answer: str | None = None  # It is set if the answer ends as a whole JSON value.
@@ -59,8 +61,8 @@ class OutputProcessor:
         finish = Finish.LENGTH if only_echoes else self._add_token(token)
         if finish:
             self.is_finished = True
-            reason = self._finish_reason(finish, token.token)
-            self._pending.append(Finished(reason, self._stops.found or None))
+            self.finish_reason = self._reason_for(finish, token.token)
+            self._pending.append(Finished(self.finish_reason, self._stops.found or None))
         elif self._request.logprobs is not None and self._is_holding():
             return []
         ready = self._pending
@@ -172,7 +174,7 @@ class OutputProcessor:
             return True
         return self._parser is not None and self._parser.is_holding
 
-    def _finish_reason(self, finish: Finish, last_token: int) -> FinishReason:
+    def _reason_for(self, finish: Finish, last_token: int) -> FinishReason:
         if finish is Finish.LENGTH:
             return FinishReason.LENGTH
         if self._parser and self._parser.calls:

@@ -1,7 +1,8 @@
 """Separates a model's streaming text into thinking, content and tool calls.
 
 What it returns adds up to the same however the text is cut, and no text is read more than a bounded
-number of times. Thinking comes first, then content, and then calls.
+number of times. Thinking comes first, then content, and then calls. A call also ends the thinking,
+since models sometimes leave out its closer.
 
 The parser is a state machine, and each state is a method. It takes text, adds events, and returns
 the text that it has left for the next state. Text that may be the start of a mark goes into `held`,
@@ -48,12 +49,13 @@ class Parser:
         # With an opener, the first call may follow text. Without one, it must start a message.
         self._calls_at_start = [] if form.opener else first_call
         calls_in_text = first_call if form.opener else []
-        self._marks_in_text = marks(form.boundary, *calls_in_text)
+        bare_heads = [head.lstrip("~") for head in heads] if form.may_lack_opener else []
+        self._marks_in_thoughts = marks(self._thoughts.closer, *calls_in_text)
+        self._marks_in_text = marks(form.boundary, *calls_in_text, *bare_heads)
         # Text that has none of these characters need not be searched for marks.
-        self._mark_initials = set(form.boundary[:1])
-        if heads:
-            self._mark_initials.update(form.opener[:1])
-        self._next_call = marks(*((form.separator or "") + head for head in heads))
+        self._initials_in_thoughts = _initials(self._thoughts.closer, *calls_in_text)
+        self._initials_in_text = _initials(form.boundary, *calls_in_text, *bare_heads)
+        self._next_call = marks(*((form.separator or "") + head for head in heads), *bare_heads)
 
         is_open = thinking is Thinking.OPEN
         self._state: Callable[[str], str] = self._in_thoughts if is_open else self._at_start
@@ -117,14 +119,17 @@ class Parser:
         return text[found.end :]
 
     def _in_thoughts(self, text: str) -> str:
-        closer = self._thoughts.closer
-        if closer[0] not in text:
+        if self._initials_in_thoughts.isdisjoint(text):
             self._emit(text)
             return ""
-        found = marks(closer).find(text)
+        found = self._marks_in_thoughts.find(text)
         self._emit(text[: found.start])
-        if found.mark:
+        if found.mark == self._thoughts.closer:
             self._end_thinking()
+        elif self._is_call(found):
+            self._start_call(found.word)
+        elif found.mark:
+            self._emit(text[found.start : found.end])
         return self._text_after(found, text)
 
     def _at_blank_line(self, text: str) -> str:
@@ -136,7 +141,7 @@ class Parser:
         return text.removeprefix(BLANK_LINE)
 
     def _in_text(self, text: str) -> str:
-        if self._mark_initials.isdisjoint(text):
+        if self._initials_in_text.isdisjoint(text):
             self._emit(text)
             return ""
         found = self._marks_in_text.find(text)
@@ -211,3 +216,7 @@ class Parser:
             self._drops_leading_space = False
         if len(certain) < len(text):
             self._spaces.append(text[len(certain) :])
+
+
+def _initials(*texts: str) -> set[str]:
+    return {text[0] for text in texts if text}

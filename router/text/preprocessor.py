@@ -18,8 +18,8 @@ from router.request import (
     SamplingParams,
     Thinking,
 )
-from router.settings import Limits
-from router.text import lengths
+from router.settings import Limits, TextSettings
+from router.text import lengths, truncation
 from router.text.detokenizer import prompt_with_text
 from router.text.tokenizer import Prompt, Tokenizer
 from workers.protocol import Sampling, TokenRules
@@ -57,20 +57,25 @@ class Preprocessor:
     tokenizer: Tokenizer
     defaults: SamplingDefaults
     vocabulary: int  # how many tokens the model has, which may be more than its tokenizer has
+    max_logprobs: int = TextSettings.max_logprobs
 
     def prepare(
         self, request: GenerationRequest, limits: Limits, abandoned: threading.Event | None = None
     ) -> list[PreparedPrompt]:
         """Once the request is `abandoned`, no further prompt of it is read."""
         _check_options(request)
+        self._check_logprobs(request)
         rules = self._rules(request.params)
         prepared = []
         for given in request.prompts:
             if abandoned and abandoned.is_set():
                 raise ClientLeft
             prepared.append(self._prepare(request, given, rules, limits))
+        prompt_tokens = sum(len(each.prompt.tokens) for each in prepared)
         if request.echo or request.params.prompt_logprobs is not None:
-            lengths.check_echo(request, sum(len(each.prompt.tokens) for each in prepared))
+            lengths.check_echo(request, prompt_tokens)
+        if request.repeats_prompt_ids:
+            lengths.check_repeated_ids(request, prompt_tokens)
         return prepared
 
     def tokenize(
@@ -87,6 +92,8 @@ class Preprocessor:
         self, request: GenerationRequest, given: GivenPrompt, rules: TokenRules, limits: Limits
     ) -> PreparedPrompt:
         params = request.params
+        if isinstance(given, Conversation) and given.may_drop_turns:
+            given = truncation.shortened(given, params.max_tokens, limits, self._fits)
         kept_tokens = lengths.kept_tokens(params, limits)
         limit = max(limits.max_prompt_len, _MAX_COUNTED_TOKENS if kept_tokens else 0)
         prompt = self._encode(given, limit, request.add_special_tokens, offsets=request.echo)
@@ -130,6 +137,23 @@ class Preprocessor:
         self._check_text(text, limit, given.field)
         bos = self.tokenizer.encode("", add_special_tokens).tokens[:1]
         return Prompt(bos + template.controls.encode(guarded), text)
+
+    def _fits(self, conversation: Conversation, tokens: int) -> bool:
+        template = self.tokenizer.template
+        guarded = template.render(conversation)
+        if self.tokenizer.is_far_over(template.controls.unguard(guarded), tokens):
+            return False
+        return len(template.controls.encode(guarded)) <= tokens
+
+    def _check_logprobs(self, request: GenerationRequest) -> None:
+        most = self.vocabulary if self.max_logprobs == -1 else self.max_logprobs
+        counts = {
+            request.logprobs_field: request.logprobs,
+            "prompt_logprobs": request.params.prompt_logprobs,
+        }
+        for field, count in counts.items():
+            if count is not None and count > most:
+                raise ApiError(f"{field} must be at most {most}. See --max-logprobs.", field)
 
     def _check_text(self, text: str, limit: int, field: str) -> None:
         # Tokenizing is slow, and building a list of millions of tokens would pause every stream.

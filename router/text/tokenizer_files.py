@@ -5,21 +5,51 @@ work.
 """
 
 import json
+import logging
 from pathlib import Path
 from typing import Any
 
 from router.text import tiktoken_file
 
+log = logging.getLogger(__name__)
+
+_GET_MISTRAL_COMMON = "Install disagg's `mistral` extra, as in `pip install '.[mistral]'`."
+
 
 def load(folder: Path, chat_template: str | None) -> Any:
     """`chat_template` replaces the checkpoint's own."""
-    is_tiktoken = (folder / "tiktoken.model").exists() and not (folder / "tokenizer.json").exists()
-    tokenizer = tiktoken_file.read(folder) if is_tiktoken else _load_usual(folder)
+    tokenizer = _load_any(folder)
     tokenizer.chat_template = (
-        chat_template or tokenizer.chat_template or _template_of_processor(folder)
+        chat_template
+        or tokenizer.chat_template
+        or _template_of_processor(folder)
+        or _template_of_family(folder, tokenizer)
     )
     tokenizer.backend_tokenizer.no_truncation()
     tokenizer.backend_tokenizer.no_padding()
+    return tokenizer
+
+
+def _load_any(folder: Path) -> Any:
+    if not (folder / "tokenizer.json").exists():
+        if (folder / "tiktoken.model").exists():
+            return tiktoken_file.read(folder)
+        if (folder / "tekken.json").exists():
+            return _load_tekken(folder / "tekken.json")
+    return _load_usual(folder)
+
+
+def _load_tekken(path: Path) -> Any:
+    """`AutoTokenizer` would know neither its BOS nor its EOS."""
+    from transformers.integrations.mistral import convert_tekken_tokenizer
+
+    template = _setting(path.with_name("tokenizer_config.json"), "chat_template")
+    try:
+        tokenizer = convert_tekken_tokenizer(str(path), template)
+    except ImportError:
+        reason = "only mistral-common knows the special tokens of so old a tekken.json."
+        raise ValueError(f"{reason} {_GET_MISTRAL_COMMON}") from None
+    tokenizer.add_bos_token = True
     return tokenizer
 
 
@@ -40,12 +70,43 @@ def _stand_in_config(folder: Path) -> Any:
     """transformers cannot read Kimi's config. For any other model, None lets it read the config."""
     from transformers import AutoConfig
 
-    path = folder / "config.json"
-    is_kimi = path.exists() and json.loads(path.read_bytes()).get("model_type") == "kimi_k2"
-    return AutoConfig.for_model("deepseek_v3") if is_kimi else None
+    return AutoConfig.for_model("deepseek_v3") if _model_type(folder) == "kimi_k2" else None
+
+
+def _model_type(folder: Path) -> str | None:
+    return _setting(folder / "config.json", "model_type")
+
+
+def _setting(path: Path, key: str) -> Any:
+    """None if there is no such JSON file, or no such key in it."""
+    return json.loads(path.read_bytes()).get(key) if path.exists() else None
 
 
 def _template_of_processor(folder: Path) -> str | None:
     """A multimodal checkpoint may have its template only in its processor's file."""
-    path = folder / "chat_template.json"
-    return json.loads(path.read_bytes())["chat_template"] if path.exists() else None
+    return _setting(folder / "chat_template.json", "chat_template")
+
+
+def _template_of_family(folder: Path, tokenizer: Any) -> str | None:
+    """Mistral and DeepSeek-V3.2 publish code that writes their prompts, in place of a template."""
+    if (folder / "tekken.json").exists():
+        return _template_of_tekken(folder / "tekken.json")
+    # DeepSeek-V4 has the same token for its calls, and another prompt.
+    has_dsml = tokenizer.backend_tokenizer.token_to_id("｜DSML｜") is not None
+    if has_dsml and _model_type(folder) in ("deepseek_v3", "deepseek_v32", None):
+        return Path(__file__).with_name("deepseek_v32.jinja").read_text("utf-8")
+    return None
+
+
+def _template_of_tekken(path: Path) -> str | None:
+    """Without a template, the model can still serve completions."""
+    try:
+        from mistral_common.integrations.chat_templates import chat_templates
+    except ImportError:
+        log.warning("Chats with this model need mistral-common. %s", _GET_MISTRAL_COMMON)
+        return None
+    try:
+        return chat_templates.convert_tokenizer_to_chat_template(path)
+    except ValueError as error:  # The file's version may be newer than the library.
+        log.warning("mistral-common cannot write a chat template for %s: %s", path, error)
+        return None

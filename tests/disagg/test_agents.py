@@ -1,6 +1,7 @@
 """What agents send, through the official clients: Responses, Messages, reasoning, vLLM's fields."""
 
 import asyncio
+import functools
 import io
 import json
 import shutil
@@ -45,7 +46,9 @@ class Verdict(BaseModel):
 def server(tmp_path_factory):
     folder = shutil.copytree(roomy("llama"), tmp_path_factory.mktemp("agents") / "model")
     checkpoints.save_tokenizer(folder, TEMPLATE)
-    with local(folder, served_model_name=["tiny"], api_key=KEY, generation=2) as server:
+    options = {"served_model_name": ["tiny"], "api_key": KEY, "generation": 2}
+    options |= {"max_logprobs": 100, "root_path": "/llm"}
+    with local(folder, **options) as server:
         yield server
 
 
@@ -200,12 +203,51 @@ def test_a_stream_that_fails_says_so_in_its_apis_way(server, claude, monkeypatch
         list(claude.messages.create(**GREEDY, messages=HELLO, max_tokens=3, stream=True))
 
 
-@pytest.mark.parametrize(
-    ("body", "param"),
-    [({"tools": [{"type": "web_search"}]}, "tools.0.type"), ({"input": [{"id": "a"}]}, "input.0")],
-)
-def test_what_only_openai_can_do_is_refused_by_name(server, body, param):
-    assert server.http.post("/v1/responses", json=body).json()["error"]["param"] == param
+def test_an_item_is_found_by_its_id_only_once_and_while_its_response_is_stored(server):
+    create, body = server.openai.responses.create, GREEDY | {"max_output_tokens": 5}
+    first = create(input=HELLO, **body)
+    (item,) = first.output
+    whole = create(input=[*HELLO, item, *HELLO], **body)
+    for reference in ({"type": "item_reference", "id": item.id}, {"id": item.id}):
+        named = create(input=[*HELLO, reference, *HELLO], **body)
+        assert (named.usage.input_tokens, named.output_text) == (
+            whole.usage.input_tokens,
+            whole.output_text,
+        )
+    with pytest.raises(openai.NotFoundError, match=r"input\.1"):
+        create(input=[reference, reference], **body)
+    server.openai.responses.delete(first.id)
+    with pytest.raises(openai.NotFoundError, match=r"input\.0"):
+        create(input=[reference], **body)
+
+
+def test_a_custom_tools_call_has_its_own_items_and_events_and_can_be_answered(server):
+    regex = {"type": "grammar", "syntax": "regex", "definition": r'say "[ab]"\n'}
+    body = THINKS | {"tools": [{"type": "custom", "name": "run", "format": regex}]}
+    forced = {"tool_choice": {"type": "custom", "name": "run"}}
+    events = list(server.openai.responses.create(input="Hi", stream=True, **body, **forced))
+    for event in events:
+        TypeAdapter(ResponseStreamEvent).validate_python(event.to_dict())
+    *thoughts, call = events[-1].response.output
+    assert (call.type, call.name) == ("custom_tool_call", "run")
+    assert call.input in ('say "a"\n', 'say "b"\n')
+    deltas = [event.delta for event in events if event.type.endswith("call_input.delta")]
+    assert "".join(deltas) == call.input
+
+    result = {"type": "custom_tool_call_output", "call_id": call.call_id, "output": "fine"}
+    create = functools.partial(server.openai.responses.create, max_output_tokens=1, **body)
+    named = create(input=[result], previous_response_id=events[-1].response.id)
+    sent = create(input=[{"role": "user", "content": "Hi"}, *thoughts, call, result])
+    assert named.usage.input_tokens == sent.usage.input_tokens
+
+
+def test_a_search_for_tools_is_an_item_of_its_own(server):
+    search = {"type": "tool_search", "execution": "client", "parameters": SCHEMA}
+    body = THINKS | {"tools": [search], "tool_choice": "required", "parallel_tool_calls": False}
+    reply = server.openai.responses.create(input="Hi", **body)
+    *_, call = Response.model_validate(reply.to_dict()).output
+    assert (call.type, call.execution) == ("tool_search_call", "client")
+    Verdict.model_validate(call.arguments)
 
 
 def test_claude_codes_changing_billing_line_stays_out_of_the_prompt(server):
@@ -279,6 +321,35 @@ def test_vllms_fields_are_honoured(server):
     )
     assert first is None
     assert len(chat["prompt_logprobs"]) == length(server, HELLO, add_special_tokens=True)
+
+
+def test_token_ids_are_returned_as_by_vllm(server):
+    body = {"max_tokens": 2, "n": 2, "return_token_ids": True, "return_tokens_as_token_ids": True}
+    prompts = [prompt(5), prompt(6)]
+    choices = server.post(prompt=prompts, logprobs=0, **body)["choices"]
+    assert [each["prompt_token_ids"] for each in choices] == [prompts[0]] * 2 + [prompts[1]] * 2
+    assert choices[0]["logprobs"]["tokens"] == [f"token_id:{t}" for t in choices[0]["token_ids"]]
+    tokens = server.post("/tokenize", messages=HELLO)["tokens"]
+    assert server.post(CHAT, messages=HELLO, **body)["prompt_token_ids"] == tokens
+    first, *later = chunks(server, messages=HELLO, **body)
+    assert first["prompt_token_ids"] == tokens
+    assert not any("prompt_token_ids" in chunk for chunk in later)
+
+
+def test_the_most_logprobs_is_the_servers_setting(server):
+    body = {"messages": HELLO, "max_tokens": 1, "logprobs": True}
+    (choice,) = server.post(CHAT, **body, top_logprobs=100)["choices"]
+    assert len(choice["logprobs"]["content"][0]["top_logprobs"]) == 100
+    refused = server.http.post(CHAT, json=body | {"top_logprobs": 101})
+    assert refused.json()["error"]["param"] == "top_logprobs"
+
+
+def test_every_route_is_served_under_the_root_path_too_with_its_own_rules(server):
+    assert server.post("/llm/tokenize", prompt="ab") == server.post("/tokenize", prompt="ab")
+    assert server.http.put("/llm/scale", json={}).status_code == 403
+    assert server.http.post("/llm/v1/messages", json={}).json()["type"] == "error"
+    assert server.http.get("/llm").headers["Location"] == "/llm/"
+    assert server.http.get("/llmhealth").status_code == 404
 
 
 def test_hints_change_nothing(server):

@@ -4,7 +4,9 @@ import pytest
 
 import disagg
 from disagg.cli import main, serving
+from disagg.config import vllm_flags
 from disagg.config.merge import load
+from disagg.config.options import OPTIONS
 from disagg.flags import Flags
 from router.settings import Pairing, RouterSettings, TextSettings
 from workers.protocol import Role
@@ -231,6 +233,91 @@ def test_a_vllm_line_means_what_the_keys_do(read, caplog):
 def test_a_vllm_flag_that_would_change_the_answer_is_refused(flag):
     with pytest.raises(SetupError, match="would change the answers"):
         from_line(f"m {flag}")
+
+
+VLLM_FILE = """
+model: m
+host: 0.0.0.0
+served-model-name: [a, b]
+tensor-parallel-size: 2
+data_parallel_size: 3
+max-model-len: 8K
+dtype: half
+quantization: awq
+enforce_eager: true
+no-enable-prefix-caching: true
+enable-lora: false
+uvicorn-log-level: info
+compilation-config: {level: 3}
+api-key: secret
+kv-offloading-size: 1.5
+otlp-traces-endpoint: grpc://127.0.0.1:4317
+root-path: llm/
+speculative-config: '{"method": "ngram", "num_speculative_tokens": 3}'
+"""
+
+
+def test_a_vllm_file_means_what_its_flags_do(read, monkeypatch):
+    monkeypatch.delenv("DISAGG_API_KEY", raising=False)
+    config = read(VLLM_FILE)
+    assert config == from_line(
+        "m --host 0.0.0.0 --served-model-name a b -tp 2 -dp 3 --max-model-len 8K --dtype float16 "
+        "--enforce-eager --no-enable-prefix-caching --no-enable-lora --api-key secret "
+        "--kv-offloading-size 1.5 --otlp-traces-endpoint grpc://127.0.0.1:4317 --root-path /llm "
+        "--spec-method ngram -sc.num_speculative_tokens=3"
+    )
+    assert config.workers[Role.GENERATION].host_cache_bytes == 3 << 29
+    assert (config.router.root_path, config.api_key) == ("/llm", "secret")
+    assert config.router.otlp_traces_endpoint == "grpc://127.0.0.1:4317"
+    overridden = read(VLLM_FILE, api_key="other", max_model_len=9)
+    assert (overridden.api_key, overridden.workers[Role.GENERATION].max_seq_len) == ("other", 9)
+
+
+@pytest.mark.parametrize("value", ["", '""', "[]", "[a, b]"])
+def test_a_files_api_key_that_is_not_one_key_does_not_open_the_server(read, value, monkeypatch):
+    monkeypatch.delenv("DISAGG_API_KEY", raising=False)
+    with pytest.raises(SetupError, match="key"):
+        read(f"model: m\napi-key: {value}")
+
+
+def test_all_that_is_unknown_or_lacking_is_named_at_once(read):
+    with pytest.raises(SetupError) as refused:
+        read("{model: m, prot: 1, enable-sleep-mode: true, kv_cache_config: {sise: 1}}")
+    assert all(each in str(refused.value) for each in ("prot", "sleep-mode", "config.sise"))
+    with pytest.raises(SetupError, match=r"(?s)--uds .*--headless "):
+        from_line("m --uds a.sock --headless")
+
+
+@pytest.mark.parametrize(
+    ("flag", "nearest"),
+    [
+        ("--enable-sleep-mode", "disagg scale"),
+        ("--enable-server-load-tracking", "/metrics"),
+        ("--load-format dummy", "safetensors"),
+        ("--limit-mm-per-prompt.image 2", "text alone"),
+        ("""--kv-transfer-config '{"kv_connector": "LMCacheConnectorV1"}'""", "--kv-offloading"),
+        ("-n 2", "--ray-address"),
+    ],
+)
+def test_a_flag_for_a_feature_that_we_lack_is_refused_with_the_nearest_thing(flag, nearest):
+    with pytest.raises(SetupError, match=nearest):
+        from_line(f"m {flag}")
+
+
+def test_a_load_format_that_reads_the_same_files_changes_nothing():
+    assert from_line("m --load-format runai_streamer") == from_line("m")
+
+
+def test_no_flag_of_ours_is_taken_for_one_that_we_ignore_or_lack():
+    theirs = {*vllm_flags.HARMLESS_SWITCHES, *vllm_flags.HARMLESS_VALUED, *vllm_flags.NEAREST}
+    assert not theirs & {name.replace("_", "-") for name in OPTIONS}
+
+
+def test_a_tenants_name_may_be_any_printable_text(read):
+    config = read("{model: m, tenants: [{name: Zoë team, api_key: k}]}")
+    assert config.router.tenants[-1].name == "Zoë team"
+    with pytest.raises(SetupError, match="printable"):
+        read('{model: m, tenants: [{name: "a\\nb", api_key: k}]}')
 
 
 def test_with_nothing_set_each_package_gets_its_own_defaults(monkeypatch):

@@ -1,6 +1,8 @@
 import json
+import os
 import shutil
 import sys
+from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
@@ -35,3 +37,24 @@ def test_a_lack_of_memory_is_not_blamed_on_the_models_name(monkeypatch):
     monkeypatch.setattr(huggingface_hub, "snapshot_download", run_out)
     with pytest.raises(MemoryError):
         download.find("maker/llama")
+
+
+def test_the_weights_are_the_files_that_the_index_names(tmp_path, monkeypatch):
+    remote = shutil.copytree(tiny("llama"), tmp_path / "remote")
+    index = remote / "model.safetensors.index.json"
+    index.write_text(index.read_text().replace('"model-', '"layers-'))
+    for shard in remote.glob("model-*"):
+        shard.rename(remote / shard.name.replace("model-", "layers-"))
+    needed = {path.name for path in remote.glob("*.safetensors")}
+    for unneeded in ("consolidated.safetensors", "model-old.safetensors"):
+        (remote / unneeded).touch()
+    here = tmp_path / "here"
+    here.mkdir()
+    listing = SimpleNamespace(siblings=[SimpleNamespace(rfilename=f) for f in os.listdir(remote)])
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "empty"))
+    monkeypatch.setattr(huggingface_hub, "model_info", lambda name, revision: listing)
+    monkeypatch.setattr(
+        huggingface_hub, "hf_hub_download", lambda _, file, **__: shutil.copy(remote / file, here)
+    )
+    assert download.find("maker/llama") == here
+    assert {path.name for path in here.glob("*.safetensors")} == needed

@@ -71,6 +71,43 @@ def test_metrics_count_what_the_answers_report(server):
     assert sent == server.total("bytes_received") > 0
 
 
+def test_vllms_grafana_board_and_gateways_find_their_series(server):
+    def series():
+        families = text_string_to_metric_families(server.http.get("/metrics").text)
+        return [sample for family in families for sample in family.samples]
+
+    def total(samples, name, **labels):
+        labels["model_name"] = str(server.model)
+        found = [s for s in samples if s.name == f"vllm:{name}" and labels == s.labels]
+        return sum(sample.value for sample in found)
+
+    before = series()
+    server.complete(prompt(40, seed=7), max_tokens=6, n=2, ignore_eos=True)
+    after = series()
+    for name, rise in {
+        "e2e_request_latency_seconds_count": 1,
+        "time_to_first_token_seconds_count": 1,
+        "inter_token_latency_seconds_count": 10,
+        "request_time_per_output_token_seconds_count": 1,
+        "request_queue_time_seconds_count": 1,
+        "request_prefill_time_seconds_count": 1,
+        "request_decode_time_seconds_count": 1,
+        "request_prompt_tokens_sum": 40,
+        "request_generation_tokens_sum": 12,
+        "request_max_num_generation_tokens_sum": 6,
+        "prompt_tokens_total": 40,
+        "generation_tokens_total": 12,
+    }.items():
+        assert total(after, name) - total(before, name) == rise, name
+    cut = [
+        total(each, "request_success_total", finished_reason="length") for each in (before, after)
+    ]
+    assert cut[1] - cut[0] == 2
+    (cache,) = (sample for sample in after if sample.name == "vllm:cache_config_info")
+    blocks = server.workers()["generation-0"]["blocks_total"]
+    assert cache.labels == {"block_size": "8", "num_gpu_blocks": str(blocks)}
+
+
 def test_a_request_is_split_into_stages_that_reading_does_not_consume(server):
     since = server.http.get("/perf_metrics").json()["now"]
     body = {"prompt": ["a secret", "another secret"], "max_tokens": 8, "ignore_eos": True}

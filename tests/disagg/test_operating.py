@@ -37,9 +37,9 @@ def server():
 
 def scale(server, *flags):
     command = [sys.executable, "-m", "disagg", "scale", "--url", server.url, *flags]
-    subprocess.run(
-        command, env=os.environ | {"DISAGG_API_KEY": KEY, "DISAGG_ADMIN_KEY": ADMIN}, check=True
-    )
+    environment = os.environ | {"DISAGG_API_KEY": KEY, "DISAGG_ADMIN_KEY": ADMIN}
+    done = subprocess.run(command, env=environment, check=True, capture_output=True, text=True)
+    assert done.stderr.startswith("scaling began\n")
     assert server.is_whole()
     return sorted(server.workers())
 

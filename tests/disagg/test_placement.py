@@ -10,9 +10,11 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
+from disagg.cluster.paths import Site, report_paths
 from disagg.cluster.placement import Need, Node, gpu_need, place
 from disagg.config.merge import load
 from disagg.flags import Flags
+from workers.protocol import Role
 from workers.settings import SetupError, WorkerSettings
 
 GPU = Need("GPU", 1)
@@ -77,3 +79,25 @@ def test_the_kubernetes_files_pods_and_service_follow_their_schemas():
         assert all(isinstance(value, str) for value in group["rayStartParams"].values())
         pod = {"apiVersion": "v1", "kind": "PodTemplate", "template": group["template"]}
         kubernetes_validate.validate(pod | {"metadata": {"name": "pod"}}, "1.33", strict=True)
+
+
+def test_a_pair_with_no_fast_path_between_its_gpus_gets_a_warning(caplog):
+    def site(name, nodes, has_rdma=False):
+        return Site(name, Role(name.partition("-")[0]), frozenset(nodes), has_rdma, False)
+
+    sites = [site("context-0", "a", True), site("generation-0", "a")]
+    sites += [
+        site("generation-1", "b", True),
+        site("generation-2", "c"),
+        site("generation-3", "ac"),
+    ]
+    caplog.set_level("INFO")
+    report_paths(sites, new_workers={"context-0"})
+    assert [(each.levelname, each.message.partition(", which")[0]) for each in caplog.records] == [
+        ("INFO", "KV transfers from context-0 to generation-0 should use CUDA IPC"),
+        ("INFO", "KV transfers from context-0 to generation-1 should use RDMA"),
+        ("WARNING", "KV transfers from context-0 to generation-2, generation-3 should use TCP"),
+    ]
+    caplog.clear()
+    report_paths(sites, new_workers={"generation-1"})
+    assert len(caplog.records) == 1

@@ -203,3 +203,13 @@ def test_an_upgrade_fails_no_request_and_each_answer_has_one_version(server, tmp
         tokens = LONG["prompt"] + answers[version][:20]
         assert checkpoints.logprobs(folder, tokens)[39:-1].argmax(1).tolist() == tokens[40:]
     assert connect(server).http.get("/v1/models").json()["data"][0]["id"] == str(old)
+
+
+def test_an_upgrades_timeout_ends_the_answers_of_the_old_weights(server, capsys):
+    body = {"max_tokens": 4000, "ignore_eos": True, "n": 8, "logprobs": 20}
+    with contextlib.closing(connect(server, "b").stream(prompt(5), **body)) as stream:
+        next(stream)  # The rest is more than the buffers hold, so the answer waits for us.
+        commands.upgrade(server.http, str(roomy("llama", 2)), timeout_s=0)
+        *_, last = stream
+    assert "upgraded" in last["error"]["message"]
+    assert "began waiting for the last answers" in capsys.readouterr().err

@@ -5,7 +5,6 @@ import json
 import pytest
 
 from router.api.completions.chat_messages import ChatMessage
-from router.api.completions.schema import Chat
 from router.api.messages.schema import CreateMessage
 from router.api.responses.schema import CreateResponse
 from router.errors import ApiError
@@ -14,7 +13,7 @@ from router.settings import Limits
 from router.text.preprocessor import Preprocessor
 from router.text.tokenizer import Tokenizer
 from tests.checkpoints import VOCABULARY, save_tokenizer
-from tests.router.test_tools import HELLO, HERMES_TEMPLATE, SIZE
+from tests.router.test_tools import HELLO, HERMES_TEMPLATE, SIZE, chat
 
 TEMPLATE = (
     "{% if messages[-1].content == 'refuse' %}{{ raise_exception('No.') }}{% endif %}"
@@ -23,6 +22,7 @@ TEMPLATE = (
 LIMITS = Limits(max_seq_len=2000, max_prompt_len=1999)
 IMAGE = [{"type": "image"}]
 BAD_SCHEMA = {"type": "json_schema", "schema": {"type": "strng"}}
+BAD_REGEX = {"type": "grammar", "syntax": "regex", "definition": "(a"}
 FUNCTION = {"type": "function", "name": "dig", "parameters": SIZE, "strict": True}
 TOOL = {"name": "dig", "input_schema": SIZE, "strict": True}
 
@@ -34,12 +34,9 @@ def preprocessor(tmp_path_factory):
     return Preprocessor(Tokenizer(folder), SamplingDefaults(), VOCABULARY)
 
 
-def chat(**body):
-    return Chat.parse(json.dumps(body).encode()).to_request()
-
-
 def response(**body):
-    return CreateResponse.parse(json.dumps({"input": "Hi"} | body).encode()).to_request([])
+    parsed = CreateResponse.parse(json.dumps({"input": "Hi"} | body).encode())
+    return parsed.to_request([], parsed.input)
 
 
 def message(**body):
@@ -131,7 +128,15 @@ def test_one_conversation_gives_one_prompt_sampling_and_grammar_by_every_api(pre
     [
         ({"input": []}, "input"),
         ({"input": [*HELLO, {"content": IMAGE}]}, "input.1.content"),
-        ({"input": [{"type": "function_call_output", "output": IMAGE}]}, "input.0.output"),
+        ({"input": [{"type": "function_call_output", "output": [1]}]}, "input.0.output"),
+        ({"background": True}, "background"),
+        ({"conversation": "conv_1"}, "conversation"),
+        ({"min_p": 0.5}, "min_p"),
+        ({"system": "Be brief."}, "system"),
+        ({"include": ["message.output_text.logprobs"]}, "include.0"),
+        ({"tools": [{"type": "file_search"}]}, "tools.0.type"),
+        ({"tools": [{"type": "web_search"}], "tool_choice": "required"}, "tool_choice"),
+        ({"tools": [{"type": "custom", "name": "a", "format": BAD_REGEX}]}, "tools"),
         ({"input": [{"type": "reasoning", "summary": [{"text": 1}]}]}, "input.0"),
         ({"input": [{"type": "computer_call"}]}, "input.0.type"),
         ({"input": "refuse"}, "input"),
@@ -168,12 +173,16 @@ def test_a_response_that_is_too_long_is_blamed_on_its_input(preprocessor):
         (
             {
                 "system": "The system's turn does not count among the messages.",
-                "messages": [
-                    {"role": "user", "content": [{"type": "tool_result", "content": IMAGE}]}
-                ],
+                "messages": [{"role": "user", "content": IMAGE}],
             },
-            "messages.0.content.0.content",
+            "messages.0.content",
         ),
+        ({"messages": [{"role": "user"}]}, "messages.0"),
+        ({"mcp_servers": [{"type": "url"}]}, "mcp_servers"),
+        ({"thread": {"type": "create"}}, "thread"),
+        ({"stop": ["a"]}, "stop"),
+        ({"instructions": "Be brief."}, "instructions"),
+        ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "tools.0.type"),
         (
             {"thinking": {"type": "adaptive"}, "output_config": {"effort": "X"}},
             "output_config.effort",

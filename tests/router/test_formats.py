@@ -33,6 +33,7 @@ CALLS = {
     '<parameter name="more">OBJ</parameter>\n</invoke>\n</minimax:tool_call>',
     "Mistral": "[TOOL_CALLS]FN[ARGS]ALL",
     "Mistral with lists": '[TOOL_CALLS] [{"name": "FN", "arguments": ALL, "id": "abcdefghi"}]',
+    "Nemotron": '<TOOLCALL>[{"name": "FN", "arguments": ALL}]</TOOLCALL>',
     "Gemma 4": '<|tool_call>call:FN{key:<|"|>VAL<|"|>,more:{a:[1,true]}}<tool_call|>',
     "LFM2": '<|tool_call_start|>[FN(key="VAL", more=OBJ)]<|tool_call_end|>',
     "Harmony": "<|channel|>commentary to=functions.FN <|constrain|>json<|message|>ALL",
@@ -114,17 +115,20 @@ def parsed(parser, parts):
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_a_turn_reads_the_same_wherever_it_is_cut(name):
+@pytest.mark.parametrize("closes", [True, False])
+def test_a_turn_reads_the_same_wherever_it_is_cut(name, closes):
     form, call = FORMATS[name], written(name, value="a <b> {c}")
     thoughts = form.thoughts or THINK
-    text = f"{thoughts.opener}\nTry {call}.\n{thoughts.closer}{call}"
+    draft = written(name, "fly")  # No such function is offered, so this is only thinking.
+    closer = thoughts.closer if closes or form.boundary else ""
+    text = f"{thoughts.opener}\nTry {draft}.\n{closer}{call}"
     cuts = [[text], list(text), *([text[:at], text[at:]] for at in range(len(text)))]
     (outcome,) = {
         json.dumps(parsed(Parser(form, {"dig": PARAMETERS}, thoughts, Thinking.POSSIBLE), parts))
         for parts in cuts
     }
     reasoning, content, [(_, arguments)] = json.loads(outcome)
-    assert (reasoning, content, json.loads(arguments)["key"]) == (f"Try {call}.", "", "a <b> {c}")
+    assert (reasoning, content, json.loads(arguments)["key"]) == (f"Try {draft}.", "", "a <b> {c}")
 
 
 @pytest.mark.parametrize(
@@ -153,8 +157,8 @@ def thinker(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize("opens", [False, True])
-def test_a_grammar_begins_after_the_thinking_where_a_call_is_only_text(thinker, opens):
-    draft = DIG.replace("dig", "fly")
+def test_a_grammar_begins_after_the_thinking_where_a_calls_opener_is_only_text(thinker, opens):
+    draft = "Is it <tool_call> or not?"
     thought, options = (
         "<think>" * (not opens) + f"{draft}\n</think>\n\n",
         {"chat_template_kwargs": {"opens": opens}},
@@ -209,3 +213,12 @@ def test_allowed_tools_limit_the_calls_but_not_the_prompt(thinker):
     assert thinker.prepare(**options)[1].prompt == thinker.prepare(tools=TOOLS)[1].prompt
     assert thinker.say(DIG, **options) is None
     assert thinker.say(DIG.replace("dig", "dig.up").replace(DUG[1], "{}"), **options)
+
+
+@pytest.mark.parametrize("choice", ["auto", "required"])
+@pytest.mark.parametrize("after", ["", "\n</think>"])
+def test_a_call_ends_the_thinking_and_is_still_enforced(thinker, choice, after):
+    options = {"tools": TOOLS, "tool_choice": choice, "chat_template_kwargs": {"opens": True}}
+    assert thinker.say(f"I should.\n\n{DIG}{after}", **options) == (None, [DUG], "tool_calls")
+    assert thinker.reasoning == "I should."
+    assert thinker.say(f"I should.\n\n{DIG.replace('1', '2')}{after}", **options) is None

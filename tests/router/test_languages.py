@@ -269,7 +269,7 @@ def test_a_pattern_means_the_same_in_a_call_that_is_not_json():
     given = {"properties": {"a": {"type": "string", "pattern": r"^\d|b$"}}, "required": ["a"]}
     (schema,) = json_schema.prepare([given | {"type": "object"}], True, None, translated_patterns)
     rules = LarkRules({})
-    matcher = matcher_of(rules.grammar(arguments_rule(rules, Syntax.GEMMA, schema, strict=True)))
+    matcher = matcher_of(rules.grammar(arguments_rule(rules, Syntax.GEMMA, schema, True, tail="")))
     values = ["1x", "xb", "x1", "٣"]
     allowed = [v for v in values if accepts(matcher, f"{{a:{GEMMA_QUOTE}{v}{GEMMA_QUOTE}}}")]
     assert allowed == ["1x", "xb"]

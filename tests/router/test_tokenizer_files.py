@@ -5,6 +5,7 @@ import io
 import itertools
 import json
 import string
+import sys
 
 import pytest
 import sentencepiece
@@ -13,9 +14,12 @@ import tokenizers
 import transformers
 
 from disagg import download, served
+from router.api.completions.schema import Chat
+from router.text.formats import FORMATS
 from router.text.tiktoken_file import PATTERN
 from router.text.tokenizer import Tokenizer
 from tests.checkpoints import save_tokenizer
+from tests.router import published_templates as published
 from tests.workers import test_published
 
 TEXT = "the heron's tide 12, and THE\n\nReeds"
@@ -47,7 +51,7 @@ def test_a_folder_with_only_a_sentencepiece_model(tmp_path):
     assert tokenizer.token_bytes(theirs.encode("the")[0]).startswith(b" ")
 
 
-def test_a_folder_with_only_tekken_json_while_mistral_common_is_installed(tmp_path):
+def save_tekken(folder, version):
     from mistral_common.tokens.tokenizers.tekken import Tekkenizer
 
     pieces = [bytes([byte]) for byte in range(256)] + [b"th", b"the", b" t"]
@@ -55,12 +59,76 @@ def test_a_folder_with_only_tekken_json_while_mistral_common_is_installed(tmp_pa
         {"rank": rank, "token_bytes": base64.b64encode(piece).decode(), "token_str": None}
         for rank, piece in enumerate(pieces)
     ]
-    config = {"pattern": TEKKEN, "num_vocab_tokens": len(pieces), "version": "v3"}
+    config = {"pattern": TEKKEN, "num_vocab_tokens": len(pieces), "version": version}
     config |= {"default_vocab_size": len(pieces) + 30, "default_num_special_tokens": 30}
-    (tmp_path / "tekken.json").write_text(json.dumps({"config": config, "vocab": vocabulary}))
-    tokenizer = Tokenizer(configure(tmp_path, "mistral"))
+    content = {"config": config, "vocab": vocabulary}
+    if version != "v3":
+        names = [each["token_str"] for each in Tekkenizer.DEPRECATED_SPECIAL_TOKENS]
+        content["special_tokens"] = [
+            {"rank": rank, "token_str": name, "is_control": True}
+            for rank, name in enumerate([*names, "[ARGS]", "[CALL_ID]"])
+        ]
+    (folder / "tekken.json").write_text(json.dumps(content))
+    return configure(folder, "mistral")
+
+
+def test_without_mistral_common_a_tekken_json_serves_completions(tmp_path, monkeypatch, caplog):
+    folder = save_tekken(tmp_path, "v13")
+    monkeypatch.setattr(
+        "transformers.integrations.mistral.tokenizer.is_mistral_common_available", lambda: False
+    )
+    monkeypatch.setitem(sys.modules, "mistral_common.integrations.chat_templates", None)
+    tokenizer = Tokenizer(folder)
+    assert tokenizer.decode(tokenizer.encode(TEXT, True).tokens, False) == f"<s>{TEXT}"
+    assert "`mistral` extra" in caplog.text
+
+
+@pytest.mark.parametrize("version", ["v3", "v7", "v11", "v13"])
+def test_a_folder_with_only_tekken_json_gives_the_tokens_of_mistral_common(tmp_path, version):
+    from mistral_common.protocol.instruct.request import ChatCompletionRequest
+    from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
+    from mistral_common.tokens.tokenizers.tekken import Tekkenizer
+
+    tokenizer = Tokenizer(save_tekken(tmp_path, version))
     theirs = Tekkenizer.from_file(tmp_path / "tekken.json")
     assert tokenizer.encode(TEXT, False).tokens == theirs.encode(TEXT, bos=False, eos=False)
+    assert tokenizer.encode(TEXT, True).tokens == theirs.encode(TEXT, bos=True, eos=False)
+    assert tokenizer.eos == theirs.eos_id
+
+    function = {"name": "dig", "description": "Digs.", "parameters": {"type": "object"}}
+    call = {"id": "call00000", "function": {"name": "dig", "arguments": '{"a": 1}'}}
+    chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": TEXT}]
+    loop = [*chat, {"role": "assistant", "tool_calls": [call]}]
+    loop += [{"role": "tool", "tool_call_id": call["id"], "content": "a bone"}]
+    for body in [
+        {"messages": chat},
+        {"messages": loop, "tools": [{"type": "function", "function": function}]},
+    ]:
+        request = ChatCompletionRequest.from_openai(**body)
+        encoded = MistralTokenizer.from_file(tmp_path / "tekken.json").encode_chat_completion(
+            request
+        )
+        (conversation,) = Chat(**body).to_request().prompts
+        template = tokenizer.template
+        assert template.controls.encode(template.render(conversation)) == encoded.tokens
+    assert Tokenizer(configure(tmp_path, "mistral", chat_template="Own")).template.source == "Own"
+
+
+def test_deepseek_v32_chats_and_calls_without_a_template_of_its_own(tmp_path):
+    save_tokenizer(tmp_path, template=None, special=["｜DSML｜"])
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "deepseek_v32"}))
+    template = Tokenizer(tmp_path).template
+    assert template.own_format is FORMATS["DeepSeek-V3.2"]
+    turns = published.turns_of("system user assistant user call result")
+    assert published.prompt(template, turns, tools=[], reasoning_effort="high") == (
+        "<s>Said0.<｜User｜>Said1.<｜Assistant｜></think>Said2.</s>"
+        "<｜User｜>Said3.<｜Assistant｜><think>Hm, so.</think>\n\n<｜DSML｜function_calls>\n"
+        '<｜DSML｜invoke name="dig">\n<｜DSML｜parameter name="where" string="true">Said4.'
+        "</｜DSML｜parameter>\n</｜DSML｜invoke>\n</｜DSML｜function_calls></s>\n\n"
+        "<function_results>\n<result>Said5.</result>\n</function_results>\n\n<think>"
+    )
+    for seed in range(60):
+        assert not published.lost_texts(template, published.random_words(seed), [published.DIG])
 
 
 @pytest.mark.parametrize(

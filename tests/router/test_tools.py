@@ -56,6 +56,10 @@ DUG = ("dig", '{"size": 1}')
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
+def chat(**body):
+    return schema.Chat.parse(json.dumps({"messages": HELLO} | body).encode()).to_request()
+
+
 class Model:
     """The router's preprocessor and a worker's masks, with the test in place of the weights."""
 
@@ -66,9 +70,9 @@ class Model:
         self.compiler = RulesCompiler(self.tokenizer.vocabulary, WIDTH)
         self.preprocessor = Preprocessor(self.tokenizer, SamplingDefaults(), WIDTH)
 
-    def prepare(self, **body):
-        request = schema.Chat.parse(json.dumps({"messages": HELLO} | body).encode()).to_request()
-        (prepared,) = self.preprocessor.prepare(request, Limits(4096, 4095))
+    def prepare(self, api=chat, **body):
+        request = api(**body)
+        (prepared,) = self.preprocessor.prepare(request, Limits(1 << 17, (1 << 17) - 1))
         grammar = prepared.constraint and self.tokenizer.grammars.write(prepared.constraint)
         (prepared,) = with_final_rules([prepared], grammar, b"")
         return request, prepared

@@ -3,6 +3,7 @@ import re
 from pathlib import Path
 
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from router.dispatch.cluster import Cluster
 from router.dispatch.dispatcher import Job, Terms
@@ -106,6 +107,18 @@ def test_another_routers_counts_are_shown_only_as_far_as_the_viewer_sees(tracker
     assert f"{finished}2.0" in own and "chat" not in own
     keyless = tracker.metrics.render(viewer_for(ANONYMOUS, False, RouterSettings())).decode()
     assert f"{finished}6.0" in keyless and "tenant=" not in keyless
+
+
+def test_a_tenants_latency_is_shown_to_it_alone_under_its_escaped_name(tracker):
+    name = 'Zoë "a\\b" team'
+    for each in (name, "chat"):
+        asked = Job([1], Sampling(1), 1, print, terms=Terms(Tenant(each)))
+        tracker.stop(tracker.start(asked, 0, ARRIVAL), None)
+    families = text_string_to_metric_families(
+        tracker.metrics.render(Viewer(only_tenant=name)).decode()
+    )
+    (latency,) = (each for each in families if each.name == "disagg_tenant_request_seconds")
+    assert {sample.labels["tenant"] for sample in latency.samples} == {name}
 
 
 def test_a_request_has_no_reason_until_it_has_a_worker(cluster, tracker):

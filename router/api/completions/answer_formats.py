@@ -7,7 +7,8 @@ from pydantic import BeforeValidator, Field, model_validator
 from router.api.schema import bounded_json
 from router.api.schema.answers import ANY_OBJECT, NamedSchema
 from router.api.schema.body import Body
-from router.request import AnswerFormat, Pattern, Schema
+from router.conversation import Pattern
+from router.request import AnswerFormat, Schema
 
 
 class ResponseFormat(Body):

@@ -70,7 +70,8 @@ class ChatMessage(Body):
             raise ValueError("content is required")
         return self
 
-    def to_turn(self) -> ChatTurn:
+    def to_turn(self, field: str = "messages") -> ChatTurn:
+        """`field` is the client's name for its content."""
         content = read_content(self.content)
         other_fields = dict(self.model_extra or {})
         reasoning = _take_text(other_fields, "reasoning_content")
@@ -85,6 +86,7 @@ class ChatMessage(Body):
             tool_calls=[call.to_call() for call in self.tool_calls],
             tool_call_id=tool_call_id,
             template_fields=other_fields,
+            lacking_field=field if content.lacks_part else "",
         )
 
 

@@ -24,6 +24,7 @@ class ReplyOptions:
     ends_with_usage: bool = False
     has_usage_in_each_chunk: bool = False
     return_token_ids: bool = False
+    names_tokens_by_id: bool = False  # in logprobs
     hides_reasoning: bool = False
 
 
@@ -38,10 +39,10 @@ class ChoiceWriter:
         self._logprobs: LogprobsWriter | None = None
         if request.logprobs is not None:
             shape: LogprobsShape = "chat" if options.is_chat else "completion"
-            self._logprobs = LogprobsWriter(tokenizer, shape)
+            self._logprobs = LogprobsWriter(tokenizer, shape, options.names_tokens_by_id)
         self._prompt_logprobs: LogprobsWriter | None = None
         if request.params.prompt_logprobs is not None:
-            self._prompt_logprobs = LogprobsWriter(tokenizer, "prompt")
+            self._prompt_logprobs = LogprobsWriter(tokenizer, "prompt", names_by_id=False)
         self._has_begun = False
         self._has_called = False
         self._finish_reason: str | None = None

@@ -25,7 +25,8 @@ _encode = msgspec.json.Encoder().encode
 
 
 class LogprobsWriter:
-    def __init__(self, tokenizer: Tokenizer, shape: LogprobsShape) -> None:
+    def __init__(self, tokenizer: Tokenizer, shape: LogprobsShape, names_by_id: bool) -> None:
+        self._names_by_id = names_by_id
         self._tokenizer = tokenizer
         self._cells_of = {
             "chat": self._chat_cells,
@@ -89,4 +90,6 @@ class LogprobsWriter:
         return [cell]
 
     def _text(self, token: int) -> str:
+        if self._names_by_id:
+            return f"token_id:{token}"
         return self._tokenizer.token_bytes(token).decode(errors="backslashreplace")

@@ -47,6 +47,7 @@ class CompletionReply:
         )
         self._frames: dict[int, _TextFrame] = {}  # by the choice's index
         self._begun_choices = 0  # how many have had a chunk
+        self._unsent_prompt_ids = _prompt_ids(generation, options)
 
     async def whole(self) -> bytes:
         generation = self._generation
@@ -58,6 +59,8 @@ class CompletionReply:
         self._note_fingerprint()
         choices = [writer.take(index) for index, writer in enumerate(self._writers)]
         reply = self._head | {"choices": choices, "usage": self._usage()}
+        for index, ids in self._unsent_prompt_ids.items():
+            (reply if self._options.is_chat else choices[index])["prompt_token_ids"] = ids
         for choice in choices:
             # As in vLLM, a chat has its prompt's logprobs at the top, and not in each choice.
             if self._options.is_chat and "prompt_logprobs" in choice:
@@ -112,6 +115,10 @@ class CompletionReply:
         chunk["choices"] = [self._writers[index].take(index)]
         if self._options.has_usage_in_each_chunk:
             chunk["usage"] = self._usage()
+        if index in self._unsent_prompt_ids:
+            chunk = chunk.copy()
+            holder = chunk if self._options.is_chat else chunk["choices"][0]
+            holder["prompt_token_ids"] = self._unsent_prompt_ids.pop(index)
         return _server_event(chunk)
 
     def _note_fingerprint(self) -> None:
@@ -129,6 +136,15 @@ class CompletionReply:
             "prompt_tokens_details": {"cached_tokens": generation.cached_tokens},
             "completion_tokens_details": {"reasoning_tokens": generation.reasoning_tokens},
         }
+
+
+def _prompt_ids(generation: Generation, options: ReplyOptions) -> dict[int, msgspec.Raw]:
+    """By the choice's index. As in vLLM, a chat gives them once, and a completion each time."""
+    if not options.return_token_ids:
+        return {}
+    encoded = [msgspec.Raw(_encode(each.prompt.tokens)) for each in generation.prompts]
+    choices = 1 if options.is_chat else len(generation.choices)
+    return {index: encoded[index // generation.request.params.n] for index in range(choices)}
 
 
 def _object_name(options: ReplyOptions) -> str:

@@ -97,5 +97,6 @@ def _reply_options(body: schema.Completion | schema.Chat) -> ReplyOptions:
         ends_with_usage=usage.include_usage,
         has_usage_in_each_chunk=usage.include_usage and usage.continuous_usage_stats,
         return_token_ids=body.return_token_ids,
+        names_tokens_by_id=body.return_tokens_as_token_ids,
         hides_reasoning=isinstance(body, schema.Chat) and not body.include_reasoning,
     )

@@ -9,11 +9,11 @@ from router.api.completions.answer_formats import ResponseFormat, StructuredOutp
 from router.api.completions.chat_messages import ChatMessage
 from router.api.schema.answers import Effort, ReasoningOptions
 from router.api.schema.body import Body
+from router.api.schema.content import check_question
 from router.api.schema.tools import ToolUse
 from router.conversation import Conversation
 from router.errors import ApiError
 from router.request import (
-    MAX_LOGPROBS,
     AnswerFormat,
     Constraint,
     GenerationRequest,
@@ -40,6 +40,7 @@ class CompletionFields(Body, SamplingParams):
     model: str | None = None
     max_completion_tokens: int | None = Field(None, ge=1)
     return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
     response_format: ResponseFormat = ResponseFormat()
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -85,7 +86,7 @@ class Completion(CompletionFields):
     )
     add_special_tokens: bool = True
     echo: bool = False
-    logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
+    logprobs: int | None = Field(None, ge=0)
 
     def to_request(self) -> GenerationRequest:
         if len(self.prompt) * self.n > MAX_CHOICES:
@@ -97,6 +98,7 @@ class Completion(CompletionFields):
             constraint=Constraint(answer=answer, answer_field=answer_field) if answer else None,
             logprobs=self.logprobs,
             echo=self.echo,
+            repeats_prompt_ids=self.return_token_ids,
             add_special_tokens=self.add_special_tokens,
             default_max_tokens=_DEFAULT_COMPLETION_TOKENS,
         )
@@ -110,6 +112,7 @@ class _TemplateFields(Body):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
+    documents: list[dict[str, str]] | None = Field(None, fail_fast=True)
     tools: chat_tools.ChatTools = []
     tool_choice: chat_tools.ChatToolChoice = "auto"
     parallel_tool_calls: bool = True
@@ -119,13 +122,16 @@ class _TemplateFields(Body):
 
     def _conversation(self, messages: list[ChatMessage], tool_use: ToolUse) -> Conversation:
         effort = self.reasoning.effort if self.reasoning_effort is None else self.reasoning_effort
+        turns = [each.to_turn(f"messages.{at}.content") for at, each in enumerate(messages)]
+        check_question(turns)
+        documents = {} if self.documents is None else {"documents": self.documents}
         return Conversation(
-            turns=[message.to_turn() for message in messages],
+            turns=turns,
             field="messages",
             tools=tool_use.shown_tools,
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
-            template_kwargs=self.chat_template_kwargs,
+            template_kwargs=documents | self.chat_template_kwargs,
             reasoning_effort=effort,
         )
 
@@ -135,7 +141,7 @@ class Chat(CompletionFields, _TemplateFields):
     add_special_tokens: bool = False
     include_reasoning: bool = True
     logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
+    top_logprobs: int = Field(0, ge=0)
 
     def to_request(self) -> GenerationRequest:
         tool_use = self._tool_use()
@@ -150,6 +156,7 @@ class Chat(CompletionFields, _TemplateFields):
             params=self._sampling_params(),
             constraint=tool_use.constraint(answer, answer_field),
             logprobs=self.top_logprobs if self.logprobs else None,
+            logprobs_field="top_logprobs",
             add_special_tokens=self.add_special_tokens,
         )
 

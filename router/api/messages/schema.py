@@ -4,10 +4,12 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from router.api.messages.content import ContentBlocks, InputMessage, to_turns
-from router.api.schema.answers import Effort
-from router.api.schema.body import Body
-from router.api.schema.tools import MAX_TOOLS, Function, ToolMode, ToolUse
+from router.api.messages.content import InputMessage, TextBlocks, to_turns
+from router.api.messages.tools import MessagesTool, MessagesToolChoice, toolbox
+from router.api.schema.answers import STEERING_FIELDS, Effort
+from router.api.schema.body import OpenBody, TolerantBody
+from router.api.schema.content import check_question
+from router.api.schema.tools import MAX_TOOLS, ToolUse
 from router.conversation import Conversation
 from router.errors import ApiError
 from router.request import (
@@ -20,39 +22,14 @@ from router.request import (
     sampling_params,
 )
 
-_TOOL_MODES: dict[str, ToolMode] = {
-    "auto": "auto",
-    "any": "required",
-    "tool": "required",
-    "none": "none",
-}
 
-
-class _MessagesToolType(Body):
-    type: Literal["custom"] = "custom"  # The other types are run by Anthropic's own servers.
-
-
-# The last base's fields are checked first. So a tool of another type is refused for its type, and
-# not for the schema that it lacks.
-class _MessagesTool(Function, _MessagesToolType):
-    model_config = Function.model_config
-
-    parameters: dict[str, Any] = Field(alias="input_schema")
-
-
-class _MessagesToolChoice(Body):
-    type: Literal["auto", "any", "tool", "none"] = "auto"
-    name: str = ""
-    disable_parallel_tool_use: bool = False
-
-
-class _ThinkingConfig(Body):
-    type: Literal["enabled", "adaptive", "disabled"]
+class _ThinkingConfig(OpenBody):
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
     budget_tokens: ThinkingBudget | None = None
     display: str = ""
 
 
-class _OutputFormat(Body):
+class _OutputFormat(TolerantBody):
     type: Literal["json_schema"]
     definition: dict[str, Any] = Field(alias="schema")
 
@@ -60,20 +37,22 @@ class _OutputFormat(Body):
         return Schema(self.definition, strict=True)
 
 
-class _OutputConfig(Body):
+class _OutputConfig(OpenBody):
     effort: Effort = ""
     format: _OutputFormat | None = None
 
 
-class CreateMessage(Body, CommonSampling):
+class CreateMessage(OpenBody, CommonSampling):
+    LACKING = STEERING_FIELDS | {"compaction", "container", "mcp_servers", "thread"}
+
     model: str | None = None
     messages: list[InputMessage] = Field(min_length=1, fail_fast=True)
-    system: ContentBlocks = []
+    system: TextBlocks = []
     max_tokens: int | None = Field(None, ge=1)
     stop_sequences: list[StopString] = Field([], max_length=MAX_STOP_STRINGS)
     stream: bool = False
-    tools: list[_MessagesTool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
-    tool_choice: _MessagesToolChoice = _MessagesToolChoice()
+    tools: list[MessagesTool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    tool_choice: MessagesToolChoice = MessagesToolChoice()
     thinking: _ThinkingConfig | None = None
     output_config: _OutputConfig = _OutputConfig()
     output_format: _OutputFormat | None = None
@@ -81,8 +60,7 @@ class CreateMessage(Body, CommonSampling):
     chat_template_kwargs: dict[str, Any] = {}
 
     def to_request(self) -> GenerationRequest:
-        tool_use = self._tool_use()
-        conversation = self._conversation(tool_use)
+        conversation, tool_use = self._read()
         answer, answer_field = self._answer_format()
         if answer and conversation.continue_final_message:
             message = f"messages cannot end with the assistant's if {answer_field} is set."
@@ -102,11 +80,20 @@ class CreateMessage(Body, CommonSampling):
         )
 
     def to_conversation(self) -> Conversation:
-        return self._conversation(self._tool_use())
+        conversation, _ = self._read()
+        return conversation
 
-    def _conversation(self, tool_use: ToolUse) -> Conversation:
-        turns = to_turns(self.system, self.messages)
-        return Conversation(
+    def _read(self) -> tuple[Conversation, ToolUse]:
+        tools = toolbox(self.tools)
+        turns = to_turns(self.system, self.messages, tools)
+        if not turns:
+            raise ApiError("messages must not be empty.", "messages")
+        # An agent has tools. Claude Code joins each later question to one that was refused, so
+        # refusing its image would end the conversation for good.
+        if not self.tools:
+            check_question(turns)
+        tool_use = self.tool_choice.to_use(tools)
+        conversation = Conversation(
             turns=turns,
             field="messages",
             tools=tool_use.shown_tools,
@@ -114,21 +101,16 @@ class CreateMessage(Body, CommonSampling):
             template_kwargs=self.chat_template_kwargs,
             reasoning_effort=self._reasoning_effort(),
         )
-
-    def _tool_use(self) -> ToolUse:
-        choice = self.tool_choice
-        names_one = choice.type == "tool"
-        return ToolUse(
-            tools=[tool.to_tool() for tool in self.tools],
-            mode=_TOOL_MODES[choice.type],
-            chosen_names=[choice.name] if names_one else None,
-            may_call_many=not (names_one or choice.disable_parallel_tool_use),
-        )
+        return conversation, tool_use
 
     def _reasoning_effort(self) -> str | None:
+        """A message may change the effort, from its turn on."""
         if self.thinking is None:
             return None
-        return "none" if self.thinking.type == "disabled" else self.output_config.effort
+        if self.thinking.type == "disabled":
+            return "none"
+        efforts = (message.output_config.effort for message in reversed(self.messages))
+        return next(filter(None, efforts), self.output_config.effort)
 
     def _answer_format(self) -> tuple[Schema | None, str]:
         """What the answer must be, and the field that says so."""

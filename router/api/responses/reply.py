@@ -4,13 +4,18 @@ import itertools
 import time
 from collections.abc import Awaitable, Callable, Mapping
 
+from pydantic_core import from_json
+
 from router.api.blocks import Block, BlockKind, BlockReply
-from router.conversation import Json
+from router.api.responses.stored import item_id
+from router.api.responses.tools import Callee, CallType
+from router.conversation import TEXT_PARAMETER, Json
 from router.errors import ApiError
 from router.events import FinishReason
 from router.generation import Generation
 
-_ID_PREFIXES = {BlockKind.TEXT: "msg", BlockKind.REASONING: "rs", BlockKind.CALL: "fc"}
+_ID_PREFIXES = {BlockKind.TEXT: "msg", BlockKind.REASONING: "rs"}
+_CALL_ID_PREFIXES = {CallType.FUNCTION: "fc", CallType.CUSTOM: "ctc", CallType.SEARCH: "tsc"}
 # What the API calls a block's text, in the types of its part and of its events.
 _TEXT_TYPES = {
     BlockKind.TEXT: "output_text",
@@ -25,17 +30,20 @@ class ResponseReply(BlockReply):
         generation: Generation,
         model: str,
         repeated_fields: Json,
-        namespaced_functions: Mapping[str, Json],
+        callees: Mapping[str, Callee],
         store: Callable[[Json], Awaitable[None]],
     ) -> None:
         super().__init__(generation)
+        sampling = generation.prompts[0].sampling
         self._head = repeated_fields | {
             "model": model,
             "id": generation.id,
             "object": "response",
             "created_at": int(time.time()),
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
         }
-        self._namespaced_functions = namespaced_functions
+        self._callees = callees
         self._store = store
         self._sequence_numbers = itertools.count()
 
@@ -55,13 +63,16 @@ class ResponseReply(BlockReply):
         return added
 
     def grow(self, block: Block, text: str) -> list[Json]:
+        is_call = block.kind is BlockKind.CALL
+        if is_call and self._callees[block.name].type is not CallType.FUNCTION:
+            return []  # What the client gets is read from the arguments once they are whole.
         return [self._block_event(block, f"{_TEXT_TYPES[block.kind]}.delta", delta=text)]
 
     def close(self, block: Block) -> list[Json]:
         text_done = f"{_TEXT_TYPES[block.kind]}.done"
         item = self._item(block, self._status())
         if block.kind is BlockKind.CALL:
-            done = [self._block_event(block, text_done, arguments=block.text, name=item["name"])]
+            done = self._end_of_call(block, item)
         else:
             done = [
                 self._block_event(block, text_done, text=block.text),
@@ -75,6 +86,8 @@ class ResponseReply(BlockReply):
         response["usage"] = self._usage()
         if status == "incomplete":
             response["incomplete_details"] = {"reason": "max_output_tokens"}
+        else:
+            response["completed_at"] = int(time.time())
         return response, [self._event(status, response=response)]
 
     async def store(self, reply: Json) -> None:
@@ -85,6 +98,19 @@ class ResponseReply(BlockReply):
         response["error"] = {"code": "server_error", "message": str(error)}
         return [self._event("failed", response=response)]
 
+    def _end_of_call(self, block: Block, item: Json) -> list[Json]:
+        match self._callees[block.name].type:
+            case CallType.FUNCTION:
+                done = "function_call_arguments.done"
+                return [self._block_event(block, done, arguments=block.text, name=item["name"])]
+            case CallType.CUSTOM:
+                return [
+                    self._block_event(block, "custom_tool_call_input.delta", delta=item["input"]),
+                    self._block_event(block, "custom_tool_call_input.done", input=item["input"]),
+                ]
+            case CallType.SEARCH:
+                return []
+
     def _status(self) -> str:
         is_cut_short = self.finished and self.finished.reason is FinishReason.LENGTH
         return "incomplete" if is_cut_short else "completed"
@@ -94,6 +120,7 @@ class ResponseReply(BlockReply):
         if output and status != "completed":
             output[-1]["status"] = "incomplete"
         return self._head | {
+            "completed_at": None,
             "error": None,
             "incomplete_details": None,
             "usage": None,
@@ -115,35 +142,56 @@ class ResponseReply(BlockReply):
         }
 
     def _item(self, block: Block, status: str) -> Json:
-        item: Json = {"id": _item_id(block), "status": status}
+        item: Json = {"id": self._item_id(block), "status": status}
         match block.kind:
             case BlockKind.TEXT:
                 return item | {"type": "message", "role": "assistant", "content": [_part(block)]}
             case BlockKind.REASONING:
                 return item | {"type": "reasoning", "summary": [], "content": [_part(block)]}
             case BlockKind.CALL:
-                call = {
-                    "type": "function_call",
-                    "call_id": f"call_{block.id}",
-                    "name": block.name,
-                    "arguments": block.text,
-                }
-                return item | call | self._namespaced_functions.get(block.name, {})
+                return item | _call(block, self._callees[block.name])
+
+    def _item_id(self, block: Block) -> str:
+        if block.kind is BlockKind.CALL:
+            prefix = _CALL_ID_PREFIXES[self._callees[block.name].type]
+        else:
+            prefix = _ID_PREFIXES[block.kind]
+        return item_id(prefix, self.generation.id, block.index)
 
     def _block_event(self, block: Block, event_type: str, **fields: object) -> Json:
         if block.kind is not BlockKind.CALL:
             fields["content_index"] = 0
         if event_type.startswith("output_text"):
             fields["logprobs"] = []
-        return self._event(event_type, item_id=_item_id(block), output_index=block.index, **fields)
+        return self._event(
+            event_type, item_id=self._item_id(block), output_index=block.index, **fields
+        )
 
     def _event(self, event_type: str, **fields: object) -> Json:
         number = next(self._sequence_numbers)
         return {"type": f"response.{event_type}", "sequence_number": number, **fields}
 
 
-def _item_id(block: Block) -> str:
-    return f"{_ID_PREFIXES[block.kind]}_{block.id}"
+def _call(block: Block, callee: Callee) -> Json:
+    call: Json = {"type": callee.type.value, "call_id": f"call_{block.id}"}
+    if callee.namespace:
+        call["namespace"] = callee.namespace
+    match callee.type:
+        case CallType.FUNCTION:
+            return call | {"name": callee.name, "arguments": block.text}
+        case CallType.CUSTOM:
+            text = _arguments_so_far(block).get(TEXT_PARAMETER, "")
+            return call | {"name": callee.name, "input": text}
+        case CallType.SEARCH:
+            return call | {"execution": "client", "arguments": _arguments_so_far(block)}
+
+
+def _arguments_so_far(block: Block) -> Json:
+    """The call may have just begun, or have been cut short."""
+    try:
+        return from_json(block.text, allow_partial="trailing-strings")
+    except ValueError:
+        return {}
 
 
 def _part(block: Block) -> Json:

@@ -10,11 +10,11 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from router.api.admission import ticket_of
-from router.api.responses.items import Item
+from router.api.responses.items import GivenItem, Item, ItemReference
 from router.api.responses.reply import ResponseReply
 from router.api.responses.schema import CreateResponse
-from router.api.responses.stored import StoredResponse, encode_items
-from router.api.responses.tools import namespaced_functions
+from router.api.responses.stored import ID_PREFIX, StoredResponse, encode_items, response_id_of
+from router.api.responses.tools import Callee
 from router.api.sending import json_response, respond
 from router.api.service import Service
 from router.conversation import Json
@@ -28,7 +28,7 @@ class _ResponseOptions:
 
     stream: bool
     repeated_fields: Json
-    namespaced_functions: dict[str, Json]
+    callees: dict[str, Callee]
     input_to_store: msgspec.Raw | None  # None if the response is not to be stored
 
 
@@ -46,12 +46,12 @@ class ResponsesRoutes:
     async def _create(self, http: Request) -> Response:
         tenant = ticket_of(http.scope).tenant.name
         parse = partial(self._parse, asyncio.get_running_loop(), tenant)
-        generation, options = await self._service.generate(http, "resp_", parse)
+        generation, options = await self._service.generate(http, ID_PREFIX, parse)
         reply = ResponseReply(
             generation,
             model=self._service.model_name,
             repeated_fields=options.repeated_fields,
-            namespaced_functions=options.namespaced_functions,
+            callees=options.callees,
             store=partial(self._store, tenant, options.input_to_store),
         )
         return respond(http, reply.stream() if options.stream else await reply.whole())
@@ -67,13 +67,38 @@ class ResponsesRoutes:
             finding = self._find(tenant, body.previous_response_id, "previous_response_id")
             data = asyncio.run_coroutine_threadsafe(finding, loop).result()
             history = StoredResponse.decode(data).conversation()
+        given = self._looked_up(loop, tenant, body.input)
         options = _ResponseOptions(
             stream=body.stream,
             repeated_fields=body.repeated_fields(),
-            namespaced_functions=namespaced_functions(body.tools),
-            input_to_store=encode_items(history + body.input) if body.store else None,
+            callees=body.callees(history + given),
+            input_to_store=encode_items(history + given) if body.store else None,
         )
-        return body.to_request(history), options
+        return body.to_request(history, given), options
+
+    def _looked_up(
+        self, loop: asyncio.AbstractEventLoop, tenant: str, given: list[GivenItem]
+    ) -> list[Item]:
+        """Replaces each reference by its item. An item may be named once, which bounds the size."""
+        unused: dict[str, dict[str, Item]] = {}  # by the response's id, and then by the item's
+        items = []
+        for at, item in enumerate(given):
+            if not isinstance(item, ItemReference):
+                items.append(item)
+                continue
+            response_id = response_id_of(item.id)
+            if response_id not in unused:
+                getting = self._responses.get(tenant, response_id)
+                data = asyncio.run_coroutine_threadsafe(getting, loop).result()
+                unused[response_id] = StoredResponse.decode(data).output_by_id() if data else {}
+            if item.id not in unused[response_id]:
+                message = (
+                    f"input.{at}: the item {item.id!r} is in no stored response, or is named "
+                    "twice. Send the whole item."
+                )
+                raise ApiError(message, f"input.{at}", status=404)
+            items.append(unused[response_id].pop(item.id))
+        return items
 
     async def _store(self, tenant: str, items: msgspec.Raw | None, response: Json) -> None:
         if items is None:

@@ -2,37 +2,50 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
-from router.api.responses.items import Item, MessageItem, to_turns
-from router.api.responses.tools import ResponsesTool, ResponsesToolChoice, tool_use
-from router.api.schema.answers import ANY_OBJECT, NamedSchema, ReasoningOptions
-from router.api.schema.body import Body, reader_by_type
-from router.api.schema.tools import MAX_TOOLS
+from router.api.responses.items import GivenItem, Item, MessageItem, ToolsItem, to_turns
+from router.api.responses.tools import (
+    Callee,
+    ResponsesToolChoice,
+    ResponsesTools,
+    functions_of,
+    tool_use,
+    toolbox,
+)
+from router.api.schema.answers import ANY_OBJECT, STEERING_FIELDS, NamedSchema, ReasoningOptions
+from router.api.schema.body import Body, OpenBody, reader_by_type
+from router.api.schema.content import check_question
 from router.conversation import Conversation, Json
 from router.errors import ApiError
 from router.request import (
     CommonSampling,
     GenerationRequest,
+    Penalty,
     Schema,
     ThinkingBudget,
     sampling_params,
 )
 
-# The fields of a request that its response repeats, apart from `text`.
+# The fields of a request that its response repeats, apart from `text` and `reasoning`.
 _REPEATED_FIELDS = {
+    "frequency_penalty",
     "instructions",
     "max_output_tokens",
+    "max_tool_calls",
     "metadata",
     "parallel_tool_calls",
+    "presence_penalty",
     "previous_response_id",
-    "reasoning",
+    "prompt_cache_key",
+    "safety_identifier",
     "store",
-    "temperature",
     "tool_choice",
     "tools",
-    "top_p",
+    "truncation",
 }
+# What a response says of the features that we lack.
+_FIXED_FIELDS = {"background": False, "service_tier": "default", "top_logprobs": 0}
 
 
 class _SchemalessFormat(Body):
@@ -53,12 +66,8 @@ _read_format = reader_by_type(
 _TextFormat = Annotated[_SchemalessFormat | _SchemaFormat, BeforeValidator(_read_format)]
 
 
-class _TextConfig(Body):
+class _TextConfig(OpenBody):
     format: _TextFormat = _SchemalessFormat()
-
-    def as_sent(self) -> Json:
-        given = self.format.model_dump(by_alias=True, exclude_unset=True)
-        return {"format": {"type": self.format.type} | given}
 
 
 def _listed_items(value: object) -> object:
@@ -66,19 +75,33 @@ def _listed_items(value: object) -> object:
     return [{"content": value}] if isinstance(value, str) else value
 
 
-class CreateResponse(Body, CommonSampling):
+def _check_included(name: str) -> str:
+    """The others are encrypted reasoning, where ours is plain, and what OpenAI's own tools give."""
+    if name.endswith("logprobs"):
+        raise ValueError("log-probabilities are not supported")
+    return name
+
+
+class CreateResponse(OpenBody, CommonSampling):
+    LACKING = STEERING_FIELDS | {"background", "conversation", "moderation", "prompt"}
+
     model: str | None = None
-    input: Annotated[list[Item], Field(fail_fast=True), BeforeValidator(_listed_items)] = []
+    input: Annotated[list[GivenItem], Field(fail_fast=True), BeforeValidator(_listed_items)] = []
     instructions: str | None = None
     previous_response_id: str | None = Field(None, max_length=200)
     store: bool = True
     stream: bool = False
     stream_options: Any = None
     max_tool_calls: int | None = None  # It limits only the tools that OpenAI's servers run.
-    include: list[Literal["reasoning.encrypted_content"]] = []  # Our reasoning is in plain text.
+    include: list[Annotated[str, AfterValidator(_check_included)]] = []
+    prompt_cache_key: str | None = None
+    safety_identifier: str | None = None
+    truncation: Literal["auto", "disabled"] = "disabled"
+    presence_penalty: Penalty = 0
+    frequency_penalty: Penalty = 0
     metadata: dict[str, str] = Field({}, max_length=16)
     max_output_tokens: int | None = Field(None, ge=1)
-    tools: list[ResponsesTool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    tools: ResponsesTools = []
     tool_choice: ResponsesToolChoice = "auto"
     parallel_tool_calls: bool = True
     text: _TextConfig = _TextConfig()
@@ -86,26 +109,38 @@ class CreateResponse(Body, CommonSampling):
     thinking_token_budget: ThinkingBudget | None = None
     chat_template_kwargs: dict[str, Any] = {}
 
-    def to_request(self, history: list[Item]) -> GenerationRequest:
-        """`history` is the conversation up to the end of the previous response."""
-        items = history + self.input
+    def to_request(self, history: list[Item], given: list[Item]) -> GenerationRequest:
+        """`history` runs to the end of the previous response. `given` is `input`, looked up."""
+        items = [(item, "previous_response_id") for item in history]
+        items += [(item, f"input.{at}") for at, item in enumerate(given)]
+        functions = functions_of(self.tools)
+        # A client may give its tools as the first item, and they then belong at the top.
+        if items and isinstance(first := items[0][0], ToolsItem) and not self.tools:
+            functions = functions_of(first.tools)
+            del items[0]
         if self.instructions:
-            items.insert(0, MessageItem(role="system", content=self.instructions))
+            items.insert(0, (MessageItem(role="system", content=self.instructions), "instructions"))
         if not items:
             raise ApiError("input must not be empty.", "input")
-        tools = tool_use(self.tools, self.tool_choice, self.parallel_tool_calls)
+        offered = toolbox(functions)
+        turns = to_turns(items, offered)
+        check_question(turns)
+        tools = tool_use(offered, self.tool_choice, self.parallel_tool_calls)
         conversation = Conversation(
-            turns=to_turns(items),
+            turns=turns,
             field="input",
             tools=tools.shown_tools,
             template_kwargs=self.chat_template_kwargs,
             reasoning_effort=self.reasoning.effort,
+            may_drop_turns=self.truncation == "auto",
         )
         params = sampling_params(
             self,
             max_tokens=self.max_output_tokens,
             thinking_token_budget=self.thinking_token_budget,
         )
+        params.presence_penalty = self.presence_penalty
+        params.frequency_penalty = self.frequency_penalty
         return GenerationRequest(
             prompts=[conversation],
             params=params,
@@ -113,6 +148,14 @@ class CreateResponse(Body, CommonSampling):
             max_tokens_field="max_output_tokens",
         )
 
+    def callees(self, items: list[Item]) -> dict[str, Callee]:
+        """Each tool of the request and of its conversation, by the model's name for it."""
+        added = [tool for item in items if isinstance(item, ToolsItem) for tool in item.tools]
+        return {each.tool.name: each.callee for each in functions_of(self.tools + added)}
+
     def repeated_fields(self) -> Json:
         """The part of the request that its response repeats."""
-        return self.model_dump(include=_REPEATED_FIELDS) | {"text": self.text.as_sent()}
+        reasoning = {"effort": self.reasoning.effort, "summary": None}
+        repeated = self.model_dump(include=_REPEATED_FIELDS)
+        text = self.text.model_dump(by_alias=True)
+        return repeated | _FIXED_FIELDS | {"text": text, "reasoning": reasoning}

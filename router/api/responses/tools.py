@@ -1,13 +1,55 @@
-"""The Responses API's `tools` and `tool_choice`."""
+"""The Responses API's `tools` and `tool_choice`.
 
+Models know only functions. So each tool that the client runs is shown as a function, and its calls
+are turned back into items of that tool's own type.
+"""
+
+import dataclasses
 import re
-from typing import Annotated, Literal, Self
+from collections.abc import Iterable
+from enum import StrEnum
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, TypeAdapter, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, model_validator
 
-from router.api.schema.body import Body, TolerantBody, reader_by_type
+from router.api.schema.body import Body, OpenBody, TolerantBody, note_ignored, reader_by_type
+from router.api.schema.toolbox import Toolbox
 from router.api.schema.tools import FUNCTION_NAME, MAX_TOOLS, Function, ToolMode, ToolUse
-from router.conversation import Json, Tool
+from router.conversation import TEXT_PARAMETER, Pattern, Tool
+
+SEARCH_FUNCTION = "tool_search"
+
+# How the types begin of those tools of OpenAI's servers that a model can do without. Codex offers
+# them unasked.
+_DISPENSABLE = ("web_search", "image_generation")
+_ONE_TEXT = {
+    "type": "object",
+    "properties": {TEXT_PARAMETER: {"type": "string", "description": "The tool's whole input."}},
+    "required": [TEXT_PARAMETER],
+    "additionalProperties": False,
+}
+
+
+class CallType(StrEnum):
+    FUNCTION = "function_call"
+    CUSTOM = "custom_tool_call"
+    SEARCH = "tool_search_call"
+
+
+@dataclasses.dataclass(frozen=True)
+class Callee:
+    """What the client calls a tool, and the type of item that it expects for a call."""
+
+    type: CallType
+    name: str
+    namespace: str = ""
+
+
+@dataclasses.dataclass(frozen=True)
+class ClientFunction:
+    tool: Tool
+    callee: Callee
+    is_deferred: bool = False
 
 
 def qualified_name(namespace: str, name: str) -> str:
@@ -17,13 +59,61 @@ def qualified_name(namespace: str, name: str) -> str:
 
 class _FunctionTool(Function):
     type: Literal["function"]
+    defer_loading: bool = False
+
+    def functions(self, namespace: str = "") -> list[ClientFunction]:
+        tool = self.model_copy(update={"name": qualified_name(namespace, self.name)}).to_tool()
+        callee = Callee(CallType.FUNCTION, self.name, namespace)
+        return [ClientFunction(tool, callee, self.defer_loading)]
 
 
-class _Namespace(Body):
+class _TextInput(OpenBody):
+    type: Literal["text"] = "text"
+
+
+class _GrammarInput(OpenBody):
+    type: Literal["grammar"]
+    syntax: Literal["lark", "regex"]
+    definition: str
+
+
+_read_input_format = reader_by_type({"text": _TextInput, "grammar": _GrammarInput})
+
+
+class _CustomTool(TolerantBody):
+    """It takes free text, or the text of a grammar."""
+
+    type: Literal["custom"]
+    name: str = Field(pattern=FUNCTION_NAME)
+    description: str = ""
+    format: Annotated[_TextInput | _GrammarInput, BeforeValidator(_read_input_format)] = (
+        _TextInput()
+    )
+    defer_loading: bool = False
+
+    def functions(self, namespace: str = "") -> list[ClientFunction]:
+        description = f"{self.description}\nGive its text as the argument `{TEXT_PARAMETER}`."
+        pattern = None
+        if isinstance(self.format, _GrammarInput):
+            syntax = self.format.syntax
+            description += f" The text must match this {syntax} grammar:\n{self.format.definition}"
+            pattern = Pattern("regex" if syntax == "regex" else "grammar", [self.format.definition])
+        name = qualified_name(namespace, self.name)
+        function = Function(name=name, description=description.lstrip(), parameters=_ONE_TEXT)
+        tool = dataclasses.replace(function.to_tool(), strict=True, text_pattern=pattern)
+        callee = Callee(CallType.CUSTOM, self.name, namespace)
+        return [ClientFunction(tool, callee, self.defer_loading)]
+
+
+_read_member = reader_by_type({"function": _FunctionTool, "custom": _CustomTool})
+_Member = Annotated[_FunctionTool | _CustomTool, BeforeValidator(_read_member)]
+
+
+class _Namespace(OpenBody):
     type: Literal["namespace"]
     name: str
     description: str = ""
-    tools: list[_FunctionTool] = Field(max_length=MAX_TOOLS, fail_fast=True)
+    tools: list[_Member] = Field(max_length=MAX_TOOLS, fail_fast=True)
 
     @model_validator(mode="after")
     def _makes_valid_names(self) -> Self:
@@ -33,42 +123,94 @@ class _Namespace(Body):
                 raise ValueError(f"the joined name {name[:200]!r} must match '{FUNCTION_NAME}'")
         return self
 
-    def to_tools(self) -> list[Tool]:
-        return [
-            tool.model_copy(update={"name": qualified_name(self.name, tool.name)}).to_tool()
-            for tool in self.tools
-        ]
+    def functions(self) -> list[ClientFunction]:
+        return [function for tool in self.tools for function in tool.functions(self.name)]
 
 
-class _OfflineSearch(TolerantBody):
-    """Codex always offers a search of OpenAI's own index. The model is not told of it."""
+class _ToolSearch(TolerantBody):
+    """A search among the deferred tools. We run none ourselves."""
 
-    type: Literal["web_search"]
-    external_web_access: Literal[False]
+    type: Literal["tool_search"]
+    execution: Literal["server", "client"] = "server"
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+
+    def functions(self) -> list[ClientFunction]:
+        if self.execution == "server":
+            return []
+        function = Function(
+            name=SEARCH_FUNCTION, description=self.description, parameters=self.parameters
+        )
+        return [ClientFunction(function.to_tool(), Callee(CallType.SEARCH, SEARCH_FUNCTION))]
 
 
-# The other types of tool are run by OpenAI's own servers.
-_read_client_tool = reader_by_type({"function": _FunctionTool, "namespace": _Namespace})
+class _ServerTool(Body):
+    """The model is not told of it."""
+
+    model_config = ConfigDict(extra="allow")  # The response repeats it.
+
+    type: str
+
+    def functions(self) -> list[ClientFunction]:
+        return []
+
+
+_read_client_tool = reader_by_type(
+    {
+        "function": _FunctionTool,
+        "custom": _CustomTool,
+        "namespace": _Namespace,
+        "tool_search": _ToolSearch,
+    }
+)
 
 
 def _read_tool(data: object) -> Body:
     match data:
-        case {"type": "web_search", "external_web_access": False}:
-            return _OfflineSearch.model_validate(data)
+        case {"type": str(kind)} if kind.startswith(_DISPENSABLE):
+            note_ignored("tool", kind)
+            return _ServerTool.model_validate(data)
     return _read_client_tool(data)
 
 
-ResponsesTool = Annotated[_FunctionTool | _Namespace | _OfflineSearch, BeforeValidator(_read_tool)]
+ResponsesTool = Annotated[
+    _FunctionTool | _CustomTool | _Namespace | _ToolSearch | _ServerTool,
+    BeforeValidator(_read_tool),
+]
+ResponsesTools = Annotated[list[ResponsesTool], Field(max_length=MAX_TOOLS, fail_fast=True)]
 
 
-class _AllowedTools(Body):
+def functions_of(given: Iterable[ResponsesTool]) -> list[ClientFunction]:
+    return [function for tool in given for function in tool.functions()]
+
+
+def toolbox(functions: list[ClientFunction]) -> Toolbox:
+    """Unless the client can search for its deferred tools, the model is shown them all."""
+    can_search = any(each.callee.type is CallType.SEARCH for each in functions)
+    deferred = {each.tool.name for each in functions if each.is_deferred and can_search}
+    return Toolbox([each.tool for each in functions], deferred)
+
+
+class _NamedTool(TolerantBody):
+    type: Literal["function", "custom"]
+    name: str
+    namespace: str = ""
+
+    @property
+    def function_name(self) -> str:
+        return qualified_name(self.namespace, self.name)
+
+
+class _AllowedTools(OpenBody):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"] = "auto"
-    tools: list[_FunctionTool] = Field(max_length=MAX_TOOLS, fail_fast=True)
+    tools: list[_NamedTool] = Field(max_length=MAX_TOOLS, fail_fast=True)
 
 
 _read_mode = TypeAdapter[ToolMode](ToolMode).validate_python
-_read_named_choice = reader_by_type({"function": _FunctionTool, "allowed_tools": _AllowedTools})
+_read_named_choice = reader_by_type(
+    {"function": _NamedTool, "custom": _NamedTool, "allowed_tools": _AllowedTools}
+)
 
 
 def _read_choice(data: object) -> object:
@@ -76,36 +218,17 @@ def _read_choice(data: object) -> object:
 
 
 ResponsesToolChoice = Annotated[
-    ToolMode | _AllowedTools | _FunctionTool, BeforeValidator(_read_choice)
+    ToolMode | _AllowedTools | _NamedTool, BeforeValidator(_read_choice)
 ]
 
 
-def tool_use(given: list[ResponsesTool], choice: ResponsesToolChoice, is_parallel: bool) -> ToolUse:
-    tools = [tool.to_tool() for tool in given if isinstance(tool, _FunctionTool)]
-    for namespace in _namespaces(given):
-        tools += namespace.to_tools()
+def tool_use(tools: Toolbox, choice: ResponsesToolChoice, is_parallel: bool) -> ToolUse:
     match choice:
-        case _FunctionTool(name=name):
-            return ToolUse(tools=tools, mode="required", chosen_names=[name], may_call_many=False)
+        case _NamedTool():
+            return tools.use("required", [choice.function_name], may_call_many=False)
         case _AllowedTools():
-            return ToolUse(
-                tools=tools,
-                mode=choice.mode,
-                chosen_names=[tool.name for tool in choice.tools],
-                may_call_many=is_parallel,
+            return tools.use(
+                choice.mode, [each.function_name for each in choice.tools], is_parallel
             )
         case _:
-            return ToolUse(tools=tools, mode=choice, may_call_many=is_parallel)
-
-
-def namespaced_functions(given: list[ResponsesTool]) -> dict[str, Json]:
-    """The `namespace` and `name` of each function that has both, by the model's name for it."""
-    return {
-        qualified_name(namespace.name, tool.name): {"namespace": namespace.name, "name": tool.name}
-        for namespace in _namespaces(given)
-        for tool in namespace.tools
-    }
-
-
-def _namespaces(given: list[ResponsesTool]) -> list[_Namespace]:
-    return [tool for tool in given if isinstance(tool, _Namespace)]
+            return tools.use(choice, None, is_parallel)

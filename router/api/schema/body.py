@@ -1,9 +1,10 @@
-"""How any request's body is read. A field that we would not honour is refused by name."""
+"""How any request's body is read. A field that we would not honour is refused, or logged."""
 
 import difflib
+import logging
 import re
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import pydantic
 from pydantic import ConfigDict, model_validator
@@ -11,7 +12,10 @@ from pydantic import ConfigDict, model_validator
 from router.api.schema import bounded_json
 from router.errors import ApiError
 
+log = logging.getLogger(__name__)
+
 _MAX_FIELDS = 256
+_MOST_NOTES = 256
 _LONGEST_PATH = 200
 # pydantic puts the member of a union that it tried into an error's path. It is no client's field.
 _UNION_MEMBER = re.compile(r"str|literal\[.*")
@@ -21,6 +25,7 @@ _LABELS = {
     "cache_control", "include_obfuscation", "metadata", "prediction", "prompt_cache_key",
     "prompt_cache_retention", "request_id", "safety_identifier", "service_tier", "store", "user",
     "guided_decoding_backend", "prompt_cache_options", "verbosity", "client_metadata",
+    "session_id",
 }  # fmt: skip
 # For each feature that the server or some route lacks, the values that do not ask for it.
 _HARMLESS_VALUES: dict[str, tuple[object, ...]] = {
@@ -30,8 +35,10 @@ _HARMLESS_VALUES: dict[str, tuple[object, ...]] = {
     "function_call": ("none", "auto"),
     "functions": ([],),
     "length_penalty": (1,),
+    "mcp_servers": ([],),
     "modalities": (["text"],),
     "parallel_tool_calls": (True, False),
+    "spaces_between_special_tokens": (True,),
     "suffix": ("",),
     "tool_choice": ("none", "auto"),
     "tools": ([],),
@@ -93,6 +100,33 @@ class TolerantBody(Body):
     """An object whose unknown fields are ignored, as when a client sends our own output back."""
 
     model_config = ConfigDict(extra="ignore")
+
+
+class OpenBody(Body):
+    """An object of an API whose clients add fields every month. An unknown field is only logged."""
+
+    # The fields that are known to change the answer, and that this object lacks. They are refused.
+    LACKING: ClassVar[frozenset[str]] = frozenset()
+
+    @classmethod
+    def _asks_for_something(cls, key: str, value: object) -> bool:
+        if not super()._asks_for_something(key, value):
+            return False
+        if key in cls.model_fields or key in cls.LACKING:
+            return True
+        note_ignored("field", key)
+        return False
+
+
+_noted: set[tuple[str, str]] = set()
+
+
+def note_ignored(kind: str, name: str) -> None:
+    """Logs it the first time. Clients choose the names, so only so many are logged."""
+    name = name[:_LONGEST_PATH]
+    if (kind, name) not in _noted and len(_noted) < _MOST_NOTES:
+        _noted.add((kind, name))
+        log.warning("Ignoring the %s %r in requests. This is logged only once.", kind, name)
 
 
 def reader_by_type(

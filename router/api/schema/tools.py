@@ -47,11 +47,20 @@ class Function(TolerantBody):
         )
 
 
+def by_name(tools: Sequence[Tool]) -> dict[str, Tool]:
+    for name, count in Counter(tool.name for tool in tools).items():
+        if count > 1:
+            raise ApiError(f"tools: {count} functions are named {name}", "tools")
+    return {tool.name: tool for tool in tools}
+
+
 @dataclass(frozen=True, kw_only=True)
 class ToolUse:
     """What any API's `tools` and `tool_choice` amount to. It raises ApiError if they disagree."""
 
     tools: Sequence[Tool]
+    # Those that stand at the top of the prompt, if the conversation has added or removed any.
+    listed_tools: Sequence[Tool] | None = None
     mode: ToolMode
     chosen_names: Sequence[str] | None = None  # None lets the model call any of the tools.
     may_call_many: bool
@@ -59,11 +68,7 @@ class ToolUse:
     def __post_init__(self) -> None:
         if len(self.tools) > MAX_TOOLS:
             raise ApiError(f"tools: there may be at most {MAX_TOOLS} functions", "tools")
-        counts = Counter(tool.name for tool in self.tools)
-        for name, count in counts.items():
-            if count > 1:
-                raise ApiError(f"tools: {count} functions are named {name}", "tools")
-        if unknown := set(self._callable_names) - counts.keys():
+        if unknown := set(self._callable_names) - by_name(self.tools).keys():
             message = f"tool_choice: no function in tools is named {min(unknown)[:200]}"
             raise ApiError(message, "tool_choice")
         if self.mode == "required" and not self._callable_names:
@@ -72,11 +77,15 @@ class ToolUse:
     @property
     def shown_tools(self) -> Sequence[Tool]:
         """The tools that the prompt tells the model of."""
-        return () if self.mode == "none" else self.tools
+        # A template explains how to call only if it is given some tool.
+        return () if self.mode == "none" else self.listed_tools or self.tools
 
     def constraint(self, answer: AnswerFormat | None, answer_field: str) -> Constraint | None:
         """What the model must write, given also the format that any answer must have."""
-        parameters = {tool.name: Schema(tool.parameters, tool.strict) for tool in self.tools}
+        parameters = {
+            tool.name: Schema(tool.parameters, tool.strict, text_pattern=tool.text_pattern)
+            for tool in self.tools
+        }
         functions = {name: parameters[name] for name in self._callable_names}
         if not (functions or answer):
             return None
@@ -91,5 +100,5 @@ class ToolUse:
     @property
     def _callable_names(self) -> Sequence[str]:
         if self.chosen_names is None:
-            return [tool.name for tool in self.shown_tools]
+            return [] if self.mode == "none" else [tool.name for tool in self.tools]
         return self.chosen_names

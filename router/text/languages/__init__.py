@@ -11,6 +11,8 @@ every token. So the work is to find long lexemes that lose no text:
 5. `lexemes` makes each regular part a lexeme, and splits those that have `conflicts`.
 6. `spelling` writes the result.
 
+For a string inside a tool call's JSON, `escaping` comes before step 4.
+
 `translate` joins the steps. They have no bounds on time or memory, and their caches never shrink,
 so the router runs them only through `grammar_trial`, in a process that ends.
 """

@@ -4,6 +4,7 @@ import re
 
 from router.text.languages import (
     assertions,
+    escaping,
     gbnf,
     lexemes,
     llguidance_dialect,
@@ -19,6 +20,7 @@ from router.text.languages.expressions import (
     BadGrammar,
     Productions,
     character,
+    literal,
     repeat,
     series,
 )
@@ -44,6 +46,22 @@ def grammar(text: str, tokens: gbnf.TokenNames) -> str:
     except BadGrammar as error:
         syntax = "GBNF" if is_gbnf else "Lark"
         raise BadGrammar(f"read as {syntax}: {error}") from None
+
+
+def argument(kind: str, text: str, is_escaped: bool, after: str) -> str:
+    """A "regex", or else Lark, for a string in a tool call. It ends with the text `after`.
+
+    That text must be in the same grammar, or the string's last lexeme could read on into it.
+    """
+    if kind == "regex":
+        rules = assertions.resolved({ROOT: patterns.read(text)})
+    else:
+        from router.text.languages import lark_grammar
+
+        rules = terminals.settled(assertions.resolved(lark_grammar.read(text)))
+    if is_escaped:
+        rules = escaping.as_in_json(rules)
+    return _written(rules | {ROOT: series(rules[ROOT], literal(after))})
 
 
 def _lark(text: str) -> str:

@@ -1,0 +1,53 @@
+"""Learns at start which reasoning efforts a chat template has, and picks the nearest one."""
+
+import re
+from collections.abc import Callable, Sequence
+
+from router.conversation import Json
+
+_SCALE = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+_NO_EFFORT = "nonsense"
+
+
+class Efforts:
+    def __init__(
+        self, render: Callable[[Json], str | None], source: str, trained: Sequence[str]
+    ) -> None:
+        """`render` writes a short chat with these variables, or returns None if that is refused.
+
+        `source` is the template's text. `trained` lists the efforts of a model whose template
+        prints any word that it is given.
+        """
+        prompts = {each: render(_variables(each, each != "none")) for each in _SCALE}
+        prompt_for_nonsense = render(_variables(_NO_EFFORT, thinks=True))
+
+        accepted = [effort for effort in _SCALE if prompts[effort] is not None]
+        heeded = [effort for effort in accepted if prompts[effort] != prompt_for_nonsense]
+        # A template may read an unknown word as its default effort, which its source then names.
+        named = [
+            each for each in accepted if each != "none" and re.search(f"""["']{each}["']""", source)
+        ]
+        has_levels = any(effort != "none" for effort in heeded)
+        self._known = trained or ({*heeded, *named} if has_levels else _SCALE)
+        prompt_by_default = render(_variables("", thinks=True))
+        self._is_off_by_default = "none" in heeded and prompt_by_default == prompts["none"]
+
+    def variables(self, asked: str) -> Json:
+        """The template's variables for a `Conversation.reasoning_effort`."""
+        if not asked and self._is_off_by_default:
+            asked = "medium"
+        effort = self._nearest(asked) if asked in _SCALE else asked
+        return _variables(effort, thinks="none" not in (asked, effort))
+
+    def _nearest(self, asked: str) -> str:
+        """Of two that are equally near, the higher."""
+        level = _SCALE.index(asked)
+        highest_first = [effort for effort in reversed(_SCALE) if effort in self._known]
+        return min(highest_first, key=lambda effort: abs(_SCALE.index(effort) - level))
+
+
+def _variables(effort: str, thinks: bool) -> Json:
+    variables: Json = {"enable_thinking": thinks, "thinking": thinks}
+    if effort:
+        variables["reasoning_effort"] = effort
+    return variables
