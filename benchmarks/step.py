@@ -28,11 +28,11 @@ from triton.runtime.jit import KernelInterface
 from tests.rig import load
 from workers import assemble
 from workers.devices.cpu import Cpu
-from workers.engine.graphs import Graphs
 from workers.engine.loop import Engine, Event
-from workers.engine.model_runner import ModelRunner
 from workers.kernels import cuda
 from workers.protocol import Peer, Ping, Request, Sampling, Submit, WorkerInfo, encode
+from workers.runner.graphs import Graphs
+from workers.runner.model_runner import ModelRunner
 from workers.scheduler.cost import work_in
 from workers.settings import DecodingType, Speculation, WorkerSettings
 from workers.step_cost import StepCost

@@ -19,11 +19,7 @@ from workers import protocol
 from workers.arena import Arena
 from workers.devices import Device
 from workers.devices.cpu import Cpu, keep_freed_memory
-from workers.engine import warmup
-from workers.engine.executor import LOGITS_AT_ONCE
-from workers.engine.graphs import token_counts
 from workers.engine.loop import RankEvent, Work
-from workers.engine.model_runner import ModelRunner
 from workers.kernels import cpu
 from workers.kv.sizing import Sizes, size_pools
 from workers.models.catalog import Model
@@ -35,6 +31,10 @@ from workers.parallel.acks import Pong, Tick
 from workers.parallel.collectives import Collectives, is_one_machine
 from workers.quantization.online import online_code
 from workers.quota import MemoryBudget
+from workers.runner import warmup
+from workers.runner.executor import LOGITS_AT_ONCE
+from workers.runner.graphs import token_counts
+from workers.runner.model_runner import ModelRunner
 from workers.settings import RankResources, SetupError, WorkerSettings
 from workers.spec_decode.models import DRAFT_MODELS
 

@@ -7,6 +7,7 @@ from workers.protocol import Finish, Logprobs, Sampling, TokenRules
 
 # A step is watched only for a span of this many blocks. Fewer leave as quickly in one write.
 LEAST_WATCHED_BLOCKS = 4
+MOST_SAMPLES = 256  # that one sequence forks into
 
 
 class NewRow(Struct, frozen=True, array_like=True):

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import NoReturn, cast
 
 from workers.assemble import Rank, assemble
-from workers.engine import warmup
 from workers.engine.loop import Engine, Event, Turn, Work
 from workers.mailbox import Mailbox
 from workers.models.catalog import Model
@@ -18,6 +17,7 @@ from workers.parallel.collectives import Collectives
 from workers.parallel.rendezvous import Rendezvous
 from workers.parallel.state import ParallelState
 from workers.protocol import NO_TOKEN, PING_S, Peer, RankContact, WorkerInfo, encode
+from workers.runner import warmup
 from workers.scheduler.cost import CostModel
 from workers.settings import CheckpointError, RankResources, WorkerSettings
 from workers.sockets import Sockets

@@ -4,8 +4,8 @@ from triton.runtime import interpreter
 from tests.gpu.hardware import REAL
 from tests.gpu.simulated import Machine
 from workers.devices import gpu
-from workers.engine import warmup
-from workers.engine.graphs import Graphs
+from workers.runner import warmup
+from workers.runner.graphs import Graphs
 
 
 @pytest.fixture(scope="session", autouse=True)

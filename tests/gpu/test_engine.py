@@ -17,10 +17,10 @@ from tests.rig import BLOCK, Rig
 from tests.workers.test_loading import assert_not_finite, with_a_nan_in_token_1
 from tests.workers.test_quantized import FOLDER, NAMES, reported
 from transceiver.messages import Written
-from workers.engine.graphs import batch_sizes, token_counts
 from workers.kernels.cuda import latent_attention
 from workers.kv.copies import Copy, Route
 from workers.protocol import Role
+from workers.runner.graphs import batch_sizes, token_counts
 from workers.settings import Graphs, WorkerSettings
 from workers.steps import BandsComputed, Forward, Sampled
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from tests.gpu.hardware import DEVICE, REAL, needs_no_gpu
 from tests.workers import test_kernels as on_cpu
-from tests.workers import test_sampler
+from tests.workers.runner import test_sampler
 from tests.workers.test_kernels import (
     FP8,
     GROUPINGS,

@@ -13,9 +13,9 @@ from tests.gpu.hardware import needs_gpu, needs_no_gpu
 from tests.gpu.simulated import GRANULE
 from tests.rig import DEFAULTS, Rig, load
 from workers.devices import gpu
-from workers.engine import warmup
 from workers.kernels import cuda
 from workers.protocol import Role
+from workers.runner import warmup
 from workers.settings import SetupError, WorkerSettings
 
 pytestmark = pytest.mark.server

@@ -23,8 +23,8 @@ from router.text.parser import Parser
 from router.text.preprocessor import Preprocessor, with_final_rules
 from router.text.tokenizer import Tokenizer
 from tests.checkpoints import EOS, PLAIN_TEMPLATE, VOCABULARY, save_tokenizer
-from workers.engine.masks import MaskedOutput, RulesCompiler, Unsatisfiable
 from workers.protocol import Finish, Logprobs, Token
+from workers.runner.masks import MaskedOutput, RulesCompiler, Unsatisfiable
 
 WIDTH = VOCABULARY + 20
 HERMES_TEMPLATE = """{{ tools | tojson if tools }}{% for m in messages %}<s>{{ m.role }}: \

@@ -4,7 +4,7 @@ import pytest
 
 from tests.checkpoints import VOCABULARY, prompt, tiny
 from tests.rig import Rig
-from workers.engine.masks import MaskedOutput
+from workers.runner.masks import MaskedOutput
 
 pytestmark = pytest.mark.server
 

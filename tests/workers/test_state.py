@@ -8,9 +8,9 @@ from msgspec.structs import replace
 from tests.checkpoints import WINDOW, prompt, tiny
 from tests.rig import BLOCK, Rig, is_decode_step
 from transceiver.messages import Write, Written
-from workers.engine.model_runner import ModelRunner
 from workers.kv.copies import Copy, Route
 from workers.protocol import Prefill, Role
+from workers.runner.model_runner import ModelRunner
 from workers.steps import Forward
 
 pytestmark = pytest.mark.server

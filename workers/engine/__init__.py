@@ -1,1 +1,1 @@
-"""A worker's engine: its loop, scheduler and KV transfers, and the model runner."""
+"""A worker's engine: its loop, and what it does for routers and for KV transfers."""

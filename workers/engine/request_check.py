@@ -5,8 +5,7 @@ belong to every request, so a fault that got that far could only end the worker.
 """
 
 from workers.protocol import Request
-
-MOST_SAMPLES = 256  # that one sequence forks into
+from workers.steps import MOST_SAMPLES
 
 
 def check_request(request: Request, max_seq_len: int, vocabulary: int) -> None:

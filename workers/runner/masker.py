@@ -1,7 +1,8 @@
 """Holds the compiled rules and the masked rows of the rank that samples."""
 
-from workers.engine.faults import log_fault
-from workers.engine.masks import (
+from workers.protocol import Finish
+from workers.runner.faults import log_fault
+from workers.runner.masks import (
     CompiledRules,
     Mask,
     MaskedOutput,
@@ -9,7 +10,6 @@ from workers.engine.masks import (
     Unsatisfiable,
     allows,
 )
-from workers.protocol import Finish
 from workers.steps import Compile, NewRow
 from workers.vocabulary import Vocabulary
 

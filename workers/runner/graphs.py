@@ -10,10 +10,10 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from workers.engine.band_reports import BandReports
-from workers.engine.batch import PersistentBatch, Shape
 from workers.models.decoder import Decoder
 from workers.models.layer import Hooks
+from workers.runner.band_reports import BandReports
+from workers.runner.batch import PersistentBatch, Shape
 from workers.settings import WorkerSettings
 from workers.steps import Forward
 

@@ -5,11 +5,11 @@ from torch import Tensor
 
 from workers import kernels
 from workers.devices import Device
-from workers.engine.band_reports import BandReports
-from workers.engine.batch import PersistentBatch, pack, unpack
-from workers.engine.graphs import Graphs
-from workers.engine.sampler import Prepared, ReadLogprobs, Sampler
 from workers.models.decoder import Decoder
+from workers.runner.band_reports import BandReports
+from workers.runner.batch import PersistentBatch, pack, unpack
+from workers.runner.graphs import Graphs
+from workers.runner.sampler import Prepared, ReadLogprobs, Sampler
 from workers.settings import WorkerSettings
 from workers.steps import Forward
 

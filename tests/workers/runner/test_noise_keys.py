@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from workers.engine.noise_keys import SEED_BYTES, noise_keys, seed_text
+from workers.runner.noise_keys import SEED_BYTES, noise_keys, seed_text
 
 SEEDS = st.none() | st.integers(-(2**63), 2**64 - 1)  # None is a greedy row.
 

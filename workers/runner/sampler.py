@@ -14,12 +14,12 @@ from torch import Tensor
 
 from workers import kernels
 from workers.devices import Device
-from workers.engine.batch import pack, unpack
-from workers.engine.faults import log_fault
-from workers.engine.masker import Masker
-from workers.engine.masks import Mask
-from workers.engine.noise_keys import SEED_BYTES, noise_keys, seed_text
 from workers.protocol import Finish, Logprobs, Sampling
+from workers.runner.batch import pack, unpack
+from workers.runner.faults import log_fault
+from workers.runner.masker import Masker
+from workers.runner.masks import Mask
+from workers.runner.noise_keys import SEED_BYTES, noise_keys, seed_text
 from workers.steps import Forward, NewRow, Sample, draft_lengths
 
 # Below this, dividing by the temperature overflows, and sampling is greedy anyway.

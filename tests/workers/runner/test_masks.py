@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from workers.engine.masks import MaskedOutput, RulesCompiler, Unsatisfiable
 from workers.protocol import Finish, TokenRules
+from workers.runner.masks import MaskedOutput, RulesCompiler, Unsatisfiable
 from workers.vocabulary import Vocabulary
 
 LETTERS = ["a", "b", "7", " ", "\t", "é"]

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from transformers.generation import logits_process
 
 from tests.rig import sampling_of
-from workers.engine.sampler import Sampler
 from workers.kernels import cpu, reference
 from workers.protocol import NO_TOKEN, Sampling
+from workers.runner.sampler import Sampler
 from workers.steps import Forward, NewRow, Sample
 
 

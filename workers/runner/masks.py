@@ -16,8 +16,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from workers.engine.bad_words import BadWords, TokenIndex
 from workers.protocol import Finish, TokenRules
+from workers.runner.bad_words import BadWords, TokenIndex
 from workers.vocabulary import GrammarCompiler, Vocabulary
 
 if TYPE_CHECKING:

@@ -14,22 +14,22 @@ from torch import Tensor
 
 from workers.arena import Arena
 from workers.devices import Device, StreamEvent
-from workers.engine.band_reports import BandReports
-from workers.engine.batch import PersistentBatch
-from workers.engine.executor import Executor, logit_parts
-from workers.engine.graphs import Capture
-from workers.engine.masker import Masker
-from workers.engine.request_check import MOST_SAMPLES
-from workers.engine.sampler import Prepared, Sampler, pack_logprobs
-from workers.engine.warmup import DummyStep
 from workers.kv.copies import Copied, Copy, Route
 from workers.models.decoder import Decoder
 from workers.parallel.collectives import Collectives
 from workers.protocol import NO_TOKEN, Finish
+from workers.runner.band_reports import BandReports
+from workers.runner.batch import PersistentBatch
+from workers.runner.executor import Executor, logit_parts
+from workers.runner.graphs import Capture
+from workers.runner.masker import Masker
+from workers.runner.sampler import Prepared, Sampler, pack_logprobs
+from workers.runner.warmup import DummyStep
 from workers.settings import TransferMode
 from workers.spec_decode.draft_passes import Draw, draft_passes
 from workers.spec_decode.models import DraftModel
 from workers.steps import (
+    MOST_SAMPLES,
     BandsComputed,
     Compile,
     Compiled,
