@@ -9,8 +9,9 @@ from torch import Tensor
 
 from workers.arena import Arena
 from workers.models.architecture import Sublayer
+from workers.models.batch import Batch
 from workers.models.embedding import Embedding, load_tables
-from workers.models.layer import Batch, Layer
+from workers.models.layer import Layer
 from workers.models.loader import Loader
 
 log = logging.getLogger(__name__)

@@ -24,7 +24,7 @@ class Embedding:
 
     def logits(self, hidden: Tensor) -> Tensor | None:
         """Every rank of the stage must call this. Only the first gets the result."""
-        ours = self._table(hidden).float()
+        ours = self._table.outside_batch(hidden).float()
         if self._cap:
             ours.div_(self._cap).tanh_().mul_(self._cap)
         return self._ranks.gather(ours, self._tokens)

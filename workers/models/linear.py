@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from workers.kernels import Kernels
+from workers.models.batch import Batch
 from workers.quantization.matrices import Matrix
 
 
@@ -13,7 +14,12 @@ class Linear:
     kernels: Kernels
     matrix: Matrix
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        """The product for a step's tokens. The batch says which sequence each belongs to."""
+        return self.kernels.linear(x, self.matrix)
+
+    def outside_batch(self, x: Tensor) -> Tensor:
+        """The product for hidden states that were picked from a step, as the LM head's are."""
         return self.kernels.linear(x, self.matrix)
 
     def rows(self, indices: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from functools import partial
 
 from transceiver.layout import Layout
 from workers.devices import Device
-from workers.models.layer import Hooks
+from workers.models.batch import Hooks
 from workers.steps import LEAST_WATCHED_BLOCKS, BandsComputed
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from workers.arena import Arena
 from workers.devices import Device
 from workers.kernels import Spans
-from workers.models.layer import Batch, Hooks
+from workers.models.batch import Batch, Hooks
 from workers.parallel.state import ParallelState
 from workers.steps import Forward, draft_lengths
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from workers.models.batch import Hooks
 from workers.models.decoder import Decoder
-from workers.models.layer import Hooks
 from workers.runner.band_reports import BandReports
 from workers.runner.batch import PersistentBatch, Shape
 from workers.settings import WorkerSettings

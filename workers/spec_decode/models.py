@@ -7,9 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from workers.arena import Arena
+from workers.models.batch import Batch
 from workers.models.decoder import Decoder
 from workers.models.embedding import Embedding
-from workers.models.layer import Batch, Layer
+from workers.models.layer import Layer
 from workers.models.loader import ALL, Loader, Rows
 from workers.models.mixers.attention import Attention, AttentionLayer
 from workers.settings import CheckpointError, DecodingType
@@ -76,7 +77,7 @@ class Mtp(_Head):
     def _enter(self, tokens: Tensor, batch: Batch) -> Tensor:
         both = torch.cat([super()._enter(tokens, batch), self._read[: len(tokens)]], dim=1)
         self._kernels.norm_heads(both, self._norms, self._model.eps)
-        return self._fuse(both)
+        return self._fuse(both, batch)
 
 
 class Eagle3(_Head):
@@ -96,7 +97,7 @@ class Eagle3(_Head):
 
     def read(self, hidden: Tensor, is_targets: bool) -> None:
         tapped = hidden[:, self._model.hidden :].contiguous()
-        self._read[: len(hidden)] = self._fuse(tapped) if is_targets else tapped
+        self._read[: len(hidden)] = self._fuse.outside_batch(tapped) if is_targets else tapped
 
     def _load_tables(self, loader: Loader) -> tuple[Embedding | None, Embedding | None]:
         embedding = self._target.embedding

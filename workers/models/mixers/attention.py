@@ -11,8 +11,9 @@ from workers.arena import Arena
 from workers.gating import SIGMOID
 from workers.kernels import Pages
 from workers.models.architecture import Mixer, Size
+from workers.models.batch import Batch
 from workers.models.checkpoint import check_shape
-from workers.models.layer import Angles, Batch, Layer, ShardedNorm, StatefulLayer
+from workers.models.layer import Angles, Layer, ShardedNorm, StatefulLayer
 from workers.models.loader import Loader, Rows, elements
 from workers.models.rope import Rope
 from workers.settings import CheckpointError
@@ -153,7 +154,7 @@ class AttentionLayer(StatefulLayer):
         kernels = self._kernels
         spec = self._spec
         spans = batch.spans[self._group]
-        qkv = self._qkv(x)
+        qkv = self._qkv(x, batch)
         if self._head_norms is not None:
             kernels.norm_heads(qkv, self._head_norms, self._eps)
         for columns, norm in self._whole_norms:
@@ -167,8 +168,8 @@ class AttentionLayer(StatefulLayer):
         if self._result_scales is not None:
             mixed.mul_(self._result_scales)
         if self._gate:
-            mixed = kernels.activate(torch.cat([self._gate(x), mixed], dim=1), SIGMOID)
-        return self._out(mixed)
+            mixed = kernels.activate(torch.cat([self._gate(x, batch), mixed], dim=1), SIGMOID)
+        return self._out(mixed, batch)
 
 
 def cache_scales(loader: Loader, attention: str, heads: int) -> list[Tensor] | None:

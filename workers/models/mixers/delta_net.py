@@ -8,7 +8,8 @@ from torch import Tensor
 from workers.arena import Arena
 from workers.gating import SILU
 from workers.kernels import Ssm
-from workers.models.layer import Batch, Layer, StatefulLayer
+from workers.models.batch import Batch
+from workers.models.layer import Layer, StatefulLayer
 from workers.models.loader import Loader, Rows, elements
 from workers.models.mixers.mamba import Recurrent
 
@@ -73,7 +74,9 @@ class DeltaNetLayer(StatefulLayer):
     def mix(self, x: Tensor, batch: Batch) -> Tensor:
         kernels = self._kernels
         spans = batch.spans[self._group]
-        vkq = kernels.convolve(self._vkq(x), self._taps, self._no_bias, self._inputs, spans)
-        y = kernels.delta_rule(vkq, self._steps(x), self._ssm, spans)
+        vkq = self._vkq(x, batch)
+        vkq = kernels.convolve(vkq, self._taps, self._no_bias, self._inputs, spans)
+        y = kernels.delta_rule(vkq, self._steps(x, batch), self._ssm, spans)
         kernels.norm_heads(y, self._norm, self._eps)
-        return self._out(kernels.activate(torch.cat([self._gate(x), y], dim=1), SILU))
+        gated = kernels.activate(torch.cat([self._gate(x, batch), y], dim=1), SILU)
+        return self._out(gated, batch)

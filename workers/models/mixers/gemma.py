@@ -7,7 +7,8 @@ from torch import Tensor
 
 from workers.gating import GELU
 from workers.models.architecture import Mixer, Size
-from workers.models.layer import Batch, Layer
+from workers.models.batch import Batch
+from workers.models.layer import Layer
 from workers.models.loader import ALL, Loader, Rows, elements
 from workers.models.mixers.mlp import Mlp
 from workers.models.mixers.moe import Experts, ExpertsLayer
@@ -46,9 +47,9 @@ class _MlpBesideExperts(Layer):
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         before_mlp, before_experts, after_mlp, after_experts = self._norms
-        weights, chosen = self._experts.route(self._norm(x.clone(), self._router_norm))
+        weights, chosen = self._experts.route(self._norm(x.clone(), self._router_norm), batch)
         weights = weights * self._gains[chosen]
-        sparse = self._experts.mix(self._norm(x.clone(), before_experts), weights, chosen)
+        sparse = self._experts.mix(self._norm(x.clone(), before_experts), weights, chosen, batch)
         dense = self._mlp(self._norm(x.clone(), before_mlp), batch)
         dense = self._ranks.all_reduce(dense)
         sparse = self._ranks.all_reduce(sparse)
@@ -99,7 +100,8 @@ class _LayerEmbedding(Layer):
         self._out = loader.row_parallel(f"{spec.prefix}.per_layer_projection", dim, self._ours)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        projected = self._projection(batch.embedded)
+        projected = self._projection(batch.embedded, batch)
         self._kernels.norm_heads(projected, self._norm, self._eps)
         up = projected[:, self._ours] + self._table.rows(batch.tokens) * self._scale
-        return self._out(self._kernels.activate(torch.cat([self._gate(x), up], dim=1), GELU))
+        gated = self._kernels.activate(torch.cat([self._gate(x, batch), up], dim=1), GELU)
+        return self._out(gated, batch)

@@ -13,7 +13,8 @@ from transceiver.layout import Group, Part
 from workers.arena import Arena
 from workers.kernels import LatentHeads, Pages
 from workers.models.architecture import Mixer, Size
-from workers.models.layer import Angles, Batch, Layer, StatefulLayer
+from workers.models.batch import Batch
+from workers.models.layer import Angles, Layer, StatefulLayer
 from workers.models.loader import ALL, Loader, Rows, elements
 from workers.models.mixers.attention import cache_scales
 from workers.models.rope import Rope
@@ -102,13 +103,14 @@ class LatentAttentionLayer(StatefulLayer):
         kernels = self._kernels
         spec = self._spec
         spans = batch.spans[self._group]
-        latent = self._latent(x)
+        latent = self._latent(x, batch)
         plain = spec.plain_dim
         turned = spec.rope_dim
         kernels.norm_heads(latent, self._latent_norm, _EPS)
         if self._to_rank:
-            kernels.norm_heads(x := self._to_rank(x), self._query_norm, _EPS)
-        queries = self._queries(x).view(len(x), -1, plain + turned)
+            x = self._to_rank(x, batch)
+            kernels.norm_heads(x, self._query_norm, _EPS)
+        queries = self._queries(x, batch).view(len(x), -1, plain + turned)
         # The queries, and the latent vector as one more head, each with its turned dims first.
         heads = queries.new_empty(len(x), queries.shape[1] + 1, latent.shape[1])
         heads[:, :-1, :turned] = queries[..., plain:]
@@ -121,4 +123,4 @@ class LatentAttentionLayer(StatefulLayer):
         mixed = kernels.attend_latent(
             absorbed, queries[..., :plain], self._pages, spans, spec.scale, matrices
         )
-        return self._out(mixed)
+        return self._out(mixed, batch)

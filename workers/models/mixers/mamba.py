@@ -9,7 +9,8 @@ from transceiver.layout import Group, Part
 from workers.arena import Arena
 from workers.kernels import Ssm
 from workers.models.architecture import Mixer, Size
-from workers.models.layer import Batch, Layer, ShardedNorm, StatefulLayer
+from workers.models.batch import Batch
+from workers.models.layer import Layer, ShardedNorm, StatefulLayer
 from workers.models.loader import Loader, Rows, elements
 
 
@@ -114,7 +115,7 @@ class MambaLayer(StatefulLayer):
     def mix(self, x: Tensor, batch: Batch) -> Tensor:
         kernels = self._kernels
         spans = batch.spans[self._group]
-        projected = self._in(x).split(self._sizes, dim=1)
+        projected = self._in(x, batch).split(self._sizes, dim=1)
         gates, xbc, steps = (part.contiguous() for part in projected)
         xbc = kernels.convolve(xbc, self._taps, self._conv_bias, self._inputs, spans)
         y = kernels.scan(xbc, steps, gates, self._ssm, spans)
@@ -122,4 +123,4 @@ class MambaLayer(StatefulLayer):
             self._sharded_norm(y)
         else:
             kernels.norm_heads(y, self._norm, self._eps)
-        return self._out(y)
+        return self._out(y, batch)

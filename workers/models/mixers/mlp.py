@@ -7,7 +7,8 @@ from torch import Tensor
 
 from workers.gating import SILU, Activation
 from workers.models.architecture import Mixer, Size
-from workers.models.layer import Batch, Layer
+from workers.models.batch import Batch
+from workers.models.layer import Layer
 from workers.models.loader import Loader, Rows
 
 
@@ -38,4 +39,5 @@ class MlpLayer(Layer):
         self._down = loader.row_parallel(f"{spec.prefix}.down_proj", spec.width, taken, spec.bias)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        return self._down(self._kernels.activate(self._up(x), self._activation))
+        activated = self._kernels.activate(self._up(x, batch), self._activation)
+        return self._down(activated, batch)

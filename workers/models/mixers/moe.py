@@ -7,7 +7,8 @@ from torch import Tensor
 
 from workers.gating import SILU, Activation, Routing
 from workers.models.architecture import Mixer, Size
-from workers.models.layer import Batch, Layer
+from workers.models.batch import Batch
+from workers.models.layer import Layer
 from workers.models.loader import ALL, Loader, Rows
 from workers.models.mixers.mlp import Mlp
 from workers.models.stored import Projection
@@ -91,27 +92,28 @@ class ExpertsLayer(Layer):
         return ups, [Rows(find("down"), inputs, ALL, width)]
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        out = self.mix(x, *self.route(x))
+        weights, chosen = self.route(x, batch)
+        out = self.mix(x, weights, chosen, batch)
         if not self._shared:
             return out
         shared = self._shared(x, batch)
         if self._shared_gate:
-            shared.mul_(_sigmoid(self._shared_gate(x)))
+            shared.mul_(_sigmoid(self._shared_gate(x, batch)))
         return out.add_(shared)
 
-    def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
+    def route(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """Each row's weights and experts."""
-        return self._kernels.route(self._router(x), self._spec.routing, self._correction)
+        return self._kernels.route(self._router(x, batch), self._spec.routing, self._correction)
 
-    def mix(self, x: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
+    def mix(self, x: Tensor, weights: Tensor, chosen: Tensor, batch: Batch) -> Tensor:
         if not self._ours:
             return torch.zeros_like(x)
-        x = self._narrow(x) if self._narrow else x
+        x = self._narrow(x, batch) if self._narrow else x
         chosen = chosen - self._ours.start if self._ours.start else chosen
         out = self._kernels.mix_experts(
             x, weights, chosen, self._up, self._down, self._spec.activation
         )
-        return self._widen(out) if self._widen else out
+        return self._widen(out, batch) if self._widen else out
 
 
 def _sigmoid(x: Tensor) -> Tensor:
