@@ -3,6 +3,8 @@
 import random
 import time
 
+import numpy as np
+
 from transceiver.layout import Group, Layout, Part
 from transceiver.messages import Fingerprint
 from workers import protocol
@@ -35,7 +37,7 @@ def scheduling_s(streams: int, requests: int, tokens: int) -> float:
     while events:
         turn = engine.turn(events, time.monotonic())
         samples = (work.spans for work in turn.work if isinstance(work, Sample))
-        events = [Sampled([1] * len(spans), {}, []) for spans in samples]
+        events = [Sampled(np.ones_like(spans), {}, []) for spans in samples]
         singles = (token for _, report in turn.reports for token in report.single_tokens)
         ended = sum(token.finish is not None for token in singles)
         events += [asks.pop() for _ in range(min(ended, len(asks)))]

@@ -11,7 +11,7 @@ import random
 import statistics
 import tempfile
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -36,7 +36,7 @@ from workers.runner.model_runner import ModelRunner
 from workers.scheduler.cost import work_in
 from workers.settings import DecodingType, Speculation, WorkerSettings
 from workers.step_cost import StepCost
-from workers.steps import Forward, Sampled
+from workers.steps import Forward, Sampled, encode_for_rank
 
 # An estimate for Llama-8B on an H100: 3 TB/s of memory, and 600 TFLOP/s.
 H100 = StepCost(fixed_s=5e-3, token_s=25e-6, context_s=44e-9, pair_s=0.9e-9)
@@ -106,11 +106,12 @@ class Worker:
     def __init__(self, folder: Path, settings: WorkerSettings, undo: ExitStack) -> None:
         self.routers = ["a"]  # They take turns to ask.
         self.device = NullGpu()
-        self.steps: list[Forward] = []
+        self.launched_steps = 0
+        self.steps_with_prefill = 0
         self.sent_bytes = 0
         self._events: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._numbers = itertools.count()
-        self._settled = 0
+        self._in_flight: deque[Forward] = deque()
         self._now_s = 0.0
         # The KV transport gets no GPU, since its arena is host memory.
         transport = assemble.Transport
@@ -140,15 +141,14 @@ class Worker:
 
     @property
     def is_busy(self) -> bool:
-        return self._settled < len(self.steps)
+        return bool(self._in_flight)
 
     def step(self) -> Forward:
         """Settle the oldest step in flight, which lets the engine launch another."""
         result = self._events.get(timeout=60)
-        step = self.steps[self._settled]
+        step = self._in_flight.popleft()
         assert isinstance(result, Sampled), result
         self._now_s += H100.step_s(*work_in(step))
-        self._settled += 1
         self._turn(result)
         return step
 
@@ -164,9 +164,11 @@ class Worker:
     def _turn(self, event: Event) -> None:
         turn = self.engine.turn([event], self._now_s)
         for work in turn.work:
-            self.sent_bytes += len(encode(work))
+            self.sent_bytes += len(encode_for_rank(work))
             if isinstance(work, Forward):
-                self.steps.append(work)
+                self._in_flight.append(work)
+                self.launched_steps += 1
+                self.steps_with_prefill += len(work.tokens) > len(work.rows)
             self.rank.submit(work)
         for _, report in turn.reports:
             encode(report)
@@ -228,17 +230,17 @@ def sampling_calls(busy: Worker) -> Counter[str]:
 
 
 def steps_to_prefill(busy: Worker, tokens: int) -> int:
-    first = len(busy.steps)
+    before = busy.steps_with_prefill
     request = busy.ask(tokens, 1)
     while busy.engine.scheduler.requests.find(request):
         busy.step()
-    return sum(len(step.tokens) > len(step.rows) for step in busy.steps[first:])
+    return busy.steps_with_prefill - before
 
 
 def graph_share(idle: Worker, steps: int = 1000) -> float:
     """Of the steps of a load with a new request, short or long, at about one step in three."""
     chance = random.Random(0)
-    first = len(idle.steps)
+    first = idle.launched_steps
     with mock.patch.object(Graphs, "run", autospec=True, side_effect=Graphs.run) as run:
         for _ in range(steps):
             if chance.random() < 1 / 3 or not idle.engine.scheduler.running:
@@ -246,25 +248,23 @@ def graph_share(idle: Worker, steps: int = 1000) -> float:
             idle.step()
         while idle.is_busy:
             idle.step()
-        return run.call_count / (len(idle.steps) - first)
+        return run.call_count / (idle.launched_steps - first)
 
 
 def main() -> None:
     os.environ.setdefault("UCX_NET_DEVICES", "lo")
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(1)
+    for streams, drafts in itertools.product((256, 1024), (True, False)):
+        with worker(streams, drafts) as busy:
+            busy.fill(streams)
+            drafter = "the n-gram drafter" if drafts else "no drafter"
+            took_ms = 1e3 * host_s(busy)
+            print(f"host time for a decode step of {streams:,}, with {drafter}, ms: {took_ms:.2f}")
     with worker(256) as busy:
         busy.fill(256)
-        print(f"host time for a decode step of 256, ms: {1e3 * host_s(busy):.2f}")
-        print(f"to sample them: {dict(sampling_calls(busy))}")
-        print(f"bytes to each other rank: {bytes_to_a_rank(busy)}")
-    with worker(1024) as busy:
-        busy.fill(1024)
-        print(f"host time for a decode step of 1,024, ms: {1e3 * host_s(busy):.2f}")
-    for streams in (256, 1024):
-        with worker(streams, drafts=True) as busy:
-            busy.fill(streams)
-            print(f"the same for {streams:,} with the n-gram drafter, ms: {1e3 * host_s(busy):.2f}")
+        print(f"to sample a step of 256: {dict(sampling_calls(busy))}")
+        print(f"its bytes to each other rank: {bytes_to_a_rank(busy)}")
     with worker() as busy:
         busy.fill(8)
         print(f"steps to prefill 4,096 tokens beside 8 streams: {steps_to_prefill(busy, 4096)}")

@@ -9,8 +9,9 @@ import zmq
 
 from workers.engine.loop import Event, Work
 from workers.sockets import Sockets
+from workers.steps import array_from_wire
 
-_decode = msgspec.msgpack.Decoder(Event | Work).decode
+_decode = msgspec.msgpack.Decoder(Event | Work, dec_hook=array_from_wire).decode
 
 
 class Mailbox:

@@ -1,13 +1,29 @@
-"""The engine's commands to the model runner, and the runner's replies."""
+"""The engine's commands to the model runner, and the runner's replies.
 
+What has an entry for each sequence is an array, so that no Python loop passes over a whole batch.
+"""
+
+from collections.abc import Iterable
+from typing import Any, Self, TypeVar
+
+import msgspec
 import numpy as np
 from msgspec import Struct
+from numpy.typing import NDArray
 
 from workers.protocol import Finish, Logprobs, Sampling, TokenRules
 
 # A step is watched only for a span of this many blocks. Fewer leave as quickly in one write.
 LEAST_WATCHED_BLOCKS = 4
 MOST_SAMPLES = 256  # that one sequence forks into
+
+Ints = NDArray[np.int64]
+NOTHING: Ints = np.zeros(0, np.int64)
+_Draw = TypeVar("_Draw", int, Ints)
+
+
+def ints(numbers: Iterable[int]) -> Ints:
+    return np.fromiter(numbers, np.int64)
 
 
 class NewRow(Struct, frozen=True, array_like=True):
@@ -31,25 +47,31 @@ class Forward(Struct, frozen=True, tag=True):
     that the last `Sample` gives, which the host has yet to see.
     """
 
-    rows: list[int]
-    starts: list[int]  # each span's first position
-    counts: list[int]
-    tokens: list[int]
+    rows: Ints
+    starts: Ints  # each span's first position
+    counts: Ints
+    tokens: Ints
     new_rows: list[NewRow] = []
     new_blocks: list[tuple[int, int, int, int]] = []  # group, row, place in its block table, page
     fence: int = 0
     drafts: dict[int, list[int]] = {}  # by span: its last tokens, which are only guesses
     watch: int = 0  # Unless it is 0, the step reports `BandsComputed` with this number as it runs.
 
+    @classmethod
+    def of(
+        cls, rows: list[int], starts: list[int], counts: list[int], tokens: list[int], **more: Any
+    ) -> Self:
+        return cls(ints(rows), ints(starts), ints(counts), ints(tokens), **more)
 
-def pending_token(draw: int) -> int:
+
+def pending_token(draw: _Draw) -> _Draw:
     """What stands in a `Forward` for a draw that the host has yet to see."""
     return -1 - draw
 
 
-def draft_lengths(step: Forward) -> np.ndarray:
+def draft_lengths(step: Forward) -> Ints:
     """For each span, how many of its tokens are drafted."""
-    lengths = np.zeros(len(step.rows), np.int32)
+    lengths = np.zeros(len(step.rows), np.int64)
     for span, draft in step.drafts.items():
         lengths[span] = len(draft)
     return lengths
@@ -78,17 +100,21 @@ class Sample(Struct, frozen=True, tag=True):
 
     # For each sample that gets a token: its span, its number, and its last known token. A span with
     # a draft gets a draw at each drafted position, and one after them.
-    spans: list[int]
-    samples: list[int]
-    last_tokens: list[int]
-    prompt_targets: list[PromptTargets]
+    spans: Ints
+    samples: Ints
+    last_tokens: Ints
+    prompt_targets: list[PromptTargets] = []
     # For a draft model, by span:
     lookahead: dict[int, int] = {}  # how many tokens to draft
     following: dict[int, int] = {}  # the token after a span that is not sampled
 
+    @classmethod
+    def of(cls, spans: list[int], samples: list[int], last_tokens: list[int], **more: Any) -> Self:
+        return cls(ints(spans), ints(samples), ints(last_tokens), **more)
+
 
 class Sampled(Struct, frozen=True, tag=True):
-    tokens: list[int]  # for each draw; NO_TOKEN if it failed, or its logits were not all finite
+    tokens: Ints  # for each draw; NO_TOKEN if it failed, or its logits were not all finite
     logprobs: dict[int, Logprobs]  # by index in `tokens`, for those that ask
     prompt_logprobs: list[bytes | None]  # for each `PromptTargets`, packed; None if any is NaN
     drafts: dict[int, list[int]] = {}  # by span: what a draft model expects after its token
@@ -111,3 +137,15 @@ class Release(Struct, frozen=True, tag=True):
     """Forget these compiled rules. No step in flight starts a row with them."""
 
     key: bytes
+
+
+def array_to_wire(array: Ints) -> bytes:
+    """Between ranks, an array travels as its numbers in 32 bits."""
+    return array.astype("<i4").tobytes()
+
+
+def array_from_wire(_: type, data: bytes) -> Ints:
+    return np.frombuffer(data, "<i4").astype(np.int64)
+
+
+encode_for_rank = msgspec.msgpack.Encoder(enc_hook=array_to_wire).encode

@@ -21,6 +21,7 @@ from workers.runner import warmup
 from workers.scheduler.cost import CostModel
 from workers.settings import CheckpointError, RankResources, WorkerSettings
 from workers.sockets import Sockets
+from workers.steps import encode_for_rank
 from workers.vocabulary import Vocabulary
 
 
@@ -84,7 +85,7 @@ class RankProcess:
     def _lead(self, turn: Turn) -> None:
         for work in turn.work:
             for follower in self._contacts[1:]:
-                self._sockets.send(follower.address, encode(work))
+                self._sockets.send(follower.address, encode_for_rank(work))
             self._rank.submit(work)
         for post in turn.posts:
             # A KV transfer survives the loss of any message, so this link may reconnect.
@@ -99,7 +100,7 @@ class RankProcess:
             if isinstance(item, Work):
                 self._rank.submit(item)
             else:
-                self._sockets.send(self._contacts[0].address, encode(item))
+                self._sockets.send(self._contacts[0].address, encode_for_rank(item))
 
 
 def _probe(rank: Rank, model: Model, settings: WorkerSettings) -> None:

@@ -69,7 +69,7 @@ class Spec:
         tokens, context, pairs = work_in(step)
         rows = len(step.rows)
         if self.stride > 1:
-            starts = [start for start, n in zip(step.starts, step.counts, strict=True) if n == 1]
+            starts = step.starts[step.counts == 1].tolist()
             more = (self.stride - 1) * len(starts)
             rows += more
             tokens += more
@@ -347,4 +347,4 @@ class _Worker:
     def _sample(self) -> None:
         while self._unsampled and self._samples:
             self._unsampled -= 1
-            self.receive(Sampled([0] * len(self._samples.popleft().spans), {}, []))
+            self.receive(Sampled(0 * self._samples.popleft().spans, {}, []))

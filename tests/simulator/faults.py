@@ -176,4 +176,4 @@ def a_penalty_misses_the_token_that_was_pending(wrap):
 def a_row_that_runs_ahead_takes_a_draw_for_anothers_draft(wrap):
     @wrap(Speculator)
     def _hold_back_drafting_rows(real, speculator, step, *arguments):
-        real(speculator, replace(step, forward=Forward([], [], [], [])), *arguments)
+        real(speculator, replace(step, forward=Forward.of([], [], [], [])), *arguments)

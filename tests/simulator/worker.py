@@ -19,7 +19,7 @@ from workers.parallel.state import ParallelState
 from workers.protocol import PING_S, Peer, Sampling, WorkerInfo
 from workers.quota import RUNTIME_BYTES, MemoryBudget
 from workers.spec_decode.draft_passes import draft_passes
-from workers.steps import BandsComputed, Compile, Compiled, Forward, Release, Sample, Sampled
+from workers.steps import BandsComputed, Compile, Compiled, Forward, Release, Sample, Sampled, ints
 
 _JUNK = 7
 
@@ -241,10 +241,14 @@ class Worker:
         self._drive()
 
     def _run(self, models, step, overwritten=None):
-        tokens = (token if token >= 0 else self._drawn[-1 - token] for token in step.tokens)
+        tokens = (
+            token if token >= 0 else self._drawn[-1 - token] for token in step.tokens.tolist()
+        )
         digests = []
-        for span, (start, count) in enumerate(zip(step.starts, step.counts, strict=True)):
-            row = self._rows[step.rows[span]]
+        for span, (start, count) in enumerate(
+            zip(step.starts.tolist(), step.counts.tolist(), strict=True)
+        ):
+            row = self._rows[step.rows.item(span)]
             own = list(itertools.islice(tokens, count))
             drafted = len(step.drafts.get(span, ()))
             digests.append(
@@ -258,17 +262,17 @@ class Worker:
         self._drawn = []
         logprobs = {}
         for span, number, last in zip(
-            sample.spans, sample.samples, sample.last_tokens, strict=True
+            sample.spans.tolist(), sample.samples.tolist(), sample.last_tokens.tolist(), strict=True
         ):
-            row = self._rows[step.rows[span]]
+            row = self._rows[step.rows.item(span)]
             draft = step.drafts.get(span, [])
-            length = step.starts[span] + step.counts[span] - len(draft)
+            length = step.starts.item(span) + step.counts.item(span) - len(draft)
             histories = self._histories.at_each_draw(row.row, length, last, draft)
             for depth, (digest, history) in enumerate(zip(digests[span], histories, strict=True)):
                 position = length + depth - row.prompt_tokens
                 logprobs[len(self._drawn)] = model.logprobs(digest)
                 self._drawn.append(model.draw(digest, row.sampling, number, position, history))
-        drawn = self._drawn.copy()
+        drawn = ints(self._drawn)
         drafts = self._draft(step, sample) if self._world.scenario.drafter_groups else {}
         self.receive(Sampled(drawn, logprobs, [], drafts))
         self._stepping = False

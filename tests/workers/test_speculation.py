@@ -93,7 +93,9 @@ def test_a_model_that_drafts_for_itself_shares_its_noise_and_drafts_from_its_fir
         lengths = [len(step.drafts.get(0, ())) for step in rig.seen("generation", Forward)]
         assert lengths == [1, *[3] * 9]
         assert rig.status("generation").accepted_tokens == sum(lengths)
-        assert all(len(each.drafts[0]) == 1 for each in rig.seen("context", Sampled) if each.tokens)
+        assert all(
+            len(each.drafts[0]) == 1 for each in rig.seen("context", Sampled) if len(each.tokens)
+        )
 
 
 def test_a_drafter_that_does_not_suit_its_target_is_refused_with_the_reason(tmp_path):

@@ -120,7 +120,8 @@ class KVSender:
     def _early_spans(self, step: Step) -> Iterator[tuple[Sequence, int]]:
         """The sequences whose KV leaves while this step runs, and where their spans end."""
         least = LEAST_WATCHED_BLOCKS * self._cache.block_tokens
-        spans = zip(step.sequences, step.forward.starts, step.forward.counts, strict=True)
+        forward = step.forward
+        spans = zip(step.sequences, forward.starts.tolist(), forward.counts.tolist(), strict=True)
         for sequence, start, count in spans:
             if count < least or sequence.outbound is None or sequence.is_finished:
                 continue

@@ -3,21 +3,26 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
+from numpy.typing import NDArray
 from torch import Tensor
 
 from workers.arena import Arena
 from workers.devices import Device
+from workers.host_jit import compiled
 from workers.kernels import Spans
 from workers.models.batch import Batch, Hooks
 from workers.parallel.state import ParallelState
-from workers.steps import Forward, draft_lengths
+from workers.steps import NOTHING, Forward, Ints, draft_lengths, ints
 
 # Triton compiles a kernel anew for an array that does not start at a multiple of 16 bytes.
 _ALIGNMENT = 4
+
+_Buffer = NDArray[np.int32]
+_Packed = TypeVar("_Packed", _Buffer, Tensor)
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,38 +55,26 @@ class PersistentBatch:
         blocks = -(-longest // layout.block_tokens)
         shape = len(layout.groups), rows, blocks + -blocks % _ALIGNMENT
         self._block_tables = torch.zeros(shape, dtype=torch.int32, device=device.torch_device)
+        self._flat_block_tables = self._block_tables.view(-1)
         self._is_ours = np.ones(rows, bool)
 
     def upload(self, step: Forward, padded: Shape | None) -> tuple[Tensor, Shape]:
         """Apply the step's changes, and return its input buffers, all by one copy to the device."""
         for new in step.new_rows:
             self._is_ours[new.row] = new.dp_rank == self._parallel.dp_rank
-        rows, starts, counts = np.array((step.rows, step.starts, step.counts), np.int32)
-        own = np.flatnonzero(self._is_ours[rows].repeat(counts))
-        drafted = draft_lengths(step)
-        if self._parallel.settings.dp_size > 1:
-            spans = np.array((rows, starts, counts, drafted))
-            rows, starts, counts, drafted = spans[:, self._is_ours[rows]]
-        ends = counts.cumsum()
-        positions = np.arange(len(own)) + (starts + counts - ends).repeat(counts)
-        shape = padded or Shape(len(step.tokens), len(own), len(rows))
+        shape = padded or self._exact_shape(step)
         places, pages = self._changes(step)
-        parts = (
-            step.tokens,
-            own,
-            positions,
-            np.concatenate([[0], ends]),
-            rows,
-            drafted,
-            places,
-            pages,
-        )
-        sizes = (*shape.sizes, len(places), len(places))
-        packed = self._device.upload(pack(parts, sizes, (0, shape.tokens, 0, len(own), 0, 0, 0, 0)))
-        if len(places):
-            *_, on_device_places, on_device_pages = unpack(packed, sizes)
-            self._block_tables.view(-1)[on_device_places] = on_device_pages
-        return packed, shape
+        input_size = _starts(shape.sizes)[-1]
+        packed = np.zeros(input_size + 2 * len(places), np.int32)
+        spans = step.rows, step.starts, step.counts, draft_lengths(step)
+        _write_inputs(step.tokens, *spans, self._is_ours, *unpack(packed, shape.sizes))
+        if not len(places):
+            return self._device.upload(packed), shape
+        np.concatenate([places, pages], out=packed[input_size:])
+        uploaded = self._device.upload(packed)
+        inputs, there, news = uploaded.split_with_sizes([input_size, len(places), len(places)])
+        self._flat_block_tables.index_put_((there,), news)
+        return inputs, shape
 
     def inputs(self, packed: Tensor, shape: Shape, hooks: Hooks) -> tuple[Tensor, Batch]:
         """What the model takes. It reads no value on the host, so a graph can hold it."""
@@ -93,34 +86,81 @@ class PersistentBatch:
         # A row whose logits were not finite carries NO_TOKEN, which no embedding has.
         return torch.where(tokens < 0, carried.clamp_(min=0), tokens), batch
 
-    def _changes(self, step: Forward) -> tuple[np.ndarray, np.ndarray]:
+    def _exact_shape(self, step: Forward) -> Shape:
+        own_counts = step.counts[self._is_ours[step.rows]]
+        return Shape(len(step.tokens), int(own_counts.sum()), len(own_counts))
+
+    def _changes(self, step: Forward) -> tuple[Ints, Ints]:
         """Flat indices into the block tables, and the pages to put there."""
-        entries = step.new_blocks + [
-            (group, new.row, place, page)
-            for new in step.new_rows
-            for group, table in enumerate(new.block_tables)
-            for place, page in enumerate(table)
-        ]
-        groups, rows, places, pages = np.array(entries, np.int64).reshape(-1, 4).T
-        for group in range(len(self._block_tables)) if entries else ():
-            pages[groups == group] = self._arena.locate(group, pages[groups == group])
-        _, height, width = self._block_tables.shape
-        return (groups * height + rows) * width + places, pages
+        if not (step.new_blocks or step.new_rows):
+            return NOTHING, NOTHING
+        groups, height, width = self._block_tables.shape
+        places: list[list[int]] = [[] for _ in range(groups)]
+        pages: list[list[int]] = [[] for _ in range(groups)]
+        for group, row, place, page in step.new_blocks:
+            places[group].append((group * height + row) * width + place)
+            pages[group].append(page)
+        for new in step.new_rows:
+            for group, table in enumerate(new.block_tables):
+                first = (group * height + new.row) * width
+                places[group] += range(first, first + len(table))
+                pages[group] += table
+        located = [self._arena.locate(group, ints(some)) for group, some in enumerate(pages)]
+        return ints(itertools.chain(*places)), np.concatenate(located)
 
 
-def pack(parts: Sequence[ArrayLike], sizes: Sequence[int], fills: Sequence[int]) -> np.ndarray:
-    """One int32 array, in which each part is padded to its size with its fill."""
-    packed = np.repeat(np.array(fills, np.int32), [size + -size % _ALIGNMENT for size in sizes])
-    for start, part in zip(_starts(sizes), parts, strict=False):
-        packed[start : start + len(part)] = part  # type: ignore[arg-type]
+@compiled
+def _write_inputs(
+    tokens: Ints,
+    rows: Ints,
+    starts: Ints,
+    counts: Ints,
+    drafted: Ints,
+    is_ours: NDArray[np.bool_],
+    token_ids: _Buffer,
+    own_tokens: _Buffer,
+    positions: _Buffer,
+    own_starts: _Buffer,
+    own_rows: _Buffer,
+    own_drafted: _Buffer,
+) -> None:
+    """From a step's spans, fill the last six arrays. They are as in `Shape.sizes`, and zeroed."""
+    for index, token in enumerate(tokens):
+        token_ids[index] = token
+    first_token = 0
+    own_token = 0
+    own_span = 0
+    for span, row in enumerate(rows):
+        if is_ours[row]:
+            own_starts[own_span] = own_token
+            own_rows[own_span] = row
+            own_drafted[own_span] = drafted[span]
+            own_span += 1
+            for offset in range(counts[span]):
+                own_tokens[own_token] = first_token + offset
+                positions[own_token] = starts[span] + offset
+                own_token += 1
+        first_token += counts[span]
+    # The spans of the padding are empty, and its token indices lie just past the step's buffers.
+    own_starts[own_span:] = own_token
+    own_tokens[own_token:] = len(token_ids)
+
+
+def pack(parts: Sequence[np.ndarray], sizes: Sequence[int]) -> _Buffer:
+    """One array, in which each part is padded to its size with zeros."""
+    starts = _starts(sizes)
+    packed = np.zeros(starts[-1], np.int32)
+    for start, part in zip(starts, parts, strict=False):
+        packed[start : start + len(part)] = part
     return packed
 
 
-def unpack(packed: Tensor, sizes: Sequence[int]) -> list[Tensor]:
+def unpack(packed: _Packed, sizes: Sequence[int]) -> list[_Packed]:
     return [
         packed[start : start + size] for start, size in zip(_starts(sizes), sizes, strict=False)
     ]
 
 
 def _starts(sizes: Sequence[int]) -> list[int]:
-    return [0, *itertools.accumulate(size + -size % _ALIGNMENT for size in sizes)]
+    """Of each part, and then the end of the last."""
+    return [0, *itertools.accumulate([size + -size % _ALIGNMENT for size in sizes])]

@@ -56,22 +56,23 @@ class Executor:
         reports: bool = True,
     ) -> dict[int, ReadLogprobs]:
         """A token after each of these rows. Only the rank that samples has `prepared` its draws."""
-        prepared = prepared or Prepared(rows[:0])
-        draws = prepared.draws
-        masks = prepared.masks
-        counted = prepared.counted
-        parts = [rows, draws.ravel(), masks.ravel(), counted]
+        if not (self.sampler and prepared):
+            indices = self._device.upload(rows)
+            for part in logit_parts(len(rows)):
+                self.model.logits(hidden.index_select(0, indices[part]))
+            return {}
+        arrays = rows, prepared.draws.ravel(), prepared.masks.ravel(), prepared.counted
+        sizes = [len(each) for each in arrays]
+        indices, draws, masks, counted = unpack(self._device.upload(pack(arrays, sizes)), sizes)
+        draws = draws.view(prepared.draws.shape)
+        masks = masks.view(prepared.masks.shape)
+        self.sampler.count(counted)
         reads = {}
-        sizes = [max(1, len(part)) for part in parts]
-        indices, *inputs = unpack(self._device.upload(pack(parts, sizes, [0] * 4)), sizes)
         for part in logit_parts(len(rows)):
             logits = self.model.logits(hidden.index_select(0, indices[part]))
-            if self.sampler and logits is not None:
-                some = inputs[0].view(draws.shape)[part]
-                bits = inputs[1][: masks.size].view(masks.shape)
-                asking = draws[part, kernels.ROW] if reports else rows[:0]
-                news = inputs[2][: 0 if part.start else len(counted)]
-                reads[part.start] = self.sampler.sample(logits, asking, some, bits, news, out[part])
+            assert logits is not None
+            asking = prepared.draws[part, kernels.ROW] if reports else rows[:0]
+            reads[part.start] = self.sampler.sample(logits, asking, draws[part], masks, out[part])
         return reads
 
 

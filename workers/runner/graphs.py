@@ -100,14 +100,14 @@ class Graphs:
     def run(self, graph: Graph, packed: Tensor) -> Tensor:
         """The result lasts until the next graph runs."""
         assert self._hidden is not None
-        graph.buffers.copy_(packed[: len(graph.buffers)])
+        graph.buffers.copy_(packed)
         graph.replay()
         return self._hidden
 
     def _capture(
         self, shape: Shape, model: Decoder, batch: PersistentBatch, capture: Capture, hooks: Hooks
     ) -> Graph:
-        buffers, _ = batch.upload(Forward([], [], [], []), shape)
+        buffers, _ = batch.upload(Forward.of([], [], [], []), shape)
 
         def work() -> None:
             hidden = model(*batch.inputs(buffers, shape, hooks))

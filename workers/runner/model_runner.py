@@ -20,6 +20,7 @@ from workers.parallel.collectives import Collectives
 from workers.protocol import NO_TOKEN, Finish
 from workers.runner.band_reports import BandReports
 from workers.runner.batch import PersistentBatch
+from workers.runner.draws import hidden_rows
 from workers.runner.executor import Executor, logit_parts
 from workers.runner.graphs import Capture
 from workers.runner.masker import Masker
@@ -119,7 +120,7 @@ class ModelRunner:
             if event := self._steps.submit(self._device.record_event).result():
                 event.synchronize()
             if read:
-                tokens += read().tokens
+                tokens += read().tokens.tolist()
         return tokens
 
     def capture(self, capture: Capture, longest: int) -> None:
@@ -190,10 +191,7 @@ class ModelRunner:
         step, hidden = self._computed.popleft()
         if not self._ranks.parallel.is_last_stage:
             return None
-        ends = np.cumsum(step.counts)
-        # A sampled span draws after its last own token, and after each drafted one.
-        counts = draft_lengths(step)[sample.spans] + 1
-        rows = np.arange(counts.sum()) + (ends[sample.spans] - counts.cumsum()).repeat(counts)
+        rows = hidden_rows(step.counts, draft_lengths(step), sample.spans)
         tokens = self._sampled[: len(rows)]
         logprobs = {}
         failures: dict[int, Finish] = {}
@@ -203,7 +201,7 @@ class ModelRunner:
             logprobs = self._executors[0].draw(hidden, rows, prepared, tokens)
             self._ranks.broadcast(tokens)
         prompts = [
-            self._prompt_logprobs(hidden[ends[each.span] - step.counts[each.span] :], each)
+            self._prompt_logprobs(hidden[int(step.counts[: each.span].sum()) :], each)
             for each in sample.prompt_targets
         ]
         draws = self._draft(self._drafter, step, sample, hidden, tokens) if self._drafter else []
@@ -212,9 +210,9 @@ class ModelRunner:
         on_host = self._device.download(self._sampled[: len(rows) + len(draws)])
 
         def read() -> Sampled:
-            drawn = on_host.tolist()
+            drawn = on_host.numpy().astype(np.int64)
             drafts: dict[int, list[int]] = {}
-            for draw, token in zip(draws, drawn[len(rows) :], strict=True):
+            for draw, token in zip(draws, drawn[len(rows) :].tolist(), strict=True):
                 drafts.setdefault(draw.span, []).append(token)
             for index in failures:
                 drawn[index] = NO_TOKEN
@@ -243,7 +241,7 @@ class ModelRunner:
             hidden = self._executors[1].forward(each.forward)
             if each.draws:
                 facts = np.array([(step.rows[d.span], d.sample, d.length) for d in each.draws])
-                prepared = Prepared(self._sampler.draws(*facts.T)) if self._sampler else None
+                prepared = Prepared(self._sampler.draws(*facts.T.copy())) if self._sampler else None
                 out = self._sampled[each.first :][: len(facts)]
                 self._executors[1].draw(hidden, np.array(each.rows), prepared, out, reports=False)
                 self._ranks.broadcast(out)

@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workers.host_jit import compiled, inner
+from workers.steps import Ints
 
 SEED_BYTES = 32  # A seed has 64 bits, so its digits, a sign and a space always fit.
 
 _Words = NDArray[np.uint64]
 _Bytes = NDArray[np.uint8]
-_Ints = NDArray[np.int64]
 
 _INITIAL = np.array(
     [
@@ -54,7 +54,7 @@ def seed_text(seed: int) -> _Bytes:
 
 
 @compiled
-def noise_keys(seed_texts: _Bytes, rows: _Ints, samples: _Ints, positions: _Ints) -> _Words:
+def noise_keys(seed_texts: _Bytes, rows: Ints, samples: Ints, positions: Ints) -> _Words:
     """A key for each draw. `seed_texts` is by row. An empty one is a greedy row's, with key 0."""
     keys = np.zeros(len(rows), np.uint64)
     seeded = np.flatnonzero(seed_texts[:, 0][rows])

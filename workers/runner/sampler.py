@@ -16,11 +16,12 @@ from workers import kernels
 from workers.devices import Device
 from workers.protocol import Finish, Logprobs, Sampling
 from workers.runner.batch import pack, unpack
+from workers.runner.draws import SamplerRows, count_last_tokens, list_draws
 from workers.runner.faults import log_fault
 from workers.runner.masker import Masker
 from workers.runner.masks import Mask
 from workers.runner.noise_keys import SEED_BYTES, noise_keys, seed_text
-from workers.steps import Forward, NewRow, Sample, draft_lengths
+from workers.steps import NOTHING, Forward, Ints, NewRow, Sample, draft_lengths, ints
 
 # Below this, dividing by the temperature overflows, and sampling is greedy anyway.
 _COLDEST = 1e-5
@@ -40,7 +41,7 @@ class Prepared:
     # `draws` and `masks` are as `Kernels.sample` takes them.
     draws: np.ndarray
     masks: np.ndarray = field(default_factory=lambda: np.zeros((0, 1), np.int32))
-    counted: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int32))  # `counts` to raise
+    counted: Ints = field(default_factory=lambda: NOTHING)  # the places in `counts` to raise
     failures: dict[int, Finish] = field(default_factory=dict)  # by draw. Its token is thrown away.
 
 
@@ -56,15 +57,19 @@ class Sampler:
             torch.empty(rows, n, dtype=torch.int32, device=device.torch_device) for n in widths
         )
         self._samplers = kernels.Samplers(*tables)
+        self._flat_counts = self._samplers.counts.view(-1)
+        self._count_step = self._flat_counts.new_full((1,), 2)  # The lowest bit is the prompt's.
         self._sampling = [Sampling(0)] * rows
         self._seeds = np.zeros((rows, SEED_BYTES), np.uint8)  # all zeros in a greedy row
-        self._prompt_tokens = np.zeros(rows, np.int32)
-        self._known_tokens = np.zeros(rows, np.int32)  # that its penalties and masks have seen
-        self._banned_until = np.zeros(rows, np.int32)  # its `min_tokens`, or 0 once it has so many
+        self._rows = SamplerRows(
+            prompt_tokens=np.zeros(rows, np.int64),
+            known_tokens=np.zeros(rows, np.int64),
+            banned_until=np.zeros(rows, np.int32),
+            is_penalized=np.zeros(rows, bool),
+            is_masked=np.zeros(rows, bool),
+            is_faulty=np.zeros(rows, bool),
+        )
         self._alternatives = np.full(rows, _NO_LOGPROBS)
-        self._needs_history = np.zeros(rows, bool)
-        self._is_masked = np.zeros(rows, bool)
-        self._is_faulty = np.zeros(rows, bool)
         self._requests = [""] * rows
         self._drafts: list[list[int]] = [[]] * rows  # that each row's last step checked
 
@@ -89,86 +94,76 @@ class Sampler:
         row = new.row
         sampling = new.sampling
         self._requests[row] = new.request
-        self._is_faulty[row] = False
-        self._prompt_tokens[row] = new.prompt_tokens
-        self._known_tokens[row] = new.known_tokens
+        self._rows.is_faulty[row] = False
+        self._rows.prompt_tokens[row] = new.prompt_tokens
+        self._rows.known_tokens[row] = new.known_tokens
         self._set_sampling(row, sampling)
-        self._is_masked[row] = bool(new.mask_key)
-        self._needs_history[row] = sampling.is_penalized or bool(new.mask_key)
+        self._rows.is_masked[row] = bool(new.mask_key)
         if new.mask_key:
             assert self.masker is not None
             self.masker.start(new)
 
     def _set_sampling(self, row: int, sampling: Sampling) -> None:
         self._sampling[row] = sampling
-        self._banned_until[row] = sampling.min_tokens
+        self._rows.is_penalized[row] = sampling.is_penalized
+        self._rows.banned_until[row] = sampling.min_tokens
         self._seeds[row] = seed_text(sampling.seed) if sampling.temperature >= _COLDEST else 0
         self._alternatives[row] = _NO_LOGPROBS if sampling.logprobs is None else sampling.logprobs
 
     def _fail(self, row: int, error: BaseException) -> None:
         """The row stays in the batch until the engine hears of it, so it gets harmless settings."""
         log_fault(f"request {self._requests[row]}", error)
-        self._is_faulty[row] = True
-        self._needs_history[row] = False
+        self._rows.is_faulty[row] = True
+        self._rows.is_masked[row] = False
         self._set_sampling(row, Sampling(0))
 
     def prepare(self, step: Forward, sample: Sample) -> Prepared:
-        spans = _array(sample.spans)
-        rows = _array(step.rows)[spans]
-        lengths = (_array(step.starts) + _array(step.counts))[spans]
-        samples = _array(sample.samples)
-        drafted = draft_lengths(step)[spans]
-        if step.drafts:
-            lengths -= drafted
-            firsts = (drafted + 1).cumsum() - drafted - 1
-            owners = np.arange(len(rows)).repeat(drafted + 1)
-            depths = np.arange(len(owners)) - firsts[owners]
-            draws = self.draws(rows[owners], samples[owners], lengths[owners] + depths)
-        else:
-            firsts = np.arange(len(rows))
-            draws = self.draws(rows, samples, lengths)
-        self._lift_bans(rows, lengths)
+        spans = step.rows, step.starts, step.counts, draft_lengths(step)
+        rows, samples, lengths, firsts = list_draws(*spans, sample.spans, sample.samples)
+        draws = self.draws(rows, samples, lengths)
+        counted, unusual = count_last_tokens(
+            self._rows, rows, lengths, firsts, sample.last_tokens, self._vocabulary
+        )
+        if not len(unusual):
+            return Prepared(draws, counted=counted)
 
-        # A penalized row that has gained one token, and checks no draft, only counts that token.
-        needs_history = self._needs_history[rows]
-        only_counts = needs_history & (lengths == self._known_tokens[rows] + 1)
-        only_counts &= ~self._is_masked[rows] & (drafted == 0)
-        counted = [(rows * self._vocabulary + _array(sample.last_tokens))[only_counts]]
-        self._known_tokens[rows[only_counts]] += 1
-
+        all_counted = [counted]
         masks: list[Mask] = []
         drafts: dict[int, _Columns] = {}
         failures: dict[int, Finish] = {}
-        for index in (needs_history & ~only_counts).nonzero()[0].tolist():
-            row = int(rows[index])
-            draft = step.drafts.get(sample.spans[index], [])
-            news = self._news(row, lengths[index], sample.last_tokens[index], draft)
-            own = draws[firsts[index] :][: len(draft) + 1]
-            if self._sampling[row].is_penalized:
-                counted.append(row * self._vocabulary + _array(news))
+        self._lift_bans(rows[firsts[unusual]], lengths[firsts[unusual]])
+        for index in unusual.tolist():
+            first = firsts.item(index)
+            row = rows.item(first)
+            draft = step.drafts.get(sample.spans.item(index), [])
+            own = draws[first : first + len(draft) + 1]
+            news = self._news(row, lengths.item(first), sample.last_tokens.item(index), draft)
+            if self._rows.is_penalized[row]:
+                all_counted.append(row * self._vocabulary + ints(news))
                 own[:, kernels.DEPTH] = range(len(own))
                 if draft:
                     drafts[row] = kernels.DRAFT + np.arange(len(draft)), np.array(draft)
-            if self._is_masked[row]:
+            if self._rows.is_masked[row]:
                 some, failure = self._masks(row, news, draft)
                 own[: len(some), kernels.MASK] = range(len(masks), len(masks) + len(some))
                 masks += some
                 if failure:
-                    failures[int(firsts[index]) + len(some)] = failure
-        failures |= dict.fromkeys(firsts[self._is_faulty[rows]].tolist(), Finish.FAULT)
+                    failures[first + len(some)] = failure
+            if self._rows.is_faulty[row]:
+                failures[first] = Finish.FAULT
         self._write(self._samplers.settings, drafts)
         words = -(-self._vocabulary // 32)
         bits = np.array(masks, np.uint8).reshape(-1, 4 * words).view(np.int32)
-        return Prepared(draws, bits, np.concatenate(counted, dtype=np.int32), failures)
+        return Prepared(draws, bits, np.concatenate(all_counted), failures)
 
-    def _lift_bans(self, rows: np.ndarray, lengths: np.ndarray) -> None:
+    def _lift_bans(self, rows: Ints, lengths: Ints) -> None:
         """Allow the stop tokens in the rows that have reached their `min_tokens`."""
-        banned_until = self._banned_until[rows]
+        banned_until = self._rows.banned_until[rows]
         if not np.count_nonzero(banned_until):
             return
-        is_freed = (banned_until > 0) & (lengths - self._prompt_tokens[rows] >= banned_until)
+        is_freed = (banned_until > 0) & (lengths - self._rows.prompt_tokens[rows] >= banned_until)
         freed = rows[is_freed].tolist()
-        self._banned_until[freed] = 0
+        self._rows.banned_until[freed] = 0
         self._write(self._samplers.settings, {row: self._settings(row) for row in freed})
 
     def _masks(
@@ -181,11 +176,10 @@ class Sampler:
             self._fail(row, error)
             return [], Finish.FAULT
 
-    def draws(self, rows: np.ndarray, samples: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    def draws(self, rows: Ints, samples: Ints, lengths: Ints) -> np.ndarray:
         """For the token that follows so many, with no mask. A drafter gets the same noise."""
-        positions = lengths - self._prompt_tokens[rows]
-        # Numba compiles once for each layout of its arguments, so they are always contiguous.
-        keys = noise_keys(self._seeds, rows.copy(), samples.copy(), positions)
+        positions = lengths - self._rows.prompt_tokens[rows]
+        keys = noise_keys(self._seeds, rows, samples, positions)
         draws = np.zeros((len(rows), kernels.MASK + 1), np.int32)
         draws[:, kernels.ROW] = rows
         draws[:, kernels.MASK] = -1
@@ -194,26 +188,23 @@ class Sampler:
 
     def _news(self, row: int, length: int, last_token: int, draft: list[int]) -> list[int]:
         """What a row has gained since it was last sampled: some of its draft, and one token."""
-        count = length - self._known_tokens[row]
+        count = length - self._rows.known_tokens[row]
         news = [*self._drafts[row][: count - 1], last_token] if count else []
-        self._known_tokens[row] = length
+        self._rows.known_tokens[row] = length
         self._drafts[row] = draft
         return news
 
+    def count(self, counted: Tensor) -> None:
+        """Tell the penalties of new tokens, before `sample`. It takes `Prepared.counted`."""
+        if counted.numel():
+            self._flat_counts.index_add_(0, counted, self._count_step.expand_as(counted))
+
     def sample(
-        self,
-        logits: Tensor,
-        rows: np.ndarray,
-        draws: Tensor,
-        masks: Tensor,
-        counted: Tensor,
-        out: Tensor,
+        self, logits: Tensor, rows: np.ndarray, draws: Tensor, masks: Tensor, out: Tensor
     ) -> ReadLogprobs:
         """`logits` is overwritten."""
-        if len(counted):
-            self._samplers.counts.view(-1).index_add_(0, counted, torch.full_like(counted, 2))
         device = self._device
-        asking = np.flatnonzero(self._alternatives[rows] != _NO_LOGPROBS)
+        asking = (self._alternatives[rows] != _NO_LOGPROBS).nonzero()[0]
         if not len(asking):
             device.kernels.sample(logits, draws, masks, self._samplers, out)
             return dict
@@ -233,7 +224,7 @@ class Sampler:
         """The columns of a row of `Samplers.settings`, and their values."""
         sampling = self._sampling[row]
         biases = sampling.rules.logit_bias
-        if self._banned_until[row]:
+        if self._rows.banned_until[row]:
             biases = biases | dict.fromkeys(sampling.rules.stop_tokens, _BANNED)
         floats = [
             sampling.temperature if sampling.temperature >= _COLDEST else 0,
@@ -258,7 +249,7 @@ class Sampler:
             places = np.concatenate([row * table.shape[1] + at for row, (at, _) in rows.items()])
             values = np.concatenate([each for _, each in rows.values()])
             sizes = [len(places)] * 2
-            there, news = unpack(self._device.upload(pack([places, values], sizes, [0, 0])), sizes)
+            there, news = unpack(self._device.upload(pack([places, values], sizes)), sizes)
             table.view(-1)[there] = news
 
 
@@ -278,11 +269,6 @@ def pack_logprobs(
 def _download(logprobs: Tensor, tokens: Tensor, top: int, device: Device) -> list[Tensor]:
     values, ids = logprobs.topk(min(top, logprobs.shape[1]))
     return list(map(device.download, (logprobs.gather(1, tokens[:, None])[:, 0], ids, values)))
-
-
-def _array(numbers: list[int]) -> np.ndarray:
-    """For a long list, this is twice as quick as `np.array`."""
-    return np.fromiter(numbers, np.int64, len(numbers))
 
 
 def _counts(new: NewRow) -> _Columns:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from transceiver.layout import SCRATCH, Layout
 from workers.protocol import Sampling
 from workers.settings import WorkerSettings
-from workers.steps import Forward, NewRow, PromptTargets, Sample
+from workers.steps import Forward, NewRow, PromptTargets, Sample, ints
 
 DummyStep = tuple[Forward, Sample]
 
@@ -19,7 +19,7 @@ _PROBE_TOKENS = 8
 def first_steps(layout: Layout, settings: WorkerSettings) -> Iterator[DummyStep]:
     """A token on each DP rank, so that no request waits for a kernel to compile."""
     for dp_rank in range(settings.dp_size):
-        yield _forward(layout, 0, [1], dp_rank), Sample([0], [0], [0], [], {0: 1})
+        yield _forward(layout, 0, [1], dp_rank), Sample.of([0], [0], [0], lookahead={0: 1})
 
 
 def profile_steps(
@@ -30,11 +30,11 @@ def profile_steps(
     counts = [longest] * whole + ([rest] if rest else [])
     del counts[settings.batch_slots :]
     targets = [PromptTargets(0, [0] * min(counts[0], logits), 1)]
-    sample = Sample([0] * logits, list(range(logits)), [0] * logits, targets)
+    sample = Sample.of([0] * logits, list(range(logits)), [0] * logits, prompt_targets=targets)
     batch = min(settings.batch_slots, 64)
     context = min(longest, _USUAL_CONTEXT) - 1
     for dp_rank in range(settings.dp_size):
-        yield _forward(layout, context, [1] * batch, dp_rank), Sample([], [], [], [])
+        yield _forward(layout, context, [1] * batch, dp_rank), Sample.of([], [], [])
         yield _forward(layout, 0, counts, dp_rank), sample
 
 
@@ -47,8 +47,8 @@ def probe_steps(
     prompt = [(vocabulary // 4 + offset) % vocabulary for offset in range(length)]
     for dp_rank in range(settings.dp_size):
         for tokens in (prompt[:1], prompt):
-            forward = replace(_forward(layout, 0, [len(tokens)], dp_rank), tokens=tokens)
-            yield forward, Sample([0], [0], [0], [])
+            forward = replace(_forward(layout, 0, [len(tokens)], dp_rank), tokens=ints(tokens))
+            yield forward, Sample.of([0], [0], [0])
 
 
 def _forward(layout: Layout, start: int, counts: list[int], dp_rank: int) -> Forward:
@@ -56,4 +56,4 @@ def _forward(layout: Layout, start: int, counts: list[int], dp_rank: int) -> For
     length = start + counts[0]
     tables = [[SCRATCH] * -(-length // layout.block_tokens)] * len(layout.groups)
     new_rows = [NewRow(row, "", _COSTLIEST, tables, length, length, [], dp_rank) for row in rows]
-    return Forward(rows, [start] * len(rows), counts, [0] * sum(counts), new_rows)
+    return Forward.of(rows, [start] * len(rows), counts, [0] * sum(counts), new_rows=new_rows)

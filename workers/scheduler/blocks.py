@@ -34,7 +34,7 @@ class BlockSupply:
         start = table.scheduled.item(row)
         known_blocks = list(map(len, lease.block_tables))
         reached = self._cache.extend(lease, start, stop)
-        if table.is_on_ranks[row]:
+        if table.is_on_ranks.item(row):
             for group, pages in enumerate(lease.block_tables):
                 for place in range(known_blocks[group], len(pages)):
                     forward.new_blocks.append((group, row, place, pages[place]))

@@ -7,9 +7,10 @@ import numpy as np
 from workers.kv.manager import KVCacheManager
 from workers.scheduler.cost import CostModel
 from workers.scheduler.requests import Requests
-from workers.scheduler.rows import NOT_PENDING, Ints
+from workers.scheduler.rows import NOT_PENDING
 from workers.scheduler.sequence import Sequence
 from workers.settings import WorkerSettings
+from workers.steps import Ints
 
 # After a light tenant's prompt, so many steps stay short, so that its next one waits little.
 _SHORT_STEPS = 1000

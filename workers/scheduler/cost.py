@@ -8,6 +8,8 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from workers.scheduler.cost_fit import TimedKind, fit
 from workers.step_cost import DEFAULT_GOAL, StepCost, spare_s
 from workers.steps import Forward
@@ -24,9 +26,10 @@ def work_in(step: Forward) -> tuple[int, int, float]:
     """Its tokens, context and pairs, as `StepCost.step_s` takes them."""
     pairs = 0.0
     if len(step.tokens) > len(step.rows):
-        spans = zip(step.starts, step.counts, strict=True)
-        pairs = sum([count * (start + count / 2) for start, count in spans if count > 1])
-    return len(step.tokens), sum(step.starts), pairs
+        for span in (step.counts > 1).nonzero()[0].tolist():
+            count = step.counts.item(span)
+            pairs += count * (step.starts.item(span) + count / 2)
+    return len(step.tokens), int(np.add.reduce(step.starts)), pairs
 
 
 class _Kind(NamedTuple):

@@ -4,7 +4,6 @@ Nearly all draws are in the middle of a stream, and are settled together, as arr
 settled one by one: first tokens, last tokens, failures, and tokens for another worker.
 """
 
-import operator
 from collections import deque
 from dataclasses import dataclass, field
 
@@ -13,10 +12,10 @@ import numpy as np
 from workers.kv.manager import KVCacheManager
 from workers.protocol import NO_TOKEN, Finish, StreamTokens, Token
 from workers.scheduler.requests import Requests
-from workers.scheduler.rows import NOT_PENDING, Ints
+from workers.scheduler.rows import NOT_PENDING
 from workers.scheduler.sequence import Sequence
 from workers.scheduler.step import Step
-from workers.steps import PromptTargets, Sample, Sampled
+from workers.steps import Ints, PromptTargets, Sample, Sampled, ints
 
 
 @dataclass(slots=True)
@@ -48,18 +47,11 @@ class Outputs:
         step.other_spans = (~is_stream).nonzero()[0].tolist()
 
         rows = step.rows[step.stream_spans]
-        sample = Sample(
-            spans=step.stream_spans.tolist(),
-            samples=table.sample[rows].tolist(),
-            last_tokens=table.last_token[rows].tolist(),
-            prompt_targets=[],
-        )
         if runs_ahead:
             draws = (table.length[rows] + 1 < table.max_length[rows]).nonzero()[0]
             table.pending[rows[draws]] = draws
-        for span in step.other_spans:
-            self._plan_other_draws(step, span, sample, runs_ahead)
-        return sample
+        sample = Sample(step.stream_spans, table.sample[rows], table.last_token[rows])
+        return self._with_other_draws(step, sample, runs_ahead) if step.other_spans else sample
 
     def settle(self, step: Step, result: Sampled, now: float) -> StepOutput:
         """Give the step's sequences their tokens, and end those that are finished."""
@@ -79,25 +71,37 @@ class Outputs:
             self._settle_one_by_one(step, result, draws, output, now)
         return output
 
-    def _plan_other_draws(self, step: Step, span: int, sample: Sample, runs_ahead: bool) -> None:
-        sequence = step.sequences[span]
-        if sequence.is_finished:
-            return
-        tokens = sequence.tokens
-        stop = step.stops.item(span)
-        if sequence.needs_prompt_logprobs:
-            targets = tokens[step.forward.starts[span] + 1 : stop + 1]
-            alternatives = sequence.request.sampling.logprobs or 0
-            sample.prompt_targets.append(PromptTargets(span, targets, alternatives))
-        if stop < len(tokens):
-            return
-        becomes_a_stream = sequence.outbound is None and len(sequence.samples) == 1
-        if runs_ahead and becomes_a_stream and len(tokens) + 1 < sequence.max_length:
-            self._table.pending[step.rows[span]] = len(sample.spans)
-        for number in sequence.samples:
-            sample.spans.append(span)
-            sample.samples.append(number)
-            sample.last_tokens.append(tokens[-1])
+    def _with_other_draws(self, step: Step, streams: Sample, runs_ahead: bool) -> Sample:
+        """Add what the spans that are no stream's need: first tokens, and prompt logprobs."""
+        spans: list[int] = []
+        samples: list[int] = []
+        last_tokens: list[int] = []
+        prompt_targets = []
+        for span in step.other_spans:
+            sequence = step.sequences[span]
+            if sequence.is_finished:
+                continue
+            tokens = sequence.tokens
+            stop = step.stops.item(span)
+            if sequence.needs_prompt_logprobs:
+                targets = tokens[step.forward.starts.item(span) + 1 : stop + 1]
+                alternatives = sequence.request.sampling.logprobs or 0
+                prompt_targets.append(PromptTargets(span, targets, alternatives))
+            if stop < len(tokens):
+                continue
+            becomes_a_stream = sequence.outbound is None and len(sequence.samples) == 1
+            if runs_ahead and becomes_a_stream and len(tokens) + 1 < sequence.max_length:
+                self._table.pending[step.rows[span]] = len(streams.spans) + len(spans)
+            for number in sequence.samples:
+                spans.append(span)
+                samples.append(number)
+                last_tokens.append(tokens[-1])
+        return Sample(
+            spans=np.concatenate([streams.spans, ints(spans)]),
+            samples=np.concatenate([streams.samples, ints(samples)]),
+            last_tokens=np.concatenate([streams.last_tokens, ints(last_tokens)]),
+            prompt_targets=prompt_targets,
+        )
 
     def _commit_blocks(self, step: Step) -> None:
         """Tell the KV cache what is computed. Of a stream it needs to hear only at an edge."""
@@ -118,12 +122,11 @@ class Outputs:
         if not len(spans):
             return []
         rows = step.rows[spans]
-        drawn = result.tokens[: len(spans)]
-        tokens = np.fromiter(drawn, np.int64, len(spans))
-        is_stop = map(operator.contains, table.stop_tokens[rows].tolist(), drawn)
-        goes_on = ~np.fromiter(is_stop, bool, len(spans))
+        tokens = result.tokens[: len(spans)]
+        goes_on = ~table.are_stop_tokens(rows, tokens)
         goes_on &= tokens != NO_TOKEN
-        goes_on &= table.length[rows] + 1 < table.max_length[rows]
+        lengths = table.length[rows]
+        goes_on &= lengths + 1 < table.max_length[rows]
         goes_on &= table.occupant[rows] == step.occupants[spans]
 
         draws = goes_on.nonzero()[0]
@@ -132,12 +135,12 @@ class Outputs:
             others = (~goes_on).nonzero()[0].tolist()
             rows = rows[draws]
             tokens = tokens[draws]
-            drawn = tokens.tolist()
+            lengths = lengths[draws]
         output.midway = self._by_router(rows, tokens, draws, result)
 
         # A deque of no length only runs the appends, with no Python loop.
-        deque(map(list.append, table.tokens[rows].tolist(), drawn), maxlen=0)
-        table.length[rows] += 1
+        deque(map(list.append, table.tokens[rows].tolist(), tokens.tolist()), maxlen=0)
+        table.length[rows] = lengths + 1
         table.last_token[rows] = tokens
         table.pending[rows] = NOT_PENDING
         return others
@@ -145,14 +148,15 @@ class Outputs:
     def _by_router(
         self, rows: Ints, tokens: Ints, draws: Ints, result: Sampled
     ) -> dict[str, StreamTokens]:
+        names = self._table.rows_by_router
+        if len(names) == 1 and len(rows):
+            return dict.fromkeys(names, self._describe_streams(rows, tokens, draws, result))
         routers = self._table.router[rows]
-        names = dict.fromkeys(routers.tolist())
-        if len(names) == 1:
-            return {routers[0]: self._describe_streams(rows, tokens, draws, result)}
         by_router = {}
         for name in names:
             own = (routers == name).nonzero()[0]
-            by_router[name] = self._describe_streams(rows[own], tokens[own], draws[own], result)
+            if len(own):
+                by_router[name] = self._describe_streams(rows[own], tokens[own], draws[own], result)
         return by_router
 
     def _describe_streams(
@@ -177,7 +181,7 @@ class Outputs:
             if sequence.is_finished:
                 continue
             self._table.pending[sequence.row] = NOT_PENDING
-            token = _describe(sequence, step.sample.samples[draw], result, draw, now)
+            token = _describe(sequence, step.sample.samples.item(draw), result, draw, now)
             output.tokens.append(token)
             if sequence.outbound is None:
                 to_advance.setdefault(sequence, []).append(token)
@@ -189,7 +193,7 @@ class Outputs:
 
 def _describe(sequence: Sequence, sample: int, result: Sampled, draw: int, now: float) -> Token:
     """The report of a token that was drawn to come next."""
-    token = result.tokens[draw]
+    token = result.tokens.item(draw)
     prompt_logprobs = None
     if sequence.needs_prompt_logprobs:
         prompt_logprobs = b"".join(filter(None, sequence.prompt_logprobs))

@@ -11,14 +11,15 @@ knows, so whoever changes one of those calls `note_tokens` or `note_lease`.
 import bisect
 import itertools
 import sys
+from collections import Counter
 
 import numpy as np
 from numpy.typing import NDArray
 
-from workers.protocol import Token
+from workers.protocol import NO_TOKEN, Token
 from workers.scheduler.sequence import Sequence
+from workers.steps import Ints
 
-Ints = NDArray[np.int64]
 Flags = NDArray[np.bool_]
 
 NOT_PENDING = -1
@@ -30,6 +31,7 @@ class RowTable:
         """An answer that is at most `longest_catch_up` tokens behind still counts as decoding."""
         self.size = size
         self.running: list[Sequence] = []  # in order of standing
+        self.rows_by_router = Counter[str]()  # It lists only the routers that have some.
 
         # Each sequence that takes a row gets a new number, so a step can tell who has left.
         self.occupant: Ints = np.full(size, VACANT)
@@ -44,6 +46,9 @@ class RowTable:
         self.fence: Ints = np.zeros(size, np.int64)  # as in `Lease`
         self.prompt_tokens: Ints = np.zeros(size, np.int64)
         self.sample: Ints = np.zeros(size, np.int64)  # the number of its first sample
+        # Few tokens lie between these two, so few are looked up among its `stop_tokens`.
+        self.least_stop: Ints = np.zeros(size, np.int64)
+        self.greatest_stop: Ints = np.zeros(size, np.int64)
         # A stream is one sample's answer, which has begun and which this worker continues.
         self.is_stream: Flags = np.zeros(size, bool)
         self.is_masked: Flags = np.zeros(size, bool)
@@ -93,8 +98,11 @@ class RowTable:
         self.sequence[row] = sequence
         self.tokens[row] = sequence.tokens
         self.stop_tokens[row] = request.sampling.rules.stop_tokens
+        self.least_stop[row] = min(request.sampling.rules.stop_tokens, default=NO_TOKEN)
+        self.greatest_stop[row] = max(request.sampling.rules.stop_tokens, default=NO_TOKEN)
         self.request_id[row] = request.id
         self.router[row] = sys.intern(sequence.router)
+        self.rows_by_router[sequence.router] += 1
         self.note_tokens(sequence)
         self.note_lease(sequence)
 
@@ -121,6 +129,9 @@ class RowTable:
         self.tokens[row] = None
         self.stop_tokens[row] = frozenset()
         self._free_rows.append(row)
+        self.rows_by_router[sequence.router] -= 1
+        if not self.rows_by_router[sequence.router]:
+            del self.rows_by_router[sequence.router]
 
         place = self._running_rows.index(row)
         del self.running[place]
@@ -147,9 +158,16 @@ class RowTable:
         lease = sequence.lease
         if row is None or lease is None:
             return
-        self.room[row] = lease.room if self.is_on_ranks[row] else 0
+        self.room[row] = lease.room if self.is_on_ranks.item(row) else 0
         self.next_edge[row] = lease.next_edge
         self.fence[row] = lease.fence
+
+    def are_stop_tokens(self, rows: Ints, tokens: Ints) -> Flags:
+        """Whether each token ends the answer in its row."""
+        is_stop = (self.least_stop[rows] <= tokens) & (tokens <= self.greatest_stop[rows])
+        for index in is_stop.nonzero()[0].tolist():
+            is_stop[index] = tokens.item(index) in self.stop_tokens[rows.item(index)]
+        return is_stop
 
     def scheduled_of(self, sequence: Sequence) -> int:
         """How many of its tokens are computed or in a step, whether or not it runs."""

@@ -24,12 +24,12 @@ from workers.scheduler.budget import TokenBudget
 from workers.scheduler.cost import CostModel
 from workers.scheduler.outputs import Outputs, StepOutput
 from workers.scheduler.requests import Requests
-from workers.scheduler.rows import NOT_PENDING, VACANT, Ints, RowTable
+from workers.scheduler.rows import NOT_PENDING, VACANT, RowTable
 from workers.scheduler.rule_book import RuleBook
 from workers.scheduler.sequence import Sequence
 from workers.scheduler.step import Step
 from workers.settings import WorkerSettings
-from workers.steps import Forward, Sample, Sampled
+from workers.steps import NOTHING, Forward, Ints, Sample, Sampled, pending_token
 
 
 class Scheduler:
@@ -85,7 +85,7 @@ class Scheduler:
         just_reserved = self.admission.admit(self.rule_book.uncompiled(), expects_stream, now)
         if not self.running:
             return None
-        forward = Forward([], [], [], [], [], [])
+        forward = Forward(NOTHING, NOTHING, NOTHING, NOTHING)  # It collects new rows and blocks.
         rows, counts = self._budget.divide(expects_stream)
         rows, counts = self._fit_to_blocks(rows, counts, just_reserved, forward)
         if not len(rows):
@@ -130,16 +130,20 @@ class Scheduler:
         short_spans = lacks_room.nonzero()[0].tolist()
         if not short_spans:
             return rows, counts
+        running_before = len(self.running)
         for span in short_spans:
-            sequence = table.sequence[rows[span]]
+            sequence = table.sequence[rows.item(span)]
             if sequence is None:
                 continue  # An older sequence has just preempted it.
-            counts[span] = self._make_room(sequence, counts.item(span), just_reserved, forward)
-            if not counts[span]:
+            count = self._make_room(sequence, counts.item(span), just_reserved, forward)
+            counts[span] = count
+            if not count:
                 # Younger sequences get no step either, so that one of them can be preempted.
                 counts[span:] = 0
                 self.is_starved = True
                 break
+        if not self.is_starved and len(self.running) == running_before:
+            return rows, counts
         fits = (counts > 0) & (table.occupant[rows] != VACANT)
         return rows[fits], counts[fits]
 
@@ -157,30 +161,28 @@ class Scheduler:
         table = self.table
         sequences: list[Sequence] = table.sequence[rows].tolist()
         starts = table.scheduled[rows]
-        forward.rows.extend(rows.tolist())
-        forward.starts.extend(starts.tolist())
-        forward.counts.extend(counts.tolist())
+        stops = starts + counts
 
         # Most spans are the last token of a stream, which may still be pending on the device.
         pending = table.pending[rows]
         is_pending = pending != NOT_PENDING
-        last_tokens = np.where(is_pending, -1 - pending, table.last_token[rows])
-        forward.tokens.extend(last_tokens.tolist())
+        tokens = np.where(is_pending, pending_token(pending), table.last_token[rows])
         is_usual = table.is_stream[rows] & (starts + 1 >= table.length[rows])
         only_decodes = True
-        for span in reversed((~is_usual).nonzero()[0].tolist()):
-            sequence = sequences[span]
-            start = forward.starts[span]
-            stop = start + forward.counts[span]
-            if start < len(sequence.tokens):
-                forward.tokens[span : span + 1] = sequence.tokens[start:stop]
-            goes_on_here = sequence.outbound is None and stop >= len(sequence.tokens)
-            only_decodes &= goes_on_here and not table.is_prefilling(sequence)
+        if unusual_spans := (~is_usual).nonzero()[0].tolist():
+            tokens = tokens.repeat(counts)
+            ends = counts.cumsum()
+            for span in unusual_spans:
+                sequence = sequences[span]
+                stop = stops.item(span)
+                if known := sequence.tokens[starts.item(span) : stop]:
+                    tokens[ends[span] - counts[span] : ends[span]] = known
+                goes_on_here = sequence.outbound is None and stop >= len(sequence.tokens)
+                only_decodes &= goes_on_here and not table.is_prefilling(sequence)
 
-        stops = starts + counts
         table.scheduled[rows] = stops
         return Step(
-            forward=forward,
+            forward=Forward(rows, starts, counts, tokens, forward.new_rows, forward.new_blocks),
             sequences=sequences,
             rows=rows,
             occupants=table.occupant[rows],

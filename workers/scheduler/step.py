@@ -2,15 +2,10 @@
 
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from workers.kv.manager import Lease
 from workers.protocol import Token
-from workers.scheduler.rows import Ints
 from workers.scheduler.sequence import Sequence
-from workers.steps import Forward, Sample
-
-_NO_SPANS = np.zeros(0, np.int64)
+from workers.steps import NOTHING, Forward, Ints, Sample
 
 
 @dataclass(eq=False, slots=True)
@@ -35,5 +30,5 @@ class Step:
     # The rest is known once it has been sampled.
     sample: Sample | None = None
     # The streams that draw a token. Their draws come first, and are settled as arrays.
-    stream_spans: Ints = field(default_factory=lambda: _NO_SPANS)
+    stream_spans: Ints = field(default_factory=lambda: NOTHING)
     other_spans: list[int] = field(default_factory=list)  # those that are no stream's

@@ -12,11 +12,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from workers.scheduler.cost import CostModel
-from workers.scheduler.rows import Ints, RowTable
+from workers.scheduler.rows import RowTable
 from workers.settings import WorkerSettings
 from workers.spec_decode.proposer import Chances, Proposer
 from workers.spec_decode.step_times import StepKind, StepTimes
-from workers.steps import Forward
+from workers.steps import Forward, Ints
 
 _LEAST_GAIN = 1.03  # Drafts disturb overlap, so they must promise at least this many times more.
 _FULL = 0.6  # A batch is full once this share of its step's time grows with its tokens.
@@ -121,7 +121,7 @@ class DraftLengths:
         if not has_speculated:
             return False
 
-        context = sum(step.starts)
+        context = int(step.starts.sum())
         plain_s = self._costs.cost.step_s(streams, context)
         slowdown = took_s / plain_s
         self.earn(1 - min(slowdown, _MOST_CREDIT / 2))

@@ -11,7 +11,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from workers.steps import Forward, Sample, pending_token
+from workers.steps import Forward, Sample, ints, pending_token
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,8 +54,8 @@ def draft_passes(
         if not going_on:
             return
         before = [last.draws[n] for n in going_on]
-        forward = Forward(
-            rows=[step.rows[draw.span] for draw in before],
+        forward = Forward.of(
+            rows=[step.rows.item(draw.span) for draw in before],
             starts=[draw.length - is_head for draw in before],
             counts=[1] * len(before),
             tokens=[pending_token(last.first + n) for n in going_on],
@@ -72,13 +72,17 @@ def draft_passes(
 def _first_pass(step: Forward, sample: Sample, drawn: list[int], is_head: bool) -> DraftPass:
     outcomes = _outcomes(step, sample, drawn)
     targets_draws = len(sample.spans) + sum(len(step.drafts.get(span, ())) for span in outcomes)
-    forward = Forward(step.rows, step.starts, counts=[], tokens=[])
-    result = DraftPass(forward, sources=[], draws=[], rows=[], first=targets_draws)
+    step_tokens = step.tokens.tolist()
+    counts: list[int] = []
+    tokens: list[int] = []
+    sources: list[int] = []
+    draws: list[Draw] = []
+    rows: list[int] = []
     begin = 0  # of the span, among the step's tokens
-    for span, count in enumerate(step.counts):
+    for span, count in enumerate(step.counts.tolist()):
         known = count - len(step.drafts.get(span, ()))
         # Under overlap a token came from the step before, whose draws have been overwritten since.
-        kept = [max(0, token) for token in step.tokens[begin : begin + known]]
+        kept = [max(0, token) for token in step_tokens[begin : begin + known]]
         following = sample.following.get(span, 0)
         if outcome := outcomes.get(span):
             kept[-1:] = [outcome.last_token, *outcome.accepted]
@@ -89,20 +93,22 @@ def _first_pass(step: Forward, sample: Sample, drawn: list[int], is_head: bool) 
             fed = [*kept[1:], following]
         else:
             fed = [*kept, following] if outcome and will_draft else kept
-        forward.tokens.extend(fed)
-        forward.counts.append(len(fed))
-        result.sources.extend(range(begin, begin + len(kept)))
+        tokens.extend(fed)
+        counts.append(len(fed))
+        sources.extend(range(begin, begin + len(kept)))
         if outcome and will_draft:
-            result.draws.append(Draw(span, outcome.sample, step.starts[span] + len(kept) + 1))
-            result.rows.append(len(forward.tokens) - 1)
+            draws.append(Draw(span, outcome.sample, step.starts.item(span) + len(kept) + 1))
+            rows.append(len(tokens) - 1)
         begin += count
-    return result
+    forward = Forward(step.rows, step.starts, ints(counts), ints(tokens))
+    return DraftPass(forward, sources, draws, rows, first=targets_draws)
 
 
 def _outcomes(step: Forward, sample: Sample, drawn: list[int]) -> dict[int, _Outcome]:
     outcomes = {}
     first_draw = 0
-    for span, number, last in zip(sample.spans, sample.samples, sample.last_tokens, strict=True):
+    fields = sample.spans.tolist(), sample.samples.tolist(), sample.last_tokens.tolist()
+    for span, number, last in zip(*fields, strict=True):
         draft = step.drafts.get(span, [])
         right = 0
         while right < len(draft) and draft[right] == drawn[first_draw + right]:

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from workers.scheduler.rows import VACANT, Ints, RowTable
+from workers.scheduler.rows import VACANT, RowTable
 from workers.spec_decode.proposer import Chances
+from workers.steps import Ints
 
 
 @dataclass(slots=True)

@@ -13,14 +13,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workers.host_jit import compiled, inner
-from workers.scheduler.rows import VACANT, Flags, Ints, RowTable
+from workers.scheduler.rows import VACANT, Flags, RowTable
 from workers.spec_decode.proposer import Chances
+from workers.steps import Ints
 
 _NGRAMS = (4, 2)  # The longer is tried first.
 _LONGEST_MATCH = 32  # A longer match is taken to be no surer.
 _FOLLOWED_TOKENS = 3  # at the end of a long run of new ones
 _SLOTS_PER_TOKEN = 4
 _SPARE_TOKENS = 1024  # A row that outgrows its room by generating more is indexed anew.
+_USUAL_CAPACITY = 1 << 13  # tokens
 _NEW_TOKENS_AT_ONCE = 1 << 15  # of rows that are not indexed yet. A step waits for them.
 
 # Matches of about one length share a rate: the share of their recent guesses that were right.
@@ -52,9 +54,11 @@ class NGramProposer:
         self._free_offsets: dict[int, list[int]] = defaultdict(list)  # by capacity
         self._used_tokens = 0  # of `text`
         first_rates = _SHORTEST_OF_EACH_RATE / (_SHORTEST_OF_EACH_RATE + 4)
+        # To lengthen the text copies it, while a step waits. A page costs nothing until it is used.
+        tokens = table.size * _USUAL_CAPACITY
         self._arrays = _Arrays(
-            text=np.zeros(0, np.int32),
-            slots=np.zeros(0, np.int32),
+            text=np.zeros(tokens, np.int32),
+            slots=np.zeros(_SLOTS_PER_TOKEN * tokens, np.int32),
             offset=np.zeros(table.size, np.int64),
             capacity=np.zeros(table.size, np.int64),
             seen=np.zeros(table.size, np.int64),

@@ -5,7 +5,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from workers.scheduler.rows import Ints
+from workers.steps import Ints
 
 Chances = NDArray[np.float64]
 

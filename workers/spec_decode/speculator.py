@@ -15,7 +15,7 @@ from workers.kv.manager import KVCacheManager
 from workers.protocol import NO_TOKEN, Token
 from workers.scheduler.cost import CostModel
 from workers.scheduler.outputs import StepOutput
-from workers.scheduler.rows import NOT_PENDING, Ints
+from workers.scheduler.rows import NOT_PENDING
 from workers.scheduler.scheduler import Scheduler
 from workers.scheduler.sequence import Sequence
 from workers.scheduler.step import Step
@@ -24,7 +24,7 @@ from workers.spec_decode.draft_lengths import DraftLengths, DraftPlan
 from workers.spec_decode.model_proposer import ModelProposer
 from workers.spec_decode.ngram import NGramProposer
 from workers.spec_decode.proposer import Proposer
-from workers.steps import Forward, Sample, Sampled, draft_lengths
+from workers.steps import Forward, Ints, Sample, Sampled, draft_lengths, ints
 
 
 @dataclass(slots=True)
@@ -129,10 +129,8 @@ class Speculator(Scheduler):
             draft = _usable_part(proposal, step.sequences[span])
             if room := self._room_after(step, span, len(draft)):
                 forward.drafts[span] = draft[:room]
-        ends = list(itertools.accumulate(forward.counts))
-        for span, draft in reversed(forward.drafts.items()):
-            forward.tokens[ends[span] : ends[span]] = draft
-            forward.counts[span] += len(draft)
+        if forward.drafts:
+            step.forward = _with_drafted_tokens(forward)
 
     def _ask_for_next_drafts(self, step: Step, drafting: _Drafting) -> None:
         """Say how many tokens the draft model is to write after each span, as the step ends."""
@@ -178,7 +176,7 @@ class Speculator(Scheduler):
         """Give the streams the drafted tokens that were right. Also returns the rest."""
         assert step.sample is not None
         kept_draws = _first_draws(step.forward, step.sample).tolist()
-        index_of_span = dict(zip(step.sample.spans, itertools.count()))
+        index_of_span = dict(zip(step.sample.spans.tolist(), itertools.count()))
         accepted: list[Token] = []
         for span, draft in step.forward.drafts.items():
             sequence = step.sequences[span]
@@ -210,6 +208,14 @@ def _usable_part(draft: list[int], sequence: Sequence) -> list[int]:
     return draft
 
 
+def _with_drafted_tokens(forward: Forward) -> Forward:
+    """Put each of its `drafts`, which are in the order of their spans, after its span's tokens."""
+    drafted = draft_lengths(forward)
+    places = forward.counts.cumsum().repeat(drafted)
+    tokens = np.insert(forward.tokens, places, ints(itertools.chain(*forward.drafts.values())))
+    return replace(forward, counts=forward.counts + drafted, tokens=tokens)
+
+
 def _first_draws(forward: Forward, sample: Sample) -> Ints:
     """For each of `sample.spans`, where its draws begin. A span has one more than it has drafts."""
     draws = draft_lengths(forward)[sample.spans] + 1
@@ -238,5 +244,4 @@ def _only(result: Sampled, draws: list[int]) -> Sampled:
         logprobs = {new: logprobs[old] for new, old in enumerate(draws) if old in logprobs}
     if failures:
         failures = {new: failures[old] for new, old in enumerate(draws) if old in failures}
-    tokens = [result.tokens[draw] for draw in draws]
-    return replace(result, tokens=tokens, logprobs=logprobs, failures=failures)
+    return replace(result, tokens=result.tokens[draws], logprobs=logprobs, failures=failures)

@@ -18,8 +18,11 @@ def draw(position=0, sample=0, history=None, **sampling):
     return sampling_of(99, **sampling), sample, position, history or range(position + 1)
 
 
-def arrays(prepared):
-    return prepared.draws, prepared.masks, prepared.counted
+def sample_into(out, logits, sampler, device, step, sample):
+    prepared = sampler.prepare(step, sample)
+    sampler.count(device.upload(prepared.counted))
+    inputs = map(device.upload, (prepared.draws, prepared.masks))
+    sampler.sample(logits, prepared.draws[:, 0], *inputs, out)
 
 
 def choose(logits, draws, kernels=cpu, place="cpu"):
@@ -33,10 +36,10 @@ def choose(logits, draws, kernels=cpu, place="cpu"):
         known = tokens[:-1] if position else tokens
         new_rows.append(NewRow(row, "r", sampling, [], len(tokens) - position, len(known), known))
     sampler.add(new_rows)
-    step = Forward(rows, [len(tokens) - 1 for tokens in histories], [1] * len(rows), [])
-    inputs = arrays(sampler.prepare(step, Sample(rows, samples, [h[-1] for h in histories], [])))
+    step = Forward.of(rows, [len(tokens) - 1 for tokens in histories], [1] * len(rows), [])
+    sample = Sample.of(rows, samples, [tokens[-1] for tokens in histories])
     out = torch.empty(len(rows), dtype=torch.int32, device=place)
-    sampler.sample(logits.to(place), inputs[0][:, 0], *map(device.upload, inputs), out)
+    sample_into(out, logits.to(place), sampler, device, step, sample)
     return out.cpu().long()
 
 
@@ -179,11 +182,10 @@ def check_drafted_penalties(kernels, place):
     sampler, chosen = Sampler(1, 8, device), []
     sampler.add([NewRow(0, "r", Sampling(99, presence_penalty=9.0), [], 1, 2, [7, 0])])
     for start, last, draft in ((1, 0, [1, 3, 2]), (3, 2, [])):
-        step = Forward([0], [start], [1 + len(draft)], [], drafts={0: draft})
-        inputs = arrays(sampler.prepare(step, Sample([0], [0], [last], [])))
+        step = Forward.of([0], [start], [1 + len(draft)], [], drafts={0: draft})
         out = torch.empty(1 + len(draft), dtype=torch.int32, device=place)
         values = -torch.arange(8.0).repeat(len(out), 1).to(place)
-        sampler.sample(values, inputs[0][:, 0], *map(device.upload, inputs), out)
+        sample_into(out, values, sampler, device, step, Sample.of([0], [0], [last]))
         chosen.append(out.tolist())
     assert chosen == [[1, 2, 2, 4], [3]]
 

@@ -11,7 +11,7 @@ from workers.protocol import Request, Sampling, Standing
 from workers.scheduler.scheduler import Scheduler
 from workers.settings import WorkerSettings
 from workers.spec_decode.speculator import Speculator
-from workers.steps import Sampled
+from workers.steps import Sampled, ints
 
 DRAWN = 7  # every token, unless a test says otherwise
 STEP_S = 0.01
@@ -62,7 +62,7 @@ class Driver:
         in_flight = self.scheduler.requests.in_flight
         step = in_flight[0]
         draws = len(step.sample.spans) + sum(map(len, step.forward.drafts.values()))
-        output = self.scheduler.settle(Sampled(tokens or [DRAWN] * draws, {}, []), STEP_S, 0)
+        output = self.scheduler.settle(Sampled(ints(tokens or [DRAWN] * draws), {}, []), STEP_S, 0)
         if in_flight and in_flight[0].sample is None:
             self.scheduler.sample(in_flight[0])
         return output

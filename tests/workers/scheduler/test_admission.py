@@ -32,7 +32,7 @@ def test_an_answer_takes_the_slot_of_a_prompt_which_goes_on_where_it_paused():
     driver.settle()
     driver.settle()
     assert answer.is_finished
-    assert driver.launch().forward.starts == [16]
+    assert driver.launch().forward.starts.tolist() == [16]
 
 
 def test_no_later_prompt_gets_blocks_once_one_has_been_refused():

@@ -24,7 +24,7 @@ def took_s(cost, chunk=0, position=0):
 def step(chunk=0, position=0):
     starts, counts = [CONTEXT] * STREAMS + [position] * bool(chunk), [1] * STREAMS
     counts += [chunk] * bool(chunk)
-    return Forward(list(range(len(starts))), starts, counts, [0] * sum(counts))
+    return Forward.of(list(range(len(starts))), starts, counts, [0] * sum(counts))
 
 
 def prefill(model, cost, tokens, noise=0.0):
@@ -66,7 +66,9 @@ def test_a_goal_is_kept_where_any_prefill_makes_a_step_read_all_experts():
     experts = StepCost(4e-3, 15e-6, 40e-9, 1e-9, mixed_s=9e-3)
     model = CostModel(0.016)
     for _ in range(3):  # An idle worker's whole chunks
-        model.observe(Forward([0], [0], [4096], [0] * 4096), experts.step_s(4096, 0, 4096**2 / 2))
+        model.observe(
+            Forward.of([0], [0], [4096], [0] * 4096), experts.step_s(4096, 0, 4096**2 / 2)
+        )
     prefill(model, experts, 2048)
     for _, step_s in prefill(model, experts, 8192):
         assert step_s == pytest.approx(0.016, rel=0.03)
@@ -77,7 +79,7 @@ def test_a_batch_that_was_never_timed_is_foreseen_to_read_only_the_experts_that_
     model = CostModel(None, chosen_share=experts.chosen_share)
     for streams in [1, 2, 4, 8, 16] * 2:
         ones = [1] * streams
-        decode = Forward(list(range(streams)), [0] * streams, ones, ones)
+        decode = Forward.of(list(range(streams)), [0] * streams, ones, ones)
         model.observe(decode, experts.step_s(streams))
     assert model.cost.step_s(100) == pytest.approx(experts.step_s(100), rel=0.1)
 
@@ -134,5 +136,5 @@ def test_no_fit_makes_a_step_free(steps):
     model = CostModel(None)
     for streams, context, seconds in steps:
         ones = [1] * streams
-        model.observe(Forward(list(range(streams)), [context] * streams, ones, ones), seconds)
+        model.observe(Forward.of(list(range(streams)), [context] * streams, ones, ones), seconds)
         assert model.cost.step_s(1) > 0

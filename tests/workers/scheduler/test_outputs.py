@@ -44,9 +44,9 @@ def test_the_next_step_takes_draws_that_the_host_has_not_seen_but_none_past_the_
     driver.launch()
     ahead = driver.launch()
     assert ahead.sequences == [goes_on]
-    assert ahead.forward.tokens == [-2]
+    assert ahead.forward.tokens.tolist() == [-2]
     driver.settle([3, 4])
-    assert ahead.sample.last_tokens == [4]
+    assert ahead.sample.last_tokens.tolist() == [4]
 
 
 def test_a_cancelled_streams_draw_does_not_go_to_the_next_sequence_in_its_row():
@@ -78,8 +78,8 @@ def test_samples_fork_at_their_first_tokens():
     driver.submit(5, samples=(0, 1, 2))
     driver.step([1, 2, 3])
     step = driver.launch()
-    assert step.forward.tokens == [1, 2, 3]
-    assert step.sample.samples == [0, 1, 2]
+    assert step.forward.tokens.tolist() == [1, 2, 3]
+    assert step.sample.samples.tolist() == [0, 1, 2]
     assert driver.blocks_in_use == 1 + 3
 
 

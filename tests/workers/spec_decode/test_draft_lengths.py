@@ -23,7 +23,7 @@ def speed_up(streams, right, token_cost, pass_cost, fixed_cost=0):
     """
     chance = random.Random(0)
     costs = CostModel(None)
-    costs.observe(Forward([0], [0], [256], [0] * 256), 1 + 256 * token_cost)
+    costs.observe(Forward.of([0], [0], [256], [0] * 256), 1 + 256 * token_cost)
     table = RowTable(streams, longest_catch_up=1)
     sequences = [seat(table, [0]) for _ in range(streams)]
     rows = table.running_rows
@@ -43,7 +43,7 @@ def speed_up(streams, right, token_cost, pass_cost, fixed_cost=0):
             proposer.offer(sequence.row, [int(chance.random() > right) for _ in range(count)])
         tokens = streams + sum(map(len, drafts))
         drafts = {span: draft for span, draft in enumerate(drafts) if draft}
-        step = Forward(rows.tolist(), [0] * streams, [], [0] * tokens, drafts=drafts)
+        step = Forward.of(rows.tolist(), [0] * streams, [], [0] * tokens, drafts=drafts)
         took = 1 + tokens * token_cost + max(0, max(lookahead) - 1) * pass_cost
         took += fixed_cost * bool(drafts)
         total += took
