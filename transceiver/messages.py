@@ -18,6 +18,7 @@ class Fingerprint(Struct, frozen=True):
     weights: str
     state: tuple[Group, ...]
     keys_by_token: bool = False
+    batch_invariant: bool = False  # Other kernels round in another order.
 
     def mismatch(self, other: "Fingerprint") -> str | None:
         for field in self.__struct_fields__:

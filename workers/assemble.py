@@ -37,6 +37,7 @@ from workers.runner.graphs import token_counts
 from workers.runner.model_runner import ModelRunner
 from workers.settings import RankResources, SetupError, WorkerSettings
 from workers.spec_decode.models import DRAFT_MODELS
+from workers.version import version_of
 
 if TYPE_CHECKING:
     from workers.devices.gpu import Gpu
@@ -123,7 +124,7 @@ def _assemble(
         decoder, weight_bytes = _load(Decoder, model, checkpoint, ranks, device, dtype)
         checkpoint.check_all_claimed(ranks.on_any_rank)
         is_long = architecture.is_long(settings.max_seq_len)
-        facts = f"{checkpoint.digest(ranks)} {architecture} {model.scheme} {is_long}"
+        facts: list[object] = [checkpoint.digest(ranks), architecture, model.scheme, is_long]
     drafter = None
     if model.drafter and settings.speculation:
         with closing(Checkpoint(model.drafter)) as checkpoint:
@@ -135,7 +136,7 @@ def _assemble(
                 drafter, more_bytes = _load(make, model.drafter, checkpoint, stage, device, dtype)
                 weight_bytes += more_bytes
             checkpoint.check_all_claimed(ranks.on_any_rank)
-            facts += f" {checkpoint.digest(ranks)} {model.drafter.architecture}"
+            facts += [checkpoint.digest(ranks), model.drafter.architecture, model.drafter.scheme]
     runner = ModelRunner(decoder, drafter, device, ranks, emit)
     undo.callback(runner.close)
     if gpu:
@@ -153,16 +154,16 @@ def _assemble(
         gpu.synchronize()
     else:
         keep_freed_memory()
-    weights = hashlib.sha256(facts.encode()).hexdigest()[:16]
     fingerprint = Fingerprint(
         protocol.VERSION,
         dtype_name,
         None if online is None else settings.quantization,
         "fp8" if settings.fp8_cache else "auto",
         settings.tokens_per_block,
-        weights,
+        version_of(facts),
         layout.groups,
         device.kernels.KEYS_BY_TOKEN,
+        batch_invariant=settings.batch_invariant and gpu is not None,
     )
     backend = _backend(settings, warn=parallel.rank == 0)
     is_local = is_one_machine(ranks.host)

@@ -21,7 +21,7 @@ _FOLDERS = (
 inner = numba.njit(no_cpython_wrapper=True)
 
 
-def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+def compiled(function: Callable[..., Any], nogil: bool = False) -> Callable[..., Any]:
     """Compile it on first use, and cache that. It may call only functions of its own file."""
     # Each version of the file has a folder, since Numba fails on an entry whose classes are gone.
     version = hashlib.sha256(Path(inspect.getfile(function)).read_bytes()).hexdigest()[:16]
@@ -29,6 +29,11 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     usual_folder = numba.config.CACHE_DIR
     numba.config.CACHE_DIR = str(compile_cache.choose(*_FOLDERS) / version)
     try:
-        return numba.njit(function, cache=True)
+        return numba.njit(function, cache=True, nogil=nogil)
     finally:
         numba.config.CACHE_DIR = usual_folder
+
+
+def compiled_without_gil(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For work on a thread of its own, which must not hold the engine up."""
+    return compiled(function, nogil=True)

@@ -25,9 +25,25 @@ def root_key(fingerprint: Fingerprint, salt: bytes) -> bytes:
     """Where a request's chain of block keys starts: all but its tokens that decides their bytes.
 
     The fingerprint has the weights' version, the dtypes and the cache's format. The salt keeps one
-    tenant from finding another's blocks.
+    tenant from finding another's blocks. Files on disk are named by keys, so a change here makes
+    every stored block a miss.
     """
-    return hashlib.blake2b(encode((fingerprint, salt)), digest_size=16).digest()
+    groups = []
+    for group in fingerprint.state:
+        parts = [(part.name, part.heads, part.head_bytes) for part in group.parts]
+        groups.append((group.layers, parts, group.window, group.recurrent))
+    facts = (
+        fingerprint.weights,
+        fingerprint.dtype,
+        fingerprint.quantization,
+        fingerprint.kv_cache_dtype,
+        fingerprint.tokens_per_block,
+        fingerprint.keys_by_token,
+        fingerprint.batch_invariant,
+        groups,
+        salt,
+    )
+    return hashlib.blake2b(encode(facts), digest_size=16).digest()
 
 
 def block_key(before: bytes, tokens: list[int]) -> bytes:

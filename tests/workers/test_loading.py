@@ -300,6 +300,15 @@ def test_the_fingerprint_follows_the_weights_and_not_their_files(tmp_path):
     assert sharded.mismatch(load(tiny("llama", 1)).fingerprint).startswith("weights differs")
 
 
+def test_one_changed_value_anywhere_in_a_weight_is_another_version(tmp_path):
+    folder = edited(tmp_path)
+    before = load(folder).fingerprint
+    weights = load_file(folder / "model.safetensors")
+    weights["model.layers.1.mlp.up_proj.weight"][-1, -1] += 0.5
+    save_file(weights, folder / "model.safetensors")
+    assert before.mismatch(load(folder).fingerprint).startswith("weights differs")
+
+
 def test_too_little_memory_is_refused_with_a_quota_that_fits():
     with pytest.raises(SetupError, match=r"too little memory.* at most \d+") as refusal:
         load(tiny("llama"), 600 << 20, cache_tokens=10**9)

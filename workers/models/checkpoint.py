@@ -14,6 +14,7 @@ import msgspec
 import torch
 from torch import Tensor
 
+from workers.checksum import checksum
 from workers.models.catalog import Model, weight_files
 from workers.parallel.collectives import Collectives
 from workers.settings import CheckpointError
@@ -22,8 +23,6 @@ FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _DTYPES = dict(zip(("F16", "BF16", "F32", "F64"), FLOATS, strict=True))
 _DTYPES |= {"F8_E4M3": torch.float8_e4m3fn, "F8_E8M0": torch.uint8, "U8": torch.uint8}
 _DTYPES |= {"I8": torch.int8, "I32": torch.int32, "I64": torch.int64}
-_SAMPLED_RUNS = 4
-_RUN_VALUES = 256
 _LONGEST_HEADER = 100 << 20
 _TOWERS = "visual|(vision|audio)_tower|multi_modal_projector|embed_(vision|audio)"
 _RENAMES: tuple[tuple[str, str | None], ...] = (
@@ -125,14 +124,15 @@ class Checkpoint:
             )
 
     def digest(self, ranks: Collectives) -> int:
-        """Of a few runs of values from every weight. Reading it all would take minutes."""
+        """Of every byte of every weight, however they are spread over files and ranks."""
         rank = ranks.parallel.rank
         count = ranks.parallel.settings.ranks
         sums = [2**62] * count
         for name in sorted(self._tensors)[rank::count]:
-            runs = self._tensors[name].read().flatten().chunk(_SAMPLED_RUNS)
-            sample = b"".join(run[:_RUN_VALUES].float().numpy().tobytes() for run in runs)
-            sums[rank] += int.from_bytes(hashlib.sha256(name.encode() + sample).digest())
+            stored = self._tensors[name]
+            content = checksum(stored.read().flatten().view(torch.uint8).numpy())
+            facts = f"{name} {stored.dtype} {stored.shape} {content}"
+            sums[rank] += int.from_bytes(hashlib.sha256(facts.encode()).digest())
         sums[rank] %= 2**62
         return sum(ranks.all_reduce_min(sums)) % 2**62
 

@@ -201,6 +201,7 @@ def test_a_block_comes_from_the_device_then_from_host_memory_and_only_then_from_
         {"quantization": "int8"},
         {"kv_cache_dtype": "fp8"},
         {"keys_by_token": True},
+        {"batch_invariant": True},
     ],
     ids=str,
 )
