@@ -17,7 +17,6 @@ import time
 from multiprocessing.connection import Connection
 
 import msgspec
-import uvicorn
 import uvloop
 import zmq
 
@@ -25,6 +24,7 @@ from benchmarks.scheduling import scheduling_s
 from disagg import download
 from disagg.cluster.machine import freeze_gc
 from router.api.app import create_app
+from router.api.http_server import HttpServer
 from router.api.service import Service
 from router.dispatch.cluster import Cluster
 from router.dispatch.registry import WorkerHandle
@@ -35,7 +35,18 @@ from router.text.preprocessor import Preprocessor
 from router.text.tokenizer import Tokenizer
 from transceiver.messages import Fingerprint
 from workers import protocol
-from workers.protocol import Finish, Peer, Ping, Report, Role, Status, Submit, Token, WorkerInfo
+from workers.protocol import (
+    Finish,
+    Peer,
+    Ping,
+    Report,
+    Role,
+    Status,
+    StreamTokens,
+    Submit,
+    Token,
+    WorkerInfo,
+)
 from workers.settings import WorkerSettings
 from workers.sockets import Sockets
 
@@ -67,18 +78,32 @@ class StandIn:
                         self._pinged = True
 
     def step(self, router: str) -> None:
-        tokens = [
-            Token(request, 0, left[0], self._text[left[0]], None if left[1:] else Finish.LENGTH)
-            for request, left in self._left.items()
-        ]
-        self._left = {t.request: self._left[t.request][1:] for t in tokens if not t.finish}
-        if tokens or self._pinged:
+        # As a real worker does, it reports an answer's first and last tokens one by one.
+        singles = []
+        midway = StreamTokens([], [], [], [], [])
+        for request, left in list(self._left.items()):
+            position = left[0]
+            is_last = len(left) == 1
+            if is_last or not position:
+                finish = Finish.LENGTH if is_last else None
+                singles.append(Token(request, 0, position, self._text[position], finish))
+            else:
+                midway.requests.append(request)
+                midway.samples.append(0)
+                midway.positions.append(position)
+                midway.tokens.append(self._text[position])
+            if is_last:
+                del self._left[request]
+            else:
+                self._left[request] = left[1:]
+        if singles or midway.tokens or self._pinged:
             report = Report(
-                self.peer.incarnation,
-                Status(len(tokens)) if self._pinged else None,
-                tokens,
-                [],
-                self._pinged,
+                incarnation=self.peer.incarnation,
+                status=Status(len(self._left)) if self._pinged else None,
+                single_tokens=singles,
+                retries=[],
+                pong=self._pinged,
+                stream_tokens=[(len(singles), midway)] if midway.tokens else [],
             )
             self.sockets.send(router, protocol.encode(report))
             self._pinged = False
@@ -137,15 +162,14 @@ async def measure(
             info = WorkerInfo(peer, fingerprint, (), WorkerSettings(max_batch_size=streams))
             cluster.join(WorkerHandle(peer.incarnation, role, info))
         service = Service([MODEL], preprocessor, cluster, RequestTracker(cluster, MODEL, None))
-        app = create_app(service)
-        http = uvicorn.Server(uvicorn.Config(app, lifespan="off", log_level="warning"))
+        http = HttpServer(create_app(service), cluster, drain_s=1)
         async with asyncio.TaskGroup() as tasks:
             listening = tasks.create_task(cluster.listen())
             serving = tasks.create_task(http.serve([listener]))
             await _round(load, streams // 5, TOKENS)  # This one warms up.
             cpu_s, wall_s = await _round(load, requests, TOKENS)
             asking_s, _ = await _round(load, requests, 1)
-            http.should_exit = True
+            http.stop()
             await serving
             listening.cancel()
     tokens = requests * TOKENS

@@ -1,4 +1,9 @@
-"""One request in progress: it submits the prompts, and turns the workers' tokens into events."""
+"""One request in progress: it submits the prompts, and turns the workers' tokens into events.
+
+A token reaches the reply in one of two ways. Most lie in the middle of an answer, and come while
+the reply's task waits. They go straight to its `Listener`, since to wake a task costs more than all
+the rest of a token's work. Any other token goes to an inbox, from which the task takes it.
+"""
 
 import asyncio
 from collections import deque
@@ -24,6 +29,8 @@ _BACKLOG_TOKENS = 2048
 _TURN_TOKENS = 128
 
 AnswerCheck = Callable[[str], Awaitable[None]]  # It raises `ApiError` for a wrong answer.
+# It gets a choice's index and a token's events, and returns whether it has room for more.
+Listener = Callable[[int, list[Event]], bool]
 
 
 @dataclass(frozen=True)
@@ -34,7 +41,7 @@ class _CheckedEnding:
     events: list[Event]
 
 
-_Delivery = Token | ApiError | _CheckedEnding
+_Delivery = Token | Exception | _CheckedEnding
 
 
 class Generation:
@@ -79,6 +86,8 @@ class Generation:
         self._inbox: deque[tuple[int, _Delivery]] = deque()  # each with its prompt's index
         self._loop = asyncio.get_running_loop()
         self._waiter: asyncio.Future[None] = self._loop.create_future()
+        self._listener: Listener | None = None  # only while the task waits, with an empty inbox
+        self._n = request.params.n
         self._jobs = [self._job(index, prompt) for index, prompt in enumerate(prompts)]
         self._stopwatches = [
             tracker.start(job, index, arrival) for index, job in enumerate(self._jobs)
@@ -90,15 +99,18 @@ class Generation:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.close(error)
 
-    def more(self) -> Awaitable[None]:
+    def more(self, listener: Listener) -> Awaitable[None]:
         """Await this before each `take`, while any choice is `unfinished`.
 
         The first call submits the request to the dispatcher, as does the first after a pause.
+        Until there is something to take, the usual tokens go to `listener`.
         """
         self._waiter = self._loop.create_future()
         if self._inbox:
             self._loop.call_soon(self._wake)  # Other streams have a turn first.
-        elif self._is_paused:
+            return self._waiter
+        self._listener = listener
+        if self._is_paused:
             self._resume()
         return self._waiter
 
@@ -109,7 +121,7 @@ class Generation:
                 break
             prompt_index, delivery = self._inbox.popleft()
             if isinstance(delivery, Token):
-                index = prompt_index * self._jobs[prompt_index].n + delivery.sample
+                index = prompt_index * self._n + delivery.sample
                 if events := self._add_token(prompt_index, index, delivery):
                     yield index, events
             elif isinstance(delivery, _CheckedEnding):
@@ -122,6 +134,7 @@ class Generation:
         """Free all that the workers hold for it, and record how it ended."""
         # Record it before cancelling, or its timeline would show a cancelled prefill as queued.
         self._tracker.stop_all(self._stopwatches, error)
+        self._listener = None
         self._pause()
         for check in self._running_checks:
             check.cancel()
@@ -136,7 +149,7 @@ class Generation:
         return Job(
             prompt=prepared.prompt.tokens,
             sampling=prepared.sampling,
-            n=self.request.params.n,
+            n=self._n,
             deliver=partial(self._deliver, prompt_index),
             label=self.id,
             terms=self.terms,
@@ -224,6 +237,22 @@ class Generation:
 
     def _deliver(self, prompt_index: int, delivery: _Delivery) -> None:
         """`prompt_index` matters only for a token."""
+        listener = self._listener
+        if listener and type(delivery) is Token and delivery.position and not delivery.finish:
+            index = prompt_index * self._n + delivery.sample
+            choice = self.choices[index]
+            if choice.is_simple:
+                try:
+                    self.completion_tokens += 1
+                    self._tracker.mark(self._stopwatches[prompt_index], delivery, True)
+                    if not listener(index, choice.add(delivery)):
+                        self._listener = None
+                except Exception as error:  # It is this request's, and the caller serves them all.
+                    self._listener = None
+                    self._inbox.append((0, error))
+                    self._wake()
+                return
+        self._listener = None
         self._inbox.append((prompt_index, delivery))
         self._wake()
         if len(self._inbox) == _BACKLOG_TOKENS:

@@ -21,9 +21,8 @@ _Refusal = Callable[[Scope, ApiError], Response]
 class Ticket:
     """An open request's count against the limit, and how it learns that it must end early."""
 
-    def __init__(self, admission: "AdmissionControl", send: Send) -> None:
+    def __init__(self, admission: "AdmissionControl") -> None:
         self.admission = admission
-        self.send = send  # the server's own, with no middleware around it
         self.choices = 0
         self.tenant = ANONYMOUS
         self.is_admin = False
@@ -92,7 +91,7 @@ class AdmissionControl:
             # A proxy may pass the prefix on, or take it off itself.
             if scope["path"].startswith(f"{root}/"):
                 scope["path"] = scope["path"].removeprefix(root)
-        ticket = Ticket(self, send)
+        ticket = Ticket(self)
         scope["ticket"] = ticket
         if error := self._check(scope, ticket):
             response = self._refusal(scope, error)

@@ -5,13 +5,13 @@ A block is a run of thinking, a run of text, or one tool call. Only the last blo
 
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
 import msgspec
 
 from router import events
+from router.api.stream_body import StreamBody
 from router.conversation import Json
 from router.errors import ApiError
 from router.generation import Generation
@@ -75,35 +75,49 @@ class BlockReply(ABC):
         return
 
     async def whole(self) -> bytes:
-        with self.generation:
-            while self.generation.unfinished:
-                await self.generation.more()
-                self._take()
+        generation = self.generation
+
+        def collect(_: int, added: list[events.Event]) -> bool:
+            self._add_all(added)
+            return True
+
+        with generation:
+            while generation.unfinished:
+                await generation.more(collect)
+                for index, added in generation.take():
+                    collect(index, added)
         reply, _ = self.end()
         await self.store(reply)
         return _encode(reply)
 
-    async def stream(self) -> AsyncIterator[bytes]:
-        unsent: list[Json] = []
+    async def stream(self, body: StreamBody) -> None:
+        generation = self.generation
+        unsent: list[Json] = []  # The first events wait for the first token.
+
+        def send(_: int, added: list[events.Event]) -> bool:
+            data = _server_events(unsent + self._add_all(added))
+            unsent.clear()
+            return body.write(data)
+
         try:
-            with self.generation:
-                unsent = self.begin()
-                while self.generation.unfinished:
-                    await self.generation.more()
-                    yield _server_events(unsent + self._take())
-                    unsent = []
+            with generation:
+                unsent += self.begin()
+                while generation.unfinished:
+                    await body.until_drained()
+                    await generation.more(send)
+                    for index, added in generation.take():
+                        send(index, added)
             reply, last_events = self.end()
             await self.store(reply)
-            yield _server_events(last_events)
+            body.write(_server_events(last_events))
         except ApiError as error:
-            yield _server_events(unsent + self.fail(error))
+            body.write(_server_events(unsent + self.fail(error)))
 
-    def _take(self) -> list[Json]:
-        """Adds the tokens that have come to the blocks, and returns their stream events."""
+    def _add_all(self, added: list[events.Event]) -> list[Json]:
+        """Adds a token's events to the blocks, and returns their stream events."""
         stream_events = []
-        for _, added in self.generation.take():
-            for event in added:
-                stream_events += self._add(event)
+        for event in added:
+            stream_events += self._add(event)
         return stream_events
 
     def _add(self, event: events.Event) -> list[Json]:

@@ -7,13 +7,16 @@ import resource
 import socket
 import time
 from collections.abc import Iterator
+from typing import cast
 
 import msgspec
 import uvicorn
+from starlette.types import Scope
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from router.api.admission import AdmissionControl
 from router.api.errors import error_body
+from router.api.stream_body import SCOPE_KEY, StreamBody
 from router.dispatch.cluster import Cluster
 from router.errors import ApiError
 
@@ -42,6 +45,7 @@ class HttpServer(uvicorn.Server):
         self._hurry = asyncio.Event()  # Once it is set, open requests are not waited for.
         # When each idle connection became idle, with the longest idle first.
         self.idle: dict[_Connection, float] = {}
+        self.unflushed: list[StreamBody] = []
 
         class OwnedConnection(_Connection):
             owner = self
@@ -153,6 +157,7 @@ class _Connection(HttpToolsProtocol):
         self._head_bytes = None
         self.owner.idle.pop(self, None)
         super().on_headers_complete()
+        cast(Scope, self.scope)[SCOPE_KEY] = StreamBody(self.cycle, self.owner.unflushed)
 
     def on_message_complete(self) -> None:
         self._head_bytes = 0

@@ -41,7 +41,7 @@ class Terms:
     grammar_field: str = "response_format"  # the field to blame if its grammar fails
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Job:
     """One prompt. `deliver` gets each sample's tokens once and in order, or an error."""
 
@@ -67,7 +67,7 @@ class Job:
         return any(self.outputs)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class _Attempt:
     """One submission of a job. Its decoder generates the tokens, whichever role that has."""
 
@@ -203,7 +203,7 @@ class Dispatcher:
     def _accept(self, attempt: _Attempt, token: Token, report: Report) -> None:
         job = attempt.job
         output = job.outputs[token.sample]
-        if _awaits_hand_over(attempt, token, report):
+        if not token.position and _awaits_hand_over(attempt, token, report):
             self._end_prefill(attempt)
             if attempt.leg:
                 job.path.note_prefill_end(attempt.leg, token.prefill_s)
@@ -213,10 +213,12 @@ class Dispatcher:
         if token.position != len(output):
             return  # Both workers of a pair report the token that the prefiller sampled.
         output.append(token.token)
-        tokens_of_attempt = len(job.prompt) + len(output) - len(attempt.request.tokens)
-        if tokens_of_attempt == _CLEARING_TOKENS:
-            job.failed_workers.clear()
-        self._end_prefill(attempt)
+        if job.failed_workers:
+            tokens_of_attempt = len(job.prompt) + len(output) - len(attempt.request.tokens)
+            if tokens_of_attempt == _CLEARING_TOKENS:
+                job.failed_workers.clear()
+        if attempt.prefiller:
+            self._end_prefill(attempt)
         if token.finish:
             self._detach(job, token.sample)
             self._policy.note_answer(len(output))
@@ -366,7 +368,7 @@ def _awaits_hand_over(attempt: _Attempt, token: Token, report: Report) -> bool:
     The decoder does so as it begins the step for the second token. The hand-over thus lengthens the
     TTFT, of which it is a small part, and not the first gap, which it would double.
     """
-    if token.position or token.finish or attempt.decoder is None:
+    if token.finish or attempt.decoder is None:
         return False
     return report.incarnation != attempt.decoder.peer.incarnation
 

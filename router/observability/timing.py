@@ -128,7 +128,8 @@ class Stopwatch:
         itl_s = now - previous_s
         self._itl_count += 1
         self._itl_sum_s += itl_s
-        self._longest_itl_s = max(self._longest_itl_s, itl_s)
+        if itl_s > self._longest_itl_s:
+            self._longest_itl_s = itl_s
         return itl_s
 
     def read(self, outcome: RequestOutcome, now: float) -> Timing:

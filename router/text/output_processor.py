@@ -41,6 +41,10 @@ class OutputProcessor:
         self._stops = StopStrings(stops, params.include_stop_str_in_output)
         inspects_text = self._parser or params.stop or request.constraint
         self._is_plain = not inspects_text and request.logprobs is None
+        # Whether its tokens are quick to write, and none but the worker's last can end it or change
+        # what the worker generates.
+        steers_worker = bool(params.stop) or self.thinking_budget is not None
+        self.is_simple = not steers_worker and request.logprobs is None and params.max_tokens != 0
 
         self._offset = 0  # the length of the text so far
         self._answer_texts: list[str] = []  # They are kept only if the answer has a format.

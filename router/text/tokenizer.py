@@ -100,10 +100,12 @@ class Tokenizer:
 
     def fixed_text(self, token: int) -> str:
         """The token's text if it reads the same wherever it stands, and otherwise ""."""
-        if token not in self._fixed_texts:
+        text = self._fixed_texts.get(token)
+        if text is None:
             text = self.decode([token], skip_special_tokens=True) if self._is_context_free else ""
-            self._fixed_texts[token] = "" if BROKEN_CHARACTER in text else text
-        return self._fixed_texts[token]
+            text = "" if BROKEN_CHARACTER in text else text
+            self._fixed_texts[token] = text
+        return text
 
     def token_bytes(self, token: int) -> bytes:
         """What a token stands for, which may be only part of a character."""

@@ -10,6 +10,7 @@ import pytest
 
 from router.api import body_reader, http_server
 from router.text import grammar_trial, lengths
+from router.text.output_processor import OutputProcessor
 from tests.checkpoints import prompt
 from tests.live import frozen, roomy, until
 from tests.local import local
@@ -134,6 +135,33 @@ def test_each_chunk_has_the_log_probabilities_of_its_own_text(server, text, stop
         assert spelled.decode() == chunk.delta.content
     assert [entry for chunk in chunks for entry in chunk.logprobs.content] == whole.logprobs.content
     assert whole.message.content == text and len(chunks) < len(tokens)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_error_in_writing_a_token_ends_only_its_own_request(server, monkeypatch, stream):
+    add = OutputProcessor.add
+
+    def faulty(choice, token):
+        if token.position == 20 and choice._request.params.seed == 13:
+            raise KeyError
+        return add(choice, token)
+
+    monkeypatch.setattr(OutputProcessor, "add", faulty)
+    body = {"prompt": prompt(5), "max_tokens": 40, "ignore_eos": True, "seed": 13, "stream": stream}
+    with server.connect(body) as client:
+        reply = b"".join(iter(lambda: client.recv(1 << 16), b""))
+    assert b"[DONE]" not in reply if stream else b" 500 " in reply
+    server.check(prompt(30))
+
+
+def test_a_plain_stream_waits_for_a_client_that_does_not_read(server):
+    body = ENDLESS | {"max_tokens": 2000, "return_token_ids": True, "stream": True}
+    computed = server.total("tokens_computed")
+    with server.connect(body):
+        until(lambda: server.total("tokens_computed") > computed)
+        server.drains()
+        assert server.total("tokens_computed") - computed < 60_000
+        assert len(server.http.get("/perf_metrics").json()["open"]) == 1
 
 
 def test_a_cancelled_prefill_is_not_counted_as_queueing():

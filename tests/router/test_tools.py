@@ -1,6 +1,5 @@
 """Tools and schemas, from a request's body to its grammar, and from the model's text to calls."""
 
-import asyncio
 import json
 import random
 
@@ -100,7 +99,7 @@ class Model:
                     Token("r", 0, at, token, Finish.STOP if token == EOS else None)
                 )
         writer = ChoiceWriter(request, ReplyOptions(is_chat=True), self.tokenizer)
-        asyncio.run(writer.add(events))
+        writer.add(events)
         message = (choice := writer.take(0))["message"]
         calls = [tuple(call["function"].values()) for call in message.get("tool_calls", [])]
         self.reasoning = message.get("reasoning_content")

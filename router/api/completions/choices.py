@@ -54,7 +54,13 @@ class ChoiceWriter:
         self._call_names: dict[int, str] = {}
         self._call_arguments: dict[int, list[str]] = {}
 
-    async def add(self, added: list[events.Event]) -> None:
+    async def add_prompt_logprobs(self, added: list[events.Event]) -> None:
+        """Call this before `add`, which leaves them out. Only a first token comes with any."""
+        for event in added:
+            if isinstance(event, events.PromptLogprobs):
+                await self._add_prompt_logprobs(event)
+
+    def add(self, added: list[events.Event]) -> None:
         for event in added:
             match event:
                 case events.ChoiceToken():
@@ -73,8 +79,6 @@ class ChoiceWriter:
                     self._call_arguments.setdefault(index, []).append(text)
                 case events.Finished(reason):
                     self._finish_reason = reason
-                case events.PromptLogprobs():
-                    await self._add_prompt_logprobs(event)
 
     def take(self, index: int) -> Json:
         options = self._options

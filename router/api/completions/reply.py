@@ -1,13 +1,13 @@
 """Writes a generation as a completion or a chat completion, whole or as server-sent events."""
 
 import time
-from collections.abc import AsyncIterator
 
 import msgspec
 
 from router import events
 from router.api.completions.choices import ChoiceWriter, ReplyOptions
 from router.api.errors import error_body
+from router.api.stream_body import StreamBody
 from router.conversation import Json
 from router.errors import ApiError
 from router.generation import Generation
@@ -53,9 +53,10 @@ class CompletionReply:
         generation = self._generation
         with generation:
             while generation.unfinished:
-                await generation.more()
+                await generation.more(self._collect)
                 for index, added in generation.take():
-                    await self._writers[index].add(added)
+                    await self._writers[index].add_prompt_logprobs(added)
+                    self._collect(index, added)
         self._note_fingerprint()
         choices = [writer.take(index) for index, writer in enumerate(self._writers)]
         reply = self._head | {"choices": choices, "usage": self._usage()}
@@ -67,48 +68,53 @@ class CompletionReply:
                 reply["prompt_logprobs"] = choice.pop("prompt_logprobs")
         return _encode(reply)
 
-    async def stream(self) -> AsyncIterator[bytes]:
-        """A chunk for each token. Chunks that are ready together go out in one write."""
+    async def stream(self, body: StreamBody) -> None:
+        """A chunk for each token."""
         generation = self._generation
-        unsent: list[bytes] = []
+        frames = self._frames
+        write = body.write
+
+        def send_chunk(index: int, added: list[events.Event]) -> bool:
+            # The usual token gives two events: the token itself, and its text.
+            last = added[-1]
+            if type(last) is events.Text and last.text and len(added) == 2 and index in frames:
+                frame = frames[index]
+                return write(frame.before + _encode(last.text) + frame.after)
+            return write(self._chunks(index, added))
+
         try:
             with generation:
                 while generation.unfinished:
-                    if unsent:
-                        yield b"".join(unsent)
-                        unsent.clear()
-                    await generation.more()
+                    await body.until_drained()
+                    await generation.more(send_chunk)
                     for index, added in generation.take():
-                        # The usual token gives two events: the token itself, and its text.
-                        last = added[-1]
-                        text = last.text if type(last) is events.Text and len(added) == 2 else ""
-                        frame = self._frames.get(index)
-                        if text and frame:
-                            unsent.append(frame.before + _encode(text) + frame.after)
-                        else:
-                            await self._write_chunks(index, added, unsent)
+                        await self._writers[index].add_prompt_logprobs(added)
+                        send_chunk(index, added)
             if self._options.ends_with_usage:
-                unsent.append(_server_event(self._head | {"choices": [], "usage": self._usage()}))
+                write(_server_event(self._head | {"choices": [], "usage": self._usage()}))
         except ApiError as error:
-            unsent.append(_server_event(error_body(error)))
-        yield b"".join(unsent) + b"data: [DONE]\n\n"
+            write(_server_event(error_body(error)))
+        write(b"data: [DONE]\n\n")
 
-    async def _write_chunks(
-        self, index: int, added: list[events.Event], unsent: list[bytes]
-    ) -> None:
+    def _collect(self, index: int, added: list[events.Event]) -> bool:
+        self._writers[index].add(added)
+        return True
+
+    def _chunks(self, index: int, added: list[events.Event]) -> bytes:
+        chunks: list[bytes] = []
         if index >= self._begun_choices:
             self._note_fingerprint()
             if self._options.is_chat:  # OpenAI's client needs its choices to begin in their order.
-                for earlier in range(self._begun_choices, index):
-                    unsent.append(self._take_chunk(earlier))
+                chunks += map(self._take_chunk, range(self._begun_choices, index))
             self._begun_choices = index + 1
         writer = self._writers[index]
-        await writer.add(added)
-        unsent.append(self._take_chunk(index))
+        writer.add(added)
+        chunks.append(self._take_chunk(index))
         if not self._has_details_in_each_chunk and index not in self._frames:
-            await writer.add([events.Text(_PLACEHOLDER)])
+            writer.add([events.Text(_PLACEHOLDER)])
             before, _, after = self._take_chunk(index).rpartition(_encode(_PLACEHOLDER))
             self._frames[index] = _TextFrame(before, after)
+        return b"".join(chunks)
 
     def _take_chunk(self, index: int) -> bytes:
         chunk = self._head  # Each chunk overwrites the last one's fields, which saves a copy.

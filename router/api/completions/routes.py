@@ -48,7 +48,7 @@ class CompletionsRoutes:
         generation, options = await service.generate(http, id_prefix, parse)
         tokenizer = service.preprocessor.tokenizer
         reply = CompletionReply(generation, options, service.model_name, tokenizer)
-        return respond(http, reply.stream() if options.stream else await reply.whole())
+        return await respond(http, reply, options.stream)
 
     async def _models(self, _: Request) -> Response:
         cards = [self._model_card(name) for name in self._service.names]

@@ -27,7 +27,7 @@ class MessagesRoutes:
 
         generation, is_stream = await self._service.generate(http, "msg_", parse)
         reply = MessageReply(generation, self._service.model_name)
-        return respond(http, reply.stream() if is_stream else await reply.whole())
+        return await respond(http, reply, is_stream)
 
     async def _count_tokens(self, http: Request) -> Response:
         def count(raw: bytes, limits: Limits) -> int:

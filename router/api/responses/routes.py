@@ -54,7 +54,7 @@ class ResponsesRoutes:
             callees=options.callees,
             store=partial(self._store, tenant, options.input_to_store),
         )
-        return respond(http, reply.stream() if options.stream else await reply.whole())
+        return await respond(http, reply, options.stream)
 
     def _parse(
         self, loop: asyncio.AbstractEventLoop, tenant: str, raw: bytes

@@ -1,0 +1,53 @@
+"""Writes streamed responses to their connections, with no task for each write.
+
+ASGI's `send` must be awaited, so each token would wake its stream's task. Here any code may write.
+What a stream is given during one turn of the event loop leaves in one system call, as the turn
+ends. So a router that is behind makes fewer calls for each token, and catches up.
+"""
+
+import asyncio
+
+from uvicorn.protocols.http.httptools_impl import RequestResponseCycle
+
+SCOPE_KEY = "stream_body"  # `HttpServer` gives each request a `StreamBody` under this key.
+
+
+class StreamBody:
+    """Write to it only after the response's head has been sent, and `flush` before its end is."""
+
+    def __init__(self, cycle: RequestResponseCycle, unflushed: list["StreamBody"]) -> None:
+        """All of a server's bodies share the list of those that have `unflushed` data."""
+        self._cycle = cycle
+        self._flow = cycle.flow
+        self._unflushed = unflushed
+        self._unsent: list[bytes] = []
+
+    def write(self, data: bytes) -> bool:
+        """Returns whether the client keeps up."""
+        if not self._unsent:
+            if not self._unflushed:
+                asyncio.get_running_loop().call_soon(_flush_all, self._unflushed)
+            self._unflushed.append(self)
+        self._unsent.append(data)
+        return not self._flow.write_paused
+
+    def flush(self) -> None:
+        data = b"".join(self._unsent)
+        self._unsent.clear()
+        cycle = self._cycle
+        if data and not cycle.transport.is_closing():
+            chunk = b"%x\r\n%b\r\n" % (len(data), data) if cycle.chunked_encoding else data
+            cycle.transport.write(chunk)
+
+    async def until_drained(self) -> None:
+        """Waits while the client has too much left to read."""
+        self.flush()
+        if self._flow.write_paused and not self._cycle.disconnected:
+            await self._flow.drain()
+
+
+def _flush_all(unflushed: list[StreamBody]) -> None:
+    bodies = unflushed.copy()
+    unflushed.clear()
+    for body in bodies:
+        body.flush()
