@@ -1,4 +1,4 @@
-"""SmolLM2 with default settings: start-up, memory, and three workloads, against transformers."""
+"""SmolLM2 with default settings: memory and three workloads, against transformers."""
 
 import asyncio
 import statistics
@@ -35,11 +35,10 @@ def memory_gib(pid: int) -> float:
 
 
 async def main() -> None:
-    folder, start = download.find(MODEL), time.perf_counter()
+    folder = download.find(MODEL)
     with disagg.serve(MODEL, port=0) as running:
         server = Endpoint.find(running.url)
         await server.stream(server.prompt(32), 8)
-        print(f"launch to first answer, s: {time.perf_counter() - start:.1f}")
         print(f"memory at start, GiB: {memory_gib(running.pid):.2f}")
         load = transformers.AutoModelForCausalLM.from_pretrained
         peers = {dtype: load(folder, dtype=dtype) for dtype in ("bfloat16", "float32")}

@@ -3,6 +3,7 @@
 import resource
 import sys
 
+from disagg import imports
 from disagg.import_path import prefer_own_packages
 
 # With less address space than this, importing NumPy hangs.
@@ -15,7 +16,8 @@ def main() -> None:
     if is_limited and limit_bytes < _LEAST_ADDRESS_BYTES:
         sys.exit("disagg: too little memory: raise `ulimit -v` to unlimited.")
     prefer_own_packages()
-    from disagg.cli.main import run
+    with imports.uncollected():
+        from disagg.cli.main import run
 
     run()
 

@@ -11,13 +11,13 @@ from dataclasses import replace
 
 import uvloop
 
-from disagg import download, logs, stop_signals
+from disagg import download, imports, logs, stop_signals
 from disagg.cluster import machine
 from disagg.cluster.ray_session import joined_ray, local_ray
 from disagg.cluster.ray_watch import RayWatch
 from disagg.config.merge import Config
 from disagg.routing.host import RouterHost, bind
-from disagg.routing.process import traces
+from disagg.routing.tracing import traces
 from disagg.stop_deadline import StopDeadline
 from workers.models import catalog
 from workers.settings import SetupError
@@ -74,7 +74,8 @@ def _serve_on_ray(
             # First, since it would never miss a process that had exited before it looked.
             ray_watch = RayWatch(raylet_socket, config.router.replace_after_s)
             # This imports Ray, which reads the environment that the session has only now set.
-            from disagg.control import lifetime
+            with imports.uncollected():
+                from disagg.control import lifetime
 
             uvloop.run(lifetime.serve(config, host, ray_watch, deadline, ready))
         finally:

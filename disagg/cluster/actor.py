@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from disagg import logs
+from disagg import imports, logs
 from disagg.cluster import machine, processes
 from disagg.cluster.processes import ProcessId
 from workers.models.catalog import Model
@@ -65,8 +65,9 @@ class RankActor:
         host = ray.util.get_node_ip_address()
         machine.use_interface_of(host)
         # This loads torch, while the routers' forker reads the model's config.
-        from workers.parallel.collectives import is_one_machine
-        from workers.worker import RankProcess
+        with imports.uncollected():
+            from workers.parallel.collectives import is_one_machine
+            from workers.worker import RankProcess
 
         if is_one_machine(host):
             machine.keep_nccl_private()

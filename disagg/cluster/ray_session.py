@@ -18,6 +18,7 @@ from typing import Any
 
 import psutil
 
+from disagg import imports
 from disagg.cluster import machine, processes
 from workers.settings import SetupError
 
@@ -27,6 +28,9 @@ _LOCAL_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     # At Ray's usual low priority, any busy program on the machine would stall every stream.
     "RAY_worker_niceness": "0",
+    # Ray would start an idle process for each CPU.
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
     # The data port has no authentication.
     "UCX_NET_DEVICES": "lo",
     # By default every worker exits once Ray's head has been away for a minute.
@@ -71,7 +75,8 @@ def joined_ray(address: str) -> Iterator[str]:
     """Yields the raylet's socket. Ray ends all that our job started, however we leave."""
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     os.environ.update(_PLAIN_LOGS)
-    import ray
+    with imports.uncollected():
+        import ray
 
     try:
         if address != "auto":
@@ -98,7 +103,8 @@ def local_ray() -> Iterator[str]:
     os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex())
     os.environ.update(_LOCAL_ENVIRONMENT)
     os.environ.update(_PLAIN_LOGS)
-    import ray
+    with imports.uncollected():
+        import ray
 
     without_dashboard()
     # Unix sockets live in here, and their paths must be short.
@@ -110,8 +116,8 @@ def local_ray() -> Iterator[str]:
                 address="local",
                 job_config=_job_config(),
                 include_dashboard=False,
-                # Ray would start an idle process for each CPU, and we place by core ourselves.
-                num_cpus=0,
+                # We place ranks by core ourselves. This is only how many Ray starts at once.
+                num_cpus=len(machine.physical_cores()),
                 object_store_memory=_SMALLEST_OBJECT_STORE_BYTES,
                 logging_level=logging.ERROR,
                 # Ray opens the folder that it is given to every user, so ours lies around it.

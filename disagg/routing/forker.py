@@ -14,7 +14,7 @@ from typing import NoReturn
 
 import uvloop
 
-from disagg import download, logs, served
+from disagg import download, imports, logs, served
 from disagg.cluster import machine
 from disagg.config.merge import Config
 from disagg.description import Description
@@ -30,8 +30,9 @@ def run(channel: Connection, listener_descriptor: int) -> None:
     """It ends when its parent closes the channel. Routers end when standard input does."""
     config: Config = channel.recv()
     logs.configure(config.log_level, config.log_format, "router")
+    imports.leave_out_transformers_layers()
     try:
-        with machine.blaming_memory():
+        with machine.blaming_memory(), imports.uncollected():
             description, preprocessor = _read(config)
     except SetupError as error:
         channel.send(error)

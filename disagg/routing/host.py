@@ -24,7 +24,9 @@ import contextlib, sys
 from multiprocessing.connection import Connection
 from disagg.import_path import prefer_own_packages
 prefer_own_packages()
-from disagg.routing.forker import run
+from disagg import imports
+with imports.uncollected():
+    from disagg.routing.forker import run
 with contextlib.suppress(EOFError, ConnectionError):
     run(Connection(int(sys.argv[1])), int(sys.argv[2]))
 """

@@ -7,10 +7,10 @@ import signal
 import socket
 import sys
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from disagg.config.merge import Config
 from disagg.routing.host import RouterIdentity
+from disagg.routing.tracing import traces
 from router.api.app import create_app
 from router.api.http_server import HttpServer
 from router.api.service import Service
@@ -18,11 +18,7 @@ from router.dispatch.cluster import Cluster
 from router.observability.tracker import RequestTracker
 from router.text.preprocessor import Preprocessor
 from workers.protocol import Status
-from workers.settings import SetupError
 from workers.sockets import Sockets
-
-if TYPE_CHECKING:
-    from router.observability.traces import Traces
 
 _FIRST_REPORTS_S = 1.0  # A frozen worker sends no report, so the wait for them is bounded.
 _LAST_WORDS_S = 0.05  # for a router's last summary to leave its socket
@@ -77,18 +73,3 @@ async def _until_workers_have_reported(cluster: Cluster) -> None:
         async with asyncio.timeout(_FIRST_REPORTS_S):
             while any(worker.status == Status() for worker in cluster.registry.ready()):
                 await asyncio.sleep(0.005)
-
-
-def traces(config: Config) -> contextlib.AbstractContextManager["Traces | None"]:
-    """The exporter of spans, or None if there is no endpoint to send them to."""
-    endpoint = config.router.otlp_traces_endpoint
-    if not endpoint:
-        return contextlib.nullcontext()
-    from router.observability.traces import Traces  # OpenTelemetry is slow to import.
-
-    try:
-        return contextlib.closing(Traces(endpoint, config.names[0]))
-    except ValueError as error:
-        raise SetupError(
-            f"otlp_traces_endpoint: {error}. Write it as grpc://HOST:4317 or http://HOST:4318."
-        ) from None

@@ -7,7 +7,10 @@ lists of names are a sibling's. In a name, `*` stands for a layer's or an expert
 
 import json
 import math
+import pickle
 import re
+import subprocess
+import sys
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -206,3 +209,23 @@ def test_published_lengths_and_cache_sizes(tmp_path):
 def test_a_key_that_changes_the_answer_is_refused_from_the_config_alone(name, key, value, tmp_path):
     with pytest.raises(SetupError, match=key):
         identify(configure(tmp_path, name, **{key: value}))
+
+
+def test_a_config_is_read_the_same_without_transformers_layers(tmp_path):
+    """The process that reads a server's config leaves them out, since they are slow to import."""
+    folders = [tmp_path / name for name, each in PUBLISHED.items() if "weights" in each]
+    for folder in folders:
+        folder.mkdir()
+        configure(folder, folder.name)
+    program = """
+import pathlib, pickle, sys
+from disagg import imports
+imports.leave_out_transformers_layers()
+with imports.uncollected():
+    from workers.models.catalog import identify
+    models = [identify(pathlib.Path(folder)) for folder in sys.argv[1:]]
+assert "sympy" not in sys.modules
+sys.stdout.buffer.write(pickle.dumps(models))
+"""
+    pickled = subprocess.check_output([sys.executable, "-c", program, *folders])
+    assert pickle.loads(pickled) == list(map(identify, folders))
