@@ -12,7 +12,7 @@ import torch
 from numba import prange
 from torch import Tensor
 
-from workers.kernels.cpu import amx, simd, vnni, widen
+from workers.kernels.cpu import amx, integer, simd, widen
 from workers.kernels.cpu.amx import matmul as on_amx
 from workers.kernels.cpu.jit import Array, Kernel, even_part, kernel
 from workers.kernels.cpu.runs import Runs, launch_runs
@@ -46,11 +46,11 @@ def activation_dtype(weights: torch.dtype) -> torch.dtype:
 
 def pack(matrix: Matrix) -> Matrix:
     if isinstance(matrix, Quantized):
-        return (
-            vnni.pack(matrix) if vnni.takes(matrix) else widen.pack(matrix, matrix.code.is_integer)
-        )
+        if integer.takes(matrix):
+            return integer.pack(matrix)
+        return widen.pack(matrix, matrix.code.is_integer)
     inputs = matrix.data.shape[1]
-    paired = simd.HAS_PAIR_DOT and matrix.data.dtype == torch.bfloat16 and inputs % 2 == 0
+    paired = matrix.data.dtype == torch.bfloat16 and inputs % 2 == 0
     if paired and amx.IS_USABLE and inputs % amx.SIDE == 0:
         return replace(matrix, data=on_amx.pack(matrices.pad_rows(matrix.data, amx.SIDE)))
     weight = matrices.pad_rows(matrix.data, TILE_COLUMNS)
@@ -77,7 +77,7 @@ def linear(x: Tensor, matrix: Matrix, runs: Runs | None = None) -> Tensor:
     starts = runs.starts if runs else None
     if isinstance(matrix, Quantized):
         x = x if matrix.order is None else x.gather(1, of_rows(matrix.order).expand(len(x), -1))
-        out = (vnni.product if vnni.takes(matrix) else _widening_product)(x, matrix, starts)
+        out = (integer.product if integer.takes(matrix) else _widening_product)(x, matrix, starts)
     else:
         on_vectors = matrix.data.shape[-2] == TILE_COLUMNS
         out = (_vector_product if on_vectors else on_amx.product)(x, matrix, starts)
@@ -92,7 +92,7 @@ def _vector_product(x: Tensor, matrix: Matrix, starts: Tensor | None) -> Tensor:
     panels, depth, _, run = matrix.data.shape[-4:]
     assert x.shape[1] == depth * run
     format_ = simd.PAIRS if run == 2 else simd.FORMATS[matrix.data.dtype]
-    x = to_bfloat16(x) if run == 2 else x
+    x = to_bfloat16(x) if run == 2 and simd.HAS_PAIR_DOT else x
     out = torch.empty(len(x), panels * TILE_COLUMNS)
     launch_runs(_product(format_), x, out, [matrix.data], starts, depth, panels)
     return out
@@ -121,7 +121,9 @@ def _round(x: Array, out: int) -> None:
 @cache
 def _product(format_: int) -> Kernel:
     line = TILE_COLUMNS * simd.ELEMENT_BYTES[format_]
-    is_narrow = simd.ELEMENT_BYTES[format_] == 2
+    vectors = simd.vectors_of(format_)
+    step = 4 * vectors  # the bytes of a row for each line of a panel
+    is_narrow = simd.ELEMENT_BYTES[format_] < step
     wide_format = FLOAT32 if is_narrow else format_
 
     @kernel(format_, parallel=True)
@@ -133,7 +135,7 @@ def _product(format_: int) -> Kernel:
                 for k in range(0, depth, _SHORT_RUN):
                     at = b + k * line
                     run = min(_SHORT_RUN, depth - k)
-                    x = (a[0] + 4 * k, a[1])
+                    x = (a[0] + step * k, a[1])
                     fetch = at + simd.SPREAD_BYTES, run * line
                     multiply(
                         format_, TILE_COLUMNS, x, at, c, (rows, run), add or k > 0, fetch, 4, True
@@ -142,19 +144,20 @@ def _product(format_: int) -> Kernel:
             if is_narrow:  # To widen the weights in every tile would take a quarter of the time.
                 wide = address(registers(_ROOM))
                 for k in range(depth):
-                    simd.widen(format_, b + k * line, wide + 4 * k * TILE_COLUMNS)
+                    simd.widen(format_, TILE_COLUMNS, b + k * line, wide + step * k * TILE_COLUMNS)
                 b = wide
+            fetch = following, depth * line
             multiply(
-                wide_format, TILE_COLUMNS, a, b, c, shape, add, (following, depth * line), 1, False
+                wide_format, TILE_COLUMNS, a, b, c, (rows, depth * vectors), add, fetch, 1, False
             )
 
         stride = 4 * TILE_COLUMNS * panels
         height = even_part(rows, _BLOCK_ROWS)
-        run = depth if rows <= _FEW_ROWS else even_part(depth, _BLOCK_DEPTH)
+        run = depth if rows <= _FEW_ROWS else even_part(depth, _BLOCK_DEPTH // vectors)
         for row in range(0, rows, height):
             for k in range(0, depth, run):
                 for panel in prange(panels):
-                    a = (x + 4 * (row * depth + k), 4 * depth)
+                    a = (x + step * (row * depth + k), step * depth)
                     b = weights + (panel * depth + k) * line
                     c = out + row * stride + 4 * TILE_COLUMNS * panel, stride
                     shape = min(height, rows - row), min(run, depth - k)

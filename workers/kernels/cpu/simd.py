@@ -5,7 +5,9 @@ bfloat16 dot product, depend on the CPU. Memory is named by address, and its con
 constant format, because Numba has no 16-bit floats.
 """
 
+import contextlib
 import math
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -52,6 +54,11 @@ class BFloat(ir.Type):  # type: ignore[misc]
         return hash(BFloat)
 
 
+def vectors_of(format_: int) -> int:
+    """How many vectors a line of elements is multiplied as. Each takes 4 bytes of a row of A."""
+    return 2 if format_ == PAIRS and not HAS_PAIR_DOT else 1
+
+
 @intrinsic(prefer_literal=True)
 def multiply(
     _: Any,
@@ -69,8 +76,10 @@ def multiply(
     """Compute `C = A @ B`, or `C += A @ B` if `add`, with each sum taken in order.
 
     `shape` is (rows, depth), neither zero. A [rows, depth] and C [rows, width] are float32, each
-    given as (address, bytes per row); with PAIRS, A is in pairs too. B is the address of a
-    contiguous [depth, width] in `format_`. The memory at `fetch`, an (address, bytes), is read into
+    given as (address, bytes per row). B is the address of a contiguous [depth, width] in `format_`.
+    With PAIRS, A has two inputs for each of them: in bfloat16 if HAS_PAIR_DOT.
+
+    The memory at `fetch`, an (address, bytes), is read into
     the cache meanwhile, at an even pace: a constant number of `lines` for each step of a tile.
     With `spread`, each aligned SPREAD_BYTES are fetched a line from each of their pages in turn.
     """
@@ -102,23 +111,30 @@ class _Product:
         self.floats = ir.VectorType(_F32, self.columns)
         self.prefetches = min(lines, -(-self.columns * ELEMENT_BYTES[format_] // _LINE_BYTES))
         address, size = cgutils.unpack_tuple(builder, fetch)
-        tiles = builder.sdiv(builder.add(self.rows, _I64(TILE_ROWS - 1)), _I64(TILE_ROWS))
+        self.tiles = builder.sdiv(builder.add(self.rows, _I64(TILE_ROWS - 1)), _I64(TILE_ROWS))
         steps = builder.mul(self.depth, _I64(self.prefetches * width // self.columns))
-        count = builder.mul(tiles, steps) if lines else _I64(1)
+        count = builder.mul(self.tiles, steps) if lines else _I64(1)
         self.pace = builder.sdiv(builder.add(size, builder.sub(count, _I64(1))), count)
         self.fetched = cgutils.alloca_once_value(builder, address)
 
     def all_tiles(self) -> None:
         b = self.ir
-        with (
-            cgutils.for_range_slice(b, _I64(0), self.rows, _I64(TILE_ROWS)) as (row, _),
-            cgutils.for_range_slice(b, _I64(0), _I64(self.width), _I64(self.columns)) as (col, _),
-        ):
-            left = b.sub(self.rows, row)
-            for height in range(1, TILE_ROWS + 1):
-                test = ">=" if height == TILE_ROWS else "=="
-                with b.if_then(b.icmp_signed(test, left, _I64(height))):
-                    self._tile([b.add(row, _I64(i)) for i in range(height)], col)
+        done = cgutils.alloca_once_value(b, _I64(0))
+        with cgutils.for_range(b, self.tiles):
+            row = b.load(done)
+            count = self._next_height(b.sub(self.rows, row))
+            b.store(b.add(row, count), done)
+            with cgutils.for_range_slice(b, _I64(0), _I64(self.width), _I64(self.columns)) as loop:
+                for height in range(1, TILE_ROWS + 1):
+                    with b.if_then(b.icmp_signed("==", count, _I64(height))):
+                        self._tile([b.add(row, _I64(i)) for i in range(height)], loop[0])
+
+    def _next_height(self, left: Any) -> Any:
+        """The last two tiles are about equal. A low one would have too few sums to be quick."""
+        b = self.ir
+        half = b.lshr(b.add(left, _I64(1)), _I64(1))
+        of_several = emit_call(b, "smin.i64", _I64, half, _I64(TILE_ROWS))
+        return b.select(b.icmp_signed("<=", left, _I64(TILE_ROWS)), left, of_several)
 
     def _tile(self, rows: list[Any], column: Any) -> None:
         b = self.ir
@@ -137,11 +153,13 @@ class _Product:
                 at = b.load(self.fetched)
                 emit_prefetch(b, across_pages(b, at) if self.spread else at)
                 b.store(b.add(b.load(self.fetched), self.pace), self.fetched)
-            weights = emit_load(b, self.format, self.columns, address)
-            for total, start in zip(sums, inputs, strict=True):
-                at = self._at(b.add(start, b.mul(loop.index, _I64(4))), weights.type.element)
-                x = emit_splat(b, b.load(at), self.columns)
-                b.store(self._multiply_add(x, weights, b.load(total)), total)
+            first = b.mul(loop.index, _I64(4 * vectors_of(self.format)))
+            for number, weights in enumerate(_emit_vectors(b, self.format, self.columns, address)):
+                offset = b.add(first, _I64(4 * number))
+                for total, start in zip(sums, inputs, strict=True):
+                    at = self._at(b.add(start, offset), weights.type.element)
+                    x = emit_splat(b, b.load(at), self.columns)
+                    b.store(self._multiply_add(x, weights, b.load(total)), total)
         for total, output in zip(sums, outputs, strict=True):
             b.store(b.load(total), output, align=4)
 
@@ -149,7 +167,7 @@ class _Product:
         return self.ir.inttoptr(address, kind.as_pointer())
 
     def _multiply_add(self, x: Any, weights: Any, total: Any) -> Any:
-        if self.format != PAIRS:
+        if weights.type == self.floats:
             return emit_fused(self.ir, x, weights, total)
         # This instruction exists at one width only, so split the tile's row by hand.
         b = self.ir
@@ -167,6 +185,19 @@ class _Product:
     def _lanes(self, low: Any, high: Any, start: int, count: int) -> Any:
         lanes = ir.VectorType(_I32, count)(list(range(start, start + count)))
         return self.ir.shuffle_vector(low, high, lanes)
+
+
+@contextlib.contextmanager
+def rolled_loop(b: Any, count: Any) -> Iterator[Any]:
+    """As Numba's `for_range`, but LLVM does not unroll it."""
+    with cgutils.for_range(b, count) as loop:
+        yield loop
+        last_block = b.block
+    hint = b.module.add_metadata(["llvm.loop.unroll.disable"])
+    # A loop's metadata must begin with itself.
+    node = ir.MDValue(b.module, [], name=str(len(b.module.metadata)))
+    node.operands = node, hint
+    last_block.terminator.set_metadata("llvm.loop", node)
 
 
 def emit_call(b: Any, name: str, result: Any, *arguments: Any) -> Any:
@@ -211,6 +242,16 @@ def emit_load(b: Any, format_: int, count: int, address: Any) -> Any:
     return b.fpext(raw, floats) if format_ == FLOAT16 else raw
 
 
+def _emit_vectors(b: Any, format_: int, count: int, address: Any) -> Iterator[Any]:
+    line = emit_load(b, format_, count, address)
+    if vectors_of(format_) == 1:
+        yield line
+    else:  # A bfloat16 is the high half of a float32.
+        floats = ir.VectorType(_F32, count)
+        yield b.bitcast(b.shl(line, line.type(16)), floats)
+        yield b.bitcast(b.and_(line, line.type(-(2**16))), floats)
+
+
 def emit_small_float(b: Any, shorts: Any, bits: int) -> Any:
     """The FP8 at the top of each 16-bit lane, over 2**8, or the FP4, over 2**14.
 
@@ -224,14 +265,16 @@ def emit_small_float(b: Any, shorts: Any, bits: int) -> Any:
 
 
 @intrinsic(prefer_literal=True)
-def widen(_: Any, format_: Any, source: Any, target: Any) -> Any:
-    """Copy TILE_COLUMNS elements in `format_` from one address to another, as float32."""
+def widen(_: Any, format_: Any, count: Any, source: Any, target: Any) -> Any:
+    """Copy a line of `count` elements from one address to another, as its vectors of float32."""
 
     def generate(context: Any, b: Any, signature: Any, values: Any) -> None:
-        line = emit_load(b, format_.literal_value, TILE_COLUMNS, values[1])
-        b.store(line, b.inttoptr(values[2], line.type.as_pointer()), align=4)
+        vectors = _emit_vectors(b, format_.literal_value, count.literal_value, values[2])
+        for number, vector in enumerate(vectors):
+            at = b.add(values[3], _I64(4 * count.literal_value * number))
+            b.store(vector, b.inttoptr(at, vector.type.as_pointer()), align=4)
 
-    return types.void(format_, types.int64, types.int64), generate
+    return types.void(format_, count, types.int64, types.int64), generate
 
 
 @intrinsic(prefer_literal=True)
@@ -279,6 +322,16 @@ def _to_float8(b: Any, number: Any) -> Any:
     subnormal = b.and_(b.bitcast(b.fadd(size, _F32(2.0**14)), _I32), _I32(15))
     code = b.select(b.fcmp_ordered("<", size, _F32(2.0**-6)), subnormal, normal)
     return b.or_(code, b.and_(b.lshr(bits, _I32(24)), _I32(128)))
+
+
+@intrinsic
+def take_number(_: Any, counter: Any) -> Any:
+    """Add one to the int64 at an address that threads share, and return what it was."""
+
+    def generate(context: Any, b: Any, signature: Any, values: Any) -> Any:
+        return b.atomic_rmw("add", b.inttoptr(values[0], _I64.as_pointer()), _I64(1), "monotonic")
+
+    return types.int64(types.int64), generate
 
 
 @intrinsic
