@@ -98,7 +98,7 @@ def _assemble(
     if longest > trained:
         raise SetupError(f"max_seq_len is {longest}, but this model takes at most {trained}.")
     gpu = _open_gpu(ranks, resources) if settings.device == "cuda" else None
-    device: Device = gpu or Cpu(resources.threads)
+    device: Device = gpu or Cpu(resources.threads, settings.batch_invariant)
     undo.callback(device.close)
     dtype_name = model.dtype if settings.dtype == "auto" else settings.dtype
     dtype: torch.dtype = getattr(torch, dtype_name)

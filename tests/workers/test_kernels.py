@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from workers.gating import GELU, SIGMOID, SILU, Gate
-from workers.kernels import Pages, Spans, Ssm, cpu, reference
-from workers.kernels.cpu import amx
+from workers.kernels import LatentHeads, Pages, Spans, Ssm, cpu, reference
+from workers.kernels.cpu import amx, invariant, latent_attention
 from workers.kernels.cpu.matmul import to_bfloat16
 from workers.models.loader import _stacked
 from workers.quantization import Code
@@ -104,6 +104,26 @@ def test_a_quantized_product(grouping, dtype):
         assert torch.equal(cpu.linear(x[:rows], ours), whole[:rows])
     if matrix.order is None:
         close(cpu.embed(torch.tensor([69, 0, 33]), ours), weights[[69, 0, 33]], 5e-3)
+
+
+@pytest.mark.parametrize(
+    ("code", "value", "weight", "group"),
+    [(Code.INT8, 255, 255, 64), (Code.INT4, 15, 15, 64), (Code.FP4, 7, 6, 32)],
+)
+def test_the_largest_codes_and_inputs_overflow_no_integer_sum(code, value, weight, group):
+    values, groups = torch.full((3, 128), value).byte(), torch.arange(128) // group
+    matrix = compact(Codes(code, values, groups, torch.ones(3, 128 // group)), torch.bfloat16)
+    x = torch.tensor([[1.0], [-3.0]]).expand(2, 128).contiguous()
+    torch.testing.assert_close(
+        cpu.linear(x, cpu.pack(matrix)), 128 * weight * x[:, :3], rtol=0.01, atol=0
+    )
+
+
+def test_an_input_that_is_not_finite_spoils_only_its_row_of_a_quantized_product():
+    matrix, _ = quantized(Code.INT4, 128, 64, False, torch.bfloat16)
+    x = torch.randn(3, 128)
+    x[0, 5], x[1, 70] = torch.nan, torch.inf
+    assert cpu.linear(x, cpu.pack(matrix)).isfinite().sum(1).tolist() == [0, 0, 70]
 
 
 def fp8_edges():
@@ -221,6 +241,18 @@ def test_a_rows_attention_has_the_same_bits_in_any_chunk(window):
         assert torch.equal(
             cpu.attend(queries[start:stop], pages, where, 0.2, window), whole[start:stop]
         )
+
+
+def test_a_long_context_has_the_same_bits_on_any_number_of_cores():
+    """The chunk takes several rounds. One query sees more parts than a round usually has."""
+    pages = Pages(torch.randn(200, 3, 64, 32).bfloat16(), torch.randn(200, 3, 32, 64).bfloat16())
+    tables, queries = torch.stack([torch.randperm(200)] * 2), torch.randn(41, 9, 64)
+    where, sinks = spans([range(6399, 6400), range(6000, 6040)], tables), torch.randn(9)
+    shared = cpu.attend(queries, pages, where, 0.2, None, sinks)
+    tolerance = 0.03 if amx.IS_USABLE else 2e-5
+    close(shared, reference.attend(queries, pages, where, 0.2, None, sinks), tolerance)
+    cpu.use_threads(1)
+    assert torch.equal(cpu.attend(queries, pages, where, 0.2, None, sinks), shared)
 
 
 @pytest.mark.parametrize(("heads", "groups", "size", "dim"), [(8, 4, 8, 8), (4, 1, 128, 80)])
@@ -354,6 +386,31 @@ def check_latent_attention(kernels, there, dtype, activations, block, key_only, 
 def test_latent_attention_and_sinks(dtype, block, half):
     tolerance = 0.03 if amx.IS_USABLE and block == 32 else 2e-5
     check_latent_attention(cpu, same, dtype, torch.float32, block, half, half, tolerance)
+
+
+@pytest.mark.parametrize("workspace_bytes", [1, 64 << 20])
+def test_long_spans_of_latent_attention_are_expanded_unless_it_must_be_invariant(
+    workspace_bytes, monkeypatch
+):
+    monkeypatch.setattr(latent_attention, "_WORKSPACE_BYTES", workspace_bytes)
+    pool = torch.full((120, 1, 8, 16), torch.nan)
+    pool[:119] = torch.randn(119, 1, 8, 16)
+    pool[119, :, :3] = 0.5
+    tables = torch.stack([torch.randperm(119)[:40] for _ in range(4)])
+    tables[2, 37] = 119
+    where = spans([range(9, 10), range(3), range(20, 299), range(256)], tables)
+    keys, values = torch.randn(3, 8, 4) / 2, torch.randn(3, 8, 8) / 2
+    theirs = LatentHeads(Matrix(keys, 8, None), Matrix(values, 8, None))
+    ours = LatentHeads(*(_stacked(3, lambda n, w=w: cpu.pack(dense(w[n]))) for w in (keys, values)))
+    turned, plain = torch.randn(539, 3, 8), torch.randn(539, 3, 4)
+    queries = torch.cat([turned, torch.einsum("rhp,hlp->rhl", plain, keys)], dim=2)
+    arguments = queries, plain, Pages(pool.mT, pool, 8), where, 0.2
+    expanded = cpu.attend_latent(*arguments, ours)
+    close(expanded, reference.attend_latent(*arguments, theirs))
+    absorbed = invariant.attend_latent(*arguments, ours)
+    assert torch.equal(expanded[:4], absorbed[:4]) and not torch.equal(expanded, absorbed)
+    last = queries[-1:], plain[-1:], arguments[2], spans([range(255, 256)], tables[3:]), 0.2
+    assert torch.equal(cpu.attend_latent(*last, ours), absorbed[-1:])
 
 
 def check_delta_rule(kernels, there, dtype, size, dim, tolerance):

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from workers.kernels import Kernels, cpu
-from workers.kernels.cpu import tape
+from workers.kernels.cpu import invariant, tape
 
 
 def host_memory(size: int) -> Tensor:
@@ -29,11 +29,11 @@ def keep_freed_memory() -> None:
 
 class Cpu:
     torch_device = torch.device("cpu")
-    kernels: Kernels = cpu
     has_fp8_products = False
 
-    def __init__(self, threads: int = 1) -> None:
+    def __init__(self, threads: int = 1, batch_invariant: bool = False) -> None:
         self.threads = threads
+        self.kernels: Kernels = invariant if batch_invariant else cpu
 
     def allocate(self, size: int) -> Tensor:
         return host_memory(size)

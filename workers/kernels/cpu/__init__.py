@@ -1,22 +1,25 @@
 """CPU kernels, compiled by Numba for the machine that they run on.
 
 Activations are contiguous float32; weights and blocks are in the model's dtype. A row's result
-does not depend on the rows beside it, so batching and chunking change no bit of an answer.
+does not depend on the rows beside it, so batching and chunking change no bit of an answer. The one
+exception is a long chunk of latent attention, which `invariant` leaves out.
 """
 
 from workers.kernels.cpu import amx, jit, simd
-from workers.kernels.cpu.attention import attend, attend_latent, rotate_and_store
+from workers.kernels.cpu.attention import attend
 from workers.kernels.cpu.elementwise import activate, add_norm, norm_heads
 from workers.kernels.cpu.experts import linear_each, mix_experts
 from workers.kernels.cpu.jit import use_threads
+from workers.kernels.cpu.latent_attention import attend_latent
 from workers.kernels.cpu.mamba import convolve, delta_rule, scan
 from workers.kernels.cpu.matmul import activation_dtype, embed, linear, pack
+from workers.kernels.cpu.rotation import rotate_and_store
 from workers.kernels.cpu.sampler import sample
 from workers.kernels.cpu.tape import capture
 from workers.kernels.reference import route
 
 # All that decides what `pack` gives.
-PACKING = jit.SOURCES, simd.TILE_COLUMNS, simd.HAS_PAIR_DOT, amx.IS_USABLE
+PACKING = jit.SOURCES, simd.FEATURES, amx.IS_USABLE
 KEYS_BY_TOKEN = False  # Attention multiplies a query by all of a block's tokens at once.
 
 __all__ = [

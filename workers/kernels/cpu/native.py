@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 from workers.kernels.cpu.jit import Array, fit_threads, kernel
@@ -18,18 +19,24 @@ from workers.kernels.cpu.jit import Array, fit_threads, kernel
 # On x86-64 and Arm, integers and floats travel apart, and a function ignores any that are spare.
 _WORDS = 94
 _FLOATS = 4
+_WORD = ir.IntType(64)
 _CORE_WORDS = 16  # of a `cpu_set_t`
 _affinity = types.ExternalFunction("sched_getaffinity", types.int32(*[types.intp] * 3))
 
 
-def encode(function: Any, arguments: Sequence[Any]) -> Array:
-    """One call as the function's address, its integers and its floats. It keeps no array alive."""
+def address_of(function: Any, arguments: Sequence[Any]) -> int:
+    """Of a kernel, compiled for arguments like these."""
     signature = tuple(map(function.typeof_pyval, arguments))
     if signature not in function.overloads:
         function.compile(signature)
     compiled = function.overloads[signature]
+    return int(compiled.library.get_pointer_to_function(compiled.fndesc.mangled_name))
+
+
+def encode(function: Any, arguments: Sequence[Any]) -> Array:
+    """One call as the function's address, its integers and its floats. It keeps no array alive."""
     words_and_floats = np.zeros(1 + _WORDS + _FLOATS, np.int64)
-    words = [compiled.library.get_pointer_to_function(compiled.fndesc.mangled_name)]
+    words = [address_of(function, arguments)]
     floats: list[float] = []
     for value in arguments:
         if isinstance(value, np.ndarray):  # Zeros say that nothing counts references to it.
@@ -77,16 +84,31 @@ def _run(calls: Array, cores: Array) -> int:
 
 @intrinsic
 def call(_: Any, address: Any) -> Any:
+    """Make the call that `encode` wrote at an address. Returns whether it failed."""
+
     def generate(context: Any, b: Any, signature: Any, values: Any) -> Any:
-        word = ir.IntType(64)
-        start = b.inttoptr(values[0], word.as_pointer())
-        target, *words = (b.load(b.gep(start, [word(n)])) for n in range(1 + _WORDS + _FLOATS))
-        with b.goto_entry_block():  # Every kernel first takes places for a result and an exception.
-            places = [b.alloca(word), b.alloca(word)]
+        start = b.inttoptr(values[0], _WORD.as_pointer())
+        target, *words = (b.load(b.gep(start, [_WORD(n)])) for n in range(1 + _WORDS + _FLOATS))
         floats = [b.bitcast(each, ir.DoubleType()) for each in words[_WORDS:]]
-        arguments = [*places, *words[:_WORDS], *floats]
-        kind = ir.FunctionType(ir.IntType(32), [each.type for each in arguments])
-        status = b.call(b.inttoptr(target, kind.as_pointer()), arguments)
-        return b.icmp_signed(">", status, status.type(0))
+        return _emit_call(b, target, [*words[:_WORDS], *floats])
 
     return types.boolean(address), generate
+
+
+@intrinsic
+def call_with(_: Any, address: Any, integers: Any) -> Any:
+    """Call the kernel at an address. A tuple among its parameters takes one integer an item."""
+
+    def generate(context: Any, b: Any, signature: Any, values: Any) -> Any:
+        return _emit_call(b, values[0], cgutils.unpack_tuple(b, values[1]))
+
+    return types.boolean(types.int64, types.UniTuple(types.int64, len(integers))), generate
+
+
+def _emit_call(b: Any, target: Any, arguments: list[Any]) -> Any:
+    with b.goto_entry_block():  # Every kernel first takes places for a result and an exception.
+        places = [b.alloca(_WORD), b.alloca(_WORD)]
+    arguments = [*places, *arguments]
+    kind = ir.FunctionType(ir.IntType(32), [each.type for each in arguments])
+    status = b.call(b.inttoptr(target, kind.as_pointer()), arguments)
+    return b.icmp_signed(">", status, status.type(0))
