@@ -63,7 +63,8 @@ def accepted(response: httpx.Response) -> httpx.Response:
     """Returns the response, or raises `Refused` if it is an error."""
     if not response.is_success:
         unknown = f"{response.url} answered {response.status_code}. Is it a disagg server?"
-        raise Refused(error_message(response.read(), unknown))
+        advice = " Give it with --api-key." if response.status_code == 401 else ""
+        raise Refused(error_message(response.read(), unknown) + advice)
     return response
 
 

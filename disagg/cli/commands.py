@@ -38,7 +38,7 @@ def status(server: httpx.Client) -> None:
         rows.append([worker["id"], worker["role"], "loading", *no_load])
     print("\n".join(aligned(rows)))
     if not sees_load:
-        print("The workers' load is all tenants', so only the admin key shows it.")
+        print("The workers' load is all tenants', so only the admin key shows it: --admin-key.")
 
 
 def scale(server: httpx.Client, context: int | None, generation: int | None) -> None:

@@ -81,7 +81,7 @@ def _parser() -> argparse.ArgumentParser:
 
     for command in (status, chat, scale, upgrade):
         command.add_argument("--url", default="http://127.0.0.1:8000", help="(%(default)s)")
-    for command in (scale, upgrade):
+    for command in (status, scale, upgrade):
         command.add_argument("--admin-key", metavar="K", help=f"or set {ADMIN_KEY_VARIABLE}")
     for command in (status, chat, scale, upgrade, bench):
         command.add_argument("--api-key", metavar="K", help=f"or set {API_KEY_VARIABLE}")
@@ -136,7 +136,7 @@ def _options(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def _key_to_send(arguments: argparse.Namespace) -> str | None:
     """A flag comes before the environment, and within each the admin key comes first."""
-    if arguments.command in ("scale", "upgrade"):
+    if arguments.command in ("status", "scale", "upgrade"):
         key = arguments.admin_key or arguments.api_key or os.environ.get(ADMIN_KEY_VARIABLE)
     else:
         key = arguments.api_key
