@@ -24,7 +24,7 @@ lint: install
 
 quick: lint
 	tests/get-tools.sh $(BIN:/bin=) promtool
-	$(BIN)/pytest -n 2 --dist worksteal -m 'not server' $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal -m 'not server and not slow' $(ARGS)
 
 test: lint
 	tests/get-tools.sh $(BIN:/bin=) promtool strace ip chromium

@@ -17,14 +17,16 @@ os.environ.setdefault("TRITON_INTERPRET", "1")
 # The tests start hundreds of processes, and each would otherwise compile our source anew.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
+gc.disable()  # Until the tests are collected. It would take a quarter of the time of their imports.
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 
 def pytest_collection_finish():
     """A full garbage collection over all these imports would stall a test while its server ran."""
-    gc.collect()
     gc.freeze()
+    gc.enable()
 
 
 @pytest.fixture(autouse=True)

@@ -82,6 +82,7 @@ def write(path, lines, ending="\n", encoding="utf-8"):
     return path
 
 
+@pytest.mark.slow
 def test_a_plan_needs_only_a_config_and_writes_one_that_serve_takes(
     llama, run, tmp_path, monkeypatch
 ):
@@ -128,6 +129,7 @@ def test_what_cannot_be_planned_gets_one_line(llama, run, flags, message):
         run("plan", llama, *flags.split())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT])
 def test_a_plan_shows_progress_and_its_processes_end_with_it(llama, ending):
     flags = "--gpu h100 --gpus 2 --input-tokens 1000 --output-tokens 8".split()
@@ -206,6 +208,7 @@ def test_steps_are_short_once_a_light_tenants_prompt_has_passed_a_flood(llama):
     assert len(scheduler.schedule(False, 0).forward.tokens) == 8192 // 8
 
 
+@pytest.mark.slow
 def test_streams_that_stand_for_several_give_the_same_figures(llama, monkeypatch):
     monkeypatch.setattr("disagg.plan.trials._FEWEST", 700)  # Both get the same arrivals.
     planner = layouts(llama, [Arrival(0, Shape(200, 100))])
@@ -230,6 +233,7 @@ def test_a_split_requests_first_gap_is_like_any_other(llama, overlaps):
         assert gaps_s[0] < 1.2 * statistics.median(gaps_s)
 
 
+@pytest.mark.slow
 def test_a_large_layout_is_simulated_by_a_few_workers_in_its_proportions(llama):
     for gpus in (3, 8, 61, 64, 1000):
         for layout in layouts(llama, [Arrival(0, Shape(300, 900))], gpus).promising():

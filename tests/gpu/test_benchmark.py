@@ -51,6 +51,7 @@ def test_its_checkpoints_load_and_give_figures(tmp_path, quick, replays, monkeyp
     assert figures[0].speed == models.step_bytes(dense, 8) / 1e9 / bench.usual.lone_step_s
 
 
+@pytest.mark.slow
 @needs_no_gpu
 def test_the_gpu_checks_need_none_of_the_serving_stack():
     script = """

@@ -20,6 +20,8 @@ from workers.models.loader import _stacked
 from workers.quantization import Code
 from workers.settings import SetupError
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def timed(tmp_path, monkeypatch):

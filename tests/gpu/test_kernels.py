@@ -27,6 +27,8 @@ from workers.kernels.cuda import invariant, latent_attention
 from workers.quantization import Code
 from workers.quantization.matrices import Matrix
 
+pytestmark = pytest.mark.slow
+
 # The interpreter has no arithmetic in bfloat16.
 HALF = torch.bfloat16 if REAL else torch.float16
 DTYPES = [torch.float32, HALF]

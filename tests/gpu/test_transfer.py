@@ -22,6 +22,8 @@ from transceiver.transport import Transport
 from workers.devices import gpu
 from workers.devices.gpu import Gpu
 
+pytestmark = pytest.mark.slow
+
 PAGE, PAGES = 1 << 20, 8
 LAYOUT = Layout((Group((0,), (Part("kv", 1, PAGE),)),), 1)
 IDLE_S = 2 if REAL else 0.02

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -9,6 +10,8 @@ from tests.gpu.hardware import REAL
 from tests.gpu.test_kernels import there
 from tests.workers.test_kernels import spans
 from workers.kernels.cuda.work_list import ENDLESS, Division, work_list
+
+pytestmark = pytest.mark.slow
 
 # As for Llama-8B on an H100: 132 multiprocessors, and 8 KV heads that each have their own programs.
 DECODES = Division(1, 1, tile_tokens=1, window=ENDLESS, items_wanted=66, shortest_run=128)

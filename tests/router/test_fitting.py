@@ -30,6 +30,7 @@ def test_what_is_said_stays_in_its_order(name):
     assert said == [f"Said{number}." for number in range(len(words.split()))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FAMILIES)
 @pytest.mark.parametrize("agent", published.AGENTS)
 def test_fifty_requests_find_their_earlier_turns_cached(name, agent):

@@ -21,6 +21,8 @@ from router.text.languages.gbnf import TokenNames
 from router.text.lark import json_rule
 from tests.router.texts import accepts, all_texts, drawn, matcher_of
 
+pytestmark = pytest.mark.slow
+
 NO_TOKENS = TokenNames({}, [])
 
 

@@ -15,6 +15,7 @@ def quiet():
     logging.disable(logging.NOTSET)
 
 
+@pytest.mark.slow
 def test_every_answer_is_right_and_everything_drains():
     seen = sum(map(simulate, range(500)), Counter())
     happenings = ["writes", "failed transfers", "preemptions", "moved streams", "role changes"]
@@ -26,6 +27,7 @@ def test_a_seed_replays():
     assert [simulate(seed) for seed in range(20)] == [simulate(seed) for seed in range(20)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", faults.PLANTED)
 def test_it_catches(fault, monkeypatch):
     symptom, likely, plant = faults.PLANTED[fault]

@@ -54,6 +54,7 @@ edges = st.sets(st.integers(0, MOST_BANDS), min_size=2, max_size=2)
 runs_of_bands = edges.map(lambda both: range(*sorted(both)))
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(groups(), shards(), shards(), tables, tables, runs_of_bands | st.just(range(MOST_BANDS)))
 def test_every_target_byte_is_written_once_from_the_right_source(

@@ -21,7 +21,7 @@ ALL = range(PAGES)
 NOBODY = 65534
 LAYOUT = Layout((Group((0,), (Part("kv", 1, PAGE),)),), 1)
 
-pytestmark = pytest.mark.parametrize("backend", Backend)
+pytestmark = [pytest.mark.slow, pytest.mark.parametrize("backend", Backend)]
 # Whether the transport is local, and `UCX_TLS`.
 PATHS = {
     "local": (True, None),

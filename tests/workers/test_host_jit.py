@@ -2,6 +2,10 @@ import os
 import subprocess
 import sys
 
+import pytest
+
+pytestmark = pytest.mark.slow
+
 MODULE = """
 from typing import NamedTuple
 from workers.host_jit import compiled

@@ -18,6 +18,8 @@ from workers.models.loader import _stacked
 from workers.quantization import Code
 from workers.quantization.matrices import Codes, Matrix, compact
 
+pytestmark = pytest.mark.slow
+
 FP8 = torch.float8_e4m3fn
 ACTIVATIONS = [SILU, GELU, SIGMOID, None, Gate(1.702, limit=7.0, offset=1.0)]
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]

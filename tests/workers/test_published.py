@@ -34,6 +34,8 @@ from workers.settings import DecodingType, SetupError, WorkerSettings
 from workers.spec_decode.catalog import with_drafter
 from workers.spec_decode.models import Eagle3, Mtp
 
+pytestmark = pytest.mark.slow
+
 FOLDER = Path(__file__).parents[1] / "published"
 PUBLISHED = {path.stem: json.loads(path.read_text()) for path in sorted(FOLDER.glob("*.json"))}
 TARGET = SimpleNamespace(embedding=None, head=None)  # A head borrows these, but reads neither yet.

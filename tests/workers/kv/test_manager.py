@@ -161,6 +161,7 @@ class CacheMachine(RuleBasedStateMachine):
 
 
 TestCache = CacheMachine.TestCase
+TestCache.pytestmark = [pytest.mark.slow]
 TestCache.settings = settings(max_examples=400, stateful_step_count=50)
 
 

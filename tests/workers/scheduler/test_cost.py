@@ -40,6 +40,7 @@ def prefill(model, cost, tokens, noise=0.0):
     return chunks
 
 
+@pytest.mark.slow
 @given(st.sampled_from([GPU, CPU]), st.sampled_from([None, 0.04, 0.1]), st.floats(0, 0.1))
 @example(CPU, None, 0.015)  # The first prompt's chunks all took one time, whatever their size.
 @example(CPU, None, 0.0625)

@@ -53,6 +53,7 @@ def speed_up(streams, right, token_cost, pass_cost, fixed_cost=0):
     return gained / total * (1 + streams * token_cost)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("streams", [1, 8, 64])
 @pytest.mark.parametrize("right", [0.0, 0.3, 0.6, 0.9])
 @pytest.mark.parametrize(("token_cost", "pass_cost"), [(0.004, 0.05), (0.15, 0.1), (0.05, 0.9)])
