@@ -44,15 +44,19 @@ class BlockSupply:
         table.note_lease(sequence)
         return reached
 
-    def preempt_for(self, sequence: Sequence, just_reserved: list[Sequence]) -> bool:
-        """Take the blocks of the last sequence in line, if that is possible now.
-
-        Waiting sequences lose theirs first. Those in `just_reserved` have computed nothing yet.
-        """
+    def victim_for(self, sequence: Sequence) -> Sequence:
+        """The last in line of those with blocks in its pools. Waiting sequences come last."""
         assert sequence.lease is not None
         store = sequence.lease.store
         in_line = [*self._table.running, *self._requests.waiting]
-        victim = next(s for s in reversed(in_line) if s.lease and s.lease.store is store)
+        return next(s for s in reversed(in_line) if s.lease and s.lease.store is store)
+
+    def preempt_for(self, sequence: Sequence, just_reserved: list[Sequence]) -> bool:
+        """Take its victim's blocks, if that is possible now.
+
+        The sequences in `just_reserved` have computed nothing yet.
+        """
+        victim = self.victim_for(sequence)
         # A victim with a step in flight gets no further step, and is preempted next time.
         if victim is sequence or self._requests.last_step_with(victim):
             return False

@@ -133,15 +133,14 @@ class Scheduler:
         running_before = len(self.running)
         for span in short_spans:
             sequence = table.sequence[rows.item(span)]
-            if sequence is None:
-                continue  # An older sequence has just preempted it.
+            if sequence is None or not counts[span]:
+                continue  # An older sequence has just preempted it, or is about to.
             count = self._make_room(sequence, counts.item(span), just_reserved, forward)
             counts[span] = count
             if not count:
-                # Younger sequences get no step either, so that one of them can be preempted.
-                counts[span:] = 0
+                # The victim gets no step either, so that it can be preempted. The others go on.
+                counts[rows == self.blocks.victim_for(sequence).row] = 0
                 self.is_starved = True
-                break
         if not self.is_starved and len(self.running) == running_before:
             return rows, counts
         fits = (counts > 0) & (table.occupant[rows] != VACANT)

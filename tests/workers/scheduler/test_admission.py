@@ -68,6 +68,17 @@ def test_a_sequence_with_a_step_in_flight_is_not_preempted_until_that_has_settle
     assert driver.launch().sequences == [oldest]
 
 
+def test_streams_with_room_go_on_while_an_older_one_waits_to_preempt():
+    driver = Driver(cache_tokens=20)
+    oldest, middle, youngest = (driver.submit(length) for length in (3, 5, 5))
+    driver.step()
+    driver.launch()
+    assert driver.launch().sequences == [middle]
+    driver.settle()
+    assert driver.launch().sequences == [oldest, middle]
+    assert youngest.lease is None
+
+
 def test_blocks_that_are_taken_back_before_a_step_are_a_refusal_and_no_preemption(caplog):
     """Each step, the prompt's window frees a block, and then needs one again."""
     driver = Driver(4, window=4, max_batch_size=2, max_num_tokens=2, tokens_per_block=1)
