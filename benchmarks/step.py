@@ -53,11 +53,11 @@ _SAMPLING = {"temperature": 1.0, "top_p": 0.9, "presence_penalty": 0.5, "repetit
 
 
 class NullGpu(Cpu):
-    kernels = cuda
     fabric_obstacle = "it is no GPU"
 
     def __init__(self) -> None:
         super().__init__()
+        self.kernels = cuda
         self.counts: Counter[str] = Counter()
         self._chance = np.random.default_rng(0)
 

@@ -4,6 +4,7 @@ import pytest
 
 from benchmarks import step
 from tests.gpu.hardware import needs_no_gpu
+from workers.kernels import cuda
 
 pytestmark = [needs_no_gpu, pytest.mark.server]
 
@@ -11,6 +12,7 @@ pytestmark = [needs_no_gpu, pytest.mark.server]
 def test_a_full_batch_is_sampled_in_a_few_launches_and_sent_in_a_few_bytes():
     with step.worker(256) as busy:
         busy.fill(256)
+        assert busy.device.kernels is cuda
         calls = step.sampling_calls(busy)
         assert 0 < calls["launches"] <= 8 and calls["uploads"] == 1
         assert 256 < step.bytes_to_a_rank(busy) <= 16_000
