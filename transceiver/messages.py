@@ -20,6 +20,11 @@ class Fingerprint(Struct, frozen=True):
     keys_by_token: bool = False
     batch_invariant: bool = False  # Other kernels round in another order.
 
+    @property
+    def has_fixed_state(self) -> bool:
+        """Whether some layers keep only a window or a recurrent state."""
+        return any(group.recurrent or group.window for group in self.state)
+
     def mismatch(self, other: "Fingerprint") -> str | None:
         for field in self.__struct_fields__:
             ours = getattr(self, field)

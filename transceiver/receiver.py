@@ -57,9 +57,9 @@ class Receiver:
         self._landing: set[str] = set()
 
     @property
-    def landing(self) -> bool:
-        """Whether some sender has posted its last write, and we wait for it."""
-        return bool(self._landing)
+    def landing(self) -> frozenset[str]:
+        """The transfers whose senders have posted their last write, and that we wait for."""
+        return frozenset(self._landing)
 
     def expect(self, transfer: str, sender: str, now: float) -> None:
         self._receives[transfer] = _Receive(sender, self._agent, now + self._timeout_s)

@@ -5,7 +5,7 @@ import itertools
 import struct
 from array import array
 from collections.abc import Iterator
-from enum import StrEnum
+from enum import IntFlag, StrEnum, auto
 from functools import cached_property
 
 import msgspec
@@ -16,7 +16,7 @@ from transceiver.messages import Fingerprint, Grant, Notice
 from workers.settings import WorkerSettings
 from workers.step_cost import StepCost
 
-VERSION = 7
+VERSION = 8
 PING_S = 0.5
 NO_TOKEN = -1  # stands in a token's place where none could be sampled
 
@@ -56,6 +56,22 @@ def snapshot_key(key: bytes) -> bytes:
     return key + b"+"
 
 
+def reported_group(fingerprint: Fingerprint) -> int:
+    """The group that best shows how much of a prompt is cached: full attention, if any."""
+    kinds = [(group.recurrent, bool(group.window)) for group in fingerprint.state]
+    return kinds.index(min(kinds))
+
+
+def disk_name(key: bytes, group: int) -> bytes:
+    """Names one group's block, or recurrent state, on disk."""
+    return key + bytes([group])
+
+
+def short_name(name: bytes) -> int:
+    """A disk name in 64 bits, as routers keep it. Two may be equal, so it is only a hint."""
+    return int.from_bytes(name[:7] + name[-1:])
+
+
 def router_of(request: str) -> str:
     """A request's id ends with its router's name, a dot and a number."""
     return request.rpartition("/")[2].partition(".")[0]
@@ -64,6 +80,22 @@ def router_of(request: str) -> str:
 class Role(StrEnum):
     CONTEXT = "context"
     GENERATION = "generation"
+
+
+class Tier(StrEnum):
+    """Where a worker can find a KV block."""
+
+    DEVICE = "device"
+    HOST = "host"
+    PEER = "peer"
+    DISK = "disk"
+
+
+class Held(IntFlag):
+    """The memories of a worker that have a block. With neither, it is false."""
+
+    ON_DEVICE = auto()
+    IN_HOST = auto()
 
 
 class Finish(StrEnum):
@@ -169,6 +201,22 @@ class Peer(Struct, frozen=True):
     max_seq_len: int
 
 
+class Holder(Struct, frozen=True):
+    """A peer that has a prompt's blocks before `end`, from where the earlier holders' end."""
+
+    peer: Peer
+    end: int
+
+
+class Sharing(Struct, frozen=True, omit_defaults=True):
+    """What the router knows of a prompt's blocks in other workers."""
+
+    holders: tuple[Holder, ...] = ()  # from which its prefiller may fetch, in order
+    # After a split, both workers have the prompt's blocks. One of them may treat those as spare.
+    is_spare_on_prefiller: bool = False
+    is_spare_on_decoder: bool = False
+
+
 class RankContact(Struct, frozen=True):
     """What the ranks of one worker know of each other."""
 
@@ -215,6 +263,15 @@ class Token(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
     prompt_logprobs: bytes | None = None  # packed, of every prompt token but the first
     prefill_s: float = 0.0  # on the first token: since its prompt was admitted
     draft: int = NO_TOKEN  # on a prefiller's first token: its drafter's guess at the second
+    # Of `cached_tokens`, those that came from other tiers than the device.
+    loaded_tokens: dict[Tier, int] | None = None
+
+    @property
+    def hits(self) -> dict[Tier, int]:
+        """`cached_tokens`, by the tier that had them."""
+        hits = dict.fromkeys(Tier, 0) | (self.loaded_tokens or {})
+        hits[Tier.DEVICE] = self.cached_tokens - sum(hits.values())
+        return hits
 
 
 class StreamTokens(Struct, frozen=True, array_like=True):
@@ -266,6 +323,15 @@ class Status(Struct, frozen=True):
     itl_goal_s: float = 0.0
     step_cost: StepCost = StepCost()
     running_tokens: int = 0  # the sum of the running sequences' lengths
+    host_blocks: int = 0  # that its host tier can hold
+    # What loading a token has taken lately. Zero until a few loads have been timed.
+    peer_token_s: float = 0.0
+    disk_token_s: float = 0.0
+    disk_id: str = ""  # Workers with the same id read the same blocks from disk.
+    disk_saves_pending: int = 0  # blocks that it has yet to write, or to find there
+    disk_bytes_read: int = 0
+    disk_bytes_written: int = 0
+    disk_errors: int = 0
 
 
 class Load(Struct, frozen=True, array_like=True):
@@ -273,6 +339,21 @@ class Load(Struct, frozen=True, array_like=True):
     grants: int = 0  # its prompts that another worker has yet to prefill
     prefill_tokens: int = 0  # that it has yet to prefill, for itself or for others
     prompts: int = 0  # those of its streams that wait for a prefill, here or elsewhere
+
+
+class BlockText(Struct, frozen=True, array_like=True):
+    """What a block's key stands for. Only the publisher of KV events is told."""
+
+    key: bytes
+    parent: bytes | None
+    tokens: list[int]
+
+
+class DiskListing(Struct, frozen=True):
+    """A part of what is on disk."""
+
+    # By a name's first byte: the `short_name`s, sorted, as little-endian integers of 8 bytes.
+    shards: dict[int, bytes]
 
 
 class Report(Struct, frozen=True, omit_defaults=True, dict=True):
@@ -283,7 +364,7 @@ class Report(Struct, frozen=True, omit_defaults=True, dict=True):
     single_tokens: list[Token]
     retries: list[Retry]
     pong: bool = False  # every rank has answered a ping, and no step is stuck
-    cached: dict[bytes, bool] = {}  # the block keys that its prefix cache gained (true) or lost
+    cached: dict[bytes, int] = {}  # the block keys that came, went or moved, each with its `Held`
     unreached: list[str] = []  # the silent senders for which it has pages in quarantine
     prefilling: list[str] = []  # the requests whose prefill has just begun
     others: Load | None = None  # what other routers have asked of it, if that has changed
@@ -291,6 +372,10 @@ class Report(Struct, frozen=True, omit_defaults=True, dict=True):
     slotless: list[str] = []  # the requests whose KV cache has just arrived, to a full batch
     # Each comes with the number of `single_tokens` that go before it.
     stream_tokens: list[tuple[int, StreamTokens]] = []
+    on_disk: dict[bytes, bool] = {}  # the disk names that it has stored (true) or evicted
+    disk_listings: list[DiskListing] = []  # in answer to `ListDisk`
+    block_texts: list[BlockText] = []  # of new blocks in `cached`
+    resets: dict[str, bool] = {}  # each `ResetCache` that has ended, and whether it did so well
 
     @cached_property
     def tokens(self) -> list[Token]:
@@ -306,6 +391,7 @@ class Submit(Struct, frozen=True, tag=True):
 
     request: Request
     prefiller: Peer | None = None
+    sharing: Sharing = Sharing()
 
 
 class Cancel(Struct, frozen=True, tag=True):
@@ -319,6 +405,19 @@ class Ping(Struct, frozen=True, tag=True):
     router: str
     address: str
     dispatches: bool = True  # The supervisor only watches.
+    publishes: bool = False  # whether it publishes KV events
+
+
+class ListDisk(Struct, frozen=True, tag=True):
+    """From a router: tell it all that is on disk."""
+
+    router: str
+
+
+class ResetCache(Struct, frozen=True, tag=True):
+    """From a router: forget every cached block, in every tier."""
+
+    name: str
 
 
 class RouterGone(Struct, frozen=True, tag=True):
@@ -344,6 +443,15 @@ class Prefill(Struct, frozen=True, tag=True):
     request: Request
     grant: Grant
     receiver: Peer
+    sharing: Sharing = Sharing()
+
+
+class Fetch(Struct, frozen=True, tag=True):
+    """From any worker: send those of these blocks that are cached, and compute none."""
+
+    keys: tuple[dict[int, bytes], ...]  # of the granted pages: for each group, by place
+    grant: Grant
+    receiver: Peer
 
 
 class AbortTransfer(Struct, frozen=True, tag=True):
@@ -358,10 +466,11 @@ class TransferStatus(Struct, frozen=True, tag=True):
 
     notice: Notice
     tokens: list[Token]
+    filled: list[list[int]] = []  # In answer to `Fetch`: for each group, the places that were sent.
 
 
-_FromRouter = Submit | Cancel | Ping | RouterGone | PeerSilent | PeerGone
-ToWorker = _FromRouter | Prefill | AbortTransfer | TransferStatus
+_FromRouter = Submit | Cancel | Ping | RouterGone | PeerSilent | PeerGone | ListDisk | ResetCache
+ToWorker = _FromRouter | Prefill | Fetch | AbortTransfer | TransferStatus
 
 
 class Post(Struct, frozen=True):

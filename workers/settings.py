@@ -76,6 +76,8 @@ class WorkerSettings:
     tokens_per_block: int = 32
     block_reuse: bool = True
     host_cache_bytes: int = 0
+    disk_cache_path: str | None = None
+    disk_cache_bytes: int = 100 << 30
     rebalance: bool = False
     transfer_backend: str = "nixl"  # or "ucx"
     transfer_mode: TransferMode = TransferMode.ASYNC
@@ -93,6 +95,10 @@ class WorkerSettings:
     @property
     def ranks(self) -> int:
         return self.tensor_parallel * self.pipeline_parallel
+
+    @property
+    def uses_disk(self) -> bool:
+        return bool(self.disk_cache_path and self.disk_cache_bytes and self.block_reuse)
 
     @property
     def dp_size(self) -> int:

@@ -309,7 +309,7 @@ class Dispatcher:
             request = request.without_rules()
         self._assign(attempt, plan)
         prefiller = plan.prefiller.peer if plan.prefiller else None
-        return [Post(plan.decoder.peer, Submit(request, prefiller))]
+        return [Post(plan.decoder.peer, Submit(request, prefiller, plan.sharing))]
 
     def _assign(self, attempt: _Attempt, plan: Plan) -> None:
         """Count the attempt in its workers' load. `_end_prefill` and `_detach` take it off."""

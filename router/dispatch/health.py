@@ -8,10 +8,12 @@ import random
 
 from msgspec import Struct
 
+from router.dispatch.disk_index import DiskIndex
 from router.dispatch.dispatcher import Dispatcher
 from router.dispatch.registry import WorkerHandle
 from workers.protocol import (
     PING_S,
+    ListDisk,
     PeerGone,
     PeerSilent,
     Ping,
@@ -24,6 +26,8 @@ from workers.protocol import (
 )
 
 log = logging.getLogger(__name__)
+
+LONGEST_FLUSH_S = 10.0  # that a worker which is to end gets to write its last blocks to disk
 
 
 class Member(Struct, frozen=True):
@@ -59,12 +63,13 @@ class HealthMonitor:
         address: str = "",
         supervises: bool = True,
         dispatches: bool = True,
+        publishes: bool = False,
     ) -> None:
         """Only one that `supervises` gives workers up, and changes their roles."""
         self._dispatcher = dispatcher
         self._registry = dispatcher.registry
         self._living: dict[str, WorkerHandle] = {}  # by incarnation
-        self._ping = Ping(dispatcher.name, address, dispatches)
+        self._ping = Ping(dispatcher.name, address, dispatches, publishes)
         self._supervises = supervises
 
     def join(self, worker: WorkerHandle) -> list[Post]:
@@ -73,15 +78,18 @@ class HealthMonitor:
         return [Post(worker.peer, self._ping), *self._dispatcher.reassign()]
 
     def receive(self, report: Report) -> list[Post]:
+        posts = []
         if worker := self._living.get(report.incarnation):
+            if report.status and report.status.disk_id and worker.disk is None:
+                posts = self._meet_disk(worker, report.status.disk_id)
             worker.note_report(report)
-        return self._dispatcher.receive(report)
+        return posts + self._dispatcher.receive(report)
 
     def tick(self) -> list[Post]:
         """Call this every `PING_S`."""
         settings = self._registry.settings
         workers = list(self._living.values())
-        pings = self.broadcast(self._ping)
+        pings = self.broadcast(self._ping) + self._list_disks()
         lost = []
         missed = {name for worker in workers if worker.is_responsive for name in worker.unreached}
         for worker in workers:
@@ -141,13 +149,34 @@ class HealthMonitor:
                 return True
         return False
 
+    def _meet_disk(self, worker: WorkerHandle, disk_id: str) -> list[Post]:
+        if not self._ping.dispatches:
+            return []
+        sharers = (each for each in self._living.values() if each.status.disk_id == disk_id)
+        worker.disk = next((each.disk for each in sharers if each.disk is not None), DiskIndex())
+        return self._list_disk(worker)
+
+    def _list_disks(self) -> list[Post]:
+        users = {id(w.disk): w for w in self._living.values() if w.is_responsive}
+        posts = []
+        for worker in users.values():
+            if worker.disk is not None:
+                worker.disk.tick()
+                posts += self._list_disk(worker)
+        return posts
+
+    def _list_disk(self, worker: WorkerHandle) -> list[Post]:
+        is_due = worker.disk is not None and worker.disk.begin_listing()
+        return [Post(worker.peer, ListDisk(self._ping.router))] if is_due else []
+
     def _is_over(self, worker: WorkerHandle) -> bool:
         limit_s = self._registry.settings.replace_after_s
         if worker.missed_s >= limit_s:
             log.warning("%s is out of another worker's reach", worker.id)
         # Routers hear of a drain a little late, and it must outlast what they send meanwhile.
         worker.idle_ticks = worker.idle_ticks + 1 if worker.draining and _is_idle(worker) else 0
-        return max(worker.missed_s, worker.quiet_s) >= limit_s or worker.idle_ticks > 1
+        idle_ticks = LONGEST_FLUSH_S / PING_S if worker.status.disk_saves_pending else 1
+        return max(worker.missed_s, worker.quiet_s) >= limit_s or worker.idle_ticks > idle_ticks
 
     def drain(self, worker: WorkerHandle) -> list[Post]:
         """Migrate its streams to others. It is given up once it has nothing left to do."""

@@ -10,12 +10,14 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from router.dispatch.pairing import STREAM_TOKENS, CacheMisses, pick
+from router.dispatch.cache_misses import CacheMisses
+from router.dispatch.keeping import keeper
+from router.dispatch.pairing import STREAM_TOKENS, pick
 from router.dispatch.reasons import Reason
 from router.dispatch.registry import WorkerHandle, WorkerRegistry
 from router.dispatch.roles import RoleBalancer
 from router.dispatch.ways import Demand, Pair, UsualRequest, Way, Weighing
-from workers.protocol import PING_S, Role
+from workers.protocol import PING_S, Role, Sharing
 
 _RESERVED_S = 60  # how long a context worker takes no streams after a light tenant's prompt
 
@@ -47,6 +49,7 @@ class Plan:
     prefill_tokens: int
     reason: Reason
     clears_prefiller: bool = False  # The prefiller's own streams should first migrate away.
+    sharing: Sharing = dataclasses.field(default_factory=Sharing)
 
 
 class Policy:
@@ -58,8 +61,12 @@ class Policy:
         self._usual = UsualRequest()
 
     def plan(self, want: Want, may_split: bool) -> Plan | None:
-        plan = self._plan(want, may_split)
-        return plan and self._note(plan)
+        """One that may not split follows a failed transfer, so it fetches nothing either."""
+        misses = CacheMisses(want.tokens, want.salt, self._registry.ready() if may_split else ())
+        plan = self._plan(want, may_split, misses)
+        if plan is None:
+            return None
+        return self._note(dataclasses.replace(plan, sharing=self._sharing(want, plan, misses)))
 
     def note_answer(self, tokens: int) -> None:
         self._usual.note_answer(tokens)
@@ -74,13 +81,14 @@ class Policy:
             targets = with_slots
         if not targets:
             return None
-        misses = CacheMisses(want.tokens, want.salt)
+        misses = CacheMisses(want.tokens, want.salt, self._registry.ready())
         target = self._pick_decoder(targets, want, misses)
         # Take the blocks off its status now: more streams may migrate before its next report.
         target.status = replace(target.status, free_tokens=target.status.free_tokens - needed)
         prefiller = None if target.role is Role.CONTEXT else holder
         tokens = misses.to_compute(prefiller or target)
-        return self._note(Plan(target, prefiller, tokens, Reason.MIGRATION))
+        sharing = Sharing(misses.holders_for(prefiller or target))
+        return self._note(Plan(target, prefiller, tokens, Reason.MIGRATION, sharing=sharing))
 
     def tick(self, changes_roles: bool = True) -> None:
         """Call this every `PING_S`."""
@@ -96,6 +104,18 @@ class Policy:
         for worker in filter(None, (plan.decoder, plan.prefiller)):
             worker.last_picked = next(self._picks)
         return plan
+
+    def _sharing(self, want: Want, plan: Plan, misses: CacheMisses) -> Sharing:
+        prefiller = plan.prefiller
+        decoder = plan.decoder
+        if prefiller is None:
+            return Sharing(misses.holders_for(decoder))
+        kept_by = keeper(want.tokens, prefiller, decoder, misses, self._registry.ready())
+        return Sharing(
+            holders=misses.holders_for(prefiller),
+            is_spare_on_prefiller=kept_by is decoder,
+            is_spare_on_decoder=kept_by is prefiller,
+        )
 
     def _decoders(self, want: Want) -> list[WorkerHandle]:
         """With one role gone, the other does both jobs."""
@@ -115,12 +135,11 @@ class Policy:
         pairing = self._settings.generation_pairing
         return pick(workers, pairing, misses.to_receive, want.stream_tokens)
 
-    def _plan(self, want: Want, may_split: bool) -> Plan | None:
+    def _plan(self, want: Want, may_split: bool, misses: CacheMisses) -> Plan | None:
         decoders = self._decoders(want)
         if not decoders:
             return None
         with_slots = [worker for worker in decoders if worker.free_batch_slots > 0]
-        misses = CacheMisses(want.tokens, want.salt)
         decoder = self._pick_decoder(with_slots or decoders, want, misses)
         uncached = misses.to_compute(decoder)
         if not may_split:

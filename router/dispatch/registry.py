@@ -6,6 +6,7 @@ from enum import StrEnum
 
 from msgspec.structs import replace
 
+from router.dispatch.disk_index import DiskIndex
 from router.settings import Limits, RouterSettings
 from workers.protocol import Load, Peer, Report, Role, Status, WorkerInfo
 
@@ -43,6 +44,7 @@ class WorkerHandle:
     prompts: int = 0
     others: Load = field(default_factory=Load)
     cached: set[bytes] = field(default_factory=set)  # the block keys in its prefix cache
+    disk: DiskIndex | None = None  # It is shared by the workers that use one folder.
     reserved_s: float = 0.0  # how much longer it is kept free for a light tenant's prompts
     last_picked: int = 0
     idle_ticks: int = 0  # while it drains
@@ -68,6 +70,8 @@ class WorkerHandle:
                 self.cached.add(key)
             else:
                 self.cached.discard(key)
+        if self.disk is not None:
+            _note_disk(self.disk, report)
         if report.pong or report.tokens:
             self.quiet_s = 0.0
             self.silent = False
@@ -101,6 +105,15 @@ class WorkerHandle:
         if self.silent:
             return State.SILENT
         return State.DRAINING if self.draining else State.READY
+
+
+def _note_disk(disk: DiskIndex, report: Report) -> None:
+    if report.resets:
+        disk.clear()
+    for listing in report.disk_listings:
+        disk.note_listing(listing)
+    for name, is_there in report.on_disk.items():
+        disk.note(name, is_there)
 
 
 class WorkerRegistry:

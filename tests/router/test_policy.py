@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from router.dispatch.cache_misses import CacheMisses
 from router.dispatch.dispatcher import Job
-from router.dispatch.pairing import CacheMisses
 from router.dispatch.reasons import Reason
 from tests.router.test_dispatcher import cluster, report, submit
 from tests.simulator import model
@@ -273,11 +273,16 @@ def test_an_idle_prefiller_that_seems_slow_still_gets_a_prompt_that_would_slow_s
     assert begin(dispatcher, 500) == ("context-0", "generation-0")
 
 
-def test_pairing_weighs_a_cached_prefix_against_load():
+@pytest.mark.parametrize(
+    ("peer_token_s", "expected"), [(1e-3, [1, 1, 1, 1, 0, 1]), (1e-5, [1, 0, 1, 0, 1, 1])]
+)
+def test_pairing_weighs_a_cached_prefix_against_load(peer_token_s, expected):
     dispatcher = cluster()
-    cache(dispatcher.registry.workers["context-1"], 50)
+    workers = dispatcher.registry.workers
+    cache(workers["context-1"], 50)
+    workers["context-0"].status = Status(prefill_token_s=1e-3, peer_token_s=peer_token_s)
     prefillers = [route(submit(dispatcher, 500)[0])[0] for _ in range(6)]
-    assert prefillers == ["context-1"] * 4 + ["context-0", "context-1"]
+    assert prefillers == [f"context-{number}" for number in expected]
 
 
 def test_an_idle_context_worker_decodes_until_a_long_prompt_comes():

@@ -17,6 +17,11 @@ def standing(sequence):
     return sequence.request.standing
 
 
+def _is_loading(sequence):
+    """Others go ahead while its prefix comes from a peer or from disk."""
+    return sequence.status is SequenceStatus.LOADING
+
+
 class Fairness:
     def __init__(self, scheduler, cache, is_fifo):
         self._scheduler = scheduler
@@ -54,7 +59,7 @@ class Fairness:
                 in_line |= not link_is_idle or any(map(self._is_prompt_to_schedule, earlier))
             elif sequence.lease is None and len(running) < self._table.size:  # Its slot is kept.
                 in_line |= any(self._is_recomputed_before(s, sequence) for s in running)
-            if in_line or self._is_compiling(sequence):
+            if in_line or self._is_compiling(sequence) or _is_loading(sequence):
                 continue
             for other in entered:
                 turn, is_stream = self._first_seen.get(other.request.id, (0, True))
@@ -80,7 +85,9 @@ class Fairness:
         for stream in streams:
             copying = stream.lease and self._cache.is_copying(stream.lease)
             cannot_receive = stream.prefiller and not can_receive
-            cannot_run = copying or cannot_receive or self._is_compiling(stream)
+            cannot_run = (
+                copying or cannot_receive or self._is_compiling(stream) or _is_loading(stream)
+            )
             if not (stream in moved or crowded or cannot_run):
                 self._stalls[stream] = stalls[stream] + (prefilled and stream.has_begun)
                 assert self._stalls[stream] <= _STALL_STEPS, "a stream waits for a prefill"

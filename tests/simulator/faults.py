@@ -8,10 +8,14 @@ from transceiver.layout import MOST_BANDS
 from transceiver.messages import Notice, Progress
 from transceiver.receiver import Receiver
 from workers.engine.kv_sender import KVSender
+from workers.engine.lender import Lender
 from workers.engine.loop import Engine
+from workers.kv.copies import Copies
+from workers.kv.disk.reader import DiskReader
 from workers.kv.pool import BlockPool
 from workers.kv.store import BlockStore
 from workers.scheduler.admission import Admission
+from workers.scheduler.loading import PrefixLoader
 from workers.scheduler.requests import Requests
 from workers.scheduler.rule_book import RuleBook
 from workers.scheduler.scheduler import Scheduler
@@ -60,7 +64,7 @@ def a_block_is_freed_under_a_queued_step(wrap):
                 requests._cache.release(step.orphaned.pop())
 
 
-@symptom(WRONG, seed=319)
+@symptom(WRONG, seed=23)
 def granted_blocks_are_freed_on_a_timer(wrap):
     @wrap(Receiver)
     def tick(real, receiver, now):
@@ -87,7 +91,7 @@ def a_failed_reservation_keeps_a_part(wrap):
         return pages
 
 
-@symptom("a request starves", seed=1408)
+@symptom("a request starves", seed=8)
 def split_requests_run_ahead_of_an_earlier_local_one(wrap):
     @wrap(WaitingQueue)
     def next_to_receive(real, queue, running, pausable, *arguments):
@@ -114,7 +118,7 @@ def ranks_agree_on_a_quota_in_bytes(wrap):
         return [budget.accept(budget.propose()) for budget in budgets]
 
 
-@symptom(WRONG, seed=21)
+@symptom(WRONG, seed=42)
 def a_rebalance_moves_a_held_block(wrap):
     @wrap(BlockPool)
     def _hold_first(real, pool, page):
@@ -172,8 +176,39 @@ def a_penalty_misses_the_token_that_was_pending(wrap):
         return sample
 
 
-@symptom(WRONG, seed=65)
+@symptom(WRONG, seed=86)
 def a_row_that_runs_ahead_takes_a_draw_for_anothers_draft(wrap):
     @wrap(Speculator)
     def _hold_back_drafting_rows(real, speculator, step, *arguments):
         real(speculator, replace(step, forward=Forward.of([], [], [], [])), *arguments)
+
+
+@symptom(WRONG, seed=67)
+def a_block_that_was_not_read_counts_as_loaded(wrap):
+    @wrap(DiskReader)
+    def finish_read(real, reader, number, failed, now):
+        return real(reader, number, set(), now)
+
+
+@symptom(WRONG, seed=17)
+def a_staging_extent_is_used_before_its_copy_has_ended(wrap):
+    @wrap(Copies)
+    def add(real, copies, *arguments):
+        real(copies, *arguments)
+        return 0
+
+
+@symptom(WRONG, seed=67)
+def a_block_is_lent_before_it_has_reached_the_device(wrap):
+    @wrap(Lender)
+    def send(real, lender, now):
+        for loan in lender._loans.values():
+            loan.lease.fence = 0
+        return real(lender, now)
+
+
+@symptom(STUCK, seed=1)
+def a_request_waits_for_a_hung_disk(wrap):
+    @wrap(PrefixLoader)
+    def tick(real, loader, now):
+        return []

@@ -1,6 +1,6 @@
 """All that a seed decides before the clock starts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from router.settings import Pairing, RouterSettings, Tenant
 from tests.simulator import model
@@ -9,6 +9,7 @@ from workers.settings import DecodingType, Speculation, TransferMode, WorkerSett
 
 FAULTS = ("kill", "freeze", "cut off", "partition", "lasting partition", "drain", "add")
 FAULTS += ("kill a router", "cut a router off", "freeze the supervisor", "change a role")
+STORE_FAULTS = ("hang the disk", "fill the disk", "damage the disk", "reset the cache")
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,8 @@ class Scenario:
         self.write_errors = rng.choice([0, 0, 0, 0.1])
         self.counts = {Role.CONTEXT: rng.choice([0, 1, 1, 1, 1, 2, 2])}
         self.counts[Role.GENERATION] = rng.choice([1, 1, 2])
+        self.disk_bytes = 0
+        self.holder_faults = 0  # the chance that a holder fails in mid-fetch
         self.specs = {role: self._spec() for role in Role}
         self.routers = rng.choice([1, 1, 2, 3])
         self.is_fifo = rng.random() < 0.7
@@ -65,6 +68,20 @@ class Scenario:
         # The real choice of draft lengths finds few drafts worth their time in these answers.
         self.drafts_at_random = kind is not None and self.longest != 16
         self.faults = [(rng.random() * (self.busy_s + 0.3), rng.choice(FAULTS)) for _ in faults]
+
+    def add_store(self):
+        """Give most workers a disk, and add the faults of the KV store."""
+        rng = self._rng
+        self.disk_bytes = rng.choice([300, 10_000])
+        self.holder_faults = rng.choice([0, 0.3])
+        for role, spec in self.specs.items():
+            path = "folder" if rng.random() < 0.85 else None
+            settings = replace(
+                spec.settings, disk_cache_path=path, disk_cache_bytes=self.disk_bytes
+            )
+            self.specs[role] = replace(spec, settings=settings)
+        for _ in range(rng.choice([0, 1, 1, 3])):
+            self.faults.append((rng.random() * (self.busy_s + 0.3), rng.choice(STORE_FAULTS)))
 
     def asks(self, longest):
         """Prompts share stems, so that they find each other's blocks."""

@@ -4,7 +4,7 @@ from collections import Counter
 import pytest
 
 from tests.simulator import faults
-from tests.simulator.scenario import FAULTS
+from tests.simulator.scenario import FAULTS, STORE_FAULTS
 from tests.simulator.world import simulate
 
 
@@ -20,6 +20,8 @@ def test_every_answer_is_right_and_everything_drains():
     seen = sum(map(simulate, range(500)), Counter())
     happenings = ["writes", "failed transfers", "preemptions", "moved streams", "role changes"]
     happenings += ["accepted", "rejected", "overlapped drafts", "early writes"]
+    happenings += ["hits: device", "hits: host", "hits: peer", "hits: disk", "disk errors"]
+    happenings += ["holders lost", *STORE_FAULTS]
     assert all(seen[each] >= 10 for each in [*happenings, *set(FAULTS) - {"add"}]), seen
 
 

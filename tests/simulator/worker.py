@@ -1,11 +1,13 @@
 """A worker's processes: the real engine, over a device that runs late and writes that land late."""
 
+import dataclasses
 import functools
 import itertools
 from collections import deque
 
 from tests.drafting import random_plan
 from tests.simulator import model
+from tests.simulator.disk import Disk
 from tests.simulator.fairness import Fairness
 from tests.simulator.sampler import Histories
 from transceiver.layout import MOST_BANDS, Layout
@@ -13,6 +15,7 @@ from transceiver.messages import Opened, Port, Reopen, Write, Written
 from transceiver.plan import plan
 from workers.engine.loop import Engine
 from workers.kv.copies import Copied, Copy, Route
+from workers.kv.disk.commands import DiskCommand
 from workers.kv.sizing import size_pools
 from workers.parallel.acks import Pong, Tick
 from workers.parallel.state import ParallelState
@@ -30,7 +33,7 @@ class Rank:
         self.layout = layout
         self.sizes = sizes
         self.arena = [_JUNK] * (sizes.arena_extents * layout.extent_bytes)
-        self.host = [_JUNK] * (sum(sizes.host_extents) * layout.extent_bytes)
+        self.host = [_JUNK] * (sizes.host_arena_extents * layout.extent_bytes)
         self.port = None
         self.writes = {}  # by number: the write, and how many of its parts are under way
 
@@ -49,6 +52,13 @@ def agree(budgets):
     return [budget.accept(least) for budget in budgets]
 
 
+def _little_staging(sizes):
+    """So that a load takes several reads, and each extent is used again at once."""
+    reading = sizes.reading_extents[:3]
+    writing = range(reading.stop, reading.stop + len(sizes.writing_extents[:2]))
+    return dataclasses.replace(sizes, reading_extents=reading, writing_extents=writing)
+
+
 def _ranks(scenario, spec):
     settings = spec.settings
     places = [ParallelState(rank, settings, model.LAYERS) for rank in range(settings.ranks)]
@@ -62,7 +72,7 @@ def _ranks(scenario, spec):
         [MemoryBudget(layout, settings, scenario.longest, memory, 0) for layout in layouts]
     )
     return [
-        Rank(place, layout, size_pools(layout, settings, quota, scenario.longest))
+        Rank(place, layout, _little_staging(size_pools(layout, settings, quota, scenario.longest)))
         for place, layout, quota in zip(places, layouts, quotas, strict=True)
     ]
 
@@ -109,6 +119,7 @@ class Worker:
         self._compiler_free_s = 0.0
         for rank in ranks:
             self._open(rank)
+        self._disk = Disk(world, self, self._later) if spec.settings.uses_disk else None
         self._later(self._rng.random() * PING_S, self._tick, 0)
 
     def _tick(self, number):
@@ -152,7 +163,7 @@ class Worker:
                     self._launched += isinstance(command, Forward)
                     self._steps.append(command)
                 case Copy():
-                    self._copies.append((command, self._launched))
+                    self._copies.append((command, self._launched if command.follows_steps else 0))
                 case Compile() | Release():
                     took_s = self._rng.choice([0.001, 0.001, 0.02, 0.3]) * self._rng.random()
                     self._compiler_free_s = max(self._compiler_free_s, self._clock.now) + took_s
@@ -166,6 +177,8 @@ class Worker:
                 case Reopen():
                     for rank in self.ranks:
                         self._later(self._rng.random() * 0.4, self._open, rank)
+                case _ if isinstance(command, DiskCommand):
+                    self._disk.submit(command)
         self._fairness.check(self.engine.receiver.is_open, self.engine.status().transfers_in_flight)
         self._drive()
 

@@ -11,10 +11,11 @@ from router.dispatch.dispatcher import Job, Terms
 from router.dispatch.registry import WorkerHandle
 from router.errors import ApiError
 from tests.simulator import model
+from tests.simulator.disk import Mount
 from tests.simulator.router import Router
 from tests.simulator.scenario import Scenario
 from tests.simulator.worker import Worker
-from workers.protocol import PING_S, Load, Role, RouterGone
+from workers.protocol import PING_S, Fetch, Load, ResetCache, Role, RouterGone
 
 _PATIENCE_S = 300
 _HELD = ("running", "waiting", "blocks_in_use", "slots_in_use", "transfers_in_flight")
@@ -81,8 +82,11 @@ class World:
         self.rng = random.Random(seed)
         self.clock = Clock()
         scenario = Scenario(self.rng)
+        if seed % 2:
+            scenario.add_store()
         self.scenario = scenario
         self.network = Network(self.clock, self.rng, scenario.latency_s)
+        self.mount = Mount(scenario)
         self._supervisor = Router(self, "supervisor", supervises=True)
         self.health = self._supervisor.health
         self._thaws_s = 0.0
@@ -141,6 +145,11 @@ class World:
         for post in posts:
             target = self.workers[post.peer.address]
             self.network.send(source, target.name, target.receive, post.message)
+            chance = self.scenario.holder_faults if isinstance(post.message, Fetch) else 0
+            if chance and self.rng.random() < chance:
+                self._seen["holders lost"] += 1
+                fault = self.rng.choice(["kill", "freeze"])
+                self.plan(3 * self.network.delay_s(), self._strike, fault, target.name)
         if source == "supervisor":
             self._publish()
 
@@ -211,14 +220,14 @@ class World:
 
         self.plan(self.rng.random() * 0.3, kill)
 
-    def _strike(self, fault):
+    def _strike(self, fault, victim=None):
         rng = self.rng
         handles = list(self._settings_roles)
         if fault == "add" or not handles:
             role = rng.choice([role for role, count in self.scenario.counts.items() if count])
             self._start(f"{role}-{next(self._numbers)}", role, role)
             return
-        handle = rng.choice(handles)
+        handle = rng.choice([h for h in handles if h.peer.address == victim] or handles)
         seconds = rng.choice([0.3, 1.2, 3, 6]) * rng.random()
         worker = self.workers[handle.peer.address]
         others = [other.peer.address for other in handles if other is not handle]
@@ -254,6 +263,14 @@ class World:
                 handle.role = Role.CONTEXT if handle.role is Role.GENERATION else Role.GENERATION
                 self._seen["role changes"] += 1
                 self._publish()
+        elif fault == "hang the disk":
+            self.mount.hangs_until_s = self.clock.now + rng.choice([seconds, 10 * _PATIENCE_S])
+        elif fault == "fill the disk":
+            self.mount.is_full_until_s = self.clock.now + seconds
+        elif fault == "damage the disk":
+            self.mount.damage(rng)
+        elif fault == "reset the cache":
+            self.send(self.health.broadcast(ResetCache(f"reset-{next(self._numbers)}")))
         elif fault == "drain":
             staying = (h for h in handles if h is not handle and not h.draining)
             if handle.role is Role.CONTEXT or any(h.role is handle.role for h in staying):
@@ -300,9 +317,13 @@ class World:
             seen["early writes"] += worker.early_writes
             seen["overlapped drafts"] += worker.overlapped_drafts
             seen["failed transfers"] += status.transfers_failed
+            seen["disk errors"] += status.disk_errors
             seen["preemptions"] += status.preemptions
             seen["accepted"] += status.accepted_tokens
             seen["rejected"] += status.draft_tokens - status.accepted_tokens
         seen["recoveries"] += sum(each.dispatcher.recoveries for each in self._everyone.values())
         for client in self._clients:
+            for first in (received[0] for received in client.received if received):
+                assert min(first.hits.values()) >= 0
+                seen.update(f"hits: {tier}" for tier, tokens in first.hits.items() if tokens)
             seen["moved streams"] += len({leg.decoder.id for leg in client.job.path.legs}) > 1

@@ -43,7 +43,8 @@ def test_the_next_turn_of_a_chat_moves_only_its_new_blocks(family, expected):
         first = rig.answer(prompt(50), 20)
         second = rig.answer(first.prompt + first.outputs[0] + prompt(5))
         rig.check(second)
-        assert second.tokens()[0].cached_tokens == 48
+        # The answer's blocks are fetched, unless they would need a snapshot.
+        assert second.tokens()[0].cached_tokens == (48 if family == "nemotron_h" else 64)
         assert granted(rig) == expected
 
 

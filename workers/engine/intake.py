@@ -3,15 +3,25 @@
 import logging
 from collections.abc import Callable, Iterator
 
-from msgspec.structs import replace
-
 from workers.engine.kv_receiver import KVReceiver
 from workers.engine.kv_sender import KVSender
 from workers.engine.outbox import Command
 from workers.engine.request_check import check_request
-from workers.protocol import NO_TOKEN, Cancel, Finish, Peer, Prefill, Request, Retry, Submit, Token
+from workers.protocol import (
+    NO_TOKEN,
+    Cancel,
+    Finish,
+    Peer,
+    Prefill,
+    Request,
+    Retry,
+    Sharing,
+    Submit,
+    Token,
+)
+from workers.scheduler.loading import PrefixLoader
 from workers.scheduler.scheduler import Scheduler
-from workers.scheduler.sequence import SequenceStatus
+from workers.scheduler.sequence import Sequence, SequenceStatus
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +32,7 @@ class Intake:
         scheduler: Scheduler,
         sender: KVSender,
         receiver: KVReceiver,
+        loader: PrefixLoader,
         max_seq_len: int,
         vocabulary: int,
     ) -> None:
@@ -31,10 +42,11 @@ class Intake:
         self._rule_book = scheduler.rule_book
         self._sender = sender
         self._receiver = receiver
+        self._loader = loader
         self._max_seq_len = max_seq_len
         self._vocabulary = vocabulary
 
-    def submit(self, message: Submit) -> Iterator[Command]:
+    def submit(self, message: Submit, now: float) -> Iterator[Command]:
         request = message.request
         prefiller = message.prefiller
         if prefiller and prefiller in self.exited_peers:
@@ -47,39 +59,41 @@ class Intake:
         yield from self._rule_book.add(request)
         request = self._rule_book.with_kept_rules(request)
         if self._can_run(request):
-            self._scheduler.submit(request, prefiller)
+            self._share(self._scheduler.submit(request, prefiller), message.sharing, now)
         else:
             for sample in request.samples:
                 yield Token(request.id, sample, 0, NO_TOKEN, Finish.FAULT)
 
-    def prefill(self, message: Prefill) -> Iterator[Command]:
+    def prefill(self, message: Prefill, now: float) -> Iterator[Command]:
         """If this worker refuses, the decoder does the prefill itself."""
         if self._rule_book.lacks(message.request):
             yield from self._sender.refuse(message, "the request's rules did not arrive")
             return
         yield from self._rule_book.add(message.request)
         request = self._rule_book.with_kept_rules(message.request)
-        if self._can_run(request):
-            yield from self._sender.accept(replace(message, request=request))
-        else:
+        if not self._can_run(request):
             yield from self._sender.refuse(message, "the context worker cannot run the request")
+            return
+        sequence = self._scheduler.submit(request, outbound=message.grant.transfer)
+        yield from self._sender.accept(message, sequence)
+        self._share(sequence, message.sharing, now)
 
-    def cancel(self, message: Cancel) -> Iterator[Command]:
+    def cancel(self, message: Cancel, now: float) -> Iterator[Command]:
         for sequence in self._requests.find(message.request):
             sequence.samples = tuple(s for s in sequence.samples if s not in message.samples)
             if sequence.samples:
                 continue
             if sequence.status is SequenceStatus.RECEIVING:
-                yield from self._receiver.cancel(sequence)
+                yield from self._receiver.cancel(sequence, now)
             else:
                 self._requests.end(sequence)
 
-    def drop_orphans(self, is_lost: Callable[[str], bool]) -> Iterator[Command]:
+    def drop_orphans(self, is_lost: Callable[[str], bool], now: float) -> Iterator[Command]:
         """Drop the requests of lost routers. One that was only frozen finds retries as it wakes."""
         for sequence in self._requests.to_decode():
             if is_lost(sequence.router) and not sequence.is_finished:
                 yield Retry(sequence.request.id, sequence.samples)
-                yield from self.cancel(Cancel(sequence.request.id, sequence.samples))
+                yield from self.cancel(Cancel(sequence.request.id, sequence.samples), now)
 
     def forget_idle_rules(self) -> Iterator[Command]:
         if not self._rule_book:
@@ -88,6 +102,12 @@ class Intake:
         for step in self._requests.in_flight:
             sequences += step.sequences
         yield from self._rule_book.tick({each.request.sampling.rules.key for each in sequences})
+
+    def _share(self, sequence: Sequence, sharing: Sharing, now: float) -> None:
+        sequence.sharing = sharing
+        if sequence.prefiller is None and not sequence.is_finished:
+            holders = [each for each in sharing.holders if each.peer not in self.exited_peers]
+            self._loader.add(sequence, holders, now)
 
     def _can_run(self, request: Request) -> bool:
         try:

@@ -2,18 +2,23 @@
 
 from msgspec.structs import replace
 
-from transceiver.messages import Endpoint
+from transceiver.messages import Endpoint, Progress
 from workers.engine.outbox import Command
 from workers.kv.inbound import Effects, Ended, Ending, Inbound
 from workers.protocol import Peer, Post, Retry, TransferStatus
+from workers.scheduler.loading import PrefixLoader
 from workers.scheduler.scheduler import Scheduler
 from workers.scheduler.sequence import Sequence
 
 
 class KVReceiver:
-    """It joins the scheduler, which knows the sequences, to `Inbound`, which knows the pages."""
+    """It joins the scheduler, which knows the sequences, to `Inbound`, which knows the pages.
 
-    def __init__(self, inbound: Inbound, scheduler: Scheduler) -> None:
+    News of a transfer that is a fetch goes to the loader.
+    """
+
+    def __init__(self, inbound: Inbound, scheduler: Scheduler, loader: PrefixLoader) -> None:
+        self._loader = loader
         self._inbound = inbound
         self._scheduler = scheduler
         self._requests = scheduler.requests
@@ -34,22 +39,29 @@ class KVReceiver:
                 break
             assert sequence.prefiller is not None
             request = replace(sequence.request, samples=sequence.samples)
-            name = self._inbound.open(request, sequence.prefiller, lease, connector)
+            sharing = sequence.sharing
+            if sharing.is_spare_on_decoder:
+                full_blocks = len(sequence.tokens) // sequence.prefix.block_tokens
+                lease.spare = range(connector.first_place, full_blocks)
+            name = self._inbound.open(request, sequence.prefiller, lease, connector, sharing)
             self._sequences[name] = sequence
         return self._inbound.grant(endpoints, now)
 
     def receive(self, message: TransferStatus, now: float) -> list[Command]:
-        return self.apply(self._inbound.receive(message, now))
+        if message.notice.progress is Progress.SENDING:
+            self._loader.note_progress(message.notice.transfer, now)
+        return self.apply(self._inbound.receive(message, now), now)
 
-    def cancel(self, sequence: Sequence) -> list[Command]:
+    def cancel(self, sequence: Sequence, now: float) -> list[Command]:
         """End a sequence that is receiving, and call its transfer off."""
         name = next(name for name, each in self._sequences.items() if each is sequence)
         self._requests.end(sequence)
-        return self.apply(self._inbound.abort(name))
+        return self.apply(self._inbound.abort(name), now)
 
-    def lose(self, peer: Peer, has_exited: bool) -> list[Command]:
+    def lose(self, peer: Peer, has_exited: bool, now: float) -> list[Command]:
         """Return to the router every request that waits for this peer's prefill."""
-        commands = self.apply(self._inbound.lose(peer, has_exited))
+        commands = self.apply(self._inbound.lose(peer, has_exited), now)
+        self._loader.lose(peer, list(self._requests.waiting))
         for sequence in list(self._requests.waiting):
             if sequence.prefiller == peer:
                 commands.append(self._retry(sequence))
@@ -59,11 +71,16 @@ class KVReceiver:
             for each in commands
         ]
 
-    def apply(self, effects: Effects) -> list[Command]:
+    def apply(self, effects: Effects, now: float) -> list[Command]:
         """Resume or give back the sequences whose transfers have ended, and pass the rest on."""
         commands: list[Command] = []
         for effect in effects:
-            commands += self._end(effect) if isinstance(effect, Ended) else [effect]
+            if not isinstance(effect, Ended):
+                commands.append(effect)
+            elif effect.transfer in self._sequences:
+                commands += self._end(effect)
+            else:
+                self._loader.end_fetch(effect, now)
         return commands
 
     def take_slotless(self) -> list[str]:

@@ -14,7 +14,7 @@ from transceiver.layout import MOST_BANDS
 from transceiver.messages import Fingerprint, Notice, Progress, Write, Written
 from transceiver.sender import Computed, Sender
 from workers.kv.manager import KVCacheManager, Lease
-from workers.protocol import AbortTransfer, Peer, Post, Prefill, Token, TransferStatus
+from workers.protocol import AbortTransfer, Peer, Post, Prefill, Tier, Token, TransferStatus
 from workers.scheduler.scheduler import Scheduler
 from workers.scheduler.sequence import Sequence, SequenceStatus
 from workers.scheduler.step import Step
@@ -45,9 +45,8 @@ class KVSender:
     def __len__(self) -> int:
         return len(self._transfers)
 
-    def accept(self, message: Prefill) -> _Commands:
+    def accept(self, message: Prefill, sequence: Sequence) -> _Commands:
         name = message.grant.transfer
-        sequence = self._scheduler.submit(message.request, outbound=name)
         self._transfers[name] = _Outbound(sequence, message.receiver)
         self._sender.open(message.grant)
         mismatch = self._fingerprint.mismatch(message.grant.fingerprint)
@@ -89,7 +88,10 @@ class KVSender:
 
     def written(self, event: Written, now: float) -> _Commands:
         notices = self._sender.written(event, now)
-        held = self._transfers[event.transfer].held
+        transfer = self._transfers[event.transfer]
+        if any(notice.progress is Progress.DONE for notice in notices):
+            self._mark_spare(transfer.sequence)
+        held = transfer.held
         while held and not self._sender.is_writing(event.transfer):
             self._cache.release(held.pop())
         return self.pass_on(notices)
@@ -116,6 +118,16 @@ class KVSender:
     def pass_on(self, commands: Iterable[Write | Notice]) -> _Commands:
         """Address each notice to its receiver. The last one carries the first tokens."""
         return [each if isinstance(each, Write) else self._post(each) for each in commands]
+
+    def _mark_spare(self, sequence: Sequence) -> None:
+        """The decoder has the blocks now. Those that this worker had before stay as they were."""
+        if sequence.sharing.is_spare_on_prefiller and sequence.lease:
+            loaded = sequence.hits_off_device()
+            own_tokens = (
+                sequence.cached_tokens - loaded.get(Tier.PEER, 0) - loaded.get(Tier.DISK, 0)
+            )
+            size = self._cache.block_tokens
+            sequence.lease.spare = range(own_tokens // size, len(sequence.tokens) // size)
 
     def _early_spans(self, step: Step) -> Iterator[tuple[Sequence, int]]:
         """The sequences whose KV leaves while this step runs, and where their spans end."""

@@ -13,22 +13,25 @@ from workers import protocol
 from workers.engine.intake import Intake
 from workers.engine.kv_receiver import KVReceiver
 from workers.engine.kv_sender import KVSender
+from workers.engine.kv_store import KVStore
+from workers.engine.lender import Lender
 from workers.engine.outbox import Outbox
 from workers.engine.outbox import Work as Work
 from workers.engine.routers import Routers
 from workers.kv.copies import Copied
+from workers.kv.disk.commands import DiskEvent
 from workers.kv.inbound import Inbound
 from workers.kv.manager import KVCacheManager
 from workers.kv.sizing import Sizes
 from workers.parallel.acks import Pong, RankAcks, Tick
-from workers.protocol import Post, Report, Status, WorkerInfo
+from workers.protocol import Post, Report, Status, Tier, WorkerInfo
 from workers.scheduler.cost import CostModel
 from workers.scheduler.scheduler import Scheduler
 from workers.settings import TransferMode
 from workers.spec_decode.speculator import Speculator
 from workers.steps import BandsComputed, Compiled, Sampled
 
-RankEvent = Sampled | BandsComputed | Copied | Compiled | Written | Opened | Pong
+RankEvent = Sampled | BandsComputed | Copied | Compiled | Written | Opened | Pong | DiskEvent
 Event = protocol.ToWorker | RankEvent | Tick
 
 # A large model can take minutes over a step on a CPU. After this long, it has hung.
@@ -67,14 +70,25 @@ class Engine:
         self._kv_sender = KVSender(self._sender, self.scheduler, self.cache, info.fingerprint)
         self._inbound = Inbound(self.cache, info)
         self.receiver = self._inbound.receiver
-        self._kv_receiver = KVReceiver(self._inbound, self.scheduler)
         self._unreached: list[str] = []
+        self._acks = RankAcks(settings.ranks, settings.dp_size)
+
+        self._lender = Lender(self._sender, self.cache, info.fingerprint)
+        costs = self.scheduler.costs
+        self._store = KVStore(self.cache, layout, sizes, costs, self._inbound, self._acks)
+        loader = self._store.loader
+        self.scheduler.admission.loader = loader
+        self._kv_receiver = KVReceiver(self._inbound, self.scheduler, loader)
 
         self._intake = Intake(
-            self.scheduler, self._kv_sender, self._kv_receiver, info.peer.max_seq_len, vocabulary
+            self.scheduler,
+            self._kv_sender,
+            self._kv_receiver,
+            loader,
+            info.peer.max_seq_len,
+            vocabulary,
         )
         self._routers = Routers(info.peer.incarnation, self.scheduler, self.cache)
-        self._acks = RankAcks(settings.ranks, settings.dp_size)
 
     def turn(self, events: list[Event], now: float) -> Turn:
         outbox = Outbox()
@@ -82,6 +96,9 @@ class Engine:
             self._handle(event, outbox, now)
         self._launch_steps(outbox, now)
         outbox.send(self._kv_receiver.grant(self._acks.endpoints, now))
+        if self._lender:
+            outbox.send(self._lender.send(now))
+        self._store.drive_disk(outbox, now)
         outbox.send(self.cache.copies.flush())
         for request_id in self._kv_receiver.take_slotless():
             outbox.news_of(request_id).slotless.append(request_id)
@@ -92,6 +109,7 @@ class Engine:
 
     def status(self) -> Status:
         scheduler = self.scheduler
+        store = self._store
         blocks_total, blocks_in_use = self.cache.count(recurrent=False)
         _, slots_in_use = self.cache.count(recurrent=True)
         draft_tokens, accepted_tokens = scheduler.draft_counts
@@ -102,7 +120,7 @@ class Engine:
             blocks_in_use=blocks_in_use,
             free_tokens=self.cache.free_tokens(),
             slots_in_use=slots_in_use,
-            transfers_in_flight=len(self._kv_sender) + len(self._kv_receiver),
+            transfers_in_flight=len(self._kv_sender) + len(self._lender) + len(self._inbound),
             transfers_failed=self._inbound.failures,
             bytes_sent=self._sender.sent_bytes,
             bytes_received=self.receiver.received_bytes,
@@ -115,10 +133,18 @@ class Engine:
             itl_goal_s=scheduler.costs.itl_goal_s,
             step_cost=scheduler.costs.cost,
             running_tokens=scheduler.table.known_tokens,
+            host_blocks=self.cache.host_blocks,
+            peer_token_s=store.loader.times[Tier.PEER].token_s,
+            disk_token_s=store.loader.times[Tier.DISK].token_s,
+            disk_id=store.disk_id,
+            disk_saves_pending=store.writer.pending_blocks,
+            disk_bytes_read=store.reader.read_bytes,
+            disk_bytes_written=store.writer.written_bytes,
+            disk_errors=store.reader.failures + store.writer.failures,
         )
 
     def _launch_steps(self, outbox: Outbox, now: float) -> None:
-        if self.receiver.landing and not self._overlaps_transfers:
+        if not self._overlaps_transfers and self._inbound.is_prefill_landing:
             return
         scheduler = self.scheduler
         expects_stream = bool(self._kv_receiver) or scheduler.waiting.has_split_requests
@@ -163,9 +189,9 @@ class Engine:
             case Copied() if self._acks.completes(event):
                 self.cache.copies.finish(event)
             case Written() if whole := self._acks.written(event):
-                outbox.send(self._kv_sender.written(whole, now))
+                outbox.send(self._sender_of(whole.transfer).written(whole, now))
             case Opened() if self._acks.opened(event):
-                outbox.send(self._kv_receiver.apply(self._inbound.opened()))
+                outbox.send(self._kv_receiver.apply(self._inbound.opened(), now))
             case Tick():
                 self._tick(event, outbox, now)
             case Pong() if self._acks.completes(event):
@@ -173,46 +199,62 @@ class Engine:
                 outbox.has_pong = not is_stuck
 
             case protocol.Submit():
-                outbox.send(self._intake.submit(event))
+                outbox.send(self._intake.submit(event, now))
             case protocol.Cancel():
-                outbox.send(self._intake.cancel(event))
+                outbox.send(self._intake.cancel(event, now))
             case protocol.Ping():
                 self._routers.hear(event)
             case protocol.RouterGone(router):
                 if address := self._routers.forget(router):
                     outbox.gone.append(address)
-                outbox.send(self._intake.drop_orphans(self._routers.is_lost))
+                outbox.send(self._intake.drop_orphans(self._routers.is_lost, now))
 
             case protocol.Prefill():
-                outbox.send(self._intake.prefill(event))
+                outbox.send(self._intake.prefill(event, now))
+            case protocol.Fetch():
+                outbox.send(self._lender.accept(event))
+            case protocol.AbortTransfer(transfer) if transfer in self._lender:
+                outbox.send(self._lender.abort(transfer))
             case protocol.AbortTransfer():
                 outbox.send(self._kv_sender.abort(event))
             case protocol.TransferStatus():
                 outbox.send(self._kv_receiver.receive(event, now))
             case protocol.PeerSilent(peer):
-                self._lose(peer, outbox, has_exited=False)
+                self._lose(peer, outbox, now, has_exited=False)
             case protocol.PeerGone(peer):
                 self._inbound.check_cannot_write(event)
-                self._lose(peer, outbox, has_exited=True)
+                self._lose(peer, outbox, now, has_exited=True)
                 self._intake.exited_peers.add(peer)
                 outbox.gone.append(peer.address)
+
+            case protocol.ListDisk():
+                self._store.list_disk(event, outbox)
+            case protocol.ResetCache():
+                self._store.reset(event, outbox, now)
+            case _ if isinstance(event, DiskEvent):
+                self._store.handle(event, outbox, now)
+
+    def _sender_of(self, transfer: str) -> KVSender | Lender:
+        return self._lender if transfer in self._lender else self._kv_sender
 
     def _tick(self, tick: Tick, outbox: Outbox, now: float) -> None:
         outbox.work.append(tick)
         self._routers.tick()
-        outbox.send(self._intake.drop_orphans(self._routers.is_lost))
-        outbox.send(self._kv_receiver.apply(self._inbound.tick(now)))
+        outbox.send(self._intake.drop_orphans(self._routers.is_lost, now))
+        outbox.send(self._kv_receiver.apply(self._inbound.tick(now), now))
+        outbox.send(self._store.loader.tick(now))
         if self._kv_receiver:
             # Routers that disagree on roles may have two workers wait for each other's blocks.
             outbox.send(self._kv_sender.refuse_blocked())
         for command in self._sender.tick(now):
             if isinstance(command, Notice):
-                outbox.send(self._kv_sender.pass_on([command]))
+                outbox.send(self._sender_of(command.transfer).pass_on([command]))
             else:  # A stuck write needs a new UCX agent. Receives use it too, so they restart it.
-                outbox.send(self._kv_receiver.apply(self._inbound.reopen()))
+                outbox.send(self._kv_receiver.apply(self._inbound.reopen(), now))
         outbox.send(self._intake.forget_idle_rules())
 
-    def _lose(self, peer: protocol.Peer, outbox: Outbox, has_exited: bool) -> None:
+    def _lose(self, peer: protocol.Peer, outbox: Outbox, now: float, has_exited: bool) -> None:
         outbox.send(self._kv_sender.lose(peer))
-        outbox.send(self._kv_receiver.lose(peer, has_exited))
+        outbox.send(self._lender.lose(peer))
+        outbox.send(self._kv_receiver.lose(peer, has_exited, now))
         outbox.work.append(Unmap())

@@ -6,11 +6,13 @@ from dataclasses import dataclass, field
 
 from transceiver.messages import Reopen, Unmap, Write
 from workers.kv.copies import Copy
+from workers.kv.disk.commands import DiskCommand
+from workers.kv.disk.writer import StoreNews
 from workers.parallel.acks import Tick
-from workers.protocol import Post, Retry, StreamTokens, Token, router_of
+from workers.protocol import DiskListing, Post, Retry, StreamTokens, Token, router_of
 from workers.steps import Compile, Forward, Release, Sample
 
-Work = Forward | Sample | Copy | Compile | Release | Write | Reopen | Unmap | Tick
+Work = Forward | Sample | Copy | Compile | Release | Write | Reopen | Unmap | Tick | DiskCommand
 Command = Work | Post | Retry | Token
 
 
@@ -23,6 +25,7 @@ class News:
     retries: list[Retry] = field(default_factory=list)
     prefilling: list[str] = field(default_factory=list)
     slotless: list[str] = field(default_factory=list)
+    disk_listings: list[DiskListing] = field(default_factory=list)
 
     @property
     def is_midway(self) -> bool:
@@ -36,6 +39,7 @@ class Outbox:
         self.work: list[Work] = []  # for every rank, in order
         self.posts: list[Post] = []  # for other workers
         self.news: dict[str, News] = defaultdict(News)  # by router
+        self.store_news = StoreNews({}, {})
         self.gone: list[str] = []  # addresses that nothing is sent to any more
         self.has_pong = False  # Every rank has answered a tick, and no step is stuck.
 

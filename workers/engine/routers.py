@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from workers.engine.outbox import News, Outbox
 from workers.kv.manager import KVCacheManager
-from workers.protocol import PING_S, Load, Ping, Report, Status
+from workers.protocol import PING_S, BlockText, Load, Ping, Report, Status
 from workers.scheduler.scheduler import Scheduler
 from workers.scheduler.sequence import Sequence
 
@@ -51,6 +51,8 @@ class Routers:
         router = self._routers.setdefault(ping.router, _Router(ping))
         router.is_new |= router.is_lost
         router.quiet_s = 0.0
+        if ping.publishes and self._cache.block_texts is None:
+            self._cache.block_texts = []
 
     def forget(self, name: str) -> str | None:
         """Returns its address."""
@@ -78,6 +80,8 @@ class Routers:
             self._counted_s = now
 
         cache_changes = self._cache.take_changes()
+        block_texts = self._take_block_texts()
+        on_disk, resets = outbox.store_news
         reports = []
         for name, router in self._routers.items():
             news = outbox.news.get(name)
@@ -90,7 +94,8 @@ class Routers:
             tells_status = _wants_status(router, status, news, is_due, now)
             others = self._others_loads.get(name, _NO_LOAD)
             tells_others = others != router.told_others
-            if not (news or pong or cached or tells_status or tells_others or router.is_new):
+            tells_store = cached or on_disk or resets
+            if not (news or pong or tells_store or tells_status or tells_others or router.is_new):
                 continue
             news = news or _NO_NEWS
             report = Report(
@@ -106,6 +111,10 @@ class Routers:
                 others=others if tells_others else None,
                 is_snapshot=router.is_new,
                 slotless=news.slotless,
+                on_disk=on_disk,
+                disk_listings=news.disk_listings,
+                block_texts=block_texts if router.ping.publishes else [],
+                resets=resets,
             )
             reports.append((router.ping.address, report))
             router.is_new = False
@@ -115,8 +124,15 @@ class Routers:
                 router.told_status_s = now
         return reports
 
-    def _cached_for(self, router: _Router, changes: dict[bytes, bool]) -> dict[bytes, bool]:
-        if not router.ping.dispatches:
+    def _take_block_texts(self) -> list[BlockText]:
+        texts = self._cache.block_texts
+        if not texts:
+            return []
+        self._cache.block_texts = []
+        return texts
+
+    def _cached_for(self, router: _Router, changes: dict[bytes, int]) -> dict[bytes, int]:
+        if not (router.ping.dispatches or router.ping.publishes):
             return {}
         return self._cache.everything() if router.is_new else changes
 

@@ -21,10 +21,19 @@ class PageCopy(Struct, frozen=True, array_like=True):
 
 
 class Copy(Struct, frozen=True, tag=True):
-    """Asks the runner to copy pages, in order, after every step that was launched before."""
+    """Asks the runner to copy pages, in order."""
 
     number: int
     pages: list[PageCopy]
+
+    @property
+    def follows_steps(self) -> bool:
+        """Whether it must wait for every step that was launched before.
+
+        A step in flight may yet write the source of a copy within the device. Any other copy reads
+        a finished block, or fills a page that no step has.
+        """
+        return any(page.route is Route.WITHIN for page in self.pages)
 
 
 class Copied(Struct, frozen=True, tag=True):
@@ -35,7 +44,7 @@ class Copies:
     """Batches of copies run one after another, so a fence is just the number of a batch.
 
     Whoever gets a page in an extent that a pending copy touches must wait for that copy before a
-    step or a peer uses the page. Only copies touch the host tier, so it needs no fences.
+    step or a peer uses the page. Only copies touch the host tier's pools, so they need no fences.
     """
 
     def __init__(self) -> None:
@@ -48,9 +57,11 @@ class Copies:
     def is_busy(self) -> bool:
         return bool(self._busy)
 
-    def add(self, copy: PageCopy, extents: Iterable[int]) -> None:
+    def add(self, copy: PageCopy, extents: Iterable[int]) -> int:
+        """Returns the number of its batch."""
         self._batch.append(copy)
         self._busy.update(dict.fromkeys(extents, self._number))
+        return self._number
 
     def fence(self, extent: int) -> int:
         return self._busy.get(extent, 0)

@@ -1,5 +1,7 @@
 """KV transfers into a worker: grant a peer the pages that a prompt lacks, and await their bytes.
 
+The peer either prefills the prompt or, in a *fetch*, sends only blocks that it has cached.
+
 A transfer holds its lease for as long as the peer may write, which can be long after the request
 has ended. `transceiver/receiver.py` decides when that is.
 """
@@ -11,16 +13,19 @@ from enum import Enum, auto
 
 from transceiver.messages import Endpoint, Grant, Reopen
 from transceiver.receiver import Outcome, Outcomes, Receiver, Verdict
+from workers.kv.connectors import Block
 from workers.kv.connectors.peer import PeerConnector
 from workers.kv.manager import KVCacheManager, Lease
 from workers.protocol import (
     PING_S,
     AbortTransfer,
+    Fetch,
     Peer,
     PeerGone,
     Post,
     Prefill,
     Request,
+    Sharing,
     Token,
     TransferStatus,
     WorkerInfo,
@@ -44,6 +49,7 @@ class Ended:
     transfer: str
     ending: Ending
     tokens: list[Token]  # the first of each sample, if the peer has sent them
+    filled: list[list[int]] = field(default_factory=list)  # as in `TransferStatus`
 
 
 Effects = list[Post | Reopen | Ended]
@@ -55,6 +61,9 @@ class _Receiving:
     sender: Peer
     lease: Lease
     pages: tuple[dict[int, int], ...]
+    sharing: Sharing = field(default_factory=Sharing)
+    keys: tuple[dict[int, bytes], ...] | None = None  # of a fetch's pages
+    filled: list[list[int]] = field(default_factory=list)
     is_granted: bool = False
     is_wanted: bool = True
     tokens: list[Token] = field(default_factory=list)
@@ -72,15 +81,38 @@ class Inbound:
         self._numbers = itertools.count()
         self._transfers: dict[str, _Receiving] = {}
 
+    def __len__(self) -> int:
+        return len(self._transfers)
+
+    @property
+    def is_prefill_landing(self) -> bool:
+        """Whether a peer has posted the last write of a prompt that it prefilled for us."""
+        return any(self._transfers[name].keys is None for name in self.receiver.landing)
+
     def new_connector(self) -> PeerConnector:
         return PeerConnector(len(self._info.fingerprint.state))
 
-    def open(self, request: Request, sender: Peer, lease: Lease, connector: PeerConnector) -> str:
+    def open(
+        self,
+        request: Request,
+        sender: Peer,
+        lease: Lease,
+        connector: PeerConnector,
+        sharing: Sharing,
+    ) -> str:
         """For a lease that was reserved with this connector. Returns the transfer's name."""
-        name = f"{self._info.peer.incarnation}/{next(self._numbers)}"
-        self._cache.hold(lease)
-        self._transfers[name] = _Receiving(request, sender, lease, connector.pages)
-        return name
+        return self._open(_Receiving(request, sender, lease, connector.pages, sharing))
+
+    def fetch(self, request: Request, holder: Peer, lease: Lease, pages: dict[Block, int]) -> str:
+        """Have these pages of the lease filled from the holder's cache."""
+        groups = self._info.fingerprint.state
+        granted: tuple[dict[int, int], ...] = tuple({} for _ in groups)
+        keys: tuple[dict[int, bytes], ...] = tuple({} for _ in groups)
+        for block, page in pages.items():
+            assert block.key is not None
+            granted[block.group][block.place] = page
+            keys[block.group][block.place] = block.key
+        return self._open(_Receiving(request, holder, lease, granted, keys=keys))
 
     def grant(self, endpoints: list[Endpoint], now: float) -> list[Post]:
         """Ask the peers of new transfers to begin. `endpoints` has this worker's, by DP rank."""
@@ -91,10 +123,7 @@ class Inbound:
                 continue
             endpoint = endpoints[transfer.lease.store.dp_rank]
             grant = Grant(name, self._info.fingerprint, endpoint, transfer.pages)
-            request = transfer.request
-            if self._has_rules(transfer.sender, request):
-                request = request.without_rules()
-            posts.append(Post(transfer.sender, Prefill(request, grant, self._info.peer)))
+            posts.append(Post(transfer.sender, self._order(transfer, grant)))
             transfer.is_granted = True
             self.receiver.expect(name, transfer.sender.incarnation, now)
         return posts
@@ -102,6 +131,7 @@ class Inbound:
     def receive(self, message: TransferStatus, now: float) -> Effects:
         if transfer := self._transfers.get(message.notice.transfer):
             transfer.tokens = message.tokens
+            transfer.filled = message.filled
         return self._settle(self.receiver.receive(message.notice, now))
 
     def abort(self, name: str) -> Effects:
@@ -142,6 +172,20 @@ class Inbound:
                 "worker's KV cache, so this worker must be replaced too"
             )
 
+    def _open(self, transfer: _Receiving) -> str:
+        name = f"{self._info.peer.incarnation}/{next(self._numbers)}"
+        self._cache.hold(transfer.lease)
+        self._transfers[name] = transfer
+        return name
+
+    def _order(self, transfer: _Receiving, grant: Grant) -> Prefill | Fetch:
+        if transfer.keys is not None:
+            return Fetch(transfer.keys, grant, self._info.peer)
+        request = transfer.request
+        if self._has_rules(transfer.sender, request):
+            request = request.without_rules()
+        return Prefill(request, grant, self._info.peer, transfer.sharing)
+
     def _settle(self, outcomes: Outcomes) -> Effects:
         effects: Effects = []
         for outcome in outcomes:
@@ -165,12 +209,13 @@ class Inbound:
     def _close(self, name: str, ending: Ending) -> Ended:
         transfer = self._transfers.pop(name)
         self._cache.release(transfer.lease)
-        return Ended(name, ending, transfer.tokens)
+        return Ended(name, ending, transfer.tokens, transfer.filled)
 
     def _has_rules(self, sender: Peer, request: Request) -> bool:
         """Whether the sender has these rules, from another prompt that it is prefilling for us."""
         return bool(request.sampling.rules.key) and any(
             each.sender == sender
+            and each.keys is None
             and each.is_granted
             and each.is_wanted
             and request.shares_rules_with(each.request)

@@ -5,7 +5,7 @@
 block's end, and everything else that decides the block's bytes.
 """
 
-from workers.protocol import block_key
+from workers.protocol import BlockText, block_key
 
 
 class Prefix:
@@ -13,19 +13,29 @@ class Prefix:
 
     def __init__(self, tokens: list[int], block_tokens: int, root: bytes) -> None:
         self.tokens = tokens
-        self._block_tokens = block_tokens
+        self.block_tokens = block_tokens
         self._chain = [root]
 
     def key(self, place: int) -> bytes:
         """The key of a full block, and of a recurrent state that is taken at its end."""
         chain = self._chain
         while len(chain) <= place + 1:
-            stop = len(chain) * self._block_tokens
+            stop = len(chain) * self.block_tokens
             assert stop <= len(self.tokens)
-            chain.append(block_key(chain[-1], self.tokens[stop - self._block_tokens : stop]))
+            chain.append(block_key(chain[-1], self.tokens[stop - self.block_tokens : stop]))
         return chain[place + 1]
 
+    def keys(self, places: range) -> list[bytes]:
+        if places:
+            self.key(places[-1])
+        return self._chain[places.start + 1 : places.stop + 1]
+
+    def text(self, place: int) -> BlockText:
+        start = place * self.block_tokens
+        parent = self.key(place - 1) if place else None
+        return BlockText(self.key(place), parent, self.tokens[start : start + self.block_tokens])
+
     def copy(self) -> "Prefix":
-        other = Prefix(self.tokens.copy(), self._block_tokens, self._chain[0])
+        other = Prefix(self.tokens.copy(), self.block_tokens, self._chain[0])
         other._chain = self._chain.copy()
         return other

@@ -14,11 +14,14 @@ from workers.kv.copies import Copies
 from workers.kv.keys import Prefix
 from workers.kv.sizing import Sizes
 from workers.kv.store import BlockStore
-from workers.protocol import root_key, snapshot_key
+from workers.protocol import BlockText, Held, reported_group, root_key, snapshot_key
 from workers.settings import WorkerSettings
 
 # A cached snapshot of a recurrent state is held at this place, until it has been copied to place 0.
 _SNAPSHOT_PLACE = 1
+# A long prefill offers its blocks to the disk in runs of at least this many tokens.
+_OFFERED_TOKENS = 256
+_HELD_FLAGS = Held.ON_DEVICE.value, Held.IN_HOST.value  # in the order of `BlockStore.tiers`
 
 
 @dataclass(eq=False, slots=True)
@@ -38,6 +41,17 @@ class Lease:
     room: int = 0  # Up to this many tokens, `extend` has nothing to do.
     next_edge: int = 0  # Before this many tokens, `commit` has nothing to do.
     snapshots: list[int] = field(default_factory=list)  # token counts at which to cache the state
+    host_tokens: int = 0  # of those that were cached when it was reserved
+    spare: range = range(0)  # the places whose blocks another worker keeps
+    unoffered: range = range(0)  # the places that its prefill has yet to offer to the disk
+
+
+class Offer(NamedTuple):
+    """Consecutive blocks that were just computed or used, which the disk should have."""
+
+    store: BlockStore
+    first_place: int
+    keys: list[bytes]
 
 
 class _Hit(NamedTuple):
@@ -59,6 +73,10 @@ class KVCacheManager:
             for dp_rank in range(settings.dp_size)
         ]
         self.block_tokens = layout.block_tokens
+        self.host_blocks = sum(len(pool) for store in self.stores for pool in store.host.pools)
+        self.offers: list[Offer] = []  # for the disk tier to take
+        self.block_texts: list[BlockText] | None = None  # of new blocks, once someone wants them
+        self._uses_disk = settings.uses_disk
         self._fingerprint = fingerprint
         self._max_seq_len = sizes.max_seq_len
         self._reuse = settings.block_reuse
@@ -66,9 +84,7 @@ class KVCacheManager:
         self._attention = [n for n, group in enumerate(layout.groups) if not group.recurrent]
         self._recurrent = [n for n, group in enumerate(layout.groups) if group.recurrent]
         self._to_next_edge = _distances_to_edges(layout)
-        # The group that best shows how much of a prompt is cached: full attention, if any.
-        kinds = [(group.recurrent, bool(group.window)) for group in layout.groups]
-        self._reported_group = kinds.index(min(kinds))
+        self._reported_group = reported_group(fingerprint)
 
     @property
     def has_recurrent_state(self) -> bool:
@@ -82,7 +98,7 @@ class KVCacheManager:
 
         A sliding window gets only its next block. It grows with `extend` as it lets old ones go.
         """
-        reusable = self._reusable_blocks(prefix) if reuse else 0
+        reusable = self.reusable_blocks(prefix) if reuse else 0
         for store in self._best_first(prefix):
             if lease := self._reserve_in(store, prefix, reusable):
                 return lease
@@ -93,7 +109,7 @@ class KVCacheManager:
 
         They count as computed only once the caller has heard from `remote`, and commits them.
         """
-        reusable = self._reusable_blocks(prefix)
+        reusable = self.reusable_blocks(prefix)
         blocks = []
         for index, group in enumerate(self._groups):
             for place in group.needed(len(prefix.tokens), self.block_tokens):
@@ -104,6 +120,51 @@ class KVCacheManager:
             if self._acquire(lease, blocks, remote):
                 return lease
         return None
+
+    def reserve_load(self, source: Connector, prefix: Prefix, end: int) -> Lease | None:
+        """Lease what a prefill needs to begin after `end` blocks, or nothing.
+
+        `source` is told of the blocks that are not cached. `publish` each once it has come.
+        """
+        blocks = []
+        for index, group in enumerate(self._groups):
+            for place in group.needed(end * self.block_tokens, self.block_tokens):
+                key = prefix.key(end - 1 if group.recurrent else place)
+                blocks.append(Block(index, place, key))
+        for store in self._best_first(prefix):
+            lease = Lease(store, prefix, [[] for _ in self._groups])
+            lease.host_tokens = self._tokens_in_host(store, blocks)
+            if self._acquire(lease, blocks, source):
+                return lease
+        return None
+
+    def publish(self, lease: Lease, block: Block) -> None:
+        """Let others find a block of the lease."""
+        assert block.key is not None
+        page = lease.block_tables[block.group][block.place]
+        lease.store.pools[block.group].publish(page, block.key)
+        self._note_text(lease.prefix, block.group, block.place)
+
+    def lend(self, store: BlockStore, blocks: list[Block]) -> Lease | None:
+        """Lease cached blocks for a peer to fetch. Those in the host tier need device pages."""
+        lease = Lease(store, self.new_prefix([]), [[] for _ in self._groups])
+        return lease if self._acquire(lease, blocks) else None
+
+    def cached_blocks(self, prefix: Prefix) -> int:
+        """How many of its leading blocks a prefill could skip now."""
+        reusable = self.reusable_blocks(prefix)
+        return max(self._longest_hit(each, prefix, reusable).in_all_groups for each in self.stores)
+
+    def reusable_blocks(self, prefix: Prefix) -> int:
+        # The last token is always computed, since the next one is sampled from its logits.
+        return (len(prefix.tokens) - 1) // self.block_tokens if self._reuse else 0
+
+    def forget_all(self) -> None:
+        """Empty the prefix cache. Sequences keep the pages that they hold."""
+        self.offers.clear()
+        for store in self.stores:
+            for pool in store.pools + store.host.pools:
+                pool.forget_all()
 
     def extend(self, lease: Lease, start: int, stop: int) -> int:
         """Make room for a step over tokens from `start`. Returns how far it may go."""
@@ -133,6 +194,7 @@ class KVCacheManager:
             for place in range(before // size, tokens // size):
                 if self._reuse and table[place] != SCRATCH:
                     pool.publish(table[place], lease.prefix.key(place))
+                    self._note_text(lease.prefix, group, place)
             if self._groups[group].window:
                 first_before = self._groups[group].needed(before, size).start
                 first_now = self._groups[group].needed(tokens, size).start
@@ -140,6 +202,8 @@ class KVCacheManager:
                     if table[place] != SCRATCH:
                         pool.release(table[place])
                         table[place] = SCRATCH
+        if lease.unoffered:
+            self._offer_prefilled(lease)
 
     def fork(self, parent: Lease, prefix: Prefix) -> Lease | None:
         """Share the parent's full blocks, and copy the pages that it will write again."""
@@ -169,9 +233,11 @@ class KVCacheManager:
             return
         for pool, table in zip(lease.store.pools, lease.block_tables, strict=True):
             # A block is useless without those before it, so the last is evicted first.
-            for page in reversed(table):
-                if page != SCRATCH:
-                    pool.release(page)
+            for place in reversed(range(len(table))):
+                if table[place] != SCRATCH:
+                    pool.release(table[place], place in lease.spare)
+        # The disk evicts by its own order of use, so it hears of the blocks that were hits too.
+        self._offer(lease, range(lease.computed // self.block_tokens))
 
     def is_copying(self, lease: Lease) -> bool:
         return lease.fence > self.copies.finished
@@ -198,35 +264,35 @@ class KVCacheManager:
         """The longest sequence that could be given memory without preempting any."""
         return max(map(self._free_tokens_in, self.stores))
 
-    def take_changes(self) -> dict[bytes, bool]:
-        """For routers: the keys that came or went since the last call, and if each is cached."""
-        changes: dict[bytes, bool] = {}
+    def take_changes(self) -> dict[bytes, int]:
+        """For routers: the keys that came, went or moved since the last call, with their `Held`."""
+        changes: dict[bytes, int] = {}
         for group in (self._reported_group, *self._recurrent):
             pools = [pool for store in self.stores for pool in store.tiers(group)]
-            changed = set[bytes]().union(*[pool.changed for pool in pools])
-            if changed:
-                is_cached = dict.fromkeys(changed, False)
-                for pool in pools:
-                    is_cached |= dict.fromkeys(filter(pool.index.__contains__, changed), True)
-                changes |= self._as_reported(group, is_cached)
+            if changed := set[bytes]().union(*[pool.changed for pool in pools]):
+                changes |= self._as_reported(group, changed)
         for store in self.stores:
             for pool in store.pools + store.host.pools:
                 pool.changed.clear()
         return changes
 
-    def everything(self) -> dict[bytes, bool]:
+    def everything(self) -> dict[bytes, int]:
         """As `take_changes`, for a router that knows nothing yet."""
-        cached: dict[bytes, bool] = {}
+        cached: dict[bytes, int] = {}
         for group in (self._reported_group, *self._recurrent):
-            for store in self.stores:
-                for pool in store.tiers(group):
-                    cached |= self._as_reported(group, dict.fromkeys(pool.index, True))
+            indexes = [pool.index for store in self.stores for pool in store.tiers(group)]
+            cached |= self._as_reported(group, set[bytes]().union(*indexes))
         return cached
 
-    def _as_reported(self, group: int, by_key: dict[bytes, bool]) -> dict[bytes, bool]:
+    def _as_reported(self, group: int, keys: set[bytes]) -> dict[bytes, int]:
+        held = dict.fromkeys(keys, 0)
+        for store in self.stores:
+            for pool, flag in zip(store.tiers(group), _HELD_FLAGS, strict=True):
+                for key in filter(pool.index.__contains__, keys):
+                    held[key] |= flag
         if not self._groups[group].recurrent:
-            return by_key
-        return {snapshot_key(key): is_cached for key, is_cached in by_key.items()}
+            return held
+        return {snapshot_key(key): flags for key, flags in held.items()}
 
     def _free_tokens_in(self, store: BlockStore) -> int:
         longest = self._max_seq_len
@@ -246,7 +312,7 @@ class KVCacheManager:
         """The stores, from the one that would hold the fewest pages with this prefix."""
         if len(self.stores) == 1:
             return self.stores
-        reusable = self._reusable_blocks(prefix)
+        reusable = self.reusable_blocks(prefix)
 
         def load(store: BlockStore) -> int:
             return store.held_pages - self._longest_hit(store, prefix, reusable).in_attention
@@ -258,8 +324,11 @@ class KVCacheManager:
         found = hit.in_all_groups
         tables: list[list[int]] = [[] for _ in self._groups]
         lease = Lease(store, prefix, tables, computed=found * self.block_tokens)
-        if not self._acquire(lease, self._blocks_to_prefill(prefix, found)):
+        blocks = self._blocks_to_prefill(prefix, found)
+        lease.host_tokens = self._tokens_in_host(store, blocks)
+        if not self._acquire(lease, blocks):
             return None
+        lease.unoffered = range(found, len(prefix.tokens) // self.block_tokens)
         if found:
             for group in self._recurrent:
                 snapshot = tables[group].pop(_SNAPSHOT_PLACE)
@@ -268,7 +337,7 @@ class KVCacheManager:
         if self._recurrent:
             # Snapshot at the prompt's end, for a chat's next turn, and where it left a cached
             # prefix, for other prompts that share that prefix.
-            ends = {hit.in_attention, self._reusable_blocks(prefix)}
+            ends = {hit.in_attention, self.reusable_blocks(prefix)}
             lease.snapshots = sorted(end * self.block_tokens for end in ends if end > found)
         return lease
 
@@ -290,9 +359,30 @@ class KVCacheManager:
     def _blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_tokens)
 
-    def _reusable_blocks(self, prefix: Prefix) -> int:
-        # The last token is always computed, since the next one is sampled from its logits.
-        return (len(prefix.tokens) - 1) // self.block_tokens if self._reuse else 0
+    def _tokens_in_host(self, store: BlockStore, blocks: list[Block]) -> int:
+        """Those of these blocks that would come from the host tier."""
+        if not self.host_blocks:
+            return 0
+        device, host = store.tiers(self._reported_group)
+        keys = {block.key for block in blocks if block.group == self._reported_group}
+        in_host = [key for key in keys if key in host.index and key not in device.index]
+        return len(in_host) * self.block_tokens
+
+    def _note_text(self, prefix: Prefix, group: int, place: int) -> None:
+        if self.block_texts is not None and group == self._reported_group and self._attention:
+            self.block_texts.append(prefix.text(place))
+
+    def _offer_prefilled(self, lease: Lease) -> None:
+        """A stream's blocks are offered only at its end, so that the disk costs decode nothing."""
+        waiting = lease.unoffered
+        ready = waiting[: lease.computed // self.block_tokens - waiting.start]
+        if ready == waiting or len(ready) * self.block_tokens >= _OFFERED_TOKENS:
+            self._offer(lease, ready)
+            lease.unoffered = waiting[len(ready) :]
+
+    def _offer(self, lease: Lease, places: range) -> None:
+        if self._uses_disk and places:
+            self.offers.append(Offer(lease.store, places.start, lease.prefix.keys(places)))
 
     def _longest_hit(self, store: BlockStore, prefix: Prefix, most_blocks: int) -> _Hit:
         """A prefill can begin where each group has the run of blocks that it needs there."""

@@ -5,7 +5,11 @@ from collections.abc import Iterable
 
 
 class BlockPool:
-    """Each page is free, held, or cached: no one holds it, but it can be found by its key."""
+    """Each page is free, held, or cached: no one holds it, but it can be found by its key.
+
+    A cached page is *spare* if its block is also kept somewhere else. Spare pages are evicted
+    first, so that the caches together hold as many different blocks as they can.
+    """
 
     def __init__(self, pages_per_extent: int, extents: Iterable[int]) -> None:
         self.pages_per_extent = pages_per_extent
@@ -16,6 +20,7 @@ class BlockPool:
         self._keys: dict[int, bytes] = {}
         self._free: dict[int, None] = {}  # taken from the end, where memory is warm
         self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._spare: OrderedDict[int, None] = OrderedDict()  # These are not in `_cached`.
         self._held_pages: dict[int, int] = {}  # for each extent that is not idle, how many
         for extent in sorted(extents, reverse=True):
             self.add_extent(extent)
@@ -25,7 +30,7 @@ class BlockPool:
 
     @property
     def available(self) -> int:
-        return len(self._free) + len(self._cached)
+        return len(self._free) + len(self._cached) + len(self._spare)
 
     def extent(self, page: int) -> int:
         return page // self.pages_per_extent
@@ -34,9 +39,13 @@ class BlockPool:
         return range(extent * self.pages_per_extent, (extent + 1) * self.pages_per_extent)
 
     def take(self) -> tuple[int, bytes | None]:
-        """Hold a page for new contents. Also returns the key of any that this evicts."""
+        """Hold a page for new contents. Also returns the key of an only copy that this evicts."""
         if self._free:
             page, _ = self._free.popitem()
+            evicted = None
+        elif self._spare:
+            page, _ = self._spare.popitem(last=False)
+            self._forget(page)
             evicted = None
         else:
             page, _ = self._cached.popitem(last=False)
@@ -49,18 +58,21 @@ class BlockPool:
         if page in self.holders:
             self.holders[page] += 1
         else:
-            del self._cached[page]
+            del self._queue_of(page)[page]
             self._hold_first(page)
 
-    def release(self, page: int) -> None:
+    def release(self, page: int, is_spare: bool = False) -> None:
+        """Only the last holder decides whether the page is spare."""
         if self.holders[page] > 1:
             self.holders[page] -= 1
             return
         del self.holders[page]
-        if page in self._keys:
-            self._cached[page] = None
-        else:
+        if page not in self._keys:
             self._free[page] = None
+        elif is_spare:
+            self._spare[page] = None
+        else:
+            self._cached[page] = None
         extent = page // self.pages_per_extent
         if still_held := self._held_pages.pop(extent) - 1:
             self._held_pages[extent] = still_held
@@ -74,6 +86,14 @@ class BlockPool:
             self._keys[page] = key
             self.changed.add(key)
 
+    def forget_all(self) -> None:
+        """No page can be found any more. Those that are held stay so."""
+        for page in list(self._keys):
+            self._forget(page)
+        for queue in (self._cached, self._spare):
+            self._free.update(queue)
+            queue.clear()
+
     def add_extent(self, extent: int) -> None:
         self._free.update(dict.fromkeys(reversed(self.pages(extent))))
         self.idle_extents[extent] = None
@@ -84,7 +104,7 @@ class BlockPool:
         evicted = []
         for page in self.pages(extent):
             if key := self._forget(page):
-                del self._cached[page]
+                del self._queue_of(page)[page]
                 evicted.append((page, key))
             else:
                 del self._free[page]
@@ -92,13 +112,16 @@ class BlockPool:
 
     def check(self) -> list[int]:
         """Assert that each page has exactly one status, and return the pool's extents."""
-        pages = sorted([*self._free, *self._cached, *self.holders])
+        pages = sorted([*self._free, *self._cached, *self._spare, *self.holders])
         extents = sorted({self.extent(page) for page in pages})
         assert pages == [page for extent in extents for page in self.pages(extent)]
-        assert self._cached.keys() == self._keys.keys() - self.holders.keys()
+        assert {*self._cached, *self._spare} == self._keys.keys() - self.holders.keys()
         assert self.index == {key: page for page, key in self._keys.items()}
         assert self.idle_extents.keys() == set(extents) - set(map(self.extent, self.holders))
         return extents
+
+    def _queue_of(self, cached_page: int) -> OrderedDict[int, None]:
+        return self._spare if cached_page in self._spare else self._cached
 
     def _hold_first(self, page: int) -> None:
         self.holders[page] = 1

@@ -7,6 +7,11 @@ from dataclasses import dataclass
 from transceiver.layout import Group, Layout
 from workers.settings import WorkerSettings
 
+# Blocks pass to and from disk through staging extents: for each way, this much of a rank's memory.
+_READING_BYTES = 128 << 20
+_WRITING_BYTES = 32 << 20
+_MOST_STAGED = 256
+
 
 @dataclass(frozen=True)
 class Sizes:
@@ -16,10 +21,17 @@ class Sizes:
     extents: tuple[int, ...]
     floors: tuple[int, ...]  # what rebalancing leaves, so that the oldest request can always end
     host_extents: tuple[int, ...]
+    # The host arena's staging extents, which follow its pools. Each takes one page at a time.
+    reading_extents: range
+    writing_extents: range
 
     @property
     def arena_extents(self) -> int:
         return 1 + sum(self.extents)  # The first is scratch.
+
+    @property
+    def host_arena_extents(self) -> int:
+        return self.writing_extents.stop
 
 
 def size_pools(layout: Layout, settings: WorkerSettings, quota_tokens: int, longest: int) -> Sizes:
@@ -36,7 +48,10 @@ def size_pools(layout: Layout, settings: WorkerSettings, quota_tokens: int, long
             pages, least_pages = _kv_blocks(group, layout, settings, blocks, longest)
         extents.append(-(-pages // per_extent))
         floors.append(-(-least_pages // per_extent))
-    return Sizes(longest, tuple(extents), tuple(floors), _host_tier(layout, settings, extents))
+    host_extents = _host_tier(layout, settings, extents)
+    reading = _staging(layout, settings, sum(host_extents), _READING_BYTES)
+    writing = _staging(layout, settings, reading.stop, _WRITING_BYTES)
+    return Sizes(longest, tuple(extents), tuple(floors), host_extents, reading, writing)
 
 
 def largest_quota(layout: Layout, settings: WorkerSettings, arena_bytes: int, most: int) -> int:
@@ -84,6 +99,14 @@ def _grows(group: Group, blocks: int, block_tokens: int) -> bool:
     if group.recurrent:
         return False
     return group.window is None or _window_blocks(group.window, block_tokens) > blocks
+
+
+def _staging(layout: Layout, settings: WorkerSettings, first: int, rank_bytes: int) -> range:
+    if not settings.uses_disk:
+        return range(first, first)
+    whole_extent = max(group.page_bytes for group in layout.groups)
+    count = rank_bytes * settings.ranks // settings.dp_size // whole_extent
+    return range(first, first + min(max(2, count), _MOST_STAGED))
 
 
 def _host_tier(layout: Layout, settings: WorkerSettings, extents: Sequence[int]) -> tuple[int, ...]:

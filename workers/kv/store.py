@@ -96,6 +96,18 @@ class BlockStore:
         extents = map(self.pools[group].extent, (source, target))
         self._copies.add(PageCopy(Route.WITHIN, self.dp_rank, group, source, target), extents)
 
+    def stage(self, group: int, page: int, extent: int) -> int:
+        """Copy a finished block to a staging extent. Returns the copy's fence."""
+        pool = self.pools[group]
+        copy = PageCopy(Route.TO_HOST, self.dp_rank, group, page, pool.pages(extent).start)
+        return self._copies.add(copy, [pool.extent(page)])
+
+    def unstage(self, group: int, extent: int, page: int) -> int:
+        """Copy a block from a staging extent into a held page. Returns the copy's fence."""
+        pool = self.pools[group]
+        copy = PageCopy(Route.FROM_HOST, self.dp_rank, group, pool.pages(extent).start, page)
+        return self._copies.add(copy, [pool.extent(page)])
+
     def fence(self, group: int, page: int) -> int:
         """The copy that must end before this page is used."""
         return self._copies.fence(self.pools[group].extent(page))

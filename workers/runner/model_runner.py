@@ -142,7 +142,8 @@ class ModelRunner:
             case Release():
                 work = self._compiles.submit(self._release, command)
             case Copy(number):
-                work = self._copies.submit(self._copy, command, self._last_forward)
+                forward = self._last_forward if command.follows_steps else None
+                work = self._copies.submit(self._copy, command, forward)
                 pending = {n: c for n, c in self._pending_copies.items() if n > self._last_copied}
                 self._pending_copies = pending | {number: work}
         work.add_done_callback(self._report_failure)

@@ -4,13 +4,16 @@ from collections.abc import Container
 
 from workers.kv.connectors import Connector
 from workers.kv.manager import KVCacheManager, Lease
+from workers.protocol import Tier
 from workers.scheduler.budget import TokenBudget
+from workers.scheduler.loading import PrefixLoader
 from workers.scheduler.requests import Requests
 from workers.scheduler.sequence import Sequence, SequenceStatus
 
 
 class Admission:
     def __init__(self, requests: Requests, cache: KVCacheManager, budget: TokenBudget) -> None:
+        self.loader: PrefixLoader | None = None  # Without one, only this worker's memory is used.
         self._requests = requests
         self._table = requests.table
         self._cache = cache
@@ -40,6 +43,8 @@ class Admission:
                     if sequence.has_begun:
                         continue
                     break
+                if self.loader and self.loader.holds_back(sequence, now):
+                    continue
                 if not self._reserve(sequence, now):
                     continue
                 reserved.append(sequence)
@@ -83,6 +88,8 @@ class Admission:
         sequence.lease = lease
         sequence.resumes_at = lease.computed
         sequence.cached_tokens = lease.computed
+        sequence.loaded_tokens[Tier.HOST] += lease.host_tokens
+        sequence.may_ask_disk = False
         sequence.prompt_logprobs = []
         sequence.admitted_s = now
         return True

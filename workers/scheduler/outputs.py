@@ -207,6 +207,7 @@ def _describe(sequence: Sequence, sample: int, result: Sampled, draw: int, now: 
         cached_tokens=0 if sequence.has_begun else sequence.cached_tokens,
         prompt_logprobs=prompt_logprobs,
         prefill_s=0.0 if sequence.has_begun else now - sequence.admitted_s,
+        loaded_tokens=None if sequence.has_begun else sequence.hits_off_device() or None,
     )
 
 

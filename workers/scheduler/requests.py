@@ -18,7 +18,7 @@ class Requests:
         self.waiting = WaitingQueue()
         self.in_flight: deque[Step] = deque()  # scheduled and not yet settled, oldest first
         self._cache = cache
-        self.receiving: list[Sequence] = []  # whose blocks a connector is filling
+        self.receiving: list[Sequence] = []  # whose blocks their prefillers are filling
         self._by_id: dict[str, list[Sequence]] = {}
 
     def add(self, request: Request, prefiller: Peer | None, outbound: str | None) -> Sequence:

@@ -1,17 +1,20 @@
 """A request's tokens inside a worker, and the statuses that it passes through."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import NamedTuple
 
 from workers.kv.keys import Prefix
 from workers.kv.manager import Lease
-from workers.protocol import Peer, Request, Standing, Token, router_of
+from workers.protocol import Peer, Request, Sharing, Standing, Tier, Token, router_of
 
 
 class SequenceStatus(Enum):
     WAITING = auto()  # It has no KV blocks: it is new, or was preempted.
     BLOCKED = auto()  # It was refused KV blocks, so no later sequence may have any.
-    RECEIVING = auto()  # A connector is filling its blocks.
+    LOADING = auto()  # It waits for its prefix to come from a peer's cache or from disk.
+    RECEIVING = auto()  # Its prefiller is filling its blocks.
     READY = auto()  # It has its blocks, and waits for a batch slot.
     RUNNING = auto()  # It has a batch slot, which is a row of the row table.
     FINISHED = auto()
@@ -19,13 +22,25 @@ class SequenceStatus(Enum):
 
 _S = SequenceStatus
 _TRANSITIONS = {
-    _S.WAITING: {_S.BLOCKED, _S.RECEIVING, _S.READY, _S.FINISHED},
-    _S.BLOCKED: {_S.BLOCKED, _S.RECEIVING, _S.READY, _S.FINISHED},
+    _S.WAITING: {_S.BLOCKED, _S.LOADING, _S.RECEIVING, _S.READY, _S.FINISHED},
+    _S.BLOCKED: {_S.BLOCKED, _S.LOADING, _S.RECEIVING, _S.READY, _S.FINISHED},
+    _S.LOADING: {_S.WAITING, _S.FINISHED},
     _S.RECEIVING: {_S.READY, _S.FINISHED},
     _S.READY: {_S.RUNNING, _S.WAITING, _S.FINISHED},
     _S.RUNNING: {_S.READY, _S.WAITING, _S.FINISHED},
     _S.FINISHED: set(),
 }
+
+
+class Source(NamedTuple):
+    """A place that is thought to have a sequence's blocks before `end`."""
+
+    end: int
+    peer: Peer | None = None  # None is the disk.
+
+    @property
+    def tier(self) -> Tier:
+        return Tier.PEER if self.peer else Tier.DISK
 
 
 @dataclass(eq=False, slots=True)
@@ -45,6 +60,11 @@ class Sequence:
     row: int | None = None  # in the row table, while it runs
     resumes_at: int = 0  # While it has no row: the tokens that are computed, or in a step.
     cached_tokens: int = 0  # the tokens that it found in the prefix cache
+    # Of those, the ones that came from other tiers than the device. Some may be counted twice.
+    loaded_tokens: Counter[Tier] = field(default_factory=Counter)
+    sharing: Sharing = field(default_factory=Sharing)
+    sources: list[Source] = field(default_factory=list)  # that it has yet to try
+    may_ask_disk: bool = False
     admitted_s: float = 0.0
     prompt_logprobs: list[bytes | None] = field(default_factory=list)  # each chunk's, packed
     # The token that its prefiller sampled. It is reported as the step for the next one begins.
@@ -61,6 +81,16 @@ class Sequence:
     def become(self, status: SequenceStatus) -> None:
         assert status in _TRANSITIONS[self.status], f"{self.status} cannot become {status}"
         self.status = status
+
+    def hits_off_device(self) -> dict[Tier, int]:
+        """`loaded_tokens`, cut down to `cached_tokens`. A block may be evicted after its load."""
+        hits = {}
+        left = self.cached_tokens
+        for tier in (Tier.DISK, Tier.PEER, Tier.HOST):
+            if tokens := min(left, self.loaded_tokens[tier]):
+                hits[tier] = tokens
+                left -= tokens
+        return hits
 
     @property
     def is_finished(self) -> bool:

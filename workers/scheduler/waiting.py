@@ -53,8 +53,10 @@ class WaitingQueue:
         memory_is_short = False
         for sequence in self._queue.copy():
             is_local = sequence.prefiller is None
+            is_loading = sequence.status is SequenceStatus.LOADING
             has_rules = sequence.request.sampling.rules.key not in uncompiled
-            if is_local and has_rules and (sequence.lease or not memory_is_short):
+            may_have_blocks = sequence.lease or not memory_is_short
+            if is_local and has_rules and may_have_blocks and not is_loading:
                 yield sequence
             memory_is_short |= sequence.status is SequenceStatus.BLOCKED
 

@@ -3,7 +3,8 @@
 A connector answers two questions: whether it has a block, and to fill a page with it. When the KV
 cache manager reserves pages for a sequence, it asks the connectors in turn for each block that the
 device lacks. `host.py` has the blocks that were evicted to host memory. `peer.py` has all of a
-prompt's blocks, since its worker computes them.
+prompt's blocks, since its worker computes them. `load.py` has those that a peer's cache or the disk
+is thought to have.
 """
 
 from typing import NamedTuple, Protocol

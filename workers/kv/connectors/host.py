@@ -26,7 +26,7 @@ class HostConnector:
         assert block.key is not None
         kept = self._page_of(block)
         self._copy(PageCopy(Route.FROM_HOST, self._dp_rank, block.group, kept, page), page)
-        self.pools[block.group].release(kept)
+        self.pools[block.group].release(kept, is_spare=True)
         self._device_pools[block.group].publish(page, block.key)
 
     def save(self, group: int, key: bytes, page: int) -> None:

@@ -9,6 +9,10 @@ class PeerConnector:
     def __init__(self, groups: int) -> None:
         self.pages: tuple[dict[int, int], ...] = tuple({} for _ in range(groups))  # as in `Grant`
 
+    @property
+    def first_place(self) -> int:
+        return min(place for pages in self.pages for place in pages)
+
     def has(self, block: Block) -> bool:
         return True
 

@@ -1,0 +1,169 @@
+"""Where one sequence's blocks are for each worker: in its memory, in a peer's, or on disk."""
+
+import bisect
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from router.dispatch.registry import WorkerHandle
+from workers.protocol import (
+    Holder,
+    Role,
+    WorkerInfo,
+    block_key,
+    disk_name,
+    reported_group,
+    root_key,
+    snapshot_key,
+)
+
+# Loading a token counts as at least this share of computing it, so a request prefers the worker
+# that has its blocks to one that could load them.
+_LEAST_LOAD_COST = 1 / 8
+
+
+class _Blocks:
+    """One sequence's blocks, as the workers of one version know them."""
+
+    def __init__(self, tokens: list[int], salt: bytes, info: WorkerInfo) -> None:
+        fingerprint = info.fingerprint
+        self.block_tokens = fingerprint.tokens_per_block
+        self.count = (len(tokens) - 1) // self.block_tokens  # The last token is always computed.
+        self.recurrent_groups = [n for n, group in enumerate(fingerprint.state) if group.recurrent]
+        self._tokens = tokens
+        self._root = root_key(fingerprint, salt)
+        self._first = block_key(self._root, tokens[: self.block_tokens])
+        self._run_ends: dict[tuple[WorkerHandle, int], int] = {}
+
+    def key(self, place: int) -> bytes:
+        """Most prompts are cached nowhere, and then only the first key is computed."""
+        return self._keys[place] if place else self._first
+
+    def run_end(self, worker: WorkerHandle, start: int) -> int:
+        """The end of the blocks from `start` on that the worker has in its memory."""
+        if start >= self.count or self.key(start) not in worker.cached:
+            return start
+        if start and (leading := self.run_end(worker, 0)) > start:
+            return leading
+        if (worker, start) not in self._run_ends:
+            run = itertools.takewhile(worker.cached.__contains__, self._keys[start:])
+            self._run_ends[worker, start] = start + len(list(run))
+        return self._run_ends[worker, start]
+
+    def usable_end(self, worker: WorkerHandle, start: int) -> int:
+        """As `run_end`, but a recurrent state goes on only from a snapshot."""
+        end = self.run_end(worker, start)
+        if self.recurrent_groups:
+            while end > start and snapshot_key(self.key(end - 1)) not in worker.cached:
+                end -= 1
+        return end
+
+    def disk_end(self, worker: WorkerHandle, start: int) -> int:
+        """The same for the worker's disk. A prefix is evicted from its end, so we can bisect."""
+        disk = worker.disk
+        if disk is None or start >= self.count:
+            return start
+        reported = reported_group(worker.info.fingerprint)
+
+        def lacks(place: int, group: int = reported) -> bool:
+            return disk_name(self.key(place), group) not in disk
+
+        if lacks(start):
+            return start
+        end = bisect.bisect_left(range(self.count), True, start, key=lacks)
+        while end > start and any(lacks(end - 1, group) for group in self.recurrent_groups):
+            end -= 1
+        return end
+
+    @cached_property
+    def _keys(self) -> list[bytes]:
+        size = self.block_tokens
+        blocks = (self._tokens[n * size : (n + 1) * size] for n in range(self.count))
+        return list(itertools.accumulate(blocks, block_key, initial=self._root))[1:]
+
+
+@dataclass(frozen=True)
+class _Reach:
+    """How many leading blocks a worker would have after each step, and from whom it would fetch."""
+
+    own: int
+    with_peers: int
+    with_disk: int
+    holders: tuple[Holder, ...]
+
+
+class CacheMisses:
+    def __init__(self, tokens: list[int], salt: bytes, peers: Sequence[WorkerHandle] = ()) -> None:
+        """`peers` are the workers that may be fetched from."""
+        self._tokens = tokens
+        self._salt = salt
+        # Of two that have as much, a context worker has more of a sliding window's blocks.
+        self._peers = sorted(peers, key=lambda each: (each.role is not Role.CONTEXT, each.streams))
+        self._holders: dict[tuple[str, int], list[tuple[int, WorkerHandle]]] = {}
+        self._blocks: dict[str, _Blocks] = {}  # by version. Fingerprints differ in nothing else.
+        self._reaches: dict[WorkerHandle, _Reach] = {}
+
+    def to_receive(self, worker: WorkerHandle) -> int:
+        """The tokens whose KV a transfer would have to bring it."""
+        blocks = self._blocks_of(worker)
+        return len(self._tokens) - blocks.run_end(worker, 0) * blocks.block_tokens
+
+    def to_compute(self, worker: WorkerHandle) -> int:
+        """The tokens that it would prefill. Those that it would load count by their time."""
+        reach = self._reach_of(worker)
+        status = worker.status
+        loads = (
+            (reach.with_peers - reach.own, status.peer_token_s),
+            (reach.with_disk - reach.with_peers, status.disk_token_s),
+        )
+        saved_blocks: float = reach.own
+        for blocks, token_s in loads:
+            cost = token_s / status.prefill_token_s if status.prefill_token_s else 0
+            saved_blocks += blocks * (1 - min(1, max(_LEAST_LOAD_COST, cost)))
+        return len(self._tokens) - int(saved_blocks * self._blocks_of(worker).block_tokens)
+
+    def holders_for(self, worker: WorkerHandle) -> tuple[Holder, ...]:
+        return self._reach_of(worker).holders
+
+    def _reach_of(self, worker: WorkerHandle) -> _Reach:
+        if worker not in self._reaches:
+            blocks = self._blocks_of(worker)
+            own = blocks.usable_end(worker, 0)
+            holders, with_peers = self._chain(worker, own)
+            with_disk = blocks.disk_end(worker, with_peers)
+            self._reaches[worker] = _Reach(own, with_peers, with_disk, holders)
+        return self._reaches[worker]
+
+    def _chain(self, worker: WorkerHandle, end: int) -> tuple[tuple[Holder, ...], int]:
+        """One worker may have a chat's prompt, and another only the last answer."""
+        blocks = self._blocks_of(worker)
+        holders: list[Holder] = []
+        while True:
+            end = blocks.usable_end(worker, end)
+            able = (each for each in self._holders_from(worker, end) if _can_fetch(worker, each[1]))
+            if (best := next(able, None)) is None:
+                return tuple(holders), end
+            end, holder = best
+            holders.append(Holder(holder.peer, end))
+
+    def _holders_from(self, worker: WorkerHandle, start: int) -> list[tuple[int, WorkerHandle]]:
+        """The peers of its version that go on from `start`, each with its end, furthest first."""
+        if (worker.version, start) not in self._holders:
+            blocks = self._blocks_of(worker)
+            alike = (peer for peer in self._peers if peer.version == worker.version)
+            ends = [(blocks.usable_end(peer, start), peer) for peer in alike]
+            going_on = [(end, peer) for end, peer in ends if end > start]
+            self._holders[worker.version, start] = sorted(going_on, key=lambda each: -each[0])
+        return self._holders[worker.version, start]
+
+    def _blocks_of(self, worker: WorkerHandle) -> _Blocks:
+        if worker.version not in self._blocks:
+            self._blocks[worker.version] = _Blocks(self._tokens, self._salt, worker.info)
+        return self._blocks[worker.version]
+
+
+def _can_fetch(worker: WorkerHandle, holder: WorkerHandle) -> bool:
+    """What is fetched goes into the prefix cache, so the worker needs one."""
+    is_reached = holder.peer.incarnation not in worker.unreached
+    return is_reached and worker.info.settings.block_reuse
