@@ -193,6 +193,11 @@ class Rig:
     def finish(self):
         self.run(lambda: not any(ask.job.attempts for ask in self._asks))
 
+    def flush(self):
+        """Run until every block has been written to disk."""
+        self.drain()
+        self.run(lambda: not any(self.status(role).disk_saves_pending for role in self.engines))
+
     def drain(self):
         """With no further request, every block, slot and transfer is released."""
 

@@ -19,8 +19,11 @@ from workers import protocol
 from workers.arena import Arena
 from workers.devices import Device
 from workers.devices.cpu import Cpu, keep_freed_memory
+from workers.disk.folder import Folder
+from workers.disk.threads import DiskThreads
 from workers.engine.loop import RankEvent, Work
 from workers.kernels import cpu
+from workers.kv.disk.commands import DiskCommand
 from workers.kv.sizing import Sizes, size_pools
 from workers.models.catalog import Model
 from workers.models.checkpoint import Checkpoint
@@ -55,6 +58,7 @@ class Rank:
     fingerprint: Fingerprint
     runner: ModelRunner
     transport: Transport
+    disk: DiskThreads | None
     device: Device
     emit: Callable[[RankEvent], None]
 
@@ -63,11 +67,16 @@ class Rank:
             self.emit(Pong(work.number))
         elif isinstance(work, Write | Reopen | Unmap):
             self.transport.submit(work)
+        elif isinstance(work, DiskCommand):
+            assert self.disk is not None
+            self.disk.submit(work)
         else:
             self.runner.submit(work)
 
     def close(self) -> None:
         """The arenas go last, when no transfer, step or copy can touch them."""
+        if self.disk:
+            self.disk.close()
         self.transport.close()
         self.runner.close()
         self.device.close()
@@ -145,7 +154,8 @@ def _assemble(
     sizes = size_pools(layout, settings, quota, longest)
     arena = Arena(layout, sizes.arena_extents, device.allocate)
     longest = sizes.max_seq_len
-    runner.bind(arena, Arena(layout, sum(sizes.host_extents), device.allocate_host), longest)
+    host = Arena(layout, sizes.host_arena_extents, device.allocate_host)
+    runner.bind(arena, host, longest)
     runner.warm_up(warmup.first_steps(layout, settings))
     runner.capture(gpu.capture if gpu else cpu.capture, longest)
     if gpu:
@@ -172,7 +182,12 @@ def _assemble(
     transport = Transport(
         arena.address, arena.size, layout, parallel.dp_rank, emit, gpu, backend, is_local
     )
-    return Rank(layout, sizes, fingerprint, runner, transport, device, emit)
+    disk = None
+    if settings.disk_cache_path and settings.uses_disk:
+        name = protocol.root_key(fingerprint, b"")[:8].hex()
+        folder = Folder(settings.disk_cache_path, name, settings.disk_cache_bytes)
+        disk = DiskThreads(folder, host, parallel, emit)
+    return Rank(layout, sizes, fingerprint, runner, transport, disk, device, emit)
 
 
 def _load(
