@@ -20,6 +20,7 @@ class Arrival(NamedTuple):
     shape: Shape
     blocks: tuple[int, ...] = ()  # ids of its prompt's first blocks; other prompts may share them
     block_tokens: int = 0
+    stored_blocks: int = 0  # In a plan: how many of `blocks` earlier requests left in the store.
 
 
 async def single(server: Endpoint) -> list[Stream]:

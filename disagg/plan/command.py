@@ -16,7 +16,7 @@ from disagg.bench.workloads import Arrival
 from disagg.client import Refused
 from disagg.config import file, merge
 from disagg.flags import Flags
-from disagg.plan import report, search
+from disagg.plan import report, search, tiers
 from disagg.plan.estimated import Estimated
 from disagg.plan.layouts import GPU_PACE, UNUSED, Layouts
 from disagg.plan.measured import Measured
@@ -49,6 +49,7 @@ def run(options: Options) -> None:
     else:
         hardware = Measured(keys | UNUSED, config, options.gpus)
     layouts = Layouts(model, keys, hardware, workload, limits)
+    layouts = replace(layouts, disk_bytes_per_s=1e9 * options.disk_gb_per_s)
     if hardware.device == "cuda":
         layouts = replace(layouts, pace=GPU_PACE)
     rate = options.rate or trace.rate(workload.requests)
@@ -58,6 +59,8 @@ def run(options: Options) -> None:
     advice = report.advice(verdicts, rate, hardware.device == "cuda")
     served = yaml.safe_dump(dict(verdicts[0].layout.config), sort_keys=False)
     lines = [title, "", *report.table(verdicts, limits, rate), "", *advice]
+    store_sizes = tiers.store_sizes(workload.requests, list(verdicts[0].layout.specs.values()))
+    lines += report.store_table(store_sizes)
     meets_goals = verdicts[0].capacity_rps > 0
     if meets_goals and not options.config:  # A user's config may hold secrets.
         lines += ["", "The best layout, for `disagg serve -c FILE`:", "", served.rstrip()]
@@ -66,6 +69,7 @@ def run(options: Options) -> None:
         if options.json:
             content: dict[str, object] = {"layouts": [report.facts(v, rate) for v in verdicts]}
             content |= {"costs": "measured" if options.measure else "estimate", "advice": advice}
+            content["kv_store"] = [size._asdict() for size in store_sizes]
             options.json.write_bytes(msgspec.json.format(msgspec.json.encode(content)) + b"\n")
         if options.write_config and meets_goals:
             options.write_config.write_text(served)

@@ -16,7 +16,7 @@ from disagg.plan.bottleneck import Bottleneck
 from disagg.plan.bounds import Bound, Bounds
 from disagg.plan.estimated import Estimated
 from disagg.plan.measured import Measured
-from disagg.plan.simulation import Spec
+from disagg.plan.simulation import DISK_BYTES_PER_S, Spec
 from disagg.plan.workload import Workload
 from router.settings import RouterSettings
 from transceiver.layout import Shard
@@ -103,6 +103,7 @@ class Layouts:
     workload: Workload
     limits: Limits
     pace: float = _PACE
+    disk_bytes_per_s: float = DISK_BYTES_PER_S
 
     def promising(self) -> list[Layout]:
         """The aggregated layouts and then the split ones, each with the likeliest first."""
@@ -226,6 +227,7 @@ class Layouts:
             pools,
             costs,
             model.architecture.chosen_share,
+            disk_bytes_per_s=self.disk_bytes_per_s,
         )
 
     def _sizes_that_fit(self) -> list[_Parallel]:

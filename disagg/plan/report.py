@@ -4,6 +4,7 @@ import math
 
 from disagg.bench.stream import Limits
 from disagg.client import aligned
+from disagg.plan.tiers import StoreSize
 from disagg.plan.trials import IN_TIME, Verdict, short
 from workers.protocol import Role
 
@@ -45,6 +46,15 @@ def table(verdicts: list[Verdict], limits: Limits, rate: float | None) -> list[s
         f"Goodput is the highest rate at which {IN_TIME:.0%} of requests have {limits}.",
         f"The rest is at {at}, and times are medians.",
     ]
+
+
+def store_table(sizes: list[StoreSize]) -> list[str]:
+    rows = [["KV store, GiB", "Tokens", "Prompt tokens hit", ""]]
+    for size in sizes:
+        rows.append(
+            [short(size.bytes / 2**30), f"{size.tokens:,}", f"{size.hit_share:.1%}", size.name]
+        )
+    return ["", *aligned(rows)] if sizes else []
 
 
 def _itl_goal_ms(verdict: Verdict) -> float | None:

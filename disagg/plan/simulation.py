@@ -11,6 +11,7 @@ from typing import Protocol
 
 from disagg.bench.workloads import Arrival
 from disagg.plan.bottleneck import Bottleneck
+from disagg.plan.disk import SimulatedDisk, SimulatedFolder
 from disagg.plan.network import Clock, Network
 from router.dispatch.dispatcher import Dispatcher, Job
 from router.dispatch.health import HealthMonitor
@@ -20,10 +21,23 @@ from router.settings import RouterSettings
 from transceiver.layout import MOST_BANDS, Layout
 from transceiver.messages import Fingerprint, Opened, Port, Write, Written
 from workers.engine.loop import Engine, Event
-from workers.kv.copies import Copied, Copy
+from workers.kv.connectors.load import LoadConnector
+from workers.kv.copies import Copied, Copy, Route
+from workers.kv.disk.commands import DiskCommand, DiskOpened
 from workers.kv.sizing import Sizes
 from workers.parallel.acks import Pong, Tick
-from workers.protocol import PING_S, Peer, Post, Report, Role, Sampling, Token, WorkerInfo
+from workers.protocol import (
+    PING_S,
+    Peer,
+    Post,
+    Report,
+    Role,
+    Sampling,
+    Tier,
+    Token,
+    WorkerInfo,
+    disk_name,
+)
 from workers.scheduler.cost import CostModel, work_in
 from workers.scheduler.sequence import SequenceStatus
 from workers.settings import WorkerSettings
@@ -34,7 +48,10 @@ _LATENCY_S = 2e-5  # The network stretches a few messages to 30 times this.
 _SLICE_S = 0.02  # Workers that share a machine look at how many of them are busy this often.
 _LOOK_EVERY = 4  # arrivals, for what the workers lack
 _FORESEEN = 0.02  # the error within which a step's time is no news
+_RECALL_S = 0.01  # before a request, for the router to hear of its stored blocks
 _MOST_UNSEEN = 15  # steps in a row
+_HOST_BYTES_PER_S = 20e9  # between a rank's device and host memory
+DISK_BYTES_PER_S = 3e9  # for a worker, each way
 
 
 class Costs(Protocol):
@@ -64,6 +81,7 @@ class Spec:
     chosen_share: float = 0  # of the experts, by one token
     stride: int = 1  # how many streams each stands for
     unseen: float = 0  # tokens of context that those have beyond its own
+    disk_bytes_per_s: float = DISK_BYTES_PER_S
 
     def step_s(self, step: Forward, busy: int) -> float:
         tokens, context, pairs = work_in(step)
@@ -85,6 +103,7 @@ class Spec:
 class Answer:
     arrival: Arrival
     times_s: list[float] = field(default_factory=list)  # of its tokens
+    hits: dict[Tier, int] = field(default_factory=dict)  # the prompt's tokens that each tier had
 
 
 class Simulation:
@@ -103,6 +122,7 @@ class Simulation:
         self._dispatcher = Dispatcher(WorkerRegistry(settings))
         self.health = HealthMonitor(self._dispatcher, "router")
         self._workers: dict[str, _Worker] = {}
+        self._folders: dict[str | None, SimulatedFolder] = {}  # by path. All machines share each.
         for role, spec in specs.items():
             for name in (f"{role}-{number}" for number in range(spec.count)):
                 worker = self._workers[name] = _Worker(self, name, spec)
@@ -115,6 +135,9 @@ class Simulation:
         answers = list(map(Answer, arrivals))
         blocks = dict[object, int]()
         for answer in answers:
+            if answer.arrival.stored_blocks:
+                at_s = max(0, answer.arrival.at_s - _RECALL_S)
+                self.clock.at(at_s, self._recall, answer.arrival, blocks)
             self.clock.at(answer.arrival.at_s, self._submit, answer, blocks)
         self._open = len(answers)
         self._due_s = deque(sorted(each.at_s for each in arrivals))
@@ -130,24 +153,39 @@ class Simulation:
             gc.enable()
         return answers
 
+    def folder_for(self, spec: Spec) -> SimulatedFolder:
+        folder = SimulatedFolder(spec.layout, spec.settings.disk_cache_bytes)
+        return self._folders.setdefault(spec.settings.disk_cache_path, folder)
+
     def send(self, source: str, posts: list[Post]) -> None:
         for post in posts:
             target = post.peer.address
             self.network.send(source, target, self._workers[target].receive, post.message)
 
     def _submit(self, answer: Answer, blocks: dict[object, int]) -> None:
-        """A block of a prompt is one token, repeated. What no trace names is the prompt's own."""
-        _, shape, names, size = answer.arrival
-        prompt = list[int]()
         self._due_s.popleft()
         if not len(self._due_s) % _LOOK_EVERY:
             self._look()
-        for name, count in (*((name, size) for name in names), (object(), shape.prompt_tokens)):
-            count = min(count, shape.prompt_tokens - len(prompt))
-            prompt += [blocks.setdefault(name, len(blocks) + 1)] * count
+        prompt = _prompt(answer.arrival, blocks)
         deliver = functools.partial(self._deliver, answer)
-        job = Job(prompt, Sampling(shape.answer_tokens), 1, deliver)
+        job = Job(prompt, Sampling(answer.arrival.shape.answer_tokens), 1, deliver)
         self.send("router", self._dispatcher.submit(job, [0]))
+
+    def _recall(self, arrival: Arrival, blocks: dict[object, int]) -> None:
+        """A trial has only parts of a trace, so store what the other parts would have left."""
+        last = arrival.blocks[arrival.stored_blocks - 1]
+        if last in blocks:
+            return  # It is from this trial.
+        prompt = _prompt(arrival, blocks)
+        workers = list(self._workers.values())
+        on_disk = [worker for worker in workers if worker.info.settings.uses_disk]
+        able = on_disk or workers
+        worker = able[blocks[last] % len(able)]
+        names = worker.recall(prompt, arrival.stored_blocks * arrival.block_tokens)
+        index = self._dispatcher.registry.workers[worker.info.peer.address].disk
+        if index is not None:
+            for name in names:
+                index.note(name, is_there=True)
 
     def _look(self) -> None:
         self.looks += 1
@@ -157,6 +195,8 @@ class Simulation:
     def _deliver(self, answer: Answer, item: Token | ApiError) -> None:
         if isinstance(item, ApiError):
             raise item
+        if not answer.times_s:
+            answer.hits = item.hits
         answer.times_s.append(self.clock.now)
         if item.finish is not None:
             self._ended.append(answer)
@@ -171,6 +211,18 @@ class Simulation:
         self._idle_ticks = 0 if self._open > len(self._due_s) else self._idle_ticks + 1
         next_s = self._due_s[0] if self._idle_ticks > 2 and self._due_s else 0
         self.clock.at(max(self.clock.now + PING_S, next_s), self._tick)
+
+
+def _prompt(arrival: Arrival, blocks: dict[object, int]) -> list[int]:
+    """A block of a prompt is one token, repeated. What no trace names is the prompt's own."""
+    length = arrival.shape.prompt_tokens
+    prompt: list[int] = []
+    for name, count in (
+        *((name, arrival.block_tokens) for name in arrival.blocks),
+        (object(), length),
+    ):
+        prompt += [blocks.setdefault(name, len(blocks) + 1)] * min(count, length - len(prompt))
+    return prompt
 
 
 class _ThriftyCostModel(CostModel):
@@ -254,11 +306,40 @@ class _Worker:
         self._links = _Links(spec, world.receiver_bytes_per_s)
         for rank in range(settings.ranks):
             self.receive(Opened(rank % settings.dp_size, Port(name, b"", 0, layout)))
+        self._copied_s = 0.0  # when its last copy ends
+        if settings.uses_disk:
+            folder = world.folder_for(spec)
+            self._disk = SimulatedDisk(
+                folder, self._clock, spec.disk_bytes_per_s, settings.ranks, self.receive
+            )
+            self.receive(DiskOpened(str(settings.disk_cache_path)))
 
     def receive(self, event: Event) -> None:
         if not self._events:
             self._clock.after(0, self._turn)
         self._events.append(event)
+
+    def recall(self, prompt: list[int], tokens: int) -> list[bytes]:
+        """Store so much of a prompt, on disk if it has one. Returns the names of the new files."""
+        cache = self._engine.cache
+        prefix = cache.new_prefix(prompt)
+        end = min(tokens // cache.block_tokens, cache.reusable_blocks(prefix))
+        if self.info.settings.uses_disk:
+            places = {}
+            for index, group in enumerate(self._spec.layout.groups):
+                for place in range(end)[-1:] if group.recurrent else range(end):
+                    places[disk_name(prefix.key(place), index)] = place
+            folder = self._world.folder_for(self._spec)
+            for name, use in folder.uses(places).items():
+                folder.put(name, use)
+            return list(places)
+        connector = LoadConnector()
+        if end and (lease := cache.reserve_load(connector, prefix, end)):
+            for block in connector.pages:
+                cache.publish(lease, block)
+            cache.release(lease)
+            self._turn()
+        return []
 
     def shortage(self) -> Bottleneck | None:
         scheduler = self._engine.scheduler
@@ -290,13 +371,25 @@ class _Worker:
                 self._samples.append(work)
             elif isinstance(work, Write):
                 writes.setdefault(work.transfer, []).append(work)
-            elif isinstance(work, Copy | Tick):
-                self._from_every_rank((Copied if isinstance(work, Copy) else Pong)(work.number))
+            elif isinstance(work, Tick):
+                self._from_every_rank(Pong(work.number))
+            elif isinstance(work, Copy):
+                self._copy(work)
+            elif isinstance(work, DiskCommand):
+                self._disk.submit(work)
         # Only the last of a transfer's writes changes anything, so they all end in one turn.
         for some in writes.values():
             lands_s = max([self._links.carry(write, self._clock.now) for write in some])
             self._clock.at(lands_s, self._land, some)
         self._sample()
+
+    def _copy(self, copy: Copy) -> None:
+        """Only copies to and from host memory take time."""
+        groups = self._spec.layout.groups
+        moved = (groups[each.group] for each in copy.pages if each.route is not Route.WITHIN)
+        rank_bytes = sum(group.page_bytes for group in moved) / self.info.settings.ranks
+        self._copied_s = max(self._copied_s, self._clock.now) + rank_bytes / _HOST_BYTES_PER_S
+        self._clock.at(self._copied_s, self._from_every_rank, Copied(copy.number))
 
     def _land(self, writes: list[Write]) -> None:
         for write in writes:

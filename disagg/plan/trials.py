@@ -15,6 +15,7 @@ from disagg.bench.workloads import Arrival
 from disagg.plan.bottleneck import Bottleneck
 from disagg.plan.layouts import Layout, cell
 from disagg.plan.simulation import Answer, Simulation, Spec
+from disagg.plan.tiers import Capacity
 from disagg.plan.workload import Workload
 from workers.protocol import Role
 
@@ -192,7 +193,10 @@ class Judge:
         _, _, answer = self.workload.means
         count, stride = self._size(layout, rate, cells)
         specs = self._with_stride(specs, stride, layout.always_splits)
-        whole = self.workload.arrivals(rate / cells, requests or count, round(cells))
+        capacity = Capacity.of(layout.specs.values())
+        has_tiers = capacity.host or capacity.disk
+        workload = self.workload.with_store(capacity.total) if has_tiers else self.workload
+        whole = workload.arrivals(rate / cells, requests or count, round(cells))
         arrivals = [_shortened(each, stride) for each in whole]
         tally = _Tally(self.limits, arrivals)
 

@@ -3,11 +3,12 @@
 import itertools
 import statistics
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from disagg.bench import trace
 from disagg.bench.workloads import Arrival, poisson
+from disagg.plan.tiers import cached_blocks
 
 # Where in a long trace a trial's requests come from. The first third of a trial only warms up.
 _WINDOWS = (0.2, 0.8, 0, 1 / 3, 2 / 3, 1)
@@ -17,6 +18,15 @@ _POPULAR = 32  # A block in more prompts than this is a system prompt, and not o
 @dataclass(frozen=True)
 class Workload:
     requests: list[Arrival]  # a trace's, or one that stands for all
+    _by_capacity: dict[int, "Workload"] = field(default_factory=dict, init=False, compare=False)
+
+    def with_store(self, capacity_tokens: int) -> "Workload":
+        """Each request says what a KV store of this size would have of it, from the whole trace."""
+        if capacity_tokens not in self._by_capacity:
+            pairs = zip(self.requests, cached_blocks(self.requests, capacity_tokens), strict=True)
+            requests = [each._replace(stored_blocks=count) for each, count in pairs]
+            self._by_capacity[capacity_tokens] = Workload(requests)
+        return self._by_capacity[capacity_tokens]
 
     def arrivals(self, rate: float, count: int, cells: int = 1) -> list[Arrival]:
         """About `count` requests at this rate, for one of a layout's `cells` equal parts."""
@@ -52,7 +62,7 @@ class Workload:
         """The tokens of a prompt, those of them that no earlier prompt has, and an answer's."""
         seen: set[int] = set()
         new_tokens = []
-        for _, shape, blocks, block_tokens in self.requests:
+        for _, shape, blocks, block_tokens, _ in self.requests:
             shared_blocks = list(itertools.takewhile(seen.__contains__, blocks))
             new_tokens.append(max(1, shape.prompt_tokens - block_tokens * len(shared_blocks)))
             seen.update(blocks)
