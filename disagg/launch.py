@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import errno
 import logging
 import os
 import socket
@@ -19,6 +20,7 @@ from disagg.config.merge import Config
 from disagg.routing.host import RouterHost, bind
 from disagg.routing.tracing import traces
 from disagg.stop_deadline import StopDeadline
+from workers.disk.folder import private_root
 from workers.models import catalog
 from workers.settings import SetupError
 
@@ -42,6 +44,7 @@ def run(config: Config, ready: Callable[[str], None]) -> None:
         machine.blaming_memory(),
         bind(config.host, config.port) as listener,
     ):
+        check_disk_cache(config)
         _check_and_download(config)
         url = _url_of(listener)
         config = replace(config, port=listener.getsockname()[1])
@@ -49,6 +52,20 @@ def run(config: Config, ready: Callable[[str], None]) -> None:
             deadline = StopDeadline(last_act=host.close)
             host.start()  # The forker reads the model while Ray starts.
             _serve_on_ray(config, host, deadline, lambda: ready(url))
+
+
+def check_disk_cache(config: Config) -> None:
+    """Refuse a wrong path. On a cluster, only the workers' machines need have it, and they warn."""
+    paths = {each.disk_cache_path for each in config.workers.values() if each.uses_disk}
+    for path in () if config.ray_address else filter(None, paths):
+        try:
+            private_root(path)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):  # A full disk may get room again.
+                raise SetupError(
+                    f"kv_cache_config.disk_cache_path cannot be {path}: {error.strerror or error}. "
+                    "Give a folder that this user can write to."
+                ) from None
 
 
 def _check_and_download(config: Config) -> None:

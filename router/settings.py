@@ -33,6 +33,17 @@ def is_loopback(host: str) -> bool:
 
 
 @dataclass(frozen=True)
+class KVEventSettings:
+    """As in vLLM's `--kv-events-config`."""
+
+    endpoint: str | None = None  # None listens on port 5557 of the address that HTTP listens on.
+    replay_endpoint: str | None = None
+    buffer_steps: int = 10_000  # batches that are kept for replays
+    hwm: int = 100_000  # batches that may wait for one subscriber
+    topic: str = ""
+
+
+@dataclass(frozen=True)
 class RouterSettings:
     context_pairing: Pairing = Pairing.KV_CACHE_AWARE
     generation_pairing: Pairing = Pairing.KV_CACHE_AWARE
@@ -45,6 +56,7 @@ class RouterSettings:
     wait_for_worker_s: float = 120.0  # how long a request waits while no worker can take it
     max_open_choices: int = 1024
     otlp_traces_endpoint: str | None = None
+    kv_events: KVEventSettings | None = None
     drain_timeout_s: float = 30.0
     tenants: tuple[Tenant, ...] = (Tenant(),)  # One that has no key lets everyone in.
     admin_key: str | None = field(default=None, repr=False)

@@ -16,6 +16,7 @@ from disagg import download, served
 from disagg.config.merge import load
 from disagg.flags import Flags
 from disagg.routing.host import bind
+from disagg.routing.kv_events import publishing
 from disagg.routing.process import assembled
 from router.dispatch.cluster import Cluster
 from router.dispatch.registry import WorkerHandle
@@ -55,6 +56,7 @@ def local(name, **options):
         cluster = stack.enter_context(contextlib.closing(Cluster(config.router, preloaded.HOST)))
         vocabulary = preprocessor.tokenizer.vocabulary
         _, http = stack.enter_context(assembled(config, preprocessor, cluster))
+        stack.enter_context(publishing(cluster))
         pipes = {
             (f"{role}-{number}", role): _start_worker(
                 stack, model, config.workers[role], vocabulary
@@ -76,10 +78,13 @@ def local(name, **options):
         await http.serve([listener])
         listening.cancel()
 
+    async def serve_and_clean_up():
+        with contextlib.ExitStack() as stack:
+            await serve(stack)
+
     def run():
         try:
-            with contextlib.ExitStack() as stack:
-                uvloop.run(serve(stack))
+            uvloop.run(serve_and_clean_up())
         except Exception as error:
             started.set_exception(error)
 

@@ -35,6 +35,9 @@ MEANINGLESS |= set(
     """.split()
 )
 
+# vLLM queues KV events for a thread. Here they are sent at once.
+MEANINGLESS.add("max_queue_size")
+
 # TensorRT-LLM's keys for features that we lack, with the values that ask for nothing.
 IDLE_VALUES: dict[str, tuple[object, ...]] = {
     "context_parallel_size": (1,),

@@ -32,7 +32,7 @@ from disagg.config.marks import (
     WorkerField,
 )
 from disagg.config.values import to_milliseconds, to_seconds
-from router.settings import RouterSettings, Tenant, TextSettings
+from router.settings import KVEventSettings, RouterSettings, Tenant, TextSettings
 from workers.settings import DtypeName, Graphs, QuantizationName, TransferMode, WorkerSettings
 
 API_KEY_VARIABLE = "DISAGG_API_KEY"
@@ -80,6 +80,14 @@ class KvCacheKeys(Section):
         ),
         WorkerField("host_cache_bytes"),
     ] = WorkerSettings.host_cache_bytes
+    disk_cache_path: Annotated[
+        Annotated[str, Field(min_length=1), AfterValidator(values.printable)] | None,
+        WorkerField("disk_cache_path", values.absolute_path),
+    ] = None
+    disk_cache_size: Annotated[
+        NonNegativeInt,
+        WorkerField("disk_cache_bytes"),
+    ] = WorkerSettings.disk_cache_bytes
     enable_kv_pool_rebalance: Annotated[bool, WorkerField("rebalance")] = WorkerSettings.rebalance
     use_fabric_memory: Annotated[
         Literal["auto"] | bool,
@@ -259,6 +267,16 @@ class OtlpKeys(Section):
     ] = None
 
 
+class KvEventKeys(Section):
+    enable_kv_cache_events: bool = False
+    publisher: Literal["zmq", "null"] = "zmq"
+    endpoint: str | None = KVEventSettings.endpoint
+    replay_endpoint: str | None = None
+    buffer_steps: Annotated[int, Field(ge=0, le=10**8)] = KVEventSettings.buffer_steps
+    hwm: Annotated[int, Field(ge=0, le=10**9)] = KVEventSettings.hwm
+    topic: str = KVEventSettings.topic
+
+
 class TenantKeys(Section):
     name: Annotated[str, Field(min_length=1, max_length=64), AfterValidator(values.printable)]
     api_key: str | None = None
@@ -398,6 +416,10 @@ class File(WorkerKeys):
     ] = TextSettings.trust_messages
     cpus_per_rank: Annotated[float, Field(ge=0.01), ConfigField("cpus_per_rank")] = 1
     otlp_config: OtlpKeys = OtlpKeys()
+    kv_events_config: Annotated[
+        KvEventKeys,
+        Flag("--kv-events-config", "publish vLLM's KV events", "JSON", takes_json=True),
+    ] = KvEventKeys()
     recovery_config: RecoveryKeys = RecoveryKeys()
     conditional_disagg_config: FixedSplitKeys = FixedSplitKeys()
     context_servers: Annotated[

@@ -16,7 +16,7 @@ from disagg.config.marks import ConfigField, RouterField, TextField, fields_from
 from disagg.config.tenants import tenants_and_admin_key
 from disagg.config.worker import speculation, worker_settings
 from disagg.flags import Flags
-from router.settings import Pairing, RouterSettings, TextSettings
+from router.settings import KVEventSettings, Pairing, RouterSettings, TextSettings
 from workers.protocol import Role
 from workers.settings import SetupError, WorkerSettings
 
@@ -133,6 +133,10 @@ def _router_settings(
         fields["max_local_prefill_tokens"] = 0
     elif keyless.split == "auto":
         fields["max_local_prefill_tokens"] = None
+    events = file.kv_events_config
+    if events.enable_kv_cache_events and events.publisher == "zmq":
+        given = events.model_dump(exclude={"enable_kv_cache_events", "publisher"})
+        fields["kv_events"] = KVEventSettings(**given)
     tenants, admin_key = tenants_and_admin_key(file, keyless.api_key)
     return RouterSettings(
         context_pairing=Pairing(roles[Role.CONTEXT].router.type),

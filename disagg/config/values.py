@@ -1,6 +1,7 @@
 """Small conversions between what a user writes for a setting, and what the code reads."""
 
 import math
+import os
 import re
 
 _UNITS = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
@@ -46,6 +47,11 @@ def printable(text: str) -> str:
 def path_prefix(text: str) -> str:
     """As `/a/b`, or empty."""
     return "".join(f"/{step}" for step in text.split("/") if step)
+
+
+def absolute_path(text: str) -> str:
+    """A worker has another working directory."""
+    return os.path.abspath(os.path.expanduser(text))
 
 
 def host(text: str) -> str:

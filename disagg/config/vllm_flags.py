@@ -135,9 +135,8 @@ _LACKING = {
     "to make the weights fit, use --quantization or --tensor-parallel-size.": """
         cpu-offload-gb offload-group-size""",
     "use --quantization or --kv-cache-dtype.": "kv-cache-dtype-skip-layers quantization-config",
-    "use --kv-offloading-size, which keeps evicted KV blocks in host memory.": """
+    "use --kv-offloading-size for host memory, and kv_cache_config.disk_cache_path for a disk.": """
         kv-offloading-backend kv-transfer-config""",
-    "the router itself sends requests where their prefix is cached.": "kv-events-config",
     "set kv_cache_config.max_tokens in the config file, or use --gpu-memory-utilization.": """
         kv-cache-memory-bytes num-gpu-blocks-override""",
     "use --max-num-seqs, or set max_open_choices in the config file.": """

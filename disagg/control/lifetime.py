@@ -16,6 +16,7 @@ from disagg.config.merge import Config
 from disagg.control.supervisor import Supervisor
 from disagg.control.watchdog import Watchdog
 from disagg.routing.host import RouterHost
+from disagg.routing.kv_events import publishing
 from disagg.routing.pool import RouterPool
 from disagg.stop_deadline import StopDeadline
 from router.dispatch.cluster import Cluster
@@ -36,6 +37,7 @@ async def serve(
     with (
         contextlib.closing(host),
         contextlib.closing(Cluster(config.router, address, dispatches=False)) as cluster,
+        publishing(cluster),
         contextlib.closing(RouterPool(config, cluster, host, address)) as routers,
     ):
         watchdog = Watchdog(ray_watch, cluster.registry, routers)
@@ -102,6 +104,8 @@ class _Lifetime:
         if not self._starting.cancelled():
             self._starting.result()
         await self._routers.until_stopped()
+        if self._signals == 1:
+            await self._cluster.until_flushed()
 
     def _on_signal(self) -> None:
         """The first signal lets open requests finish, and the second does not."""

@@ -43,6 +43,7 @@ class OperatingRoutes:
             Route("/model", self._set_model, methods=["PUT"]),
             Route("/version", self._version),
             Route("/scale", self._set_counts, methods=["PUT"]),
+            Route("/reset_prefix_cache", self._reset_prefix_cache, methods=["POST"]),
         ]
 
     async def _page(self, _: Request) -> Response:
@@ -63,6 +64,11 @@ class OperatingRoutes:
 
     async def _version(self, _: Request) -> Response:
         return json_response({"version": version("disagg")})
+
+    async def _reset_prefix_cache(self, http: Request) -> Response:
+        resetting = self._service.cluster.reset_prefix_cache()
+        await ticket_of(http.scope).unless_interrupted(resetting)
+        return json_response({"success": True})
 
     async def _set_counts(self, http: Request) -> Response:
         async with self._service.read(http, lambda raw, _: Counts.parse(raw)) as body:

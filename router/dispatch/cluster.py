@@ -11,7 +11,7 @@ import zmq.asyncio
 
 from router.dispatch.accounts import Usage
 from router.dispatch.dispatcher import Dispatcher, Job
-from router.dispatch.health import HealthMonitor, Member
+from router.dispatch.health import LONGEST_FLUSH_S, HealthMonitor, Member
 from router.dispatch.registry import WorkerHandle, WorkerRegistry
 from router.dispatch.shares import Shares
 from router.errors import ApiError
@@ -21,6 +21,8 @@ from workers.sockets import Sockets
 
 _TOKENS_AT_ONCE = 4096  # the most to take in before the clients have a turn
 _REPORT_TOKENS = 8  # A report by itself takes about as long as this many tokens.
+_LONGEST_RESET_S = 60
+_LOOK_S = 0.01
 
 
 class Cluster:
@@ -34,7 +36,13 @@ class Cluster:
         self.shares = Shares(self.dispatcher)
         self._sockets = Sockets(host)
         self.address = self._sockets.address
-        self.health = HealthMonitor(self.dispatcher, self.address, supervises, dispatches)
+        publishes = supervises and settings.kv_events is not None
+        self.health = HealthMonitor(
+            self.dispatcher, self.address, supervises, dispatches, publishes
+        )
+        self.on_report: Callable[[protocol.Report], None] | None = None
+        # For each of our resets: by incarnation, whether a worker that has answered did well.
+        self._resets: dict[str, dict[str, bool]] = {}
         # Is called with the pids of the ranks that have work, as they report.
         self.on_busy: Callable[[list[int]], None] | None = None
 
@@ -80,6 +88,36 @@ class Cluster:
                 raise ApiError(f"No worker became ready in {limit_s:g} s.", status=503)
             await asyncio.sleep(protocol.PING_S)
 
+    async def reset_prefix_cache(self) -> None:
+        """Return once every worker has forgotten its blocks, and deleted those on disk."""
+        await self.until_ready()
+        name = secrets.token_hex(8)
+        asked = list(self.registry.workers.values())
+        answers = self._resets[name] = {}
+        self.tell_workers(protocol.ResetCache(name))
+        try:
+            async with asyncio.timeout(_LONGEST_RESET_S):
+                while not all(each.dead or each.peer.incarnation in answers for each in asked):
+                    await asyncio.sleep(_LOOK_S)
+        except TimeoutError:
+            message = f"A worker or its disk has not finished the reset in {_LONGEST_RESET_S} s."
+            raise ApiError(message, status=503) from None
+        finally:
+            del self._resets[name]
+        if not (answers and all(answers.values())):
+            raise ApiError("Some blocks could not be deleted. The log says why.", status=503)
+
+    async def until_flushed(self) -> None:
+        """Wait, for a bounded time, until the workers have written their last blocks to disk."""
+        workers = self.registry.workers.values()
+        if not any(worker.info.settings.uses_disk for worker in workers):
+            return
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(LONGEST_FLUSH_S):
+                await asyncio.sleep(protocol.PING_S)  # A worker's status may be so old.
+                while any(w.is_responsive and w.status.disk_saves_pending for w in workers):
+                    await asyncio.sleep(_LOOK_S)
+
     async def listen(self) -> None:
         await asyncio.gather(self._receive(), self._tick())
 
@@ -101,11 +139,20 @@ class Cluster:
             while True:
                 report = protocol.decode_report(data)
                 posts += self.health.receive(report)
+                if report.resets:
+                    self._note_resets(report)
+                if self.on_report:
+                    self.on_report(report)
                 tokens += len(report.tokens) + _REPORT_TOKENS
                 if tokens >= _TOKENS_AT_ONCE:
                     break
                 data = self._sockets.inbox.recv(zmq.NOBLOCK)
         return posts
+
+    def _note_resets(self, report: protocol.Report) -> None:
+        for name, is_done in report.resets.items():
+            if name in self._resets:
+                self._resets[name][report.incarnation] = is_done
 
     async def _tick(self) -> None:
         while True:

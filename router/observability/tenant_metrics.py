@@ -9,6 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from router.dispatch.reasons import Reason
 from router.observability.timing import RequestOutcome
+from workers.protocol import Tier
 
 # These families keep the label `tenant` in /metrics. The others are added up over the tenants.
 FAMILIES_THAT_NAME_TENANTS = (
@@ -29,7 +30,7 @@ class TenantCounts:
 
     open_requests: int = 0
     prompt_tokens: int = 0
-    cached_tokens: int = 0
+    cached_tokens: Counter[Tier] = field(default_factory=Counter)
     completion_tokens: int = 0
     outcomes: Counter[RequestOutcome] = field(default_factory=Counter)
     reasons: Counter[Reason] = field(default_factory=Counter)  # of each request's first leg
@@ -69,12 +70,15 @@ def _request_families(
 def _token_families(tenants: Mapping[str, TenantCounts]) -> list[Metric]:
     prompt = _counter("prompt_tokens", "Tokens of the prompts that were prefilled.")
     cached = _counter("cached_tokens", "Prompt tokens found by prefix caching.")
+    by_tier = _counter("cached_tokens_by_tier", "Cached prompt tokens, by their source.", "tier")
     completion = _counter("completion_tokens", "Tokens generated for clients.")
     for tenant, counts in tenants.items():
         prompt.add_metric([tenant], counts.prompt_tokens)
-        cached.add_metric([tenant], counts.cached_tokens)
+        cached.add_metric([tenant], counts.cached_tokens.total())
+        for tier in Tier:
+            by_tier.add_metric([tier.value, tenant], counts.cached_tokens[tier])
         completion.add_metric([tenant], counts.completion_tokens)
-    return [prompt, cached, completion]
+    return [prompt, cached, by_tier, completion]
 
 
 def _families_that_name_tenants(tenants: Mapping[str, TenantCounts]) -> list[Metric]:

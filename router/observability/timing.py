@@ -12,6 +12,7 @@ from router.observability import attempts
 from router.observability.attempts import AttemptRecord
 from router.observability.ids import listable
 from router.observability.timeline import Stretch, Timeline
+from workers.protocol import Tier
 
 
 class RequestOutcome(StrEnum):
@@ -52,6 +53,7 @@ class Timing(Struct, frozen=True):
     longest_gap_s: float | None  # the longest ITL
     prompt_tokens: int
     cached_tokens: int
+    cached_tokens_by_tier: dict[Tier, int]
     completion_tokens: int
     prefilled_by: str | None
     decoded_by: tuple[str, ...]
@@ -85,7 +87,7 @@ class Stopwatch:
         self.completion_tokens = 0
         self.unfinished = job.n  # samples
         self.longest_choice = 0  # in tokens, of those that have finished
-        self._cached_tokens = 0
+        self._hits = dict.fromkeys(Tier, 0)
         self._job = job
         self._index = index
         self._intake_s = now - arrival.monotonic_s
@@ -111,10 +113,10 @@ class Stopwatch:
         if milestone is Milestone.TRANSFERRED:
             self._transferred_at[leg] = self.arrival.unix_s + now - self.arrival.monotonic_s
 
-    def mark_first(self, cached_tokens: int, now: float) -> float:
+    def mark_first(self, hits: dict[Tier, int], now: float) -> float:
         """The first token is being written. Returns the TTFT."""
         self.ttft_s = now - self.arrival.monotonic_s
-        self._cached_tokens = cached_tokens
+        self._hits = hits
         for milestone, leg in self._postponed:
             self.note(milestone, leg, now)
         return self.ttft_s
@@ -157,7 +159,8 @@ class Stopwatch:
             mean_gap_s=self._itl_sum_s / self._itl_count if self._itl_count else None,
             longest_gap_s=self._longest_itl_s if self._itl_count else None,
             prompt_tokens=self.prompt_tokens,
-            cached_tokens=self._cached_tokens,
+            cached_tokens=sum(self._hits.values()),
+            cached_tokens_by_tier=self._hits,
             completion_tokens=self.completion_tokens,
             prefilled_by=attempts.prefilled_by(legs),
             decoded_by=attempts.decoded_by(legs),

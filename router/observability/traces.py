@@ -63,6 +63,7 @@ class Traces:
             "disagg.index": timing.index,
             "disagg.outcome": timing.outcome.value,
             "disagg.cached_tokens": timing.cached_tokens,
+            **{f"disagg.cached_tokens.{t}": n for t, n in timing.cached_tokens_by_tier.items()},
             "disagg.prefilled_by": timing.prefilled_by or "",
             "disagg.decoded_by": timing.decoded_by,
             "disagg.path": timing.path,

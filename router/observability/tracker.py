@@ -67,11 +67,12 @@ class RequestTracker:
         now = time.monotonic()
         counts = self.metrics.tenants[stopwatch.tenant]
         if stopwatch.ttft_s is None:
-            ttft_s = stopwatch.mark_first(token.cached_tokens, now)
+            hits = token.hits
+            ttft_s = stopwatch.mark_first(hits, now)
             self.metrics.ttft.observe(ttft_s)
             self.metrics.tenant_ttft.labels(stopwatch.tenant).observe(ttft_s)
             counts.prompt_tokens += stopwatch.prompt_tokens
-            counts.cached_tokens += token.cached_tokens
+            counts.cached_tokens.update(hits)
         itl_s = stopwatch.mark(token.sample, now)
         if itl_s is not None:
             self.metrics.observe_itl(itl_s)

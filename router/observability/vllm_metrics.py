@@ -1,15 +1,15 @@
 """The series of /metrics that have vLLM's names, for its Grafana board and for inference gateways.
 
-They describe the whole cluster as one server. All but the gauges are our own series, renamed.
+They describe the whole cluster as one server. Most are our own series, renamed.
 """
 
 from collections.abc import Iterator, Mapping
 
 from prometheus_client import Metric
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from router.dispatch.registry import WorkerRegistry
-from workers.protocol import Role
+from workers.protocol import Role, Tier
 
 # Each of vLLM's families, after `vllm:`, and ours, after `disagg_`.
 _RENAMED = {
@@ -24,8 +24,9 @@ _RENAMED = {
     "prompt_tokens": "prompt_tokens",
     "generation_tokens": "completion_tokens",
     "prefix_cache_queries": "prompt_tokens",
-    "prefix_cache_hits": "cached_tokens",
+    "prompt_tokens_cached": "cached_tokens",
 }
+_SOURCES = {Tier.DEVICE: "device", Tier.HOST: "host", Tier.PEER: "p2p", Tier.DISK: "disk"}
 _STAGES = ("queue", "prefill", "decode")
 
 
@@ -38,6 +39,7 @@ def families(
     for stage in _STAGES:
         name = f"request_{stage}_time_seconds"
         yield _renamed(counted["disagg_stage_seconds"], name, model_name, stage)
+    yield from _hits(counted, model_name)
     yield from _gauges(
         registry,
         model_name,
@@ -55,6 +57,36 @@ def _renamed(ours: Metric, name: str, model_name: str, stage: str | None = None)
             suffix = sample.name.removeprefix(ours.name)
             family.add_sample(family.name + suffix, labels, sample.value)
     return family
+
+
+def _hits(counted: Mapping[str, Metric], model_name: str) -> Iterator[Metric]:
+    """vLLM's prefix cache is the device's alone. It calls every other tier external."""
+    prompt = sum(sample.value for sample in counted["disagg_prompt_tokens"].samples)
+    by_tier = {s.labels["tier"]: s.value for s in counted["disagg_cached_tokens_by_tier"].samples}
+    local = by_tier[Tier.DEVICE]
+    external = sum(by_tier.values()) - local
+    counters = [
+        ("prefix_cache_hits", "Prompt tokens that the device had cached.", local),
+        ("external_prefix_cache_queries", "Prompt tokens that the device lacked.", prompt - local),
+        ("external_prefix_cache_hits", "Prompt tokens that another tier had.", external),
+    ]
+    for name, meaning, value in counters:
+        family = CounterMetricFamily(f"vllm:{name}", meaning, labels=["model_name"])
+        family.add_metric([model_name], value)
+        yield family
+
+    of_cached = {source: by_tier[tier] for tier, source in _SOURCES.items()}
+    of_all = {
+        "local_compute": prompt - local - external,
+        "local_cache_hit": local,
+        "external_kv_transfer": external,
+    }
+    for kind, by_source in (("prompt_tokens_cached", of_cached), ("prompt_tokens", of_all)):
+        name = f"vllm:{kind}_by_source"
+        family = CounterMetricFamily(name, "Tokens, by source.", labels=["model_name", "source"])
+        for source, value in by_source.items():
+            family.add_metric([model_name, source], value)
+        yield family
 
 
 def _cache_config(registry: WorkerRegistry) -> Metric:

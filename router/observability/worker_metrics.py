@@ -22,6 +22,11 @@ _SERIES = {
     "preemptions": ("preemptions_total", "Sequences that lost their KV blocks to older ones."),
     "draft_tokens": ("draft_tokens_total", "Drafted tokens that the model checked."),
     "accepted_tokens": ("accepted_tokens_total", "Drafted tokens that were right."),
+    "host_blocks": ("host_blocks", "Blocks that the host tier can hold."),
+    "disk_saves_pending": ("disk_saves_pending", "Blocks that wait to be written to disk."),
+    "disk_bytes_read": ("disk_bytes_read_total", "Bytes of blocks loaded from disk."),
+    "disk_bytes_written": ("disk_bytes_written_total", "Bytes of blocks written to disk."),
+    "disk_errors": ("disk_errors_total", "Blocks that could not be read, and failed writes."),
 }
 
 

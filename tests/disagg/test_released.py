@@ -49,6 +49,7 @@ def offered_over_http(server):
         "/v1/chat/completions": asked | {"messages": HELLO, "logprobs": True, "top_logprobs": 1},
         "/tokenize": {"prompt": "a"},
         "/detokenize": {"tokens": [5]},
+        "/reset_prefix_cache": {},
     }
     answers = {route: server.post(route, **body) for route, body in posts.items()}
     for route in (

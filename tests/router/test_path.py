@@ -52,7 +52,7 @@ class Story:
         while self.unwritten:
             token = self.unwritten.pop(0)
             if self.stopwatch.ttft_s is None:
-                self.stopwatch.mark_first(0, self.now)
+                self.stopwatch.mark_first({}, self.now)
             self.stopwatch.mark(token.sample, self.now)
             self.stopwatch.unfinished -= token.finish is not None
 
