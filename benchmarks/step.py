@@ -1,7 +1,7 @@
-"""What a step costs the host, with the real engine and model runner on a device that does nothing.
+"""What a step costs the host, with the real engine and executor on a device that does nothing.
 
-The runner calls the CUDA kernels, but no launch or graph replay is carried out. The tokens that it
-downloads are random, so the n-gram drafter finds many short matches, and none is worth a draft.
+The executor calls the CUDA kernels, but no launch or graph replay is carried out. The tokens that
+it downloads are random, so the n-gram drafter finds many short matches, and none is worth a draft.
 """
 
 import itertools
@@ -31,8 +31,8 @@ from workers.devices.cpu import Cpu
 from workers.engine.loop import Engine, Event
 from workers.kernels import cuda
 from workers.protocol import Peer, Ping, Request, Sampling, Submit, WorkerInfo, encode
+from workers.runner.executor import Executor
 from workers.runner.graphs import Graphs
-from workers.runner.model_runner import ModelRunner
 from workers.scheduler.cost import work_in
 from workers.settings import DecodingType, Speculation, WorkerSettings
 from workers.step_cost import StepCost
@@ -117,7 +117,7 @@ class Worker:
         transport = assemble.Transport
         for target, name, value in [
             (KernelInterface, "__getitem__", lambda *_: self.device.launch),
-            (ModelRunner, "warm_up", lambda *_: None),
+            (Executor, "warm_up", lambda *_: None),
             (assemble, "_open_gpu", lambda *_: self.device),
             (assemble, "Transport", lambda *given: transport(*given[:-3], None, *given[-2:])),
         ]:
@@ -211,10 +211,10 @@ def bytes_to_a_rank(busy: Worker, steps: int = 32) -> int:
 
 def sampling_calls(busy: Worker) -> Counter[str]:
     """The launches and uploads from a step's hidden states to its tokens, logits included."""
-    runner = busy.rank.runner
+    executor = busy.rank.executor
     counts = busy.device.counts
     seen: list[Counter[str]] = []
-    sample = runner._sample
+    sample = executor._sample
 
     def counted(*arguments: Any) -> Any:
         before = counts.copy()
@@ -223,7 +223,7 @@ def sampling_calls(busy: Worker) -> Counter[str]:
         seen.append(counts - before)
         return read
 
-    with mock.patch.object(runner, "_sample", counted):
+    with mock.patch.object(executor, "_sample", counted):
         while not seen:
             busy.step()
     return seen[0]

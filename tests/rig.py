@@ -144,7 +144,7 @@ class Rig:
         if sampling.rules.is_masked and not self._has_vocabulary:
             self._has_vocabulary = True
             for rank in itertools.chain(*self.ranks.values()):
-                rank.runner.set_vocabulary(checkpoints.vocabulary(self.folder))
+                rank.executor.set_vocabulary(checkpoints.vocabulary(self.folder))
         self.send(self.dispatcher.submit(ask.job, range(n)))
         return ask
 

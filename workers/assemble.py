@@ -1,4 +1,4 @@
-"""Loads one rank of a worker: its share of the model, its arenas, runner and KV transport."""
+"""Loads one rank of a worker: its share of the model, its arenas, executor and KV transport."""
 
 import hashlib
 import logging
@@ -35,9 +35,9 @@ from workers.parallel.collectives import Collectives, is_one_machine
 from workers.quantization.online import online_code
 from workers.quota import MemoryBudget
 from workers.runner import warmup
-from workers.runner.executor import LOGITS_AT_ONCE
+from workers.runner.executor import Executor
 from workers.runner.graphs import token_counts
-from workers.runner.model_runner import ModelRunner
+from workers.runner.model_runner import LOGITS_AT_ONCE
 from workers.settings import RankResources, SetupError, WorkerSettings
 from workers.spec_decode.models import DRAFT_MODELS
 from workers.version import version_of
@@ -56,7 +56,7 @@ class Rank:
     layout: Layout
     sizes: Sizes
     fingerprint: Fingerprint
-    runner: ModelRunner
+    executor: Executor
     transport: Transport
     disk: DiskThreads | None
     device: Device
@@ -71,14 +71,14 @@ class Rank:
             assert self.disk is not None
             self.disk.submit(work)
         else:
-            self.runner.submit(work)
+            self.executor.submit(work)
 
     def close(self) -> None:
         """The arenas go last, when no transfer, step or copy can touch them."""
         if self.disk:
             self.disk.close()
         self.transport.close()
-        self.runner.close()
+        self.executor.close()
         self.device.close()
 
 
@@ -146,21 +146,21 @@ def _assemble(
                 weight_bytes += more_bytes
             checkpoint.check_all_claimed(ranks.on_any_rank)
             facts += [checkpoint.digest(ranks), model.drafter.architecture, model.drafter.scheme]
-    runner = ModelRunner(decoder, drafter, device, ranks, emit)
-    undo.callback(runner.close)
+    executor = Executor(decoder, drafter, device, ranks, emit)
+    undo.callback(executor.close)
     if gpu:
-        memory_bytes = _profile(gpu, runner, layout, settings, longest) + weight_bytes
+        memory_bytes = _profile(gpu, executor, layout, settings, longest) + weight_bytes
     quota = agree_on_quota(settings, weight_bytes)
     sizes = size_pools(layout, settings, quota, longest)
     arena = Arena(layout, sizes.arena_extents, device.allocate)
     longest = sizes.max_seq_len
     host = Arena(layout, sizes.host_arena_extents, device.allocate_host)
-    runner.bind(arena, host, longest)
-    runner.warm_up(warmup.first_steps(layout, settings))
-    runner.capture(gpu.capture if gpu else cpu.capture, longest)
+    executor.bind(arena, host, longest)
+    executor.warm_up(warmup.first_steps(layout, settings))
+    executor.capture(gpu.capture if gpu else cpu.capture, longest)
     if gpu:
         # Graph capture freed the profile run's memory. Take it back before a neighbour does.
-        runner.warm_up(warmup.profile_steps(layout, settings, longest, LOGITS_AT_ONCE))
+        executor.warm_up(warmup.profile_steps(layout, settings, longest, LOGITS_AT_ONCE))
         gpu.synchronize()
     else:
         keep_freed_memory()
@@ -187,7 +187,7 @@ def _assemble(
         name = protocol.root_key(fingerprint, b"")[:8].hex()
         folder = Folder(settings.disk_cache_path, name, settings.disk_cache_bytes)
         disk = DiskThreads(folder, host, parallel, emit)
-    return Rank(layout, sizes, fingerprint, runner, transport, disk, device, emit)
+    return Rank(layout, sizes, fingerprint, executor, transport, disk, device, emit)
 
 
 def _load(
@@ -245,17 +245,17 @@ def _open_gpu(ranks: Collectives, resources: RankResources) -> "Gpu":
 
 
 def _profile(
-    gpu: "Gpu", runner: ModelRunner, layout: Layout, settings: WorkerSettings, longest: int
+    gpu: "Gpu", executor: Executor, layout: Layout, settings: WorkerSettings, longest: int
 ) -> int:
     """The profile run. Returns the bytes that are still free after the largest step."""
     scratch = Arena(layout, 1, partial(torch.empty, dtype=torch.uint8, device=gpu.torch_device))
     gpu.empty_cache()  # Loading leaves its buffers there. This also waits for the weights.
-    runner.bind(scratch, scratch, longest)
+    executor.bind(scratch, scratch, longest)
     steps = list(warmup.profile_steps(layout, settings, longest, LOGITS_AT_ONCE))
-    runner.warm_up([*warmup.first_steps(layout, settings), *steps])
+    executor.warm_up([*warmup.first_steps(layout, settings), *steps])
     gpu.empty_cache()  # That first run chose the kernels, whose trials take memory too.
     before = gpu.free_bytes()
-    runner.warm_up(steps)
+    executor.warm_up(steps)
     gpu.synchronize()
     # The graphs for steps with prefill have a pool of their own, about as large as that step.
     step_bytes = before - gpu.free_bytes()

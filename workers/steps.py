@@ -1,4 +1,4 @@
-"""The engine's commands to the model runner, and the runner's replies.
+"""The engine's commands to a rank's executor, and its replies.
 
 What has an entry for each sequence is an array, so that no Python loop passes over a whole batch.
 """

@@ -67,7 +67,7 @@ class RankProcess:
         return info
 
     def set_vocabulary(self, vocabulary: Vocabulary) -> None:
-        self._rank.runner.set_vocabulary(vocabulary)
+        self._rank.executor.set_vocabulary(vocabulary)
 
     def run(self) -> NoReturn:
         """Serve until the process ends. An error in any of its threads is raised here."""
@@ -107,7 +107,7 @@ def _probe(rank: Rank, model: Model, settings: WorkerSettings) -> None:
     """Refuse weights that cannot answer. No engine exists yet, so no cache or counter sees it."""
     vocabulary = model.architecture.vocabulary
     steps = warmup.probe_steps(rank.layout, settings, rank.sizes.max_seq_len, vocabulary)
-    if NO_TOKEN in rank.runner.probe(steps):
+    if NO_TOKEN in rank.executor.probe(steps):
         is_narrow = rank.fingerprint.dtype == "float16"
         advice = "Try --dtype bfloat16 or float32." if is_narrow else "A weight must be damaged."
         raise CheckpointError(

@@ -211,7 +211,7 @@ def with_a_nan_in_token_1(tmp_path, family, **settings):
 
     with Rig(edited(tmp_path, put_mark, family), **settings) as spoiled:
         for (rank,) in spoiled.ranks.values():
-            table = rank.runner._model.embedding._table.matrix.data
+            table = rank.executor._model.embedding._table.matrix.data
             table[table == mark] = torch.nan
         yield spoiled
 

@@ -10,7 +10,7 @@ from tests.rig import BLOCK, Rig, is_decode_step
 from transceiver.messages import Write, Written
 from workers.kv.copies import Copy, Route
 from workers.protocol import Prefill, Role
-from workers.runner.model_runner import ModelRunner
+from workers.runner.executor import Executor
 from workers.steps import Forward
 
 pytestmark = pytest.mark.server
@@ -92,10 +92,8 @@ def lateness(request, monkeypatch):
     """Like a GPU, start work well after it was queued, while the loop and the peer go on."""
     if request.param != "prompt":
         name = "_forward" if request.param == "late steps" else "_copy"
-        work = getattr(ModelRunner, name)
-        monkeypatch.setattr(
-            ModelRunner, name, lambda *a: (threading.Event().wait(0.003), work(*a))[1]
-        )
+        work = getattr(Executor, name)
+        monkeypatch.setattr(Executor, name, lambda *a: (threading.Event().wait(0.003), work(*a))[1])
 
 
 @pytest.mark.parametrize("family", ["gemma3_text", "nemotron_h"])

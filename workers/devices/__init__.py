@@ -1,4 +1,4 @@
-"""Where a rank computes. The runner and the sampler know only this much of it."""
+"""Where a rank computes. The code in `workers/runner/` knows only this much of it."""
 
 from collections.abc import Callable
 from typing import Any, Protocol

@@ -21,7 +21,7 @@ class PageCopy(Struct, frozen=True, array_like=True):
 
 
 class Copy(Struct, frozen=True, tag=True):
-    """Asks the runner to copy pages, in order."""
+    """Asks the executor to copy pages, in order."""
 
     number: int
     pages: list[PageCopy]
