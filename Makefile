@@ -3,8 +3,9 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BENCHMARKS ?= start serving floor step gpu_work fairness splitting state kv_store families quantization speculation agent loading ranks recovery relay routers planning policy schema observing transport
 BIN := .venv/bin
 CLIENTS ?= .venv/clients
+LIBRARIES ?= .venv/libraries
 
-.PHONY: install run quick test lint bench test-clients test-gpu bench-gpu
+.PHONY: install run quick test lint bench test-clients test-libraries test-gpu bench-gpu
 
 install: .venv/installed
 
@@ -36,6 +37,12 @@ test-clients: install
 	$(BIN)/python -c 'from tests.router import published_templates; published_templates.folder()'
 	CLIENTS=$(abspath $(CLIENTS)) PATH="$$PATH:/usr/sbin:/sbin" unshare --map-root-user --net \
 		sh -c 'ip link set lo up && $(BIN)/pytest tests/clients/real_agents.py $(ARGS)'
+
+# The `kernels` extra needs no GPU for this, and so none of its gigabytes of dependencies.
+test-libraries: install
+	$(BIN)/pip install --no-deps --upgrade --target $(LIBRARIES) einops $$($(BIN)/python -c \
+		'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["kernels"])')
+	PYTHONPATH=$(abspath $(LIBRARIES)) $(BIN)/pytest tests/gpu/test_libraries.py $(ARGS)
 
 bench: install
 	set -e; for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name; done

@@ -1,11 +1,14 @@
 # From the repository's root: docker build -f deploy/Dockerfile -t disagg .
-FROM python:3.11-slim-bookworm
+# FlashInfer and Humming compile their kernels with this image's nvcc.
+FROM nvidia/cuda:13.0.2-devel-ubuntu24.04
 
-# Triton compiles a small launcher with gcc, KubeRay's probes use wget, and UCX opens the RDMA
-# libraries if they are there.
+# Triton compiles a small launcher against Python's headers, KubeRay's probes use wget, and UCX opens
+# the RDMA libraries if they are there.
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends gcc libc6-dev wget ibverbs-providers librdmacm1 \
-    && rm -rf /var/lib/apt/lists/*
+    && apt-get install -y --no-install-recommends python3-venv python3-dev wget ibverbs-providers librdmacm1t64 \
+    && rm -rf /var/lib/apt/lists/* \
+    && python3 -m venv /opt/venv
+ENV PATH=/opt/venv/bin:$PATH
 
 WORKDIR /opt/disagg
 COPY pyproject.toml constraints.txt README.md LICENSE ./
@@ -15,7 +18,7 @@ COPY workers workers
 COPY transceiver transceiver
 COPY deploy deploy
 # KubeRay and `ray up` need Ray's default extra.
-RUN pip install --no-cache-dir -c constraints.txt '.[mistral]' 'ray[default]'
+RUN pip install --no-cache-dir -c constraints.txt '.[kernels,mistral]' 'ray[default]'
 
 ENV RAY_USAGE_STATS_ENABLED=0 RAY_worker_niceness=0 HF_HUB_DISABLE_TELEMETRY=1
 EXPOSE 8000

@@ -184,7 +184,7 @@ class Machine:
         """The interpreter takes too long for hundreds of steps. The CPU's kernels do the same."""
         for name in cuda.__all__:
             kernel = getattr(cpu, name)
-            on_host = name in ("pack", "activation_dtype", "route", "KEYS_BY_TOKEN")
+            on_host = name in ("pack", "repack", "activation_dtype", "route", "KEYS_BY_TOKEN")
             self._patch(cuda, name, kernel if on_host else _deferred(kernel))
 
     def _torch_cuda(self):

@@ -14,7 +14,7 @@ from tests.gpu.test_kernels import HALF, close, there
 from tests.workers.test_kernels import FP8, dense, quantized, spans
 from workers.gating import SILU
 from workers.kernels import Pages, cuda, reference
-from workers.kernels.cuda import attention, choices, experts, matmul, product_tiles
+from workers.kernels.cuda import attention, choices, experts, libraries, matmul, product_tiles
 from workers.kernels.cuda.attention_kernel import AttentionCall
 from workers.models.loader import _stacked
 from workers.quantization import Code
@@ -29,6 +29,7 @@ def timed(tmp_path, monkeypatch):
     seen = []
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(choices, "gpu_name", lambda: "a GPU")
+    monkeypatch.setattr(choices, "is_gpu_usable", lambda: True)
     monkeypatch.setattr(choices, "time_s", lambda work: seen.append(work()) or seen[-1][0])
     return seen
 
@@ -63,6 +64,24 @@ def test_a_worker_does_not_start_if_no_candidate_is_right(timed):
         decide([(1, 0.5), (2, None)])
 
 
+def test_a_candidate_that_no_graph_can_hold_is_left_out(timed):
+    def work(candidate):
+        assert candidate[0] > 1, "it reads the device"
+        return candidate
+
+    trial = choices.Trial(lambda candidate: 0.0, work)
+    assert choices.decide("a problem", [(1,), (2,)], trial) == (2,)
+    assert choices.kept_choices()[0].failures["(1,)"].endswith("it reads the device")
+
+
+def test_a_candidate_that_crashes_the_gpu_is_left_out_of_the_next_start(timed, monkeypatch):
+    candidates = [(1, None), (2, 0.0)]
+    monkeypatch.setattr(choices, "is_gpu_usable", lambda: False)
+    with pytest.raises(SetupError, match=r"\(1, None\) crashed on this GPU .* Start again"):
+        decide(candidates)
+    assert decide(candidates) == (2, 0.0)
+
+
 def test_a_matrix_of_zeros_fails_no_kernel():
     assert choices.relative_error(torch.zeros(3), torch.zeros(3)) == 0
 
@@ -72,8 +91,14 @@ def test_a_pinned_back_end_is_used_wherever_it_has_a_kernel(monkeypatch):
     assert choices.pinned(["triton 16x64", "torch"]) == ["torch"]
     assert choices.pinned(["triton 16x64"]) == ["triton 16x64"]
     monkeypatch.setenv("DISAGG_CUDA_KERNELS", "cutlass")
-    with pytest.raises(SetupError, match="It may be torch or triton"):
+    with pytest.raises(SetupError, match="It may be torch, triton, flashinfer"):
         choices.pinned(["torch"])
+    monkeypatch.setenv("DISAGG_CUDA_KERNELS", "fla")
+    monkeypatch.setattr(libraries, "installed", lambda: {"fla": "1"})
+    assert choices.pinned(["flashinfer", "fla"]) == ["fla"]
+    monkeypatch.setattr(libraries, "installed", dict)
+    with pytest.raises(SetupError, match="`kernels` extra"):
+        choices.pinned(["triton"])
 
 
 def product_trial():
@@ -86,11 +111,11 @@ def experts_trial():
     return experts._trial(there(stack), 128, 8), product_tiles.unsplit_tiles(stack, 16)[0]
 
 
-def attention_trial(lengths, tiles):
+def attention_trial(lengths, tiles, window=None):
     keys, values = there(torch.zeros(2, 1, 1, 32, 64, dtype=HALF))
     queries = there(torch.zeros(1, 2, 64, dtype=HALF))
-    like = AttentionCall(queries, Pages(keys.mT, values), None, 0.125, None, None)
-    return attention._trial(like, lengths), tiles(like)[0]
+    like = AttentionCall(queries, Pages(keys.mT, values), None, 0.125, window, None)
+    return attention._trial(like, lengths, 64), tiles(like)[0]
 
 
 @pytest.mark.parametrize(
@@ -98,7 +123,11 @@ def attention_trial(lengths, tiles):
     [
         (product_trial, matmul, "multiply"),
         (experts_trial, experts, "multiply_runs"),
-        (partial(attention_trial, attention.DECODES, attention.decode_tiles), attention, "launch"),
+        (
+            partial(attention_trial, attention.DECODES, attention.decode_tiles, 99),
+            attention,
+            "launch",
+        ),
         (
             partial(attention_trial, attention.PREFILLS, attention.prefill_tiles),
             attention,

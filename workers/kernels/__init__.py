@@ -92,6 +92,9 @@ class Kernels(Protocol):
     def pack(self, matrix: Matrix) -> Matrix:
         """Prepare a matrix for `linear`, `embed` and `mix_experts`."""
 
+    def repack(self, matrix: Matrix) -> Matrix:
+        """Perhaps reorder a packed matrix or stack, with its bias, that is only multiplied by."""
+
     def embed(self, tokens: Tensor, matrix: Matrix) -> Tensor:
         """Return the matrix's rows for these tokens."""
 

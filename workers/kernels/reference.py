@@ -21,6 +21,10 @@ def pack(matrix: Matrix) -> Matrix:
     return matrix
 
 
+def repack(matrix: Matrix) -> Matrix:
+    return matrix
+
+
 def embed(tokens: Tensor, matrix: Matrix) -> Tensor:
     return widen(matrix)[tokens]
 

@@ -89,7 +89,7 @@ class Loader:
 
     def column_parallel(self, parts: Sequence[Rows], bias: bool = False) -> Linear:
         """Stack rows of projections into a single product."""
-        return self._linear([self._rows(parts)], bias, self._online)
+        return self._product([self._rows(parts)], bias)
 
     def sensitive(self, parts: Sequence[Rows], bias: bool = False, exact: bool = False) -> Linear:
         """The same, for a router or the like, which we never quantize. `exact` is in float32."""
@@ -105,7 +105,7 @@ class Loader:
     def row_parallel(self, name: str, inputs: int, taken: Index, bias: bool = False) -> Linear:
         """Take columns of a projection. The results are all-reduced, so one rank has the bias."""
         part = _Part(self.weight(name, self.architecture.hidden, inputs), ALL, taken)
-        return self._linear([[part]], bias and bool((part.numbers(1) == 0).any()), self._online)
+        return self._product([[part]], bias and bool((part.numbers(1) == 0).any()))
 
     def share_of_inputs(self, name: str, inputs: int) -> Index:
         """For a row-parallel projection that may be cut anywhere: whole groups, each in one run."""
@@ -118,7 +118,7 @@ class Loader:
 
     def experts(self, stack: list[list[Rows]], bias: bool) -> Linear:
         """One of the products of whole experts, as a stack."""
-        return self._linear(list(map(self._rows, stack)), bias, self._online, stacked=True)
+        return self._product(list(map(self._rows, stack)), bias, stacked=True)
 
     def derived(self, rows: Rows, derive: Callable[[Tensor], Tensor]) -> Linear:
         """A stack that is worked out from some rows of a projection, in floats."""
@@ -142,6 +142,11 @@ class Loader:
         return [
             _Part(self.weight(p.name, p.total, p.inputs or hidden), p.taken, ALL) for p in parts
         ]
+
+    def _product(self, stack: list[list[_Part]], bias: bool, stacked: bool = False) -> Linear:
+        """An ordinary layer's. It may be quantized on load, and its rows are never looked up."""
+        matrix = self._linear(stack, bias, self._online, stacked).matrix
+        return Linear(self.kernels, self.kernels.repack(matrix))
 
     def _linear(
         self,

@@ -53,6 +53,11 @@ class Quantized(Matrix):
     dtype: torch.dtype  # the model's. In 16 bits, the kernels may round both factors.
     fp8_inputs: bool = False  # whether to round activations to FP8, for its tensor cores
 
+    @property
+    def inputs(self) -> int:
+        """With any padding. This holds only until `pack` reorders the data."""
+        return self.data.shape[-1] * 8 // self.code.bits
+
 
 @dataclass(frozen=True)
 class Codes:
@@ -125,9 +130,8 @@ def widen(matrix: Matrix, inputs: int | None = None) -> Tensor:
         values = torch.stack([values & 15, values >> 4], dim=2)
     values = values.view(len(values), -1, matrix.group)
     if code.is_integer:
-        words = scales.view(torch.int32)
-        weights = values - (words & 255).float()[..., None]
-        scales = (words & -256).view(torch.float)
+        zeros, scales = zeros_and_scales(scales)
+        weights = values - zeros.float()[..., None]
     elif code is Code.FP8:
         weights = values.view(torch.float8_e4m3fn).float()
     else:  # With its bits in an FP8's lowest places, an FP4 is 64 times too small.
@@ -137,6 +141,12 @@ def widen(matrix: Matrix, inputs: int | None = None) -> Tensor:
     if matrix.order is None:
         return weights
     return weights.new_zeros(len(weights), inputs or 0).index_add_(1, matrix.order, weights)
+
+
+def zeros_and_scales(stored: Tensor) -> tuple[Tensor, Tensor]:
+    """Take apart the `scales` of a matrix of integers."""
+    words = stored.view(torch.int32)
+    return words & 255, (words & -256).view(torch.float)
 
 
 def pad_rows(tensor: Tensor, multiple: int) -> Tensor:

@@ -12,7 +12,7 @@ from workers.kernels.cpu.experts import linear_each, mix_experts
 from workers.kernels.cpu.jit import use_threads
 from workers.kernels.cpu.latent_attention import attend_latent
 from workers.kernels.cpu.mamba import convolve, delta_rule, scan
-from workers.kernels.cpu.matmul import activation_dtype, embed, linear, pack
+from workers.kernels.cpu.matmul import activation_dtype, embed, linear, pack, repack
 from workers.kernels.cpu.rotation import rotate_and_store
 from workers.kernels.cpu.sampler import sample
 from workers.kernels.cpu.tape import capture
@@ -38,6 +38,7 @@ __all__ = [
     "mix_experts",
     "norm_heads",
     "pack",
+    "repack",
     "rotate_and_store",
     "route",
     "sample",

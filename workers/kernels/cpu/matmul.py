@@ -59,6 +59,10 @@ def pack(matrix: Matrix) -> Matrix:
     return replace(matrix, data=panels.contiguous())
 
 
+def repack(matrix: Matrix) -> Matrix:
+    return matrix
+
+
 def embed(tokens: Tensor, matrix: Matrix) -> Tensor:
     if isinstance(matrix, Quantized):
         return matrices.widen(widen.unpack_rows(matrix, tokens))

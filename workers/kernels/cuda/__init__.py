@@ -1,4 +1,4 @@
-"""CUDA kernels, in Triton. Matrix products are torch's where those are quicker: see `choices`.
+"""CUDA kernels, in Triton. A library's are used where they are quicker: see `choices`.
 
 Activations are contiguous and in the model's dtype; sums, the residual stream and recurrent state
 are float32. A launch depends only on shapes and never reads the device, so a graph can hold it.
@@ -12,6 +12,7 @@ from workers.kernels.cuda.experts import linear_each, mix_experts
 from workers.kernels.cuda.latent_attention import attend_latent
 from workers.kernels.cuda.mamba import convolve, scan
 from workers.kernels.cuda.matmul import activation_dtype, embed, linear, pack
+from workers.kernels.cuda.repacking import repack
 from workers.kernels.cuda.routing import route
 from workers.kernels.cuda.sampler import sample
 
@@ -32,6 +33,7 @@ __all__ = [
     "mix_experts",
     "norm_heads",
     "pack",
+    "repack",
     "rotate_and_store",
     "route",
     "sample",

@@ -7,6 +7,7 @@ one with tall tiles, whose speed is that of the tensor cores.
 import itertools
 from dataclasses import replace
 from functools import partial
+from typing import Literal, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,18 +15,25 @@ from torch import Tensor
 from workers.kernels import Pages, Spans, reference
 from workers.kernels.cuda import choices
 from workers.kernels.cuda.attention_kernel import AttentionCall, AttentionTile, launch
+from workers.kernels.cuda.libraries import flashinfer
 from workers.kernels.cuda.tiles import padded
 from workers.kernels.cuda.work_list import ENDLESS
+
+DecodeBackend = AttentionTile | Literal["flashinfer"]
+_Backend = TypeVar("_Backend", bound=DecodeBackend)
 
 DECODES = range(1, 2)
 PREFILLS = range(2, ENDLESS)
 ALL_SPANS = range(1, ENDLESS)
 
 # The positions of each span of a trial's steps.
-_TIMED_DECODES = [range(2047, 2048)] * 48
+_TIMED_DECODES = [range(2047, 2048)] * 47
 _TIMED_PREFILLS = [range(2048, 4096)]
 _CHECKED_DECODES = [range(700, 701), range(1), range(130, 131)]
 _CHECKED_PREFILLS = [range(1100, 1103), range(150)]
+# The timed decodes are joined by one stream that is as long as the worker allows, up to this. A
+# kernel that leaves such a stream to a few programs then wins only where contexts are short.
+_LONGEST_TIMED = 32_768
 
 
 def attend(
@@ -48,7 +56,10 @@ def run(call: AttentionCall, invariant: bool) -> Tensor:
         launch(call, _choose(call, [tile], ALL_SPANS), ALL_SPANS, out)
         return out
     out = call.new_result() if call.spans.is_decoding else run_prefills(call)
-    launch(call, _choose(call, decode_tiles(call), DECODES), DECODES, out)
+    backends: list[DecodeBackend] = [*decode_tiles(call)]
+    if flashinfer.takes(call):
+        backends.append(flashinfer.NAME)
+    _launch(call, _choose(call, backends, DECODES), DECODES, out)
     return out
 
 
@@ -95,9 +106,16 @@ def _plain_keys(call: AttentionCall) -> int:
     return min(64, max(16, 4096 // padded(call.value_dim)))
 
 
-def _choose(call: AttentionCall, tiles: list[AttentionTile], lengths: range) -> AttentionTile:
+def _launch(call: AttentionCall, backend: DecodeBackend, lengths: range, out: Tensor) -> None:
+    if isinstance(backend, AttentionTile):
+        launch(call, backend, lengths, out)
+    else:
+        flashinfer.decode(call, out)
+
+
+def _choose(call: AttentionCall, backends: list[_Backend], lengths: range) -> _Backend:
     if _is_plain(call):
-        return tiles[0]
+        return backends[0]
     _, heads, dim = call.queries.shape
     _, kv_heads, block_tokens, _ = call.pages.values.shape
     problem = (
@@ -106,23 +124,43 @@ def _choose(call: AttentionCall, tiles: list[AttentionTile], lengths: range) -> 
     )
     if call.window:
         problem += f", window {call.window}"
-    return choices.choose(problem.replace("torch.", ""), tiles, partial(_trial, call, lengths))
+    longest = 0
+    if lengths is DECODES:
+        longest = min(_LONGEST_TIMED, padded(call.spans.block_tables.shape[1] * block_tokens))
+        problem += f", up to {longest} tokens"
+    trial = partial(_trial, call, lengths, longest)
+    return choices.choose(problem.replace("torch.", ""), backends, trial)
 
 
-def _trial(like: AttentionCall, lengths: range) -> choices.Trial[AttentionTile]:
+def _trial(like: AttentionCall, lengths: range, longest: int) -> choices.Trial[DecodeBackend]:
     is_decode = lengths is DECODES
-    checked = random_call(like, _CHECKED_DECODES if is_decode else _CHECKED_PREFILLS)
-    timed = random_call(like, _TIMED_DECODES if is_decode else _TIMED_PREFILLS)
+    positions = _CHECKED_DECODES if is_decode else _CHECKED_PREFILLS
+    checked = random_call(like, positions)
+    timed_decodes = [*_TIMED_DECODES, range(longest - 1, longest)]
+    timed = random_call(like, timed_decodes if is_decode else _TIMED_PREFILLS)
     expected = reference.attend(
         checked.queries.float(), checked.pages, checked.spans, like.scale, like.window, like.sinks
     )
+    _spoil_unseen(checked, positions)
 
-    def error(tile: AttentionTile) -> float:
+    def error(backend: DecodeBackend) -> float:
         out = checked.new_result().fill_(torch.nan)
-        launch(checked, tile, lengths, out)
+        _launch(checked, backend, lengths, out)
         return choices.relative_error(out, expected)
 
-    return choices.Trial(error, lambda tile: launch(timed, tile, lengths, timed.new_result()))
+    return choices.Trial(error, lambda each: _launch(timed, each, lengths, timed.new_result()))
+
+
+def _spoil_unseen(call: AttentionCall, positions: list[range]) -> None:
+    """A real KV cache may hold NaNs past a context's end, and before its window."""
+    block_tokens = call.pages.values.shape[2]
+    for table, span in zip(call.spans.block_tables.tolist(), positions, strict=True):
+        oldest = max(0, span.start + 1 - (call.window or ENDLESS))
+        for cached in (call.pages.keys.mT, call.pages.values):
+            for block in table[: oldest // block_tokens]:
+                cached[block].fill_(torch.nan)
+            last_block, last_token = divmod(span.stop - 1, block_tokens)
+            cached[table[last_block], :, last_token + 1 :].fill_(torch.nan)
 
 
 def random_call(like: AttentionCall, positions: list[range]) -> AttentionCall:

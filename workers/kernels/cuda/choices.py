@@ -8,12 +8,13 @@ that comparison. A trial is small, and would miss a fault that shows only in a l
 The choice is kept beside the compiled kernels. A later start only checks the winner again.
 """
 
+import contextlib
 import functools
 import hashlib
 import logging
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -23,11 +24,15 @@ import torch
 import triton
 from torch import Tensor
 
+from workers.kernels.cuda import libraries
 from workers.settings import SetupError
 
 log = logging.getLogger(__name__)
 
 Candidate = TypeVar("Candidate")
+_Tried = TypeVar("_Tried", contravariant=True)
+
+_BACKENDS = "torch", "triton", *libraries.DISTRIBUTIONS
 
 # A share of the result's norm. Rounding to bfloat16 makes about 0.003, and a wrong kernel far more.
 _LARGEST_ERROR = 0.015
@@ -36,11 +41,11 @@ _CACHE_FLUSH_BYTES = 128 << 20  # more than any GPU's L2 cache
 
 
 @dataclass(frozen=True)
-class Trial(Generic[Candidate]):
+class Trial(Generic[_Tried]):
     """Random inputs of one shape."""
 
-    error: Callable[[Candidate], float]  # runs a candidate, and compares it with the reference
-    work: Callable[[Candidate], object]  # what is timed
+    error: Callable[[_Tried], float]  # runs a candidate, and compares it with the reference
+    work: Callable[[_Tried], object]  # what is timed
 
 
 class Choice(msgspec.Struct, frozen=True):
@@ -79,24 +84,30 @@ def choose(
 def pinned(candidates: Sequence[Candidate]) -> Sequence[Candidate]:
     """Those of the back end that the user has asked for, if it has any."""
     backend = os.environ.get("DISAGG_CUDA_KERNELS", "")
-    if backend not in ("", "torch", "triton"):
-        raise SetupError(f"DISAGG_CUDA_KERNELS is {backend!r}. It may be torch or triton.")
-    return [each for each in candidates if str(each).startswith(backend)] or candidates
+    if backend and backend not in _BACKENDS:
+        raise SetupError(f"DISAGG_CUDA_KERNELS is {backend!r}. It may be {', '.join(_BACKENDS)}.")
+    if backend in libraries.DISTRIBUTIONS and backend not in libraries.installed():
+        raise SetupError(f"DISAGG_CUDA_KERNELS is {backend}, which needs disagg's `kernels` extra.")
+    return [each for each in candidates if str(each).split()[0] == backend] or candidates
 
 
 def decide(problem: str, candidates: Sequence[Candidate], trial: Trial[Candidate]) -> Candidate:
     by_name = {str(candidate): candidate for candidate in candidates}
     path = _path(problem, list(by_name))
-    if (kept := _read(path)) and not _failure(trial, by_name[kept.winner]):
-        return by_name[kept.winner]
+    if kept := _read(path):
+        with contextlib.suppress(_Unfit):
+            _check(trial, by_name[kept.winner])
+            return by_name[kept.winner]
 
     times_s = {}
     failures = {}
     for name, candidate in by_name.items():
-        if failure := _failure(trial, candidate):
-            failures[name] = failure
-        else:
-            times_s[name] = time_s(functools.partial(trial.work, candidate))
+        try:
+            _check(trial, candidate)
+            with _trying(name):
+                times_s[name] = time_s(functools.partial(trial.work, candidate))
+        except _Unfit as why:
+            failures[name] = str(why)
     if not times_s:
         reasons = "; ".join(f"{name}: {why}" for name, why in failures.items())
         raise SetupError(f"no kernel for {problem} works on this GPU ({reasons}).")
@@ -156,16 +167,44 @@ def _timing_stream() -> torch.cuda.Stream:
     return torch.cuda.Stream()
 
 
-def _failure(trial: Trial[Candidate], candidate: Candidate) -> str | None:
-    try:
+class _Unfit(Exception):
+    """Why a candidate cannot be used."""
+
+
+def _check(trial: Trial[Candidate], candidate: Candidate) -> None:
+    with _trying(str(candidate)):
         error = trial.error(candidate)
-    except torch.OutOfMemoryError:
-        raise  # It says nothing of the candidate.
-    except Exception as refusal:  # Each compiler and library refuses in its own way.
-        return str(refusal).strip().partition("\n")[0] or type(refusal).__name__
     if math.isnan(error) or error > _LARGEST_ERROR:
-        return f"its result is wrong by {error:.1%}"
-    return None
+        raise _Unfit(f"its result is wrong by {error:.1%}")
+
+
+@contextlib.contextmanager
+def _trying(name: str) -> Iterator[None]:
+    """After an illegal access, a process can use the GPU no more. The next start is told why."""
+    crash_note = _folder() / f"{_digest(f'{gpu_name()} {name}')}.crashed"
+    if crash_note.exists():
+        raise _Unfit(f"it crashed an earlier start: {crash_note.read_text()}")
+    try:
+        yield
+    except (torch.OutOfMemoryError, SetupError):
+        raise  # These say nothing of this candidate.
+    except Exception as refusal:  # Each compiler and library refuses in its own way.
+        why = str(refusal).strip().partition("\n")[0] or type(refusal).__name__
+        if is_gpu_usable():
+            raise _Unfit(why) from refusal
+        crash_note.parent.mkdir(parents=True, exist_ok=True)
+        crash_note.write_text(why)
+        raise SetupError(
+            f"the kernel {name} crashed on this GPU ({why}). Start again, and it is left out."
+        ) from refusal
+
+
+def is_gpu_usable() -> bool:
+    try:
+        torch.cuda.synchronize()
+    except RuntimeError:
+        return False
+    return True
 
 
 def _read(path: Path) -> Choice | None:
@@ -186,8 +225,8 @@ def _folder() -> Path:
 
 @functools.cache
 def _version() -> str:
-    sources = [path.read_text() for path in sorted(Path(__file__).parent.glob("*.py"))]
-    return _digest(f"{torch.__version__} {triton.__version__} {sources}")
+    sources = [path.read_text() for path in sorted(Path(__file__).parent.rglob("*.py"))]
+    return _digest(f"{torch.__version__} {triton.__version__} {libraries.installed()} {sources}")
 
 
 def _digest(text: str) -> str:

@@ -1,5 +1,6 @@
 """Products with stacks of matrices. Rows are sorted, so that each matrix is read once."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from operator import itemgetter
@@ -12,7 +13,9 @@ from torch import Tensor
 
 from workers.gating import Activation
 from workers.kernels.cuda import choices, product_tiles
+from workers.kernels.cuda.choices import Candidate
 from workers.kernels.cuda.elementwise import activate
+from workers.kernels.cuda.libraries import humming
 from workers.kernels.cuda.matmul import TORCH, ProductBackend, error_of, random_rows
 from workers.kernels.cuda.product_kernel import ProductTile, Runs, multiply_runs
 from workers.kernels.cuda.routing import sort
@@ -39,8 +42,8 @@ def mix_experts(
     invariant: bool = False,
 ) -> Tensor:
     runs, places = sort(chosen, len(up.data))
-    hidden = activate(_linear(x.to(product_tiles.input_dtype(up)), up, runs, invariant), kind)
-    terms = _linear(hidden, down, replace(runs, sources=None), invariant)
+    hidden = linear_in_runs(x.to(product_tiles.input_dtype(up)), up, runs, invariant)
+    terms = linear_in_runs(activate(hidden, kind), down, replace(runs, sources=None), invariant)
     out = torch.empty_like(x)
     rows, width = x.shape
     _add_terms[rows, triton.cdiv(width, _ADDED_AT_ONCE)](
@@ -61,7 +64,8 @@ def linear_each(x: Tensor, stack: Matrix, invariant: bool = False) -> Tensor:
     count, rows, inputs = x.shape
     numbers = torch.arange(count * rows + 1, dtype=torch.int32, device=x.device)
     runs = Runs(numbers[::rows].contiguous(), numbers[:-1] // rows)
-    return _linear(x.reshape(-1, inputs).contiguous(), stack, runs, True).view(count, rows, -1)
+    every_row = x.reshape(-1, inputs).contiguous()
+    return linear_in_runs(every_row, stack, runs, invariant=True).view(count, rows, -1)
 
 
 def product(x: Tensor, stack: Matrix, runs: Runs, backend: ProductBackend) -> Tensor:
@@ -82,7 +86,9 @@ def candidates(stack: Matrix, run: float, invariant: bool) -> list[ProductBacken
     return [*tiles, TORCH] if is_grouped else [*tiles]
 
 
-def _linear(x: Tensor, stack: Matrix, runs: Runs, invariant: bool) -> Tensor:
+def linear_in_runs(x: Tensor, stack: Matrix, runs: Runs, invariant: bool) -> Tensor:
+    if isinstance(stack, humming.Repacked):
+        return humming.multiply(_in_runs(x, runs), stack, runs.starts)
     if isinstance(stack, Quantized) and stack.order is not None:
         x = _in_runs(x, runs).gather(1, stack.order[runs.numbers])
         stack = replace(stack, order=None)
@@ -113,21 +119,29 @@ def _choose(stack: Matrix, inputs: int, invariant: bool) -> dict[float, ProductB
 
 
 def _trial(stack: Matrix, inputs: int, run: float) -> choices.Trial[ProductBackend]:
+    return trial(stack, inputs, run, lambda x, runs, backend: product(x, stack, runs, backend))
+
+
+def trial(
+    stack: Matrix, inputs: int, run: float, multiply: Callable[[Tensor, Runs, Candidate], Tensor]
+) -> choices.Trial[Candidate]:
+    """`multiply` is the product with the stack, in a candidate's way."""
     count = len(stack.data)
-    x = random_rows(max(1, int(run * count)), inputs, stack)
+    x = random_rows(max(1, int(run * count)) + 1, inputs, stack)
     chosen = torch.randint(count, (len(x), 1), device=x.device)
+    chosen[-1] = count  # as for an expert of another rank
     runs, places = sort(chosen, count)
 
-    def error(backend: ProductBackend) -> float:
+    def error(candidate: Candidate) -> float:
         """Of the first and the last matrix that has a row."""
-        result = product(x, stack, runs, backend)[places]
+        result = multiply(x, runs, candidate)[places]
         errors = []
-        for number in map(int, chosen.aminmax()):
+        for number in map(int, chosen[:-1].aminmax()):
             rows = chosen[:, 0] == number
             errors.append(error_of(result[rows], x[rows], stack.map(itemgetter(number))))
         return sum(errors) / len(errors)
 
-    return choices.Trial(error, partial(product, x, stack, runs))
+    return choices.Trial(error, partial(multiply, x, runs))
 
 
 @triton.jit

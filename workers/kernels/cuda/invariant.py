@@ -5,6 +5,7 @@ from functools import partial
 from workers.kernels import cuda
 from workers.kernels.cuda import *  # noqa: F403
 
+repack = partial(cuda.repack, invariant=True)
 linear = partial(cuda.linear, invariant=True)
 attend = partial(cuda.attend, invariant=True)
 attend_latent = partial(cuda.attend_latent, invariant=True)

@@ -1,5 +1,6 @@
 """Dense matrix products, by torch's libraries or by our kernel, whichever is quicker."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Final, Literal
@@ -9,7 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from workers.kernels.cuda import choices, product_tiles
+from workers.kernels.cuda.choices import Candidate
 from workers.kernels.cuda.codes import narrow
+from workers.kernels.cuda.libraries import humming
 from workers.kernels.cuda.product_kernel import ProductTile, multiply
 from workers.quantization import matrices
 from workers.quantization.matrices import Matrix, Quantized
@@ -44,6 +47,8 @@ def linear(x: Tensor, matrix: Matrix, invariant: bool = False) -> Tensor:
         x = x.index_select(1, matrix.order)
         matrix = replace(matrix, order=None)
     x = x.to(product_tiles.input_dtype(matrix))
+    if isinstance(matrix, humming.Repacked):
+        return humming.multiply(x, matrix)
     if product_tiles.is_plain(matrix, x.shape[1]):
         needs_ours = invariant or isinstance(matrix, Quantized)
         return product(x, matrix, product_tiles.PLAIN if needs_ours else TORCH)
@@ -110,10 +115,17 @@ def _choose(matrix: Matrix, inputs: int, invariant: bool) -> dict[int, ProductBa
 
 
 def _trial(matrix: Matrix, inputs: int, rows: int) -> choices.Trial[ProductBackend]:
+    return trial(matrix, inputs, rows, lambda x, backend: product(x, matrix, backend))
+
+
+def trial(
+    matrix: Matrix, inputs: int, rows: int, run: Callable[[Tensor, Candidate], Tensor]
+) -> choices.Trial[Candidate]:
+    """`run` multiplies some rows by the matrix, in a candidate's way."""
     x = random_rows(rows, inputs, matrix)
     uneven = x[:-1]  # Its last tile is not full.
 
-    def error(backend: ProductBackend) -> float:
-        return error_of(product(uneven, matrix, backend), uneven, matrix)
+    def error(candidate: Candidate) -> float:
+        return error_of(run(uneven, candidate), uneven, matrix)
 
-    return choices.Trial(error, partial(product, x, matrix))
+    return choices.Trial(error, partial(run, x))

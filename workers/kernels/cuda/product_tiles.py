@@ -7,6 +7,7 @@ import bisect
 
 import torch
 
+from workers.kernels.cuda.libraries.humming import Repacked
 from workers.kernels.cuda.product_kernel import ProductTile
 from workers.quantization.matrices import Matrix, Quantized
 
@@ -21,7 +22,7 @@ def bucket(rows: int) -> int:
 
 
 def input_dtype(matrix: Matrix) -> torch.dtype:
-    return matrix.dtype if isinstance(matrix, Quantized) else matrix.data.dtype
+    return matrix.dtype if isinstance(matrix, Quantized | Repacked) else matrix.data.dtype
 
 
 def describe(matrix: Matrix, inputs: int) -> str:
