@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import queue
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from workers import protocol
 from workers.assemble import assemble
 from workers.engine.loop import Engine
 from workers.models.catalog import identify
+from workers.parallel import unix_sockets
 from workers.parallel.acks import Tick
 from workers.parallel.collectives import Collectives
 from workers.parallel.state import ParallelState
@@ -46,9 +48,15 @@ def load(folder, settings, emit=lambda event: None, memory_bytes=8 << 30):
 
     def rank(number):
         place = ParallelState(number, settings, len(model.architecture.sublayers))
-        return assemble(
-            model, Collectives(place, store, "127.0.0.1"), RankResources(1, memory_bytes), emit
-        )
+        ranks = Collectives(place, store, "127.0.0.1")
+        try:
+            return assemble(model, ranks, RankResources(1, memory_bytes), emit)
+        except Exception:
+            # A real rank's process would end, and the others would not wait for it for ever.
+            if ranks._all:
+                traceback.print_exc()
+                unix_sockets._close(ranks._all._peers.values())
+            raise
 
     with ThreadPoolExecutor(settings.ranks) as pool:
         return list(pool.map(rank, range(settings.ranks)))

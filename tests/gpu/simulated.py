@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from cuda.bindings import driver as cu
 from torch.utils._python_dispatch import _disable_current_modes
-from triton.runtime.interpreter import GridExecutor
+from triton.runtime.interpreter import GridExecutor, InterpretedFunction
 
 from tests.gpu import streams
 from workers.devices import gpu
@@ -172,12 +172,18 @@ class Machine:
         monkeypatch.setattr(dist, "ProcessGroupNCCL", Nccl, raising=False)
         nixl = importlib.import_module("nixl_cu13._bindings")
         patch(nixl, "VRAM_SEG", nixl.DRAM_SEG)
-        interpret, lock = GridExecutor.__call__, threading.Lock()
+        interpret, lock = GridExecutor.__call__, threading.RLock()
+        rewrite = InterpretedFunction.rewrite
 
         def run_kernel(*arguments, **options):
             with lock:  # The interpreter's state is global.
                 interpret(*arguments, **options)
 
+        def rewrite_kernel(function):
+            with lock:  # Python 3.11 cannot parse source on two threads at once.
+                return rewrite(function)
+
+        patch(InterpretedFunction, "rewrite", rewrite_kernel)
         patch(GridExecutor, "__call__", lambda *a, **o: streams.launch(lambda: run_kernel(*a, **o)))
 
     def use_fast_kernels(self):
