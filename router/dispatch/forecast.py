@@ -133,7 +133,9 @@ class Forecast:
         stages = self.settings.pipeline_parallel
         reading_s = self.decode_cost.reading_s(max(1, self.streams / stages))
         prefill = self.prefill_cost
-        return stages * max(prefill.mixed_s, prefill.least_chunk_step_s - reading_s)
+        # A fit to prefills of one size cannot tell the experts' time from the tokens'.
+        least_s = max(prefill.least_chunk_step_s, self.decode_cost.least_chunk_step_s)
+        return stages * max(prefill.mixed_s, least_s - reading_s)
 
     @property
     def _full_chunk_s(self) -> float:

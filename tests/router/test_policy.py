@@ -100,6 +100,16 @@ def test_a_tight_itl_goal_does_not_stop_splitting():
     assert reason(dispatcher, 500, 200) is Reason.SPLIT
 
 
+def test_no_prompt_goes_where_reading_all_the_experts_would_leave_it_no_time():
+    """The context worker's prompts were all alike, so its fit has no part for the experts."""
+    dispatcher, workers = measured(cost=StepCost(token_s=0.0001), itl_goal_s=0.03)
+    begin(dispatcher, 500)
+    decoding = StepCost(fixed_s=0.005, experts_s=0.025, chosen_share=0.05)
+    workers["generation-0"].status = timed(decoding, prefill_token_s=0)
+    workers["context-0"].prefill_tokens = 3000
+    assert reason(dispatcher, 500, 200) is Reason.SPLIT
+
+
 @pytest.mark.parametrize("itl_goal_s", [None, 0.03, 1e-6, 1e6])
 @pytest.mark.parametrize("ttft_goal_s", [None, 2, 1e-6, 1e6])
 def test_whatever_the_goals_a_far_backlog_is_shared(ttft_goal_s, itl_goal_s):
