@@ -14,10 +14,20 @@ from tests.gpu.test_kernels import HALF, close, there
 from tests.workers.test_kernels import FP8, dense, quantized, spans
 from workers.gating import SILU
 from workers.kernels import Pages, cuda, reference
-from workers.kernels.cuda import attention, choices, experts, libraries, matmul, product_tiles
+from workers.kernels.cuda import (
+    attention,
+    choices,
+    experts,
+    libraries,
+    matmul,
+    product_tiles,
+    scaled_mm,
+)
 from workers.kernels.cuda.attention_kernel import AttentionCall
+from workers.kernels.cuda.product_kernel import Runs
 from workers.models.loader import _stacked
 from workers.quantization import Code
+from workers.quantization.matrices import Matrix
 from workers.settings import SetupError
 
 pytestmark = pytest.mark.slow
@@ -150,6 +160,25 @@ def test_a_trial_passes_a_right_kernel_and_not_one_that_misplaces_its_result(
 
     monkeypatch.setattr(module, kernel, wrong)
     assert trial.error(candidate) > 0.5
+
+
+@pytest.mark.parametrize("group", [128, 512])
+def test_torch_accepts_our_fp8_factors(group):
+    """On the meta device, torch checks an operation's arguments and computes nothing."""
+    matrix, _ = quantized(Code.FP8, 512, group, False, torch.bfloat16, 256)
+    matrix = dataclasses.replace(matrix, fp8_inputs=True).map(lambda each: each.to("meta"))
+    assert matmul.TORCH in matmul.candidates(matrix, 64, invariant=False)
+    codes = torch.empty(63, 512, dtype=torch.uint8, device="meta")
+    out = scaled_mm.multiply(codes, torch.empty(63, 512 // group, device="meta"), matrix)
+    assert (out.shape, out.dtype) == ((63, 256), torch.bfloat16)
+
+
+def test_torch_accepts_our_stack_of_experts():
+    with torch.device("meta"):
+        stack = Matrix(torch.empty(8, 256, 512, dtype=torch.bfloat16), 256, None)
+        runs = Runs(*(torch.empty(size, dtype=torch.int32) for size in (9, 20, 20)))
+        out = experts.product(torch.empty(10, 512, dtype=torch.bfloat16), stack, runs, matmul.TORCH)
+    assert out.shape == (20, 256) and out.is_contiguous()
 
 
 @needs_gpu

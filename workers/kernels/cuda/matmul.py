@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from workers.kernels.cuda import choices, product_tiles
+from workers.kernels.cuda import choices, product_tiles, scaled_mm
 from workers.kernels.cuda.choices import Candidate
 from workers.kernels.cuda.codes import narrow
 from workers.kernels.cuda.libraries import humming
@@ -61,26 +61,16 @@ def product(x: Tensor, matrix: Matrix, backend: ProductBackend) -> Tensor:
         return multiply(x, matrix, backend)
     if not isinstance(matrix, Quantized):
         return F.linear(x, matrix.data, matrix.bias)
-    codes, scales = narrow(x, matrix.group)
-    return torch._scaled_mm(
-        codes.view(torch.float8_e4m3fn),
-        matrix.data.view(torch.float8_e4m3fn).T,
-        scale_a=scales,
-        scale_b=matrix.scales.view(1, -1),
-        bias=matrix.bias,
-        out_dtype=x.dtype,
-        use_fast_accum=True,
-    )
+    return scaled_mm.multiply(*narrow(x, matrix.group), matrix)
 
 
-def candidates(matrix: Matrix, inputs: int, rows: int, invariant: bool) -> list[ProductBackend]:
+def candidates(matrix: Matrix, rows: int, invariant: bool) -> list[ProductBackend]:
     if invariant:
         return [*product_tiles.unsplit_tiles(matrix, rows)]
     tiles = product_tiles.tiles(matrix, rows)
     if not isinstance(matrix, Quantized):
         return [TORCH] if rows > _MOST_ROWS_BEATING_CUBLAS else [TORCH, *tiles]
-    has_row_scales = matrix.fp8_inputs and matrix.group == inputs
-    return [*tiles, TORCH] if has_row_scales else [*tiles]
+    return [*tiles, TORCH] if scaled_mm.takes(matrix) else [*tiles]
 
 
 def random_rows(count: int, inputs: int, matrix: Matrix) -> Tensor:
@@ -106,7 +96,7 @@ def _choose(matrix: Matrix, inputs: int, invariant: bool) -> dict[int, ProductBa
         _chosen[description, invariant] = {
             rows: choices.choose(
                 f"product with {description}, {rows} rows",
-                candidates(matrix, inputs, rows, invariant),
+                candidates(matrix, rows, invariant),
                 partial(_trial, matrix, inputs, rows),
             )
             for rows in product_tiles.ROW_BUCKETS
