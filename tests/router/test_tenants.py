@@ -7,7 +7,7 @@ import httpx
 import pytest
 
 from disagg import logs
-from disagg.cli import commands
+from disagg.cli import commands, main
 from tests.checkpoints import prompt
 from tests.live import Live, frozen, roomy, until
 from tests.local import local
@@ -42,6 +42,24 @@ def test_tenants_share_cached_blocks_only_if_both_opt_in(clients):
     assert [cached(client, seed=1) for client in (chat, batch, admin, sharer)] == [0] * 4
     assert [cached(client, seed=1) for client in (other, chat, batch, admin)] == [64] * 4
     assert [cached(client, seed=2) for client in (sharer, admin, chat)] == [0] * 3
+
+
+@pytest.mark.parametrize(
+    ("flags", "variables", "sees_load"),
+    [
+        (["--admin-key", "a", "--api-key", "c"], {}, True),
+        ([], {"DISAGG_ADMIN_KEY": "a", "DISAGG_API_KEY": "c"}, True),
+        (["--api-key", "c"], {"DISAGG_ADMIN_KEY": "a"}, False),
+    ],
+)
+def test_status_shows_the_load_to_the_admin_key(
+    clients, flags, variables, sees_load, monkeypatch, capsys
+):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    main._dispatch(main.parse(["status", "--url", clients[0].url, *flags]))
+    printed = capsys.readouterr().out
+    assert ("RUNNING" in printed, "--admin-key" in printed) == (sees_load, not sees_load)
 
 
 def test_only_requests_with_the_same_salt_share_blocks(clients):
