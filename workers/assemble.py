@@ -173,7 +173,7 @@ def _assemble(
         version_of(facts),
         layout.groups,
         device.kernels.KEYS_BY_TOKEN,
-        batch_invariant=settings.batch_invariant and gpu is not None,
+        batch_invariant=settings.batch_invariant,
     )
     backend = _backend(settings, warn=parallel.rank == 0)
     is_local = is_one_machine(ranks.host)

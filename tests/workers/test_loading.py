@@ -300,6 +300,12 @@ def test_the_fingerprint_follows_the_weights_and_not_their_files(tmp_path):
     assert sharded.mismatch(load(tiny("llama", 1)).fingerprint).startswith("weights differs")
 
 
+def test_a_batch_invariant_cpu_takes_no_blocks_from_one_that_is_not():
+    """Latent attention's bits would then depend on how the other had chunked the prompt."""
+    usual, invariant = (load(tiny("llama"), batch_invariant=each) for each in (False, True))
+    assert usual.fingerprint.mismatch(invariant.fingerprint).startswith("batch_invariant differs")
+
+
 def test_one_changed_value_anywhere_in_a_weight_is_another_version(tmp_path):
     folder = edited(tmp_path)
     before = load(folder).fingerprint
