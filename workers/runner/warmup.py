@@ -33,8 +33,12 @@ def profile_steps(
     sample = Sample.of([0] * logits, list(range(logits)), [0] * logits, prompt_targets=targets)
     batch = min(settings.batch_slots, 64)
     context = min(longest, _USUAL_CONTEXT) - 1
+    # A prefill beside as many decodes as fit. Some kernels take memory for each span of it.
+    decodes = max(0, min(settings.batch_slots - 1, settings.max_num_tokens - 2))
+    crowded = [min(longest, settings.max_num_tokens - decodes), *[1] * decodes]
     for dp_rank in range(settings.dp_size):
         yield _forward(layout, context, [1] * batch, dp_rank), Sample.of([], [], [])
+        yield _forward(layout, 0, crowded, dp_rank), Sample.of([], [], [])
         yield _forward(layout, 0, counts, dp_rank), sample
 
 
