@@ -9,6 +9,10 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/* \
     && python3 -m venv /opt/venv
 ENV PATH=/opt/venv/bin:$PATH
+# The base image asks for every GPU, which would give them to pods that were granted none, and
+# prints a banner before any command.
+ENV NVIDIA_VISIBLE_DEVICES=void
+ENTRYPOINT []
 
 WORKDIR /opt/disagg
 COPY pyproject.toml constraints.txt README.md LICENSE ./
