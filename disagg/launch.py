@@ -1,5 +1,6 @@
 """A server's whole life: check, start, serve, drain, and leave nothing behind."""
 
+import asyncio
 import atexit
 import contextlib
 import errno
@@ -14,6 +15,7 @@ import uvloop
 
 from disagg import download, imports, logs, stop_signals
 from disagg.cluster import machine
+from disagg.cluster.blocking import in_thread
 from disagg.cluster.ray_session import joined_ray, local_ray
 from disagg.cluster.ray_watch import RayWatch
 from disagg.config.merge import Config
@@ -29,6 +31,7 @@ log = logging.getLogger(__name__)
 # The address space that a process needs beside the largest file of weights. With less, Ray's own
 # code aborts the process, or a worker cannot map the weights.
 _RUNTIME_ADDRESS_BYTES = 2560 << 20
+_DISK_CHECK_S = 5
 
 
 def run(config: Config, ready: Callable[[str], None]) -> None:
@@ -59,7 +62,9 @@ def check_disk_cache(config: Config) -> None:
     paths = {each.disk_cache_path for each in config.workers.values() if each.uses_disk}
     for path in () if config.ray_address else filter(None, paths):
         try:
-            private_root(path)
+            uvloop.run(asyncio.wait_for(in_thread(private_root, path), _DISK_CHECK_S))
+        except TimeoutError:
+            log.warning("The disk cache at %s does not answer. It is used once it does.", path)
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):  # A full disk may get room again.
                 raise SetupError(
