@@ -26,7 +26,7 @@ from disagg.cli import main
 from disagg.client import Refused
 from disagg.config.merge import load
 from disagg.flags import Flags
-from disagg.plan import report, search
+from disagg.plan import report, search, tiers
 from disagg.plan.bottleneck import Bottleneck
 from disagg.plan.bounds import Bounds
 from disagg.plan.estimated import Estimated
@@ -40,7 +40,7 @@ from tests.simulator.model import fingerprint
 from tests.workers.test_published import configure
 from workers.kv.manager import KVCacheManager
 from workers.models.catalog import identify
-from workers.protocol import Request, Role, Sampling, Standing
+from workers.protocol import Request, Role, Sampling, Standing, Tier
 from workers.scheduler.scheduler import Scheduler
 from workers.settings import SetupError
 
@@ -181,6 +181,30 @@ def test_a_shared_prefix_is_found_in_the_cache(llama):
     layout = layouts(llama, requests).make(2, 2, ONE, ONE)
     cold, warm = Simulation(layout.specs, layout.router).run(requests)
     assert warm.times_s[0] - 5 < cold.times_s[0] / 5
+
+
+def chats(count):
+    """Each has two turns, and all the first turns come before any second one."""
+    blocks = [tuple(range(8 * chat, 8 * chat + 8)) for chat in range(count)]
+    return [Arrival(1.0 + n, Shape(4097, 2), each, 512) for n, each in enumerate(2 * blocks)]
+
+
+@pytest.mark.parametrize(
+    ("tier", "keys"),
+    [(Tier.DISK, {"disk_cache_path": "/kv"}), (Tier.HOST, {"host_cache_size": 8 << 30})],
+)
+def test_a_tier_hits_what_the_device_cannot_even_in_a_part_of_a_trace(llama, tier, keys):
+    requests = chats(4)
+    cache = {"max_tokens": 8192} | keys
+    layout = layouts(llama, requests, kv_cache_config=cache).make(0, 1, ONE, ONE)
+    sizes = tiers.store_sizes(requests, list(layout.specs.values()))
+    assert [round(size.hit_share, 2) for size in sizes if size.name] == [0, 0.5]
+
+    answers = Simulation(layout.specs, layout.router).run(requests)
+    assert [answer.hits[tier] for answer in answers] == [0] * 4 + [4096] * 4
+    workload = Workload(requests).with_store(tiers.Capacity.of(layout.specs.values()).total)
+    answers = Simulation(layout.specs, layout.router).run(workload.requests[4:])
+    assert [sum(answer.hits.values()) for answer in answers] == [4096] * 4
 
 
 def test_a_stream_that_joins_a_worker_in_mid_prefill_meets_the_itl_goal(llama):
