@@ -6,8 +6,10 @@ import itertools
 import logging
 import math
 import os
+import random
 import statistics
 import tempfile
+import threading
 import time
 import tracemalloc
 from collections import Counter
@@ -17,10 +19,10 @@ from pathlib import Path
 
 import httpx
 import numpy as np
-import psutil
 
 import disagg
 from benchmarks.serving import MODEL
+from disagg import download
 from disagg.bench import trace
 from disagg.bench.endpoint import Endpoint, Shape
 from disagg.bench.workloads import Arrival
@@ -28,6 +30,7 @@ from disagg.plan.simulation import Simulation, Spec
 from disagg.plan.tiers import hit_share
 from router.dispatch.disk_index import DiskIndex
 from router.settings import RouterSettings
+from tests.rig import Rig
 from transceiver.layout import Group, Layout, Part
 from workers.kv.pool import BlockPool
 from workers.kv.sizing import size_pools
@@ -52,6 +55,7 @@ class Tiers:
     context_workers: int  # of 8. With any, every request is split.
     host_tokens: int = 0  # of each worker
     disk_tokens: int = 0
+    disk_bytes_per_s: float = 7e9  # for each worker
 
 
 CASES = {
@@ -60,6 +64,8 @@ CASES = {
     "split": Tiers(4),
     "split-host": Tiers(4, host_tokens=850_000),
     "split-disk": Tiers(4, disk_tokens=30_000_000),
+    # It reads a token more slowly than a worker computes one.
+    "split-slow-disk": Tiers(4, disk_tokens=30_000_000, disk_bytes_per_s=3e9),
 }
 
 
@@ -90,7 +96,7 @@ def simulated_spec(count: int, tiers: Tiers) -> Spec:
     layout = Layout((Group((0,), (Part("kv", 1, block_tokens * TOKEN_BYTES),)),), block_tokens)
     quota = DEVICE_TOKENS // PROMPT_SCALE
     sizes = size_pools(layout, settings, quota, quota)
-    disk_bytes_per_s = 3e9 * SPEED_UP / PROMPT_SCALE
+    disk_bytes_per_s = tiers.disk_bytes_per_s * SPEED_UP / PROMPT_SCALE
     return Spec(
         count, settings, layout, quota, sizes, ScaledCosts(), disk_bytes_per_s=disk_bytes_per_s
     )
@@ -161,40 +167,62 @@ def reuse(options: argparse.Namespace) -> None:
         print(f"from a {tier}: {median_s:.2f} s, {cold_s / median_s:.0f} times sooner")
 
 
-async def unshared_load(server: Endpoint) -> tuple[float, float, float]:
-    """Returns its time, the workers' CPU time, and the longest gap."""
-    workers = httpx.get(f"{server.url}/cluster_info").json()["workers"]
-    processes = [psutil.Process(pid) for worker in workers for pid in worker["pids"]]
+def cpu_times_s(folder: str | None) -> tuple[float, float]:
+    """Of one worker with one core, on prompts that share nothing: its steps', and all the rest."""
+    sizes = {"tokens_per_block": 32, "max_num_tokens": 256, "cache_tokens": 4096}
+    disk = {"disk_cache_path": folder, "disk_cache_bytes": 16 << 20}
+    with Rig(download.find(MODEL), aggregated=True, dtype="auto", **sizes, **disk) as rig:
+        (stepper,) = [each for each in threading.enumerate() if each.name == "step_0"]
+        clocks = time.pthread_getcpuclockid(stepper.ident), time.CLOCK_PROCESS_CPUTIME_ID
+        readings = []
+        for count in (1, 4):  # The first warms up, and the others overfill the disk.
+            for _ in range(count):
+                rig.ask(random.choices(range(1000), k=192), 16)
+            rig.flush()
+            readings.append(np.array([time.clock_gettime(clock) for clock in clocks]))
+    steps_s, all_s = readings[1] - readings[0]
+    return steps_s, all_s - steps_s
 
-    def cpu_s() -> float:
-        return sum(sum(process.cpu_times()[:2]) for process in processes)
 
+def cpu(options: argparse.Namespace) -> None:
+    """What `overhead` measures, but in CPU time, so that a busy machine hardly disturbs it."""
+    with tempfile.TemporaryDirectory(dir=options.folder) as folder:
+        (_, off_s), (steps_s, on_s) = cpu_times_s(None), cpu_times_s(folder)
+    print(
+        f"no reuse, CPU time beside {steps_s:.2f} s of steps: {off_s:.3f} s without the disk and "
+        f"{on_s:.3f} s with it, so {(on_s - off_s) / (steps_s + off_s):.1%} more in all"
+    )
+
+
+async def unshared_load(server: Endpoint) -> tuple[float, float]:
+    """Returns its time, and the longest gap."""
     began_s = time.perf_counter()
-    began_cpu_s = cpu_s()
-    streams = await asyncio.gather(*(server.stream(server.prompt(256), 32) for _ in range(4)))
+    streams = await asyncio.gather(*(server.stream(server.prompt(128), 16) for _ in range(4)))
     took_s = time.perf_counter() - began_s
-    await asyncio.sleep(0.3)  # The last blocks' writes count too.
+    await asyncio.sleep(0.1)  # Its last writes must not fall into the other server's turn.
     gaps_s = [b - a for stream in streams for a, b in itertools.pairwise(stream.arrivals_s)]
-    return took_s, cpu_s() - began_cpu_s, max(gaps_s)
+    return took_s, max(gaps_s)
 
 
 def overhead(options: argparse.Namespace) -> None:
     """Two servers take turns. The disk is small, so most of its writes also evict."""
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
         plain = {"speculative_config": None, "routers": 1}
-        cache = {"disk_cache_path": folder, "disk_cache_size": 64 << 20}
+        cache = {"disk_cache_path": folder, "disk_cache_size": 32 << 20}
         with (
             disagg.serve(MODEL, port=0, context=0, config=plain) as off,
             disagg.serve(MODEL, port=0, context=0, config=plain | {"kv_cache_config": cache}) as on,
         ):
             servers = [Endpoint.find(each.url) for each in (off, on)]
+            for server in 2 * servers:
+                asyncio.run(unshared_load(server))
             rounds = []
-            for number in range(options.rounds + 2):
+            for number in range(options.rounds):
                 order = servers[::-1] if number % 2 else servers
                 results = {each.url: asyncio.run(unshared_load(each)) for each in order}
                 rounds.append([results[each.url] for each in servers])
-    figures = np.array(rounds[2:])  # by round, server and figure. The first rounds warm up.
-    for index, name in enumerate(("time", "the worker's CPU time", "longest gap")):
+    figures = np.array(rounds)  # by round, server and figure
+    for index, name in enumerate(("time", "longest gap")):
         off_s, on_s = np.median(figures[:, :, index], axis=0)
         low, middle, high = np.percentile(figures[:, 1, index] / figures[:, 0, index], [25, 50, 75])
         print(
@@ -247,7 +275,7 @@ def index(options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (hits, reuse, overhead, index)}
+    parts = {part.__name__: part for part in (hits, reuse, overhead, cpu, index)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--trace", type=Path, help="in Mooncake's format")
