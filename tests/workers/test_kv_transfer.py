@@ -255,7 +255,7 @@ def test_a_long_prompt_makes_way_for_a_stream_whose_first_token_is_still_being_s
         rig.finish()
         steps = rig.seen("generation", Forward)
         queued = next(step for step in steps if step.starts[0] == 260)
-        assert queued.counts == [1, 1]  # A new worker first times a step as a decode.
+        assert queued.counts.tolist() == [1, 1]  # A new worker first times a step as a decode.
 
 
 def test_steps_are_short_while_a_stream_is_on_its_way():
@@ -266,7 +266,7 @@ def test_steps_are_short_while_a_stream_is_on_its_way():
         rig.dispatcher.registry.workers["context"].draining = True
         local = rig.ask(prompt(300, 1), 1)
         rig.run(lambda: local.outputs[0])
-        assert rig.seen("generation", Forward)[0].counts == [32]
+        assert rig.seen("generation", Forward)[0].counts.tolist() == [32]
         rig.release()
 
 
