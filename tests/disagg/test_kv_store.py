@@ -73,7 +73,7 @@ def test_hits_are_shown_by_tier_and_published_and_a_reset_forgets_them(tmp_path)
         assert cached(server, first, cache_salt="another")[0] == 0
 
         assert server.post("/reset_prefix_cache") == {"success": True}
-        assert not list(tmp_path.glob("store/v1/*/*/*"))
+        assert not list(tmp_path.glob("store/disagg-kv-v1/*/*/*"))
         assert {"type": "AllBlocksCleared"} in replayed(replay)
         assert cached(server, chat)[0] == 0
 

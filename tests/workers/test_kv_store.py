@@ -33,7 +33,7 @@ def alone(path, family="llama", **settings):
 
 
 def block_files(path):
-    return sorted(file for file in path.glob("v1/*/*/*") if file.suffix != ".tmp")
+    return sorted(file for file in path.glob("disagg-kv-v1/*/*/*") if file.suffix != ".tmp")
 
 
 @pytest.fixture(scope="module")
@@ -116,7 +116,7 @@ def test_a_full_disk_costs_nothing_but_the_blocks(tmp_path, monkeypatch, caplog)
             rig.check(rig.answer(PROMPT, 1))
             rig.flush()
         assert "No space left" in caplog.text
-        assert not list(tmp_path.glob("v1/*/*/*"))
+        assert not list(tmp_path.glob("disagg-kv-v1/*/*/*"))
         rig.answer(PROMPT, 1)
         rig.flush()
     assert len(block_files(tmp_path)) == 7

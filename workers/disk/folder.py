@@ -8,7 +8,6 @@ The ledger may count too much, as after a crash, until the next scan for old fil
 
 import contextlib
 import fcntl
-import heapq
 import os
 import re
 import secrets
@@ -21,11 +20,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from workers.disk.old_files import OldFiles
+
 VERSION = 1  # of the format
 
+_ROOT = f"disagg-kv-v{VERSION}"  # The path may have other folders, which we must not take for ours.
 _LEDGER = struct.Struct("<8sQ")  # the folder's id and its bytes in use. A CRC-32 follows.
 _FILE_UNIT = 4096  # A file counts as a whole number of these.
-_MOST_CANDIDATES = 200_000  # that one scan remembers
 # Others need the file system too, so we stop growing while it still has this much free.
 _FREE_SHARE = 0.02
 _MOST_FREE_BYTES = 1 << 30
@@ -42,11 +43,6 @@ class NewFile(NamedTuple):
     used_ns: int
 
 
-class _OldFile(NamedTuple):
-    used_ns: int
-    path: str
-
-
 @dataclass(slots=True)
 class _Ledger:
     file: int
@@ -60,7 +56,7 @@ class _Ledger:
 
 def private_root(path: str) -> str:
     """Make the folder for this version of the format, and check that only its user can enter it."""
-    root = os.path.join(path, f"v{VERSION}")
+    root = os.path.join(path, _ROOT)
     try:
         status = os.lstat(root)
     except FileNotFoundError:
@@ -83,10 +79,10 @@ class Folder:
     def __init__(self, path: str, model: str, limit_bytes: int) -> None:
         """`model` names the subfolder with this worker's blocks. The limit is on all together."""
         self._path = path
-        self._root = os.path.join(path, f"v{VERSION}")
+        self._root = os.path.join(path, _ROOT)
         self._model = os.path.join(self._root, model)
         self._limit_bytes = limit_bytes
-        self._candidates: list[_OldFile] = []  # for eviction, with the oldest last
+        self._candidates = OldFiles(())  # for eviction
 
     def check(self) -> None:
         private_root(self._path)
@@ -198,15 +194,17 @@ class Folder:
                 may_scan = False
                 ledger.used_bytes = self._scan()
                 continue
-            oldest = self._candidates.pop()
-            if _used_ns(oldest.path) != oldest.used_ns:
-                continue  # It has been used or deleted since the scan.
-            if before_ns < oldest.used_ns <= time.time_ns():
-                self._candidates.append(oldest)
+            used_ns, in_root = self._candidates.oldest
+            path = f"{self._root}/{in_root}"
+            is_as_scanned = _used_ns(path) == used_ns
+            if is_as_scanned and before_ns < used_ns <= time.time_ns():
                 break
-            may_scan |= _delete(oldest.path, ledger)
-            name = os.path.basename(oldest.path)
-            if oldest.path.startswith(self._model) and _BLOCK.fullmatch(name):
+            self._candidates.drop_oldest()
+            if not is_as_scanned:
+                continue
+            may_scan |= _delete(path, ledger)
+            name = os.path.basename(path)
+            if path.startswith(self._model) and _BLOCK.fullmatch(name):
                 evicted.append(bytes.fromhex(name))
         return evicted
 
@@ -214,16 +212,17 @@ class Folder:
         """Note the oldest files of all models. Returns the bytes in use."""
         used_bytes = _FILE_UNIT  # the ledger's
 
-        def each_file() -> Iterator[_OldFile]:
+        def each_file() -> Iterator[tuple[int, str]]:
             nonlocal used_bytes
             for model in filter(_MODEL.fullmatch, _listing(self._root)):
+                _remove_empty_folders(f"{self._root}/{model}")
                 for path in _files_of(f"{self._root}/{model}"):
                     with contextlib.suppress(FileNotFoundError):
                         status = os.lstat(path)
                         used_bytes += _counted(status.st_size)
-                        yield _OldFile(status.st_mtime_ns, path)
+                        yield status.st_mtime_ns, path.removeprefix(f"{self._root}/")
 
-        self._candidates = heapq.nsmallest(_MOST_CANDIDATES, each_file())[::-1]
+        self._candidates = OldFiles(each_file())
         return used_bytes
 
     @contextlib.contextmanager
@@ -264,6 +263,13 @@ def _files_of(model_folder: str) -> Iterator[str]:
     for shard in filter(_SHARD.fullmatch, _listing(model_folder)):
         for name in filter(_BLOCK_OR_TEMPORARY.fullmatch, _listing(f"{model_folder}/{shard}")):
             yield f"{model_folder}/{shard}/{name}"
+
+
+def _remove_empty_folders(model_folder: str) -> None:
+    """Each version of the weights would otherwise leave 257 of them behind."""
+    for shard in (*filter(_SHARD.fullmatch, _listing(model_folder)), ""):
+        with contextlib.suppress(OSError):
+            os.rmdir(f"{model_folder}/{shard}")
 
 
 def _used_ns(path: str) -> int | None:

@@ -11,6 +11,7 @@ import pytest
 from workers.disk.folder import Folder, NewFile
 
 SIZE = 8192
+ROOT = "disagg-kv-v1"
 MODEL = "0" * 16
 _ticks = itertools.count(time.time_ns() - 10**12, 1000)
 
@@ -76,7 +77,7 @@ def test_servers_of_several_models_together_keep_to_the_size(tmp_path):
 @pytest.mark.parametrize("ledger", [b"", b"\0" * 20, b"rubbish" * 9])
 def test_a_damaged_ledger_is_made_anew_and_a_smaller_size_holds_at_once(tmp_path, ledger):
     store(folder_for(tmp_path, 6), range(6))
-    (tmp_path / "v1" / "ledger").write_bytes(ledger)
+    (tmp_path / ROOT / "ledger").write_bytes(ledger)
     smaller = folder_for(tmp_path, 2)
     assert smaller.open() == smaller.open()
     assert present(smaller) == {0, 1}
@@ -104,7 +105,7 @@ def test_only_this_models_blocks_are_cleared_and_no_other_file_is_ever_deleted(t
     ours = folder_for(tmp_path, 4)
     theirs = folder_for(tmp_path, 4, "1" * 16)
     store(ours, [1])
-    notes = [tmp_path / "notes", tmp_path / "v1" / MODEL / "01" / "notes"]
+    notes = [tmp_path / "notes", tmp_path / ROOT / MODEL / "01" / "notes"]
     for file in notes:
         file.write_bytes(bytes(10 * SIZE))
         os.utime(file, (0, 0))
@@ -126,7 +127,34 @@ def test_all_is_private_whatever_the_umask(tmp_path):
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a folder away")
 def test_another_users_folder_is_not_used(tmp_path):
-    (tmp_path / "v1").mkdir()
-    os.chown(tmp_path / "v1", 12345, 12345)
+    (tmp_path / ROOT).mkdir()
+    os.chown(tmp_path / ROOT, 12345, 12345)
     with pytest.raises(PermissionError, match="another user"):
         folder_for(tmp_path, 4).check()
+
+
+def test_a_folder_that_was_in_the_path_before_is_left_as_it_was(tmp_path):
+    theirs = tmp_path / "v1"
+    theirs.mkdir()
+    theirs.chmod(0o755)
+    (theirs / "ledger").write_text("someone's accounts")
+    store(folder_for(tmp_path, 4), [1])
+    assert theirs.stat().st_mode & 0o777 == 0o755
+    assert (theirs / "ledger").read_text() == "someone's accounts"
+
+
+def test_a_model_whose_blocks_were_all_evicted_leaves_no_folders(tmp_path):
+    store(folder_for(tmp_path, 3, "1" * 16), [1, 2, 3])
+    ours = folder_for(tmp_path, 3)
+    for number in range(4):
+        store(ours, [number])
+    assert sorted(path.name for path in (tmp_path / ROOT).iterdir()) == [MODEL, "ledger"]
+
+
+def test_a_scan_that_cannot_remember_every_file_remembers_the_oldest(tmp_path, monkeypatch):
+    monkeypatch.setattr("workers.disk.old_files._MOST_FILES", 5)
+    monkeypatch.setattr("workers.disk.old_files._MERGED_AT_ONCE", 3)
+    folder = folder_for(tmp_path, 20)
+    numbers = random.Random(0).sample(range(60), 40)
+    evicted = [each for number in numbers for each in store(folder, [number])]
+    assert evicted == [name(number) for number in numbers[:20]]

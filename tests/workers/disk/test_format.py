@@ -21,7 +21,7 @@ PROMPT = list(range(40, 60))
 
 
 def test_the_files_are_as_the_manual_describes_them():
-    paths = list(STORED.glob("v1/*/*/*"))
+    paths = list(STORED.glob("disagg-kv-v1/*/*/*"))
     assert len(paths) == 2
     for path in paths:
         content = path.read_bytes()
