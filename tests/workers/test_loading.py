@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 import shutil
 
@@ -15,6 +16,7 @@ from tests.checkpoints import prompt, tiny
 from tests.rig import Rig
 from transceiver.layout import Shard
 from workers.models.catalog import identify
+from workers.models.checkpoint import Checkpoint
 from workers.settings import CheckpointError, RankResources, SetupError, WorkerSettings
 
 pytestmark = pytest.mark.server
@@ -313,6 +315,20 @@ def test_one_changed_value_anywhere_in_a_weight_is_another_version(tmp_path):
     weights["model.layers.1.mlp.up_proj.weight"][-1, -1] += 0.5
     save_file(weights, folder / "model.safetensors")
     assert before.mismatch(load(folder).fingerprint).startswith("weights differs")
+
+
+def test_weights_that_are_written_while_they_load_get_no_version(tmp_path, monkeypatch):
+    path = edited(tmp_path) / "model.safetensors"
+    os.utime(path, (0, 0))
+
+    def check_all_claimed(checkpoint, on_any_rank):
+        with path.open("r+b") as file:
+            file.seek(-4, os.SEEK_END)
+            file.write(bytes(4))
+
+    monkeypatch.setattr(Checkpoint, "check_all_claimed", check_all_claimed)  # It follows the load.
+    with pytest.raises(CheckpointError, match="written while they were loading"):
+        load(tmp_path)
 
 
 def test_too_little_memory_is_refused_with_a_quota_that_fits():

@@ -1,7 +1,7 @@
 """A model as plain data: a stack of sublayers, each a norm and a mixer on the residual stream."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from msgspec.structs import replace
@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from transceiver.layout import Group, Layout, Shard
 from workers.models import rope
 from workers.settings import SetupError
+from workers.version import UNVERSIONED
 
 if TYPE_CHECKING:
     from workers.models.layer import Layer
@@ -67,7 +68,8 @@ class Architecture:
     embedding: str = "model.embed_tokens"
     final_norm: str = "model.norm"
     # Patterns in published weights' names, and what the mixers call them. None skips the weight.
-    renames: tuple[tuple[str, str | None], ...] = ()
+    # The weights' version has the names that result.
+    renames: tuple[tuple[str, str | None], ...] = field(default=(), metadata=UNVERSIONED)
     norm_offset: float = 0.0  # added to every norm's stored weight
     embedding_scale: float = 1.0
     logit_scale: float = 1.0

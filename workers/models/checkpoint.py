@@ -83,6 +83,7 @@ class Checkpoint:
                     self._list(self._files[-1])
                 except (OSError, ValueError) as error:
                     raise CheckpointError(f"cannot read the weights in {path}: {error}") from None
+            self._writes_at_open = self._last_writes()
             self.close = files.pop_all().close
 
     def __contains__(self, name: str) -> bool:
@@ -124,7 +125,11 @@ class Checkpoint:
             )
 
     def digest(self, ranks: Collectives) -> int:
-        """Of every byte of every weight, however they are spread over files and ranks."""
+        """Of every byte of every weight, however they are spread over files and ranks.
+
+        Call it after loading. If a file was written meanwhile, it would name other weights than
+        those that were loaded, and their blocks would be stored under that name.
+        """
         rank = ranks.parallel.rank
         count = ranks.parallel.settings.ranks
         sums = [2**62] * count
@@ -134,7 +139,16 @@ class Checkpoint:
             facts = f"{name} {stored.dtype} {stored.shape} {content}"
             sums[rank] += int.from_bytes(hashlib.sha256(facts.encode()).digest())
         sums[rank] %= 2**62
-        return sum(ranks.all_reduce_min(sums)) % 2**62
+        digest = sum(ranks.all_reduce_min(sums)) % 2**62
+        if self._last_writes() != self._writes_at_open:
+            raise CheckpointError(
+                f"the weights in {self._folder} were written while they were loading. "
+                "Load them once they are complete."
+            )
+        return digest
+
+    def _last_writes(self) -> list[int]:
+        return [os.fstat(file.fileno()).st_mtime_ns for file in self._files]
 
     def _list(self, file: BinaryIO) -> None:
         length = int.from_bytes(file.read(8), "little")

@@ -1,10 +1,12 @@
 """Rotary position embeddings (RoPE), as transformers computes them."""
 
+import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from workers.settings import SetupError
+from workers.version import UNVERSIONED
 
 _KINDS = ("default", "linear", "llama3", "yarn", "longrope", "proportional")
 _KEYS = {
@@ -17,9 +19,13 @@ _KEYS = {
 
 @dataclass(frozen=True)
 class Rope:
-    frequencies: tuple[float, ...] = (0.0,)  # in radians per token, for a head's leading dims
+    """The frequencies' last bits depend on the CPU, so the weights' version has their source."""
+
+    source: str = ""  # all that the frequencies are computed from
+    # In radians per token, for a head's leading dims.
+    frequencies: tuple[float, ...] = field(default=(0.0,), metadata=UNVERSIONED)
     gain: float = 1.0  # of the dims that it turns
-    long_frequencies: tuple[float, ...] = ()  # LongRoPE's
+    long_frequencies: tuple[float, ...] = field(default=(), metadata=UNVERSIONED)  # LongRoPE's
 
 
 def describe(config: Any, head_dim: int, layer_type: str | None = None, *known: str) -> Rope:
@@ -34,11 +40,19 @@ def describe(config: Any, head_dim: int, layer_type: str | None = None, *known: 
         raise SetupError(f"config.json: RoPE with {unknown[0]} is not supported.")
     if kind == "default":  # Each of transformers' models has its own copy of this one.
         dims = int(head_dim * given.get("partial_rotary_factor", 1))
-        return Rope(tuple(given["rope_theta"] ** (-n / dims) for n in range(0, dims, 2)))
+        plain = tuple(given["rope_theta"] ** (-n / dims) for n in range(0, dims, 2))
+        return Rope(_source(config, given, head_dim, len(plain)), plain)
     compute = ROPE_INIT_FUNCTIONS[kind]
     frequencies, gain = compute(config, layer_type=layer_type)
     long = compute(config, seq_len=2**31)[0].tolist() if kind == "longrope" else []
-    return Rope(tuple(frequencies.tolist()), gain, tuple(long))
+    source = _source(config, given, head_dim, len(frequencies))
+    return Rope(source, tuple(frequencies.tolist()), gain, tuple(long))
+
+
+def _source(config: Any, given: dict[str, Any], head_dim: int, frequencies: int) -> str:
+    """`type` is an older name of `rope_type`, which transformers may or may not keep."""
+    keys = {key: value for key, value in given.items() if value is not None and key != "type"}
+    return json.dumps([keys, head_dim, frequencies, config.max_position_embeddings], sort_keys=True)
 
 
 def positions(config: Any) -> tuple[int, int | None]:
