@@ -324,7 +324,7 @@ class Status(Struct, frozen=True):
     step_cost: StepCost = StepCost()
     running_tokens: int = 0  # the sum of the running sequences' lengths
     host_blocks: int = 0  # that its host tier can hold
-    # What loading a token has taken lately. Zero until a few loads have been timed.
+    # What loading a token has taken lately. Zero unless a few loads have been slow.
     peer_token_s: float = 0.0
     disk_token_s: float = 0.0
     disk_id: str = ""  # Workers with the same id read the same blocks from disk.

@@ -9,7 +9,7 @@ import pytest
 from tests.checkpoints import prompt, tiny
 from tests.rig import Rig
 from transceiver.messages import Written
-from workers.kv.disk.commands import DiskFound, DiskRead, DiskReadEnded
+from workers.kv.disk.commands import DiskFind, DiskFound, DiskRead, DiskReadEnded
 from workers.protocol import Fetch, ResetCache, Role, Tier
 from workers.settings import DecodingType, Speculation, TransferMode
 
@@ -26,6 +26,17 @@ def hits(ask):
 
 def answered(ask):
     return [(token.token, token.logprobs.logprob) for token in ask.tokens()]
+
+
+def answered_late(rig, tokens, kind, late_s):
+    """The disk's events of this kind come so much later."""
+    rig.hold = lambda _, event: isinstance(event, kind)
+    ask = rig.ask(tokens, 2)
+    rig.run(lambda: rig.held)
+    rig.skip(late_s)
+    rig.release()
+    rig.flush()
+    return ask
 
 
 def alone(path, family="llama", **settings):
@@ -150,16 +161,33 @@ def test_a_disk_that_is_slower_than_computing_is_not_read_until_that_is_old_news
             rig.answer(each, 2)
             rig.flush()
         for each in prompts[:2]:
-            rig.hold = lambda _, event: isinstance(event, DiskReadEnded)
-            ask = rig.ask(each, 2)
-            rig.run(lambda: rig.held)
-            rig.skip(1)
-            rig.release()
-            rig.flush()
-            assert hits(ask) == {Tier.DISK: 56}
+            assert hits(answered_late(rig, each, DiskReadEnded, 1)) == {Tier.DISK: 56}
         assert hits(rig.answer(prompts[2], 2)) == {}
         rig.skip(61)
         assert hits(rig.answer(prompts[0], 2)) == {Tier.DISK: 56}
+
+
+def test_the_latency_of_short_loads_does_not_keep_a_long_prefix_from_being_loaded(tmp_path):
+    short = [prompt(9, seed) for seed in range(1, 3)]
+    with alone(tmp_path, cache_tokens=64) as rig:
+        for each in (*short, PROMPT, prompt(60, seed=3)):
+            rig.answer(each, 2)
+            rig.flush()
+        for each in short:
+            ask = answered_late(rig, each, DiskReadEnded, 0.05)
+            assert hits(ask) == {Tier.DISK: 8}
+        assert hits(rig.answer(PROMPT, 2)) == {Tier.DISK: 56}
+
+
+def test_a_disk_whose_answer_takes_longer_than_computing_is_not_asked_for_a_while(tmp_path):
+    with alone(tmp_path) as rig:
+        for seed in range(2):
+            answered_late(rig, prompt(60, seed), DiskFound, 1)
+        rig.answer(prompt(60, seed=2), 2)
+        assert len(rig.seen("generation", DiskFind)) == 2
+        rig.skip(61)
+        rig.answer(prompt(60, seed=3), 2)
+        assert len(rig.seen("generation", DiskFind)) == 3
 
 
 def test_requests_that_share_a_prefix_load_it_once(filled):

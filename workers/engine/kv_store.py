@@ -68,7 +68,7 @@ class KVStore:
             case DiskListed(router, listing):
                 outbox.news[router].disk_listings.append(listing)
             case DiskFound(number):
-                self.reader.note_found(number)
+                self.reader.note_found(number, now)
                 self.loader.note_found(event)
             case DiskReadEnded(number):
                 if of_all_ranks := self._acks.completes(event):

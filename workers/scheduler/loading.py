@@ -16,7 +16,7 @@ from workers.kv.connectors.load import LoadConnector
 from workers.kv.disk.commands import DiskFound
 from workers.kv.disk.reader import STALL_S, DiskReader
 from workers.kv.inbound import Ended, Ending, Inbound
-from workers.kv.load_times import LoadTimes
+from workers.kv.load_times import ALLOWANCE_S, LoadTimes
 from workers.kv.manager import KVCacheManager, Lease
 from workers.protocol import Holder, Peer, Post, Tier
 from workers.scheduler.cost import CostModel
@@ -25,8 +25,6 @@ from workers.scheduler.sequence import Sequence, SequenceStatus, Source
 log = logging.getLogger(__name__)
 
 _MOST_LOADS = 8  # at once
-# A load leaves the device to others, so it may take this much longer than computing would.
-_ALLOWANCE_S = 0.1
 _LEAST_PATIENCE_S = 2.0  # with a source that makes no progress
 
 
@@ -138,7 +136,10 @@ class PrefixLoader:
         prefix = sequence.prefix
         cached = self._cache.cached_blocks(prefix)
         reusable = self._cache.reusable_blocks(prefix)
-        if cached == reusable or self._disk.is_stalled(now):
+        compute_s = self._compute_s((reusable - cached) * self._cache.block_tokens)
+        if cached == reusable or self._disk.find_s(now) > compute_s + ALLOWANCE_S:
+            return False
+        if self._disk.is_stalled(now):
             return False
         sequence.may_ask_disk = False
         self._finding[self._disk.find(prefix.keys(range(reusable)), cached, now)] = sequence, now
@@ -151,8 +152,8 @@ class PrefixLoader:
         end = min(source.end, self._cache.reusable_blocks(prefix))
         cached = self._cache.cached_blocks(prefix)
         tokens = (end - cached) * self._cache.block_tokens
-        compute_s = tokens * self._costs.prefill_token_s or math.inf
-        if tokens <= 0 or tokens * self.times[source.tier].token_s > compute_s + _ALLOWANCE_S:
+        compute_s = self._compute_s(tokens)
+        if tokens <= 0 or tokens * self.times[source.tier].token_s > compute_s + ALLOWANCE_S:
             return False
         if len(self._loads) >= _MOST_LOADS or self._is_loading(prefix.key(cached), cached):
             self._postponed.append(sequence)
@@ -177,6 +178,9 @@ class PrefixLoader:
             assert self._disk is not None
             self._disk.begin(lease, list(load.pages))
         return True
+
+    def _compute_s(self, tokens: int) -> float:
+        return tokens * self._costs.prefill_token_s or math.inf
 
     def _is_loading(self, key: bytes, place: int) -> bool:
         """Whether another sequence is bringing this block already."""

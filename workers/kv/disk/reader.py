@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from transceiver.layout import Layout
 from workers.kv.connectors import Block
 from workers.kv.disk.commands import DiskFind, DiskRead, Staged
+from workers.kv.load_times import LoadTimes
 from workers.kv.manager import KVCacheManager, Lease
 from workers.protocol import disk_name
 
@@ -36,6 +37,7 @@ class DiskReader:
         self._numbers = itertools.count()
         self._unsent: list[DiskFind | DiskRead] = []
         self._asked_s: dict[int, float] = {}  # by number, of each `DiskFind`. The oldest is first.
+        self._find_times = LoadTimes()  # Each counts as a load of one token.
         self._unread: dict[Lease, deque[Block]] = {}  # of each load that is wanted, in order
         self._reads: dict[int, _Read] = {}
 
@@ -44,6 +46,11 @@ class DiskReader:
         last_read_s = self.moved_s if self._reads else now
         return now > min(oldest_find_s, last_read_s) + STALL_S
 
+    def find_s(self, now: float) -> float:
+        """How long the answer to `find` has taken lately. Zero unless it has been slow."""
+        self._find_times.tick(now)
+        return self._find_times.token_s
+
     def find(self, keys: list[bytes], start: int, now: float) -> int:
         """Returns the number that the answer will have."""
         number = next(self._numbers)
@@ -51,8 +58,8 @@ class DiskReader:
         self._unsent.append(DiskFind(number, keys, start))
         return number
 
-    def note_found(self, number: int) -> None:
-        del self._asked_s[number]
+    def note_found(self, number: int, now: float) -> None:
+        self._find_times.note(1, now - self._asked_s.pop(number), now)
 
     def begin(self, lease: Lease, blocks: list[Block]) -> None:
         self._unread[lease] = deque(sorted(blocks, key=lambda block: block.place))
