@@ -86,6 +86,7 @@ class KvCacheKeys(Section):
     ] = None
     disk_cache_size: Annotated[
         NonNegativeInt,
+        AfterValidator(values.folder_bytes),
         WorkerField("disk_cache_bytes"),
     ] = WorkerSettings.disk_cache_bytes
     enable_kv_pool_rebalance: Annotated[bool, WorkerField("rebalance")] = WorkerSettings.rebalance

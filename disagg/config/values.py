@@ -21,6 +21,13 @@ def gib_to_bytes(gib: object) -> object:
     return gib
 
 
+def folder_bytes(size: int) -> int:
+    """A size that was meant in GiB or MiB would empty the folder at the start."""
+    if 0 < size < 2**20:
+        raise ValueError("it is in bytes, and should be 0 or at least 1048576")
+    return size
+
+
 def to_seconds(milliseconds: float) -> float:
     return milliseconds / 1000
 

@@ -83,3 +83,9 @@ def test_a_path_that_cannot_be_a_folder_is_refused_at_the_start(tmp_path):
     keys = {"kv_cache_config": {"disk_cache_path": str(tmp_path / "file")}}
     with pytest.raises(SetupError, match=r"disk_cache_path cannot be .*file: Not a directory"):
         launch.check_disk_cache(load(Flags("any", config=keys)))
+
+
+def test_a_size_that_was_meant_in_gib_is_refused_before_it_can_empty_the_folder(tmp_path):
+    keys = {"kv_cache_config": {"disk_cache_path": str(tmp_path), "disk_cache_size": 100}}
+    with pytest.raises(SetupError, match=r"disk_cache_size.*it is in bytes"):
+        load(Flags("any", config=keys))
