@@ -147,9 +147,12 @@ FAMILIES["nemotron_h-experts"] = FAMILIES["nemotron_h"] | {
 _FOLDERS = tempfile.TemporaryDirectory(prefix="disagg-checkpoints-")
 
 
+def keys_of(family, **changes):
+    return copy.deepcopy(_COMMON | FAMILIES[family] | changes)
+
+
 def configured(family, **changes):
-    keys = copy.deepcopy(_COMMON | FAMILIES[family] | changes)
-    return transformers.AutoConfig.for_model(family.partition("-")[0], **keys)
+    return transformers.AutoConfig.for_model(family.partition("-")[0], **keys_of(family, **changes))
 
 
 @functools.cache
@@ -161,10 +164,16 @@ def tiny(family, seed=0):
     return folder
 
 
+def auto_class(config):
+    if hasattr(config, "vision_config"):
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
 def randomized(config, seed=0):
     """Norms, biases and convolutions are random too, or a fault in them would not show."""
     torch.manual_seed(seed)
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    model = auto_class(config).from_config(config)
     buffers = [each for each in model.named_buffers() if each[0].endswith(("_bias", "_scalar"))]
     for name, weight in [*model.named_parameters(), *buffers]:
         if weight.dim() > 1:
@@ -211,7 +220,8 @@ def prompt(length, seed=0):
 
 @functools.cache
 def reference(folder, dtype=torch.float32):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+    config = transformers.AutoConfig.from_pretrained(folder)
+    return auto_class(config).from_pretrained(folder, dtype=dtype)
 
 
 @torch.no_grad()

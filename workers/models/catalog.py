@@ -16,8 +16,8 @@ from workers.settings import CheckpointError, SetupError
 # `model_type`. The modules import torch, which takes seconds, so they are imported on use.
 FAMILIES = {
     **dict.fromkeys(("llama", "mistral", "ministral", "ministral3"), "llama"),
-    **dict.fromkeys(("phi3", "qwen2", "qwen3"), "llama"),
-    "qwen3_moe": "qwen3_moe",
+    **dict.fromkeys(("phi3", "qwen2", "qwen3", "qwen3_vl_text"), "llama"),
+    **dict.fromkeys(("qwen3_moe", "qwen3_vl_moe_text"), "qwen3_moe"),
     **dict.fromkeys(("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"), "qwen3_next"),
     **dict.fromkeys(("mixtral", "minimax_m2"), "mixtral"),
     **dict.fromkeys(("deepseek_v3", "kimi_k2", "glm4_moe"), "deepseek_v3"),
@@ -28,7 +28,16 @@ FAMILIES = {
     "granitemoehybrid": "granite_hybrid",
 }
 # Of these we serve the text model, whose own config is their `text_config`.
-MULTIMODAL = ("gemma3", "gemma4", "mistral3", "qwen3_5", "qwen3_5_moe")
+MULTIMODAL = (
+    "gemma3",
+    "gemma4",
+    "kimi_k25",
+    "mistral3",
+    "qwen3_5",
+    "qwen3_5_moe",
+    "qwen3_vl",
+    "qwen3_vl_moe",
+)
 _LAYER_TYPES = {"full_attention", "sliding_attention", "linear_attention", "mlp", "moe"}
 
 

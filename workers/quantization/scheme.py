@@ -41,6 +41,7 @@ def read_scheme(config: _Config, modelopt: _Config | None) -> Scheme | None:
     try:
         if modelopt:
             return _modelopt(modelopt)
+        given = given or (config.get("text_config") or {}).get("quantization_config")
         if not given:
             return None
         implied_method = "modelopt" if "quant_algo" in given else ""

@@ -13,8 +13,9 @@ _GROWTH = "llama_4_scaling_beta"
 def describe(config: Any) -> Architecture:
     require(config, hidden_act="silu", lm_head_bias=None)
     family = config.model_type
-    options = biases(config) if family in ("llama", "qwen3") else {"qkv_bias": family == "qwen2"}
-    if family == "qwen3":
+    is_qwen3 = family in ("qwen3", "qwen3_vl_text")
+    options = biases(config) if is_qwen3 or family == "llama" else {"qkv_bias": family == "qwen2"}
+    if is_qwen3:
         options["norms"] = Norms.HEADS
     if family == "ministral3":
         given = config.rope_parameters

@@ -1,5 +1,6 @@
 """Qwen3-MoE: Qwen3, with experts in place of some or all of its MLPs."""
 
+from dataclasses import replace
 from typing import Any
 
 from workers.gating import Routing
@@ -17,7 +18,9 @@ def describe(config: Any) -> Architecture:
         first = attention(config, index, norms=Norms.HEADS, **biases(config))
         return first, feed_forward(config, index)
 
-    return Architecture.of(config, blocks(config.num_hidden_layers, mixers), config.rms_norm_eps)
+    model = Architecture.of(config, blocks(config.num_hidden_layers, mixers), config.rms_norm_eps)
+    # Qwen3-VL says in its outer config whether it is tied. The inner one's default is wrong.
+    return replace(model, tied=False) if config.model_type == "qwen3_vl_moe_text" else model
 
 
 def feed_forward(config: Any, index: int, **options: Any) -> Mixer:

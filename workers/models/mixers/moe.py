@@ -69,11 +69,26 @@ class ExpertsLayer(Layer):
             self._narrow = loader.column_parallel([Rows(f"{name}.fc1_latent_proj", dim, ALL)])
             self._widen = loader.row_parallel(f"{name}.fc2_latent_proj", dim, ALL)
         self._ours = loader.parallel.share(spec.count)
-        if rows := [self._rows(loader, number) for number in self._ours]:
+        is_transposed = spec.is_interleaved or self._has_outputs_last(loader)
+        if rows := [self._rows(loader, number, is_transposed) for number in self._ours]:
             self._up = loader.experts([up for up, _ in rows], spec.is_interleaved).matrix
             self._down = loader.experts([down for _, down in rows], spec.is_interleaved).matrix
 
-    def _rows(self, loader: Loader, number: int) -> tuple[list[Rows], list[Rows]]:
+    def _has_outputs_last(self, loader: Loader) -> bool:
+        """Whether stacks are [expert, input, output]. Qwen3-VL's are found in both orders.
+
+        One of the two stacks may be square, but never both.
+        """
+        spec = self._spec
+        outputs = {"gate_up": 2 * spec.width, "down": spec.latent_dim or loader.architecture.hidden}
+        return all(
+            loader.checkpoint.shape(f"{spec.prefix}.experts.{part}_proj")[-1:] == (count,)
+            for part, count in outputs.items()
+        )
+
+    def _rows(
+        self, loader: Loader, number: int, is_transposed: bool
+    ) -> tuple[list[Rows], list[Rows]]:
         """A checkpoint has tensors for each expert, or for all of a layer's at once."""
         spec = self._spec
         width = self._spec.width
@@ -81,7 +96,7 @@ class ExpertsLayer(Layer):
 
         def find(part: str) -> Projection:
             own = Projection(f"{spec.prefix}.experts.{number}.{part}_proj")
-            stack = Projection(f"{spec.prefix}.experts.{part}_proj", number, spec.is_interleaved)
+            stack = Projection(f"{spec.prefix}.experts.{part}_proj", number, is_transposed)
             return stack if stack.exists(loader.checkpoint) else own
 
         parts = ("gate", "up") if spec.activation else ("up",)

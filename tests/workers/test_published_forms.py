@@ -1,0 +1,126 @@
+"""Tiny checkpoints, quantized and named as their families' makers publish them.
+
+The reference is transformers, on the weights that the codes stand for. Each is served by a pair
+with unlike layouts, with a drafter, cold and then from the prefix cache.
+"""
+
+import json
+import re
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from tests.checkpoints import keys_of, prompt, randomized
+from tests.rig import Rig
+from tests.workers.test_variants import TOWER
+from workers.models.catalog import identify
+from workers.settings import DecodingType, Speculation
+
+pytestmark = [pytest.mark.server, pytest.mark.usefixtures("always_drafts")]
+
+SIDE = 16  # of a block of weights that share a scale
+FP8_BLOCKS = {"quant_method": "fp8", "weight_block_size": [SIDE, SIDE]}
+MROPE = {"rope_type": "default", "rope_theta": 500.0, "mrope_section": [4, 2, 2]}
+QWEN_TOWER = TOWER | {"out_hidden_size": 48, "deepstack_visual_indexes": [0]}
+KIMI_TOWER = {"vision_config": TOWER | {"pos_emb_height": 2, "pos_emb_width": 2}}
+KIMI_TOWER |= {"projection_hidden_size": 16}
+
+
+class Published:
+    """Its `weights` and `config` are edited, and then served."""
+
+    def __init__(self, folder, config):
+        self._folder = folder
+        self._plain = folder / "plain"
+        randomized(config).save_pretrained(self._plain)
+        self.plain_weights = load_file(self._plain / "model.safetensors")
+        self.weights = self.plain_weights.copy()
+        self.config = json.loads((self._plain / "config.json").read_text())
+
+    def names(self, pattern):
+        found = [name for name in self.plain_weights if re.search(pattern, name)]
+        assert found
+        return found
+
+    def to_fp8(self, name, scales_name, block):
+        """A side of None is the whole matrix's."""
+        codes, scales, self.plain_weights[name] = fp8(self.plain_weights[name], block)
+        self.weights |= {name: codes, scales_name: scales}
+
+    def transpose(self, pattern):
+        for name in [name for name in self.weights if re.search(pattern, name)]:
+            self.weights[name] = self.weights[name].mT
+
+    def check(self):
+        for folder, weights in ((self._plain, self.plain_weights), (self._folder, self.weights)):
+            whole = {name: each.contiguous() for name, each in weights.items()}
+            save_file(whole, folder / "model.safetensors", {"format": "pt"})
+        (self._folder / "config.json").write_text(json.dumps(self.config))
+        layouts = {"pipeline_parallel": 2}, {"tensor_parallel": 2}
+        with Rig(self._folder, *layouts, speculation=Speculation(DecodingType.NGRAM, 4)) as rig:
+            rig.folder = self._plain
+            for cached in (0, 88):
+                ask = rig.answer(prompt(90), 12)
+                rig.check(ask)
+                assert ask.tokens()[0].cached_tokens == cached
+            assert rig.status("generation").draft_tokens
+        return identify(self._folder)
+
+
+def fp8(weight, block):
+    """Its codes, the scale of each block of its last two axes, and what those stand for."""
+    rows, columns = (
+        torch.arange(length) // (side or length)
+        for length, side in zip(weight.shape[-2:], block, strict=True)
+    )
+    scales = (0.5 + torch.rand(*weight.shape[:-2], rows[-1] + 1, columns[-1] + 1)) / 100
+    spread = scales[..., rows, :][..., columns]
+    codes = (weight / spread).to(torch.float8_e4m3fn)
+    return codes, scales, codes.float() * spread
+
+
+def multimodal(outer, text, **more):
+    return transformers.AutoConfig.for_model(outer, text_config=text, **more)
+
+
+def test_kimi_k25_has_its_scheme_in_its_text_config(tmp_path):
+    text = keys_of("deepseek_v3", hidden_size=64, moe_intermediate_size=32)
+    config = multimodal("kimi_k25", text, tie_word_embeddings=False, **KIMI_TOWER)
+    model = Published(tmp_path, config)
+    for name in model.names(r"\.experts\."):
+        outputs, inputs = model.weights.pop(name).shape
+        codes = torch.randint(16, (outputs, inputs // 32, 32))
+        scales = (1 + torch.rand(outputs, inputs // 32)) / 40
+        model.plain_weights[name] = ((codes - 8) * scales[..., None]).flatten(1)
+        words = (codes.view(outputs, -1, 8) << 4 * torch.arange(8)).sum(2).int()
+        model.weights |= {f"{name}_packed": words, f"{name}_scale": scales}
+        model.weights[f"{name}_shape"] = torch.tensor([outputs, inputs], dtype=torch.int32)
+    integers = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32}
+    scheme = {"quant_method": "compressed-tensors", "format": "pack-quantized"}
+    scheme["config_groups"] = {"group_0": {"weights": integers}}
+    model.config["text_config"] |= {"model_type": "kimi_k2", "quantization_config": scheme}
+    model.check()
+
+
+def test_qwen3_vl_in_fp8_blocks(tmp_path):
+    text = keys_of("qwen3", rope_parameters=MROPE)
+    model = Published(tmp_path, multimodal("qwen3_vl", text, vision_config=dict(QWEN_TOWER)))
+    for name in model.names(r"language_model.*_proj\.weight"):
+        model.to_fp8(name, f"{name}_scale_inv", (SIDE, SIDE))
+    model.config["quantization_config"] = FP8_BLOCKS
+    model.check()
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_qwen3_vl_moe_has_its_experts_in_either_order(is_transposed, tmp_path):
+    """Its makers publish [expert, input, output]. Here a stack of gates and ups is square."""
+    text = keys_of("qwen3_moe", rope_parameters=MROPE)
+    model = Published(tmp_path, multimodal("qwen3_vl_moe", text, vision_config=dict(QWEN_TOWER)))
+    for name in model.names(r"\.experts\."):
+        model.to_fp8(name, f"{name}_scale_inv", (SIDE, SIDE))
+    if is_transposed:
+        model.transpose(r"\.experts\.")
+    model.config["quantization_config"] = FP8_BLOCKS
+    assert not model.check().architecture.tied
