@@ -144,6 +144,16 @@ FAMILIES["nemotron_h-experts"] = FAMILIES["nemotron_h"] | {
     "moe_latent_size": 32,
     **_GROUPED,
 }
+FAMILIES["llama4_text"] = {
+    "attention_chunk_size": 16,
+    "no_rope_layers": [1, 0, 1],
+    "floor_scale": 6,
+    "attn_scale": 0.5,
+    "moe_layers": [0, 2],
+    "num_local_experts": 4,
+    "intermediate_size": 24,
+    "intermediate_size_mlp": 80,
+}
 _FOLDERS = tempfile.TemporaryDirectory(prefix="disagg-checkpoints-")
 
 

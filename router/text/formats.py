@@ -5,7 +5,7 @@ is optional white space, and `^` is at most one space or newline. NAME, KEY and 
 function's name, a parameter's name and a call's id.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 
@@ -50,6 +50,7 @@ class Format:
 
     opener: str = ""
     may_lack_opener: bool = False  # Whether its models sometimes begin with a head.
+    lead: str = ""  # what comes before the first head, if it is too common to be an opener
     heads: tuple[str, ...]
     arguments: Syntax | Tags = Syntax.JSON
     tails: tuple[str, ...] = ("",)
@@ -253,6 +254,21 @@ FORMATS = {
         boundary=_INKLING_BOUNDARY,
         text_heads=("<|content_text|>",),
         thoughts=Thoughts("<|content_thinking|>", _INKLING_BOUNDARY),
+    ),
+    "Llama 4 in Python": Format(
+        lead="[",
+        heads=("NAME(",),
+        arguments=Syntax.PYTHON,
+        separator=",^",
+        closer="]",
+        herald="<|python_start|>",
+    ),
+    "Llama 4": replace(
+        LLAMA3,
+        tails=("~}", "~}<|python_end|>"),
+        separator="~",
+        herald="<|python_start|>",
+        telltale="<|python_start|>",
     ),
     "Llama 3": LLAMA3,
 }

@@ -45,7 +45,8 @@ class Parser:
         self._is_verbatim = is_verbatim
 
         heads = form.heads if functions else ()
-        first_call = [herald + form.opener + head for head in heads for herald in {"", form.herald}]
+        before_head = {herald + form.opener + form.lead for herald in ("", form.herald)}
+        first_call = [before + head for head in heads for before in before_head]
         # With an opener, the first call may follow text. Without one, it must start a message.
         self._calls_at_start = [] if form.opener else first_call
         calls_in_text = first_call if form.opener else []
@@ -89,7 +90,8 @@ class Parser:
 
     def skip_to_calls(self) -> None:
         """Look for a call anywhere, as if one had just ended."""
-        self._next_call = marks(*(self._form.opener + head for head in self._form.heads))
+        form = self._form
+        self._next_call = marks(*(form.opener + form.lead + head for head in form.heads))
         self._state = self._between_calls
 
     def _at_start(self, text: str) -> str:

@@ -59,9 +59,9 @@ class TurnGrammar:
 
         # With neither an opener nor a head for text, only a call's own head tells it from text.
         is_lazy = self._allows_free_text and not (form.opener or text_head)
-        calls = rules.rule(
-            f"{self._lazy_call() if is_lazy else self._call()} {self._later_calls()}"
-        )
+        lead = f"{rules.mark(form.lead)} " if form.lead else ""
+        first_call = self._lazy_call() if is_lazy else lead + self._call()
+        calls = rules.rule(f"{first_call} {self._later_calls()}")
         options.append(f"{self._start_of_calls()} {calls}")
         if form.may_lack_opener:
             options += self._calls_after_text("") if self._allows_free_text else [calls]
@@ -107,7 +107,7 @@ class TurnGrammar:
     def _lazy_call(self) -> str:
         """Once a whole head has come, the text can only be a call."""
         rules = self._rules
-        heads = self._form.heads
+        heads = [self._form.lead + head for head in self._form.heads]
         options = [f"{rules.first_of(heads, names)} {each}" for names, each in self._functions]
         return rules.rule(" | ".join(options))
 

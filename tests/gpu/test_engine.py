@@ -43,8 +43,9 @@ def test_each_family_runs_through_padded_graphs(family, machine, brief, replays,
     monkeypatch.setattr(latent_attention, "_SHORTEST_EXPANDED", 3)
     if machine and family not in INTERPRETED:
         machine.use_fast_kernels()
-    # A prompt only just crosses a window, or else a block.
-    length = (WINDOW if "sliding_window" in FAMILIES[family] else BLOCK) + 1
+    # A prompt only just crosses a window or a chunk, or else a block.
+    keys = FAMILIES[family]
+    length = (WINDOW if "sliding_window" in keys else keys.get("attention_chunk_size", BLOCK)) + 1
     graphs = Graphs((3,), max_num_tokens=5)
     chunked = {"max_num_tokens": length - 3, "max_batch_size": 3, "graphs": graphs}
     with Rig(tiny(family), aggregated=True, device="cuda", **chunked) as rig:

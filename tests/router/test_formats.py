@@ -1,5 +1,6 @@
 """Each native format is recognized, read back and enforced, with thinking before it or not."""
 
+import itertools
 import json
 import random
 import re
@@ -56,6 +57,12 @@ def tools(strict):
     return [{"function": function}, {"function": {"name": "dig.up"}}]
 
 
+def writing(call):
+    """A chat template that writes any call as this."""
+    template = "{{ tools | tojson }}{% for m in messages %}{{ m.content }}{% if m.tool_calls %}"
+    return template + "{% raw %}" + call + "{% endraw %}{% endif %}{% endfor %}"
+
+
 @pytest.fixture(scope="module", params=CALLS)
 def family(request, tmp_path_factory):
     """Its template writes every call alike, with only the one argument that a probe has."""
@@ -66,10 +73,8 @@ def family(request, tmp_path_factory):
         call,
         flags=re.S,
     )
-    template = "{{ tools | tojson }}{% for m in messages %}{{ m.content }}{% if m.tool_calls %}"
-    template += "{% raw %}" + call + "{% endraw %}{% endif %}{% endfor %}"
     special = set(SPECIAL.findall(written(name) + FORMATS[name].boundary))
-    return name, Model(tmp_path_factory.mktemp("family"), template, [], sorted(special))
+    return name, Model(tmp_path_factory.mktemp("family"), writing(call), [], sorted(special))
 
 
 @pytest.mark.parametrize("strict", [False, True])
@@ -222,3 +227,32 @@ def test_a_call_ends_the_thinking_and_is_still_enforced(thinker, choice, after):
     assert thinker.say(f"I should.\n\n{DIG}{after}", **options) == (None, [DUG], "tool_calls")
     assert thinker.reasoning == "I should."
     assert thinker.say(f"I should.\n\n{DIG.replace('1', '2')}{after}", **options) is None
+
+
+# How Meta's two templates for Llama 4 write a past call, and what the model may write.
+LLAMA4 = {
+    "Llama 4": (
+        '<|python_start|><|python_end|>{"name": "probe", "parameters": {"key": "v"}}',
+        '{"name": "dig", "parameters": {"key": "1"}}{"name": "dig.up", "parameters": {}}',
+        '<|python_start|>{"type": "function", "name": "dig", "parameters": {"key": "1"}}\n'
+        '{"name": "dig.up", "parameters": {}}<|python_end|>',
+    ),
+    "Llama 4 in Python": (
+        '[probe(key="v")]',
+        '[dig(key="1"), dig.up()]',
+        '<|python_start|>[dig(key="1"),dig.up()]',
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LLAMA4)
+def test_llama4_calls_only_at_the_start_of_its_answer(name, tmp_path):
+    past_call, *answers = LLAMA4[name]
+    model = Model(tmp_path, writing(past_call), [], ["<|python_start|>", "<|python_end|>"])
+    assert model.tokenizer.template.own_format is FORMATS[name]
+    for answer, choice in itertools.product(answers, ["auto", "required"]):
+        content, calls, _ = model.say(answer, tools=tools(True), tool_choice=choice)
+        assert (content, calls) == (None, [("dig", '{"key": "1"}'), ("dig.up", "{}")])
+        assert model.say(answer.replace("1", "2"), tools=tools(True), tool_choice=choice) is None
+    for text in ("[1, 2]", "[dig it]", 'dig(key="1")', f"Write {answers[0]}"):
+        assert model.say(text, tools=tools(True)) == (text, [], "stop")

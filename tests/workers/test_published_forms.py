@@ -4,6 +4,7 @@ The reference is transformers, on the weights that the codes stand for. Each is 
 with unlike layouts, with a drafter, cold and then from the prefix cache.
 """
 
+import itertools
 import json
 import re
 
@@ -124,3 +125,24 @@ def test_qwen3_vl_moe_has_its_experts_in_either_order(is_transposed, tmp_path):
         model.transpose(r"\.experts\.")
     model.config["quantization_config"] = FP8_BLOCKS
     assert not model.check().architecture.tied
+
+
+def llama4():
+    tower = TOWER | {"vision_output_dim": 16, "projector_input_dim": 16, "projector_output_dim": 16}
+    return multimodal("llama4", keys_of("llama4_text"), vision_config=tower)
+
+
+def test_llama4_in_fp8_has_tensors_for_each_expert(tmp_path):
+    model = Published(tmp_path, llama4())
+    for name in model.names(r"\.experts\."):
+        codes, scales, plain = fp8(model.weights.pop(name).mT, (1, None))
+        model.plain_weights[name] = plain.mT
+        prefix, _, parts = name.removesuffix("_proj").rpartition(".")
+        for expert, (at, part) in itertools.product(range(len(codes)), enumerate(parts.split("_"))):
+            for ending, stack in (("weight", codes), ("weight_scale", scales)):
+                own = stack[expert].chunk(len(parts.split("_")))[at]
+                model.weights[f"{prefix}.{expert}.{part}_proj.{ending}"] = own.clone()
+    floats = {"num_bits": 8, "type": "float", "strategy": "channel"}
+    scheme = {"quant_method": "compressed-tensors", "format": "float-quantized"}
+    model.config["quantization_config"] = scheme | {"config_groups": {"all": {"weights": floats}}}
+    model.check()

@@ -121,3 +121,10 @@ def test_layers_that_share_a_cache_cannot_be_cut_into_stages():
     model = identify(tiny("gemma4_text-small")).architecture
     with pytest.raises(SetupError, match="Set pipeline_parallel_size to 1"):
         check_layout(model, WorkerSettings(pipeline_parallel=2))
+
+
+def test_a_chunk_of_attention_must_be_whole_blocks():
+    model = identify(tiny("llama4_text")).architecture
+    check_layout(model, WorkerSettings(tokens_per_block=8))
+    with pytest.raises(SetupError, match="divides its attention_chunk_size"):
+        check_layout(model, WorkerSettings(tokens_per_block=12))

@@ -48,7 +48,7 @@ class Spans:
 
     @property
     def is_decoding(self) -> bool:
-        """Whether no span has more than one row. Any other step has fewer spans than rows."""
+        """Whether no span has more than one row. In any other step the two counts differ."""
         return len(self.positions) == len(self.block_tables)
 
 

@@ -46,6 +46,9 @@ class Mixer:
     def shards_into(self, ranks: int) -> bool:
         return True
 
+    def takes_blocks_of(self, tokens: int) -> bool:
+        return True
+
 
 @dataclass(frozen=True)
 class Sublayer:

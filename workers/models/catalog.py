@@ -24,6 +24,7 @@ FAMILIES = {
     "gpt_oss": "gpt_oss",
     "gemma3_text": "gemma3",
     "gemma4_text": "gemma4",
+    "llama4_text": "llama4",
     "nemotron_h": "nemotron_h",
     "granitemoehybrid": "granite_hybrid",
 }
@@ -32,12 +33,14 @@ MULTIMODAL = (
     "gemma3",
     "gemma4",
     "kimi_k25",
+    "llama4",
     "mistral3",
     "qwen3_5",
     "qwen3_5_moe",
     "qwen3_vl",
     "qwen3_vl_moe",
 )
+# A family that has any others lists them as `LAYER_TYPES`.
 _LAYER_TYPES = {"full_attention", "sliding_attention", "linear_attention", "mlp", "moe"}
 
 
@@ -134,7 +137,7 @@ def describe(config: Any) -> Architecture:
     family = importlib.import_module(f"workers.models.families.{FAMILIES[config.model_type]}")
     try:
         architecture = family.describe(config)
-        _check_shared_keys(config)
+        _check_shared_keys(config, {*_LAYER_TYPES, *getattr(family, "LAYER_TYPES", ())})
         return architecture
     except (KeyError, TypeError, AttributeError, ZeroDivisionError) as error:
         raise SetupError(
@@ -142,14 +145,14 @@ def describe(config: Any) -> Architecture:
         ) from None
 
 
-def _check_shared_keys(config: Any) -> None:
+def _check_shared_keys(config: Any, layer_types: set[str]) -> None:
     """Keys that any family's config may have, and that would change its answer."""
     require(
         config, attn_logit_softcapping=None, llama_4_scaling=None, dual_chunk_attention_config=None
     )
     if getattr(config, "is_causal", True) is False:
         raise SetupError("config.json: is_causal of False is not supported.")
-    if unknown := sorted(set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES):
+    if unknown := sorted(set(getattr(config, "layer_types", None) or ()) - layer_types):
         raise SetupError(f"config.json: layer_types with {unknown[0]!r} is not supported.")
 
 

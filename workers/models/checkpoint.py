@@ -24,7 +24,7 @@ _DTYPES = dict(zip(("F16", "BF16", "F32", "F64"), FLOATS, strict=True))
 _DTYPES |= {"F8_E4M3": torch.float8_e4m3fn, "F8_E8M0": torch.uint8, "U8": torch.uint8}
 _DTYPES |= {"I8": torch.int8, "I32": torch.int32, "I64": torch.int64}
 _LONGEST_HEADER = 100 << 20
-_TOWERS = "visual|(vision|audio)_tower|(mm|multi_modal)_projector|embed_(vision|audio)"
+_TOWERS = "visual|vision_model|(vision|audio)_tower|(mm|multi_modal)_projector|embed_(vision|audio)"
 _RENAMES: tuple[tuple[str, str | None], ...] = (
     # Buffers that follow from the config, which older tools saved.
     ("^__metadata__$|rotary_emb", None),

@@ -28,6 +28,20 @@ class Angles:
         return batch.angles[self._rope]
 
 
+class Growth:
+    """Queries grow by `rate` times the log of how many periods their position has begun."""
+
+    def __init__(self, rate: float, period: int, loader: Loader, lead: int = 0) -> None:
+        """Each period but the first begins `lead` positions early."""
+        periods = torch.arange((loader.architecture.max_positions + lead) // period + 1)
+        self._factors = (1 + rate * periods.log1p()).to(loader.device)[:, None]
+        self._period = period
+        self._lead = lead
+
+    def __call__(self, queries: Tensor, positions: Tensor) -> None:
+        queries.mul_(self._factors[(positions + self._lead) // self._period])
+
+
 class ShardedNorm:
     """An RMS norm over a vector of which each rank has a part, or a copy of one."""
 

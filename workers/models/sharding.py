@@ -1,4 +1,4 @@
-"""Which tensor- and pipeline-parallel sizes a model allows."""
+"""Which tensor- and pipeline-parallel sizes, and which sizes of a KV block, a model allows."""
 
 from workers.models.architecture import Architecture
 from workers.settings import SetupError, WorkerSettings
@@ -22,6 +22,11 @@ def check_layout(model: Architecture, settings: WorkerSettings, name: str = "mod
         raise SetupError(
             f"tensor_parallel_size is {settings.tensor_parallel}, but this {name}'s heads divide "
             f"only by {sizes}. With enable_attention_dp, any size works."
+        )
+    if not all(each.mixer.takes_blocks_of(settings.tokens_per_block) for each in model.sublayers):
+        raise SetupError(
+            f"tokens_per_block is {settings.tokens_per_block}, but this {name} attends in chunks, "
+            "which must be whole blocks. Choose a number that divides its attention_chunk_size."
         )
 
 

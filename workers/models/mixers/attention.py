@@ -1,6 +1,6 @@
-"""Paged attention, full or in a sliding window, with grouped KV heads and RoPE."""
+"""Paged attention, full, in a sliding window or in chunks, with grouped KV heads and RoPE."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 import torch
@@ -13,7 +13,8 @@ from workers.kernels import Pages
 from workers.models.architecture import Mixer, Size
 from workers.models.batch import Batch
 from workers.models.checkpoint import check_shape
-from workers.models.layer import Angles, Layer, ShardedNorm, StatefulLayer
+from workers.models.chunks import within_chunks
+from workers.models.layer import Angles, Growth, Layer, ShardedNorm, StatefulLayer
 from workers.models.loader import Loader, Rows, elements
 from workers.models.rope import Rope
 from workers.settings import CheckpointError
@@ -22,6 +23,7 @@ from workers.settings import CheckpointError
 class Norms(Enum):
     HEADS = auto()  # each head of the queries and the keys
     VALUES_TOO = auto()  # and each head of the values, with no weight
+    UNWEIGHTED = auto()  # each head of the queries and the keys, with no weight
     WHOLE = auto()  # all the queries' heads as one vector, and all the keys'
 
 
@@ -33,14 +35,16 @@ class Attention(Mixer):
     rope: Rope
     scale: float
     window: int | None = None
+    is_chunked: bool = False  # The window does not slide, but begins at a multiple of its length.
+    is_interleaved: bool = False  # RoPE turns neighbouring dims together, not the two halves.
     qkv_bias: bool = False
     out_bias: bool = False
     norms: Norms | None = None
     has_sinks: bool = False
     is_gated: bool = False  # Each head of `q_proj` is its queries, and then a gate for its output.
     value_weight: str = "v"  # "k" if one weight gives both
-    # Queries grow by this much times the log of how many such periods their position has begun.
-    growth: tuple[float, int] | None = None
+    growth: tuple[float, int] | None = None  # the rate and the period of a `Growth`
+    growth_lead: int = 0
     cache_of: int | None = None  # the earlier sublayer whose KV cache it reads, if it has none
     inputs: int | None = None  # if they are not the hidden state
 
@@ -61,6 +65,9 @@ class Attention(Mixer):
     def shards_into(self, ranks: int) -> bool:
         """Where there are more ranks than KV heads, several hold the same one."""
         return not self.heads % ranks and not (self.kv_heads % ranks and ranks % self.kv_heads)
+
+    def takes_blocks_of(self, tokens: int) -> bool:
+        return not (self.is_chunked and self.window and self.window % tokens)
 
 
 class AttentionLayer(StatefulLayer):
@@ -83,8 +90,7 @@ class AttentionLayer(StatefulLayer):
         if spec.has_sinks:
             self._sinks = loader.vector(f"{name}.sinks", spec.heads)[elements(heads)].clone()
         if spec.growth:
-            periods = torch.arange(loader.architecture.max_positions // spec.growth[1] + 1)
-            self._growth = (1 + spec.growth[0] * periods.log1p()).to(loader.device)[:, None]
+            self._growth = Growth(*spec.growth, loader, spec.growth_lead)
         if spec.cache_of is not None:
             name = loader.architecture.sublayers[spec.cache_of].mixer.prefix
         if scales := cache_scales(loader, name, spec.kv_heads):
@@ -113,6 +119,8 @@ class AttentionLayer(StatefulLayer):
             both = torch.arange(2 * width).view(spec.heads, 2, -1).transpose(0, 1).flatten(1)
             rows[0], gate = (Rows(f"{name}.q_proj", 2 * width, each[q]) for each in both)
             self._gate = loader.column_parallel([gate], spec.qkv_bias)
+        if spec.is_interleaved:
+            rows[:2] = [_in_halves(each, spec.head_dim) for each in rows[:2]]
         self._qkv = loader.column_parallel(rows[: 3 if spec.cache_of is None else 1], spec.qkv_bias)
         self._out = loader.row_parallel(f"{name}.o_proj", width, q, spec.out_bias)
 
@@ -127,6 +135,8 @@ class AttentionLayer(StatefulLayer):
                 weight = loader.norm(f"{spec.prefix}.{part}_norm", total * dim)[elements(ours, dim)]
                 columns = slice(start, start + len(weight))
                 self._whole_norms.append((columns, ShardedNorm(weight, loader)))
+        elif spec.norms is Norms.UNWEIGHTED:
+            self._head_norms = torch.ones(len(heads) + len(kv_heads), dim, device=loader.device)
         elif spec.norms:
             norms = [
                 loader.norm(f"{spec.prefix}.{part}_norm", dim).expand(len(ours), dim)
@@ -159,17 +169,27 @@ class AttentionLayer(StatefulLayer):
             kernels.norm_heads(qkv, self._head_norms, self._eps)
         for columns, norm in self._whole_norms:
             norm(qkv[:, columns])
-        if spec.growth and self._growth is not None:
-            qkv[:, : self._width].mul_(self._growth[spans.positions // spec.growth[1]])
+        if self._growth:
+            self._growth(qkv[:, : self._width], spans.positions)
         if self._qkv_scales is not None:
             qkv.mul_(self._qkv_scales)
         queries = kernels.rotate_and_store(qkv, self._angles(batch), self._written, spans)
-        mixed = kernels.attend(queries, self._pages, spans, spec.scale, spec.window, self._sinks)
+        window = spec.window
+        if window and spec.is_chunked:
+            spans = within_chunks(spans, window, block_tokens=self._pages.values.shape[2])
+            window = None
+        mixed = kernels.attend(queries, self._pages, spans, spec.scale, window, self._sinks)
         if self._result_scales is not None:
             mixed.mul_(self._result_scales)
         if self._gate:
             mixed = kernels.activate(torch.cat([self._gate(x, batch), mixed], dim=1), SIGMOID)
         return self._out(mixed, batch)
+
+
+def _in_halves(rows: Rows, head_dim: int) -> Rows:
+    """Each head's even dims and then its odd ones, which is how the kernels pair them for RoPE."""
+    pairs = torch.arange(rows.total)[rows.taken].view(-1, head_dim // 2, 2)
+    return replace(rows, taken=pairs.mT.flatten())
 
 
 def cache_scales(loader: Loader, attention: str, heads: int) -> list[Tensor] | None:

@@ -28,6 +28,8 @@ class Experts(Mixer):
     latent_dim: int | None = None  # The experts work on a projection of this size.
     # As gpt-oss has them: all with biases, gates and ups in turns, and as [input, output].
     is_interleaved: bool = False
+    # As Llama 4 has them: a token's one expert gets its input times the sigmoid of its logit.
+    weighs_input: bool = False
 
     def __post_init__(self) -> None:
         routing = self.routing
@@ -107,8 +109,12 @@ class ExpertsLayer(Layer):
         return ups, [Rows(find("down"), inputs, ALL, width)]
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        weights, chosen = self.route(x, batch)
-        out = self.mix(x, weights, chosen, batch)
+        logits = self._router(x, batch)
+        weights, chosen = self._choose(logits)
+        inputs = x
+        if self._spec.weighs_input:
+            inputs = (x * _sigmoid(logits.gather(1, chosen))).to(x.dtype)
+        out = self.mix(inputs, weights, chosen, batch)
         if not self._shared:
             return out
         shared = self._shared(x, batch)
@@ -118,7 +124,10 @@ class ExpertsLayer(Layer):
 
     def route(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """Each row's weights and experts."""
-        return self._kernels.route(self._router(x, batch), self._spec.routing, self._correction)
+        return self._choose(self._router(x, batch))
+
+    def _choose(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        return self._kernels.route(logits, self._spec.routing, self._correction)
 
     def mix(self, x: Tensor, weights: Tensor, chosen: Tensor, batch: Batch) -> Tensor:
         if not self._ours:
