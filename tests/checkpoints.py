@@ -154,6 +154,7 @@ FAMILIES["llama4_text"] = {
     "intermediate_size": 24,
     "intermediate_size_mlp": 80,
 }
+FAMILIES["hy_v3"] = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
 _FOLDERS = tempfile.TemporaryDirectory(prefix="disagg-checkpoints-")
 
 

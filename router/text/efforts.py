@@ -7,6 +7,7 @@ from router.conversation import Json
 
 _SCALE = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _NO_EFFORT = "nonsense"
+_HY3S_NONE = "no_think"
 
 
 class Efforts:
@@ -18,15 +19,16 @@ class Efforts:
         `source` is the template's text. `trained` lists the efforts of a model whose template
         prints any word that it is given.
         """
-        prompts = {each: render(_variables(each, each != "none")) for each in _SCALE}
+        self._words = {each: each for each in _SCALE}  # the template's, for each effort
+        if _is_named(_HY3S_NONE, source) and render(_variables("none", thinks=False)) is None:
+            self._words["none"] = _HY3S_NONE
+        prompts = {each: render(_variables(self._words[each], each != "none")) for each in _SCALE}
         prompt_for_nonsense = render(_variables(_NO_EFFORT, thinks=True))
 
         accepted = [effort for effort in _SCALE if prompts[effort] is not None]
         heeded = [effort for effort in accepted if prompts[effort] != prompt_for_nonsense]
         # A template may read an unknown word as its default effort, which its source then names.
-        named = [
-            each for each in accepted if each != "none" and re.search(f"""["']{each}["']""", source)
-        ]
+        named = [each for each in accepted if each != "none" and _is_named(each, source)]
         has_levels = any(effort != "none" for effort in heeded)
         self._known = trained or ({*heeded, *named} if has_levels else _SCALE)
         prompt_by_default = render(_variables("", thinks=True))
@@ -37,13 +39,17 @@ class Efforts:
         if not asked and self._is_off_by_default:
             asked = "medium"
         effort = self._nearest(asked) if asked in _SCALE else asked
-        return _variables(effort, thinks="none" not in (asked, effort))
+        return _variables(self._words.get(effort, effort), thinks="none" not in (asked, effort))
 
     def _nearest(self, asked: str) -> str:
         """Of two that are equally near, the higher."""
         level = _SCALE.index(asked)
         highest_first = [effort for effort in reversed(_SCALE) if effort in self._known]
         return min(highest_first, key=lambda effort: abs(_SCALE.index(effort) - level))
+
+
+def _is_named(word: str, source: str) -> bool:
+    return bool(re.search(f"""["']{word}["']""", source))
 
 
 def _variables(effort: str, thinks: bool) -> Json:

@@ -81,6 +81,7 @@ THOUGHTS = (
     Thoughts("<|channel>thought", "<channel|>"),
     Thoughts("[THINK]", "[/THINK]"),
     Thoughts("<seed:think>", "</seed:think>"),
+    Thoughts("<think:opensource>", "</think:opensource>"),
     THINK,
 )
 
@@ -156,6 +157,21 @@ def _deepseek(head: str, tail: str = "") -> Format:
     )
 
 
+def _hy3(suffix: str) -> Format:
+    """Every tag's name ends with the suffix."""
+    key = f"~<arg_key{suffix}>KEY</arg_key{suffix}>"
+    return Format(
+        opener=f"<tool_calls{suffix}>",
+        heads=(f"~<tool_call{suffix}>NAME<tool_sep{suffix}>",),
+        arguments=Tags(
+            head=f"{key}~<arg_value{suffix}>",
+            tail=f"</arg_value{suffix}>",
+            end=f"~</tool_call{suffix}>",
+        ),
+        closer=f"~</tool_calls{suffix}>",
+    )
+
+
 def _mistral(*heads: str, call_id: str = "") -> Format:
     return Format(opener="[TOOL_CALLS]", heads=heads, separator="[TOOL_CALLS]", call_id=call_id)
 
@@ -177,6 +193,8 @@ FORMATS = {
         tails=("~</tool_call>",),
         separator="~<tool_call>",
     ),
+    "Hy3": _hy3(":opensource"),
+    "Hy3-preview": _hy3(""),
     "GLM": Format(
         opener="<tool_call>",
         heads=("NAME",),

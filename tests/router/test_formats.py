@@ -39,6 +39,11 @@ CALLS = {
     "LFM2": '<|tool_call_start|>[FN(key="VAL", more=OBJ)]<|tool_call_end|>',
     "Harmony": "<|channel|>commentary to=functions.FN <|constrain|>json<|message|>ALL",
 }
+CALLS["Hy3-preview"] = (
+    "<tool_calls>\n<tool_call>FN<tool_sep>\n<arg_key>key</arg_key>\n<arg_value>VAL</arg_value>\n"
+    "<arg_key>more</arg_key>\n<arg_value>OBJ</arg_value>\n</tool_call>\n</tool_calls>"
+)
+CALLS["Hy3"] = CALLS["Hy3-preview"].replace(">", ":opensource>")
 MORE = {"type": "object", "properties": {"a": {"const": [1, True]}}, "required": ["a"]}
 PARAMETERS = {"properties": {"key": {"enum": ["1", "a, b"]}, "more": {"$ref": "#/$defs/more"}}}
 PARAMETERS |= {"$defs": {"more": MORE | {"additionalProperties": False}}, "required": ["key"]}
@@ -68,7 +73,7 @@ def family(request, tmp_path_factory):
     """Its template writes every call alike, with only the one argument that a probe has."""
     name, call = request.param, written(request.param, "probe", "v")
     call = re.sub(
-        r', "more": {.*?}|,more:{.*?}|, more={.*?}|<(arg_key>|[^<]*=\"?)more.*?}\s?<.*?>',
+        r', "more": {.*?}|,more:{.*?}|, more={.*?}|<(arg_key[:a-z]*>|[^<]*=\"?)more.*?}\s?<.*?>',
         "",
         call,
         flags=re.S,
@@ -256,3 +261,17 @@ def test_llama4_calls_only_at_the_start_of_its_answer(name, tmp_path):
         assert model.say(answer.replace("1", "2"), tools=tools(True), tool_choice=choice) is None
     for text in ("[1, 2]", "[dig it]", 'dig(key="1")', f"Write {answers[0]}"):
         assert model.say(text, tools=tools(True)) == (text, [], "stop")
+
+
+def test_hy3_has_its_own_tags_for_thinking_and_its_own_word_for_none(tmp_path):
+    template = PLAIN_TEMPLATE + (
+        "{% set effort = reasoning_effort | default('no_think') %}{{ effort }}"
+        "{{ raise_exception('no') if effort not in ['no_think', 'low', 'high'] }}"
+        "{{ '<think{}>'.format(':opensource') }}"
+        "{{ '</think{}>'.format(':opensource') if effort == 'no_think' }}"
+    )
+    model = Model(tmp_path, template, ["<think:opensource>", "</think:opensource>"], [])
+    for asked, given in {"none": "no_think", "minimal": "low", "medium": "high"}.items():
+        assert f"{given}<think" in model.prepare(reasoning_effort=asked)[1].prompt.text
+    assert model.say("Hm.</think:opensource>Yes.", reasoning_effort="low") == ("Yes.", [], "stop")
+    assert model.reasoning == "Hm."

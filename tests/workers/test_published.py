@@ -205,6 +205,8 @@ def test_published_lengths_and_cache_sizes(tmp_path):
         ("deepseek-v3.1", "n_group", 7),
         ("mixtral-8x7b", "num_experts_per_tok", 9),
         ("llama-4-scout", "num_experts_per_tok", 2),
+        ("hy3-fp8", "first_k_dense_replace", 3),
+        ("hy3-fp8", "moe_router_use_sigmoid", False),
         ("phi-4-mini", "lm_head_bias", True),
         ("qwen3-32b-fp8", "dual_chunk_attention_config", {"chunk_size": 262144}),
     ],

@@ -13,7 +13,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from tests.checkpoints import keys_of, prompt, randomized
+from tests.checkpoints import configured, keys_of, prompt, randomized
 from tests.rig import Rig
 from tests.workers.test_variants import TOWER
 from workers.models.catalog import identify
@@ -145,4 +145,18 @@ def test_llama4_in_fp8_has_tensors_for_each_expert(tmp_path):
     floats = {"num_bits": 8, "type": "float", "strategy": "channel"}
     scheme = {"quant_method": "compressed-tensors", "format": "float-quantized"}
     model.config["quantization_config"] = scheme | {"config_groups": {"all": {"weights": floats}}}
+    model.check()
+
+
+def test_hy3_has_a_scale_for_each_tensor_and_for_its_cache_and_an_mtp_head(tmp_path):
+    model = Published(tmp_path, configured("hy_v3"))
+    model.names(r"\.mlp\.(router\.gate\.weight|expert_bias|shared_mlp\.)")
+    for name in model.names(r"_proj\.weight"):
+        model.to_fp8(name, f"{name}_scale", (None, None))
+        model.weights[f"{name}_scale"] = model.weights[f"{name}_scale"].squeeze()
+        model.weights[name.replace("weight", "input_scale")] = torch.ones(1)
+    for layer, part in itertools.product(range(4), "kv"):
+        model.weights[f"model.layers.{layer}.self_attn.{part}_cache.scale"] = torch.tensor(0.5)
+    model.weights["model.layers.3.eh_proj.weight"] = torch.ones(48, 96)
+    model.config["quantization_config"] = {"quant_method": "fp8", "activation_scheme": "static"}
     model.check()

@@ -24,6 +24,7 @@ FAMILIES = {
     "gpt_oss": "gpt_oss",
     "gemma3_text": "gemma3",
     "gemma4_text": "gemma4",
+    "hy_v3": "hy_v3",
     "llama4_text": "llama4",
     "nemotron_h": "nemotron_h",
     "granitemoehybrid": "granite_hybrid",

@@ -1,0 +1,39 @@
+"""Tencent's Hy3: Qwen3's attention, and experts that are routed as DeepSeek-V3's are."""
+
+from typing import Any
+
+from workers.gating import Routing
+from workers.models.architecture import Architecture, Mixer, blocks, require
+from workers.models.families.llama import attention, biases
+from workers.models.mixers.attention import Norms
+from workers.models.mixers.mlp import Mlp
+from workers.models.mixers.moe import Experts
+
+_RENAMES = (
+    (r"\.router\.gate\.", ".gate."),
+    (r"\.mlp\.(expert|e_score_correction)_bias$", ".mlp.gate.e_score_correction_bias"),
+    (r"\.shared_mlp\.", ".shared_experts."),
+    (r"\.([kv])_cache\.scale$", r".\1_scale"),
+    (r"\.q(_cache)?\.scale$", None),  # Queries are never rounded.
+)
+
+
+def describe(config: Any) -> Architecture:
+    require(config, hidden_act="silu", mlp_bias=None, qk_norm=True, route_norm=True)
+    require(config, moe_router_use_sigmoid=True, moe_router_enable_expert_bias=True)
+    # The makers' key, which transformers does not read.
+    require(config, first_k_dense_replace=config.mlp_layer_types.count("dense") or None)
+    scale = config.router_scaling_factor
+    routing = Routing(config.num_experts_per_tok, is_corrected=True, scale=scale)
+
+    def mixers(index: int, layer: str) -> tuple[Mixer, Mixer]:
+        first = attention(config, index, norms=Norms.HEADS, **biases(config))
+        if config.mlp_layer_types[index] != "sparse":
+            return first, Mlp(f"{layer}.mlp", config.intermediate_size)
+        width = config.moe_intermediate_size
+        shared = Mlp(f"{layer}.mlp.shared_experts", width * config.num_shared_experts)
+        return first, Experts(f"{layer}.mlp", config.num_experts, width, routing, shared=shared)
+
+    sublayers = blocks(config.num_hidden_layers, mixers)
+    mtp_head = (rf"layers\.{config.num_hidden_layers}\.", None)
+    return Architecture.of(config, sublayers, config.rms_norm_eps, renames=(mtp_head, *_RENAMES))
