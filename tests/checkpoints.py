@@ -155,6 +155,14 @@ FAMILIES["llama4_text"] = {
     "intermediate_size_mlp": 80,
 }
 FAMILIES["hy_v3"] = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+FAMILIES["mimo_v2_flash"] = {
+    "head_dim": 24,
+    "v_head_dim": 16,
+    "sliding_window": WINDOW,
+    "n_routed_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 24,
+}
 _FOLDERS = tempfile.TemporaryDirectory(prefix="disagg-checkpoints-")
 
 

@@ -121,6 +121,15 @@ HARMONY = Format(
     thoughts=Thoughts("<|channel|>analysis<|message|>", _HARMONY_BOUNDARY),
     efforts=("low", "medium", "high"),
 )
+_QWEN3_TAGS = Tags(head="~<parameter=KEY>", tail="</parameter>", end="~</function>")
+_QWEN3_CODER = Format(
+    opener="<tool_call>",
+    may_lack_opener=True,
+    heads=("~<function=NAME>",),
+    arguments=replace(_QWEN3_TAGS, is_padded=True, call_end="</function>~</tool_call>"),
+    tails=("~</tool_call>",),
+    separator="~<tool_call>",
+)
 _LISTED_HEAD = '{"name":^"NAME",^"arguments":^'
 _MUSE_BOUNDARY = "<|eom|><|start|>assistant"
 _INKLING_BOUNDARY = "<|end_message|><|message_model|>"
@@ -179,20 +188,9 @@ def _mistral(*heads: str, call_id: str = "") -> Format:
 # A model's format is the first of these that can read a call as its chat template writes it.
 FORMATS = {
     "Hermes": HERMES,
-    "Qwen3-Coder": Format(
-        opener="<tool_call>",
-        may_lack_opener=True,
-        heads=("~<function=NAME>",),
-        arguments=Tags(
-            head="~<parameter=KEY>",
-            tail="</parameter>",
-            end="~</function>",
-            is_padded=True,
-            call_end="</function>~</tool_call>",
-        ),
-        tails=("~</tool_call>",),
-        separator="~<tool_call>",
-    ),
+    # No newline stands around its values, so one that does is the value's own.
+    "MiMo": replace(_QWEN3_CODER, arguments=_QWEN3_TAGS, telltale="<parameter=key>v</"),
+    "Qwen3-Coder": _QWEN3_CODER,
     "Hy3": _hy3(":opensource"),
     "Hy3-preview": _hy3(""),
     "GLM": Format(

@@ -19,6 +19,8 @@ from tests.router.test_tools import DIG, DUG, HERMES_TEMPLATE, SIZE, TOOLS, Mode
 CALLS = {
     "Qwen3-Coder": "<tool_call>\n<function=FN>\n<parameter=key>\nVAL\n</parameter>\n"
     "<parameter=more>\nOBJ\n</parameter>\n</function>\n</tool_call>",
+    "MiMo": "<tool_call>\n<function=FN>\n<parameter=key>VAL</parameter>\n"
+    "<parameter=more>OBJ</parameter>\n</function>\n</tool_call>",
     "GLM": "<tool_call>FN\n<arg_key>key</arg_key>\n<arg_value>VAL</arg_value>\n"
     "<arg_key>more</arg_key><arg_value>OBJ</arg_value></tool_call>",
     "DeepSeek-V3": "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>FN\n```json\n"

@@ -160,3 +160,21 @@ def test_hy3_has_a_scale_for_each_tensor_and_for_its_cache_and_an_mtp_head(tmp_p
     model.weights["model.layers.3.eh_proj.weight"] = torch.ones(48, 96)
     model.config["quantization_config"] = {"quant_method": "fp8", "activation_scheme": "static"}
     model.check()
+
+
+def test_mimo_has_blocks_that_span_a_heads_key_and_value_in_its_full_attention(tmp_path):
+    model = Published(tmp_path, configured("mimo_v2_flash"))
+    for name in model.names(r"(mlp.*|[qkv])_proj\.weight"):
+        model.to_fp8(name, f"{name}_scale_inv", (SIDE, SIDE))
+    names = model.names(r"layers\.0\.self_attn\.[kv]_proj\.weight")
+    joint = torch.cat([model.plain_weights[name].view(2, -1, 48) for name in sorted(names)], dim=1)
+    codes, scales, plain = fp8(joint, (SIDE, SIDE))
+    parts = zip(sorted(names), (slice(24), slice(24, 40)), (slice(2), slice(2, 3)), strict=True)
+    for name, rows, blocks in parts:
+        model.plain_weights[name] = plain[:, rows].flatten(0, 1)
+        model.weights[name] = codes[:, rows].flatten(0, 1)
+        model.weights[f"{name}_scale_inv"] = scales[:, blocks].flatten(0, 1)
+    model.names("attention_sink_bias")
+    model.weights["model.mtp.layers.0.eh_proj.weight"] = torch.ones(48, 96)
+    model.config["quantization_config"] = FP8_BLOCKS
+    model.check()

@@ -26,6 +26,7 @@ FAMILIES = {
     "gemma4_text": "gemma4",
     "hy_v3": "hy_v3",
     "llama4_text": "llama4",
+    "mimo_v2_flash": "mimo_v2_flash",
     "nemotron_h": "nemotron_h",
     "granitemoehybrid": "granite_hybrid",
 }

@@ -15,6 +15,22 @@ from workers.settings import CheckpointError
 
 _AWQ_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)  # where in a word each of its eight codes lies
 _WEIGHTS = "weight", "weight_packed", "qweight", "blocks"
+_SCALES = "weight_scale", "weight_scale_inv", "scales"
+
+
+@dataclass(frozen=True)
+class KeysAndValues:
+    """Two projections that may have been quantized together, as MiMo-V2-Flash's were.
+
+    Each head's key and then its value were then cut into blocks as one matrix, so a block may have
+    rows of both. A block's scale is stored with the projection that has its first row.
+    """
+
+    keys: str
+    values: str
+    heads: int
+    key_dim: int
+    value_dim: int
 
 
 @dataclass(frozen=True)
@@ -24,6 +40,7 @@ class Projection:
     name: str
     expert: int | None = None  # if each tensor holds all of a layer's experts
     transposed: bool = False  # if its weight is [input, output]
+    pair: KeysAndValues | None = None  # if it is one of such
 
     def find(self, checkpoint: Checkpoint, *suffixes: str) -> str | None:
         names = [f"{self.name}.{suffix}" for suffix in suffixes]
@@ -154,7 +171,7 @@ class Weight:
         check_shape(weight.name, shape, *((outputs, width) for width in widths))
         code = widths[shape[1]]
         self._values = _Grid(lambda: weight.read().flatten(1), code.bits)
-        scales = self._need("weight_scale", "weight_scale_inv", "scales")
+        scales = self._joint_scales() or self._need(*_SCALES)
         # ModelOpt gives a block's scale two more axes, of one element each.
         grid = (*scales.shape[:: len(scales.shape) // 2 or 1], 1, 1)[:2]
         if math.prod(grid) != math.prod(scales.shape):
@@ -179,6 +196,28 @@ class Weight:
         self._get("weight_shape")
         self._get("weight_zero_point")
         return code
+
+    def _joint_scales(self) -> _Tensor | None:
+        """A row of scales for each output, if it was quantized together with the other of a pair."""
+        pair = self._where.pair
+        side = max(self._scheme.group_sizes, default=0)
+        if not (pair and side > 0 and Projection(pair.keys).find(self._checkpoint, *_SCALES)):
+            return None
+        of_keys = self._need(*_SCALES, where=Projection(pair.keys))
+        key_blocks = -(-pair.key_dim // side)
+        blocks_if_alone = -(-pair.heads * pair.key_dim // side)
+        if not of_keys.shape[:1] == (pair.heads * key_blocks,) != (blocks_if_alone,):
+            return None
+        of_values = self._need(*_SCALES, where=Projection(pair.values))
+        value_blocks = -(-(pair.key_dim + pair.value_dim) // side) - key_blocks
+        groups = of_keys.shape[-1]
+        check_shape(of_values.name, of_values.shape, (pair.heads * value_blocks, groups))
+        both = torch.cat([each.read().view(pair.heads, -1, groups) for each in (of_keys, of_values)], 1)
+        blocks = torch.arange(pair.key_dim + pair.value_dim) // side
+        is_keys = self._where.name == pair.keys
+        scales = both[:, blocks[: pair.key_dim] if is_keys else blocks[pair.key_dim :]].flatten(0, 1)
+        name = of_keys.name if is_keys else of_values.name
+        return _Tensor(name, scales.dtype, tuple(scales.shape), lambda: scales)
 
     def _by_input(self) -> Code:
         """GPTQ packs a word with one output's codes, and AWQ with one input's."""
@@ -225,8 +264,8 @@ class Weight:
     def _get(self, *suffixes: str) -> _Tensor | None:
         return self._need(*suffixes) if self._where.find(self._checkpoint, *suffixes) else None
 
-    def _need(self, *suffixes: str) -> _Tensor:
-        where = self._where
+    def _need(self, *suffixes: str, where: Projection | None = None) -> _Tensor:
+        where = where or self._where
         name = where.find(self._checkpoint, *suffixes) or f"{where.name}.{suffixes[0]}"
         stored = self._checkpoint.claim(name)
         is_stack = where.expert is not None and len(stored.shape) > 0

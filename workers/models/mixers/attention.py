@@ -17,6 +17,7 @@ from workers.models.chunks import within_chunks
 from workers.models.layer import Angles, Growth, Layer, ShardedNorm, StatefulLayer
 from workers.models.loader import Loader, Rows, elements
 from workers.models.rope import Rope
+from workers.models.stored import KeysAndValues, Projection
 from workers.settings import CheckpointError
 
 
@@ -34,6 +35,8 @@ class Attention(Mixer):
     head_dim: int
     rope: Rope
     scale: float
+    # If a value is narrower than a key. The kernels take one width, so it is cached as a key is.
+    value_dim: int | None = None
     window: int | None = None
     is_chunked: bool = False  # The window does not slide, but begins at a multiple of its length.
     is_interleaved: bool = False  # RoPE turns neighbouring dims together, not the two halves.
@@ -52,10 +55,11 @@ class Attention(Mixer):
         return AttentionLayer(self, loader)
 
     def size(self, hidden: int) -> Size:
-        heads = (3 if self.is_gated else 2) * self.heads  # queries, outputs and any gates
-        if self.cache_of is None:
-            heads += 2 * self.kv_heads
-        return Size(hidden * heads * self.head_dim, pair_flops=4 * self.heads * self.head_dim)
+        heads = self.heads + (self.kv_heads if self.cache_of is None else 0)
+        # A query head has a query and an output, and a KV head a key and a value.
+        width = heads * (self.head_dim + (self.value_dim or self.head_dim))
+        width += self.heads * self.head_dim if self.is_gated else 0
+        return Size(hidden * width, pair_flops=4 * self.heads * self.head_dim)
 
     def state(self, element_bytes: int, block_tokens: int) -> Group | None:
         head_bytes = block_tokens * self.head_dim * element_bytes
@@ -84,7 +88,7 @@ class AttentionLayer(StatefulLayer):
         self._width = len(heads) * dim
         self._angles = Angles(spec.rope, loader)
         self._dtype = loader.cache_dtype
-        self._load_projections(loader, elements(heads, dim), elements(kv_heads, dim))
+        self._load_projections(loader, heads, kv_heads)
         self._load_norms(loader, heads, kv_heads)
         self._sinks = self._growth = self._qkv_scales = self._result_scales = None
         if spec.has_sinks:
@@ -102,9 +106,11 @@ class AttentionLayer(StatefulLayer):
             self._qkv_scales = torch.cat([of_keys[read], *stored]).flatten()
             self._result_scales = of_values[read].flatten()
 
-    def _load_projections(self, loader: Loader, q: slice, kv: slice) -> None:
+    def _load_projections(self, loader: Loader, heads: range, kv_heads: range) -> None:
         spec = self._spec
         name = self._spec.prefix
+        q = elements(heads, spec.head_dim)
+        kv = elements(kv_heads, spec.head_dim)
         width = spec.heads * spec.head_dim
         kv_width = spec.kv_heads * spec.head_dim
         rows = [Rows(f"{name}.q_proj", width, q, spec.inputs)]
@@ -112,7 +118,9 @@ class AttentionLayer(StatefulLayer):
         rows += [
             Rows(f"{name}.{p}_proj", kv_width, kv, spec.inputs) for p in ("k", spec.value_weight)
         ]
-        if loader.has(fused := f"{name}.qkv_proj"):
+        if spec.value_dim:
+            rows[1:] = _keys_and_narrow_values(spec, spec.value_dim, kv_heads)
+        elif loader.has(fused := f"{name}.qkv_proj"):
             parts = torch.arange(total := width + 2 * kv_width).split([width, kv_width, kv_width])
             rows = [Rows(fused, total, p[each]) for p, each in zip(parts, (q, kv, kv), strict=True)]
         if spec.is_gated:
@@ -122,7 +130,9 @@ class AttentionLayer(StatefulLayer):
         if spec.is_interleaved:
             rows[:2] = [_in_halves(each, spec.head_dim) for each in rows[:2]]
         self._qkv = loader.column_parallel(rows[: 3 if spec.cache_of is None else 1], spec.qkv_bias)
-        self._out = loader.row_parallel(f"{name}.o_proj", width, q, spec.out_bias)
+        dim = spec.value_dim or spec.head_dim
+        ours = elements(heads, dim)
+        self._out = loader.row_parallel(f"{name}.o_proj", spec.heads * dim, ours, spec.out_bias)
 
     def _load_norms(self, loader: Loader, heads: range, kv_heads: range) -> None:
         spec = self._spec
@@ -181,9 +191,24 @@ class AttentionLayer(StatefulLayer):
         mixed = kernels.attend(queries, self._pages, spans, spec.scale, window, self._sinks)
         if self._result_scales is not None:
             mixed.mul_(self._result_scales)
+        if spec.value_dim:
+            by_head = mixed.unflatten(1, (-1, spec.head_dim))
+            mixed = by_head[..., : spec.value_dim].flatten(1).contiguous()
         if self._gate:
             mixed = kernels.activate(torch.cat([self._gate(x, batch), mixed], dim=1), SIGMOID)
         return self._out(mixed, batch)
+
+
+def _keys_and_narrow_values(spec: Attention, value_dim: int, ours: range) -> list[Rows]:
+    """A value is filled up to a key's width by repeating its dims. Attention's result drops them."""
+    keys, values = f"{spec.prefix}.k_proj", f"{spec.prefix}.v_proj"
+    pair = KeysAndValues(keys, values, spec.kv_heads, spec.head_dim, value_dim)
+    filled = torch.tensor(ours)[:, None] * value_dim + torch.arange(spec.head_dim) % value_dim
+    key_rows = elements(ours, spec.head_dim)
+    return [
+        Rows(Projection(keys, pair=pair), spec.kv_heads * spec.head_dim, key_rows),
+        Rows(Projection(values, pair=pair), spec.kv_heads * value_dim, filled.flatten()),
+    ]
 
 
 def _in_halves(rows: Rows, head_dim: int) -> Rows:
