@@ -171,7 +171,8 @@ def test_every_published_weight_of_an_eagle_head_is_used(path, tmp_path):
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_a_published_config_is_accepted(name, tmp_path):
     config, modelopt = PUBLISHED[name]["config"], PUBLISHED[name].get("hf_quant_config")
-    assert bool(read_scheme(config, modelopt)) == bool(modelopt or "quantization_config" in config)
+    is_quantized = bool(modelopt) or "quantization_config" in json.dumps(config)
+    assert bool(read_scheme(config, modelopt)) == is_quantized
     if config.get("model_type") not in (None, "qwen2_moe"):  # Those are here for their schemes.
         assert identify(configure(tmp_path, name)).architecture.layout(2, 32, Shard()).groups
 

@@ -60,11 +60,13 @@ class Published:
             save_file(whole, folder / "model.safetensors", {"format": "pt"})
         (self._folder / "config.json").write_text(json.dumps(self.config))
         layouts = {"pipeline_parallel": 2}, {"tensor_parallel": 2}
-        with Rig(self._folder, *layouts, speculation=Speculation(DecodingType.NGRAM, 4)) as rig:
+        speculation = Speculation(DecodingType.NGRAM, 4)
+        with Rig(self._folder, *layouts, speculation=speculation, graphs=None) as rig:
             rig.folder = self._plain
-            for cached in (0, 88):
-                ask = rig.answer(prompt(90), 12)
-                rig.check(ask)
+            for cached in (0, 24):
+                # The answer is a mix of two tokens, so the drafter has something to guess.
+                ask = rig.answer(prompt(26), 12, logit_bias={7: 30.0, 9: 30.0})
+                rig.check(ask, greedy=False)
                 assert ask.tokens()[0].cached_tokens == cached
             assert rig.status("generation").draft_tokens
         return identify(self._folder)
@@ -98,6 +100,11 @@ def test_kimi_k25_has_its_scheme_in_its_text_config(tmp_path):
         words = (codes.view(outputs, -1, 8) << 4 * torch.arange(8)).sum(2).int()
         model.weights |= {f"{name}_packed": words, f"{name}_scale": scales}
         model.weights[f"{name}_shape"] = torch.tensor([outputs, inputs], dtype=torch.int32)
+    # transformers saves `blocks` for the makers' `layers`. The last layer here keeps that name.
+    model.weights = {
+        re.sub(r"(?<=language_model\.model\.)blocks(?=\.[01])", "layers", name): weight
+        for name, weight in model.weights.items()
+    }
     integers = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32}
     scheme = {"quant_method": "compressed-tensors", "format": "pack-quantized"}
     scheme["config_groups"] = {"group_0": {"weights": integers}}

@@ -93,7 +93,7 @@ class Architecture:
             vocabulary=config.vocab_size,
             max_positions=longest,
             eps=eps,
-            tied=config.tie_word_embeddings,
+            tied=getattr(config, "tie_word_embeddings", False),
             short_positions=short,
             **more,
         )

@@ -36,6 +36,7 @@ _RENAMES: tuple[tuple[str, str | None], ...] = (
     (rf"^(model\.)?({_TOWERS})\.", None),
     (r"^(model\.language_model|language_model\.model)\.", "model."),
     (r"^language_model\.", ""),
+    (r"^model\.blocks\.", "model.layers."),  # as transformers saves Kimi-K2.5
 )
 _MTP = (r"^(model\.)?mtp\.", None)  # It is skipped unless a drafter has renamed it.
 

@@ -45,7 +45,9 @@ def _starts_of_pieces(spans: Spans, chunk_tokens: int) -> Tensor:
         most_cuts += 1
     numbers = torch.arange(rows, dtype=torch.int32, device=spans.starts.device)
     end = spans.starts[-1:]
-    begins_span = spans.starts[torch.searchsorted(spans.starts, numbers).clamp_(max=count)] == numbers
+    begins_span = (
+        spans.starts[torch.searchsorted(spans.starts, numbers).clamp_(max=count)] == numbers
+    )
     begins_piece = begins_span | (spans.positions % chunk_tokens == 0)
     wanted = torch.arange(1, count + most_cuts + 2, device=numbers.device)
     found = torch.searchsorted(begins_piece.cumsum(0), wanted, out_int32=True)

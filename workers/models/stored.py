@@ -198,7 +198,7 @@ class Weight:
         return code
 
     def _joint_scales(self) -> _Tensor | None:
-        """A row of scales for each output, if it was quantized together with the other of a pair."""
+        """A row of scales for each output, if a pair of projections was quantized as one."""
         pair = self._where.pair
         side = max(self._scheme.group_sizes, default=0)
         if not (pair and side > 0 and Projection(pair.keys).find(self._checkpoint, *_SCALES)):
@@ -212,10 +212,14 @@ class Weight:
         value_blocks = -(-(pair.key_dim + pair.value_dim) // side) - key_blocks
         groups = of_keys.shape[-1]
         check_shape(of_values.name, of_values.shape, (pair.heads * value_blocks, groups))
-        both = torch.cat([each.read().view(pair.heads, -1, groups) for each in (of_keys, of_values)], 1)
+        both = torch.cat(
+            [each.read().view(pair.heads, -1, groups) for each in (of_keys, of_values)], 1
+        )
         blocks = torch.arange(pair.key_dim + pair.value_dim) // side
         is_keys = self._where.name == pair.keys
-        scales = both[:, blocks[: pair.key_dim] if is_keys else blocks[pair.key_dim :]].flatten(0, 1)
+        scales = both[:, blocks[: pair.key_dim] if is_keys else blocks[pair.key_dim :]].flatten(
+            0, 1
+        )
         name = of_keys.name if is_keys else of_values.name
         return _Tensor(name, scales.dtype, tuple(scales.shape), lambda: scales)
 

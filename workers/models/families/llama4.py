@@ -41,6 +41,6 @@ def _attention(config: Any, index: int) -> Attention:
         growth = (config.attn_scale, config.floor_scale) if config.attn_temperature_tuning else None
         return replace(mixer, rope=rope.Rope(), growth=growth, growth_lead=1)
     if config.use_qk_norm:
-        # Llama 4 norms after RoPE and we before. Only RoPE's gain could tell, and the norm undoes it.
+        # Llama 4 norms after RoPE, which undoes RoPE's gain. Otherwise the order is no matter.
         mixer = replace(mixer, norms=Norms.UNWEIGHTED, rope=replace(mixer.rope, gain=1.0))
     return replace(mixer, is_interleaved=True)

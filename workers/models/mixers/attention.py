@@ -200,7 +200,7 @@ class AttentionLayer(StatefulLayer):
 
 
 def _keys_and_narrow_values(spec: Attention, value_dim: int, ours: range) -> list[Rows]:
-    """A value is filled up to a key's width by repeating its dims. Attention's result drops them."""
+    """A value repeats its dims up to a key's width. Attention's result drops the repeats."""
     keys, values = f"{spec.prefix}.k_proj", f"{spec.prefix}.v_proj"
     pair = KeysAndValues(keys, values, spec.kv_heads, spec.head_dim, value_dim)
     filled = torch.tensor(ours)[:, None] * value_dim + torch.arange(spec.head_dim) % value_dim
