@@ -27,9 +27,13 @@ PAIRS = {
     "tp2pp2-dp2": (layout(tp=2, pp=2), layout(tp=2, dp=True)),
     "dp3-dp2pp2": (layout(tp=3, dp=True), layout(tp=2, pp=2, dp=True)),
 }
+IN_PUBLISHED_FORMS = ("llama4_text", "hy_v3", "mimo_v2_flash")  # That file has a pair for each.
+IN_TURN = [
+    family for family in FAMILIES if family not in ("gemma4_text-small", *IN_PUBLISHED_FORMS)
+]
 # Each family has one pair, and each pair has two more kinds of state.
 CASES = {
-    *zip((f for f in FAMILIES if f != "gemma4_text-small"), itertools.cycle(PAIRS)),
+    *zip(IN_TURN, itertools.cycle(PAIRS)),
     ("gemma4_text-small", "tp4-tp1"),
     *zip(itertools.cycle(("gemma3_text", "deepseek_v3")), PAIRS),
     *zip(itertools.cycle(("granitemoehybrid", "qwen3_next")), PAIRS),
