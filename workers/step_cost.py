@@ -1,15 +1,7 @@
-"""What a step takes, and how long prefill may make it. Workers and routers share these rules."""
+"""What a step takes, as a worker has fitted it. Its routers use the same model."""
 
 from msgspec import Struct
 from msgspec.structs import astuple, replace
-
-# With no goal set, a chunk's tokens or drafts may make a step this many times as long.
-DEFAULT_GOAL = 2.0
-# Prefill always gets some share of a step, or no prompt would end. Near the goal that is little,
-# which also keeps further streams from starting. Far past the goal, the streams are late anyway.
-_SHARE_NEAR_THE_GOAL = 0.05
-_SHARE_FAR_PAST_THE_GOAL = 0.25
-_FAR_PAST = 1.25  # times the goal
 
 
 class StepCost(Struct, frozen=True):
@@ -34,6 +26,10 @@ class StepCost(Struct, frozen=True):
         """The fixed part, with the experts that so many tokens choose."""
         return self.fixed_s + self.experts_s * used_share(self.chosen_share, tokens)
 
+    def unread_experts_s(self, tokens: float) -> float:
+        """To read the experts that so many tokens do not choose."""
+        return self.experts_s * (1 - used_share(self.chosen_share, tokens))
+
     @property
     def least_chunk_step_s(self) -> float:
         """What a step with a chunk takes besides its tokens. A chunk uses about all experts."""
@@ -47,13 +43,3 @@ class StepCost(Struct, frozen=True):
 def used_share(chosen_share: float, tokens: float) -> float:
     """Of the experts, by so many tokens that choose at random."""
     return 1 - (1 - chosen_share) ** tokens
-
-
-def spare_s(decode_s: float, itl_goal_s: float | None, mixed_s: float = 0.0) -> float:
-    """The time that a step of streams has for a chunk's tokens, or for drafts."""
-    if itl_goal_s is None:
-        return (DEFAULT_GOAL - 1) * decode_s
-    least_step_s = decode_s + mixed_s
-    if least_step_s > _FAR_PAST * itl_goal_s:
-        return _SHARE_FAR_PAST_THE_GOAL * least_step_s
-    return max(itl_goal_s - least_step_s, _SHARE_NEAR_THE_GOAL * least_step_s)

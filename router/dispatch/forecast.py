@@ -4,9 +4,10 @@ import math
 from dataclasses import dataclass, replace
 
 from router.dispatch.registry import WorkerHandle
+from workers.pacing import Pacing
 from workers.protocol import Status
 from workers.settings import WorkerSettings
-from workers.step_cost import StepCost, spare_s
+from workers.step_cost import StepCost
 
 # Requests arrive in bursts and streams grow, so some wait for room once a worker is this full.
 _NEARLY_FULL = 0.8
@@ -88,7 +89,9 @@ class Forecast:
         """Of those that its streams will wait for."""
         if not self.queued_s:
             return self.decode_step_s
-        return self.decode_step_s + self._mixed_s + self._paced_chunk_s
+        pacing = self._pacing
+        chunk_s = self._paced_chunk_s(pacing)
+        return pacing.decode_s + pacing.overhead_s(chunk_s) + chunk_s
 
     @property
     def prefill_wait_s(self) -> float:
@@ -97,8 +100,10 @@ class Forecast:
             return 0.0
         full_steps = math.ceil(self.queued_s / self._full_chunk_s)
         alone_s = full_steps * self.prefill_cost.least_chunk_step_s
-        paced_steps = 1 + self.queued_s / self._paced_chunk_s  # One is running already.
-        paced_s = paced_steps * (self.decode_step_s + self._mixed_s)
+        pacing = self._pacing
+        chunk_s = self._paced_chunk_s(pacing)
+        paced_steps = 1 + self.queued_s / chunk_s  # One is running already.
+        paced_s = paced_steps * (pacing.decode_s + pacing.overhead_s(chunk_s))
         chance_paced = min(1, self.streams)
         return self.queued_s + chance_paced * paced_s + (1 - chance_paced) * alone_s
 
@@ -118,9 +123,12 @@ class Forecast:
     @property
     def paced_share(self) -> float:
         """The share of its time that it can give to prompts' tokens, within its ITL goal."""
-        least_s = self.decode_step_s + self._mixed_s
-        goal_s = self.settings.itl_goal_s or least_s + spare_s(self.decode_step_s, None)
-        return max(0, 1 - least_s / goal_s)
+        pacing = self._pacing
+        goal_s = self.settings.itl_goal_s
+        if goal_s and pacing.decode_s + pacing.mixed_s >= goal_s:
+            return 0.0
+        chunk_s = pacing.chunk_s
+        return chunk_s / (pacing.decode_s + pacing.overhead_s(chunk_s) + chunk_s)
 
     @property
     def _fullness(self) -> float:
@@ -128,24 +136,30 @@ class Forecast:
         return max(of_slots, self.request_tokens / self.cache_tokens)
 
     @property
-    def _mixed_s(self) -> float:
-        """What any chunk adds to a step of its streams, chiefly by reading more experts."""
+    def _pacing(self) -> Pacing:
+        """Of all a pipeline's micro-batches together."""
         stages = self.settings.pipeline_parallel
-        reading_s = self.decode_cost.reading_s(max(1, self.streams / stages))
+        decode = self.decode_cost
         prefill = self.prefill_cost
-        # A fit to prefills of one size cannot tell the experts' time from the tokens'.
-        least_s = max(prefill.least_chunk_step_s, self.decode_cost.least_chunk_step_s)
-        return stages * max(prefill.mixed_s, least_s - reading_s)
+        # A fit to prefills alone cannot tell the experts' time from the fixed part.
+        more_s = prefill.least_chunk_step_s - decode.fixed_s - decode.experts_s
+        return Pacing(
+            decode_s=self.decode_step_s,
+            itl_goal_s=self.settings.itl_goal_s,
+            mixed_s=stages * max(prefill.mixed_s, decode.mixed_s, more_s),
+            unread_experts_s=stages * decode.unread_experts_s(max(1, self.streams / stages)),
+            chosen_share=decode.chosen_share,
+            token_s=stages * self.prefill_token_s,
+        )
 
     @property
     def _full_chunk_s(self) -> float:
         tokens = max(1, self.settings.max_num_tokens - self.streams)
         return tokens * self.prefill_token_s
 
-    @property
-    def _paced_chunk_s(self) -> float:
-        allowed_s = spare_s(self.decode_step_s, self.settings.itl_goal_s, self._mixed_s)
-        return min(allowed_s, self.queued_s, self.settings.pipeline_parallel * self._full_chunk_s)
+    def _paced_chunk_s(self, pacing: Pacing) -> float:
+        full_s = self.settings.pipeline_parallel * self._full_chunk_s
+        return min(pacing.chunk_s, self.queued_s, full_s)
 
 
 def _prefill_times(worker: WorkerHandle, peer: WorkerHandle) -> Status:

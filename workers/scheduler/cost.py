@@ -10,11 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from workers.pacing import DEFAULT_GOAL, Pacing, spare_s
 from workers.scheduler.cost_fit import TimedKind, fit
-from workers.step_cost import DEFAULT_GOAL, StepCost, spare_s
+from workers.step_cost import StepCost
 from workers.steps import Forward
 
 _FIRST_CHUNK_TOKENS = 32
+_FIRST_CHUNK_TOKENS_WITH_A_GOAL = 4  # One step that is too long would make every stream late.
 _SHALLOW_TOKENS = 1024
 _REMEMBERED_STEPS = 8  # of each kind
 _FIT_EVERY = 32  # decode steps
@@ -70,6 +72,9 @@ class CostModel:
         # A pipeline has a step in flight for each stage, and a stream's gap spans all of them.
         self._step_goal_s = itl_goal_s and itl_goal_s / stages
         self._stages = stages
+        self._first_chunk_tokens = (
+            _FIRST_CHUNK_TOKENS_WITH_A_GOAL if itl_goal_s else _FIRST_CHUNK_TOKENS
+        )
         self._means: dict[_Kind, _Mean] = {}
         self._steps = 0
         self._largest_mixed_step = 0
@@ -107,20 +112,27 @@ class CostModel:
     def prefill_tokens(self, streams: int, context: int, start: int) -> int:
         """How many tokens from `start` may join a step of streams that have so much context."""
         if not self.prefill_token_s:
-            return _FIRST_CHUNK_TOKENS
+            return self._first_chunk_tokens
         if not self.decode_step_s:
             # A step with one token for each sequence is timed as a decode. Under a steady load of
             # prompts, no other step would ever be.
             return 1
-        decode_s = self.cost.step_s(streams, context)
-        mixed_s = self.cost.least_chunk_step_s - self.cost.reading_s(streams)
-        chunk_s = spare_s(decode_s, self._step_goal_s, mixed_s)
+        cost = self.cost
+        pacing = Pacing(
+            decode_s=cost.step_s(streams, context),
+            itl_goal_s=self._step_goal_s,
+            mixed_s=cost.mixed_s,
+            unread_experts_s=cost.unread_experts_s(streams),
+            chosen_share=cost.chosen_share,
+            token_s=cost.token_s + cost.pair_s * start,
+        )
+        chunk_s = pacing.chunk_s
         tokens = self._tokens_in(chunk_s, start)
         if self._step_goal_s:
             chunk_s = max(chunk_s / 2, chunk_s - self._overrun_s(streams + tokens))
             tokens = self._tokens_in(chunk_s, start)
         # The fit says little of steps that are far larger than any that it has seen.
-        most = 4 * max(self._largest_mixed_step, _FIRST_CHUNK_TOKENS)
+        most = 4 * max(self._largest_mixed_step, self._first_chunk_tokens)
         return max(2, min(int(tokens), most))
 
     def slowest_step_s(self, decode_s: float) -> float:

@@ -6,8 +6,9 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from workers.pacing import DEFAULT_GOAL
 from workers.scheduler.cost import CostModel
-from workers.step_cost import DEFAULT_GOAL, StepCost
+from workers.step_cost import StepCost
 from workers.steps import Forward
 
 GPU = StepCost(5e-3, 25e-6, 44e-9, 1e-9)
@@ -73,6 +74,18 @@ def test_a_goal_is_kept_where_any_prefill_makes_a_step_read_all_experts():
     prefill(model, experts, 2048)
     for _, step_s in prefill(model, experts, 8192):
         assert step_s == pytest.approx(0.016, rel=0.03)
+
+
+@pytest.mark.parametrize("goal_s", [0.0105, 0.012, 0.014, 0.016, 0.03])
+def test_a_goal_that_leaves_no_time_to_read_all_experts_is_kept_from_the_first_chunk(goal_s):
+    experts = StepCost(4e-3, 6e-6, 40e-9, 1e-9, experts_s=11e-3, chosen_share=1 / 16)
+    model = CostModel(goal_s, chosen_share=experts.chosen_share)
+    for streams, length in [(1, 9000), (2, 100), (4, 3000), (8, CONTEXT), (32, 200)] * 2:
+        ones = [1] * streams
+        decode = Forward.of(list(range(streams)), [length] * streams, ones, ones)
+        model.observe(decode, experts.step_s(streams, streams * length))
+    steps_s = [step_s for _, step_s in prefill(model, experts, 4096)]
+    assert 0.95 * goal_s < max(steps_s) < 1.02 * goal_s
 
 
 def test_a_batch_that_was_never_timed_is_foreseen_to_read_only_the_experts_that_are_left():
