@@ -163,6 +163,12 @@ FAMILIES["mimo_v2_flash"] = {
     "num_experts_per_tok": 2,
     "moe_intermediate_size": 24,
 }
+_INDEXED = FAMILIES["deepseek_v3"] | {"index_n_heads": 16, "index_head_dim": 16, "index_topk": 10}
+FAMILIES["deepseek_v32"] = _INDEXED
+FAMILIES["glm_moe_dsa"] = _INDEXED | {
+    "indexer_types": ["full", "full", "shared"],
+    "rope_parameters": {"rope_type": "default", "rope_theta": 500.0},
+}
 _FOLDERS = tempfile.TemporaryDirectory(prefix="disagg-checkpoints-")
 
 

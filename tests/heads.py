@@ -22,6 +22,7 @@ class Mtp(nn.Module):
         super().__init__()
         changes = {"num_hidden_layers": 1, "first_k_dense_replace": 0, "mlp_only_layers": []}
         changes |= {"layer_types": ["full_attention"]} if family == "qwen3_next" else {}
+        changes |= {"indexer_types": ["full"]} if family == "glm_moe_dsa" else {}
         self.body = checkpoints.randomized(checkpoints.configured(family, **changes), seed=1)
         norm = type(self.body.model.norm)
         self.enorm, self.hnorm = (norm(_HIDDEN, target.config.rms_norm_eps) for _ in "eh")

@@ -53,7 +53,7 @@ _STEP_BYTES = 3 << 30  # of activations, graphs and CUDA's own
 
 
 class _Attention(NamedTuple):
-    """The layers that have one window."""
+    """The layers that have one window, or choose one number of tokens, or their indexers."""
 
     window: float
     read_s: float  # for a token of context
@@ -206,15 +206,21 @@ class Estimated:
         state_s = 0.0
         attention = []
         for group in layout.groups:
-            held = sum(len(shard.heads(part.heads)) * part.head_bytes for part in group.parts)
-            page_s = len(group.layers) * held * self._byte_s / settings.dp_size
+            held = [len(shard.heads(part.heads)) * part.head_bytes for part in group.parts]
+            byte_s = len(group.layers) * self._byte_s / settings.dp_size
             if group.recurrent:
-                state_s += 2 * page_s
+                state_s += 2 * sum(held) * byte_s
                 continue
-            pair_flops = sum(self._sizes[layer].pair_flops for layer in group.layers)
-            pair_s = pair_flops * self._flop_s(settings) / _OF_FLOPS_IN_ATTENTION
-            read_s = page_s / layout.block_tokens
-            attention.append(_Attention(group.window or math.inf, read_s, pair_s))
+            sizes = [self._sizes[layer] for layer in group.layers]
+            flop_s = self._flop_s(settings) / _OF_FLOPS_IN_ATTENTION
+            if index_flops := sum(size.index_flops for size in sizes):
+                # Its keys are the last part. Every rank that holds them scores the whole context.
+                read_s = held.pop() * byte_s / layout.block_tokens
+                attention.append(_Attention(math.inf, read_s, shard.count * index_flops * flop_s))
+            window = group.window or sizes[0].chosen_tokens or math.inf
+            read_s = sum(held) * byte_s / layout.block_tokens
+            pair_s = sum(size.pair_flops for size in sizes) * flop_s
+            attention.append(_Attention(window, read_s, pair_s))
         return state_s, tuple(attention)
 
     def _experts(self, settings: WorkerSettings, weights: _Weights) -> _Experts | None:

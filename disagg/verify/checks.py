@@ -19,7 +19,7 @@ from workers.settings import WorkerSettings
 
 _PROMPT_TOKENS = 600
 _ANSWER_TOKENS = 32
-# The prompt outgrows each sliding window of up to this many tokens, by the margin below.
+# The prompt outgrows each sliding window or indexer's choice of up to so many tokens, by a margin.
 _LONGEST_WINDOW = 4096
 _BEYOND_WINDOW_TOKENS = 64
 _CHARACTERS_PER_TOKEN = 8  # more than any tokenizer's average
@@ -38,9 +38,12 @@ def choose_prompt(http: httpx.Client, model: Model) -> list[int]:
     """The start of a topic of Python's language reference, which ships with Python."""
     max_model_len = _get(http, "/v1/models")["data"][0]["max_model_len"]
     length = _PROMPT_TOKENS
-    for group in model.architecture.layout(1, 1, Shard()).groups:
-        if group.window and group.window <= _LONGEST_WINDOW:
-            length = max(length, group.window + _BEYOND_WINDOW_TOKENS)
+    shape = model.architecture
+    windows = [group.window for group in shape.layout(1, 1, Shard()).groups]
+    windows += [sublayer.mixer.size(shape.hidden).chosen_tokens for sublayer in shape.sublayers]
+    for window in windows:
+        if window and window <= _LONGEST_WINDOW:
+            length = max(length, window + _BEYOND_WINDOW_TOKENS)
     text = topics["specialnames"][: _CHARACTERS_PER_TOKEN * length]
     tokens = client.accepted(http.post("/tokenize", json={"prompt": text})).json()["tokens"]
     # The longest answer is three times as long as the prompt, and both must fit.

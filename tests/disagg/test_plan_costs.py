@@ -65,3 +65,20 @@ def test_estimated_steps_are_near_measured_kernel_times(tmp_path, save, tensor, 
     costs = Estimated(model, "h100", 8).costs(settings, layout)
     ours_ms = {name: 1e3 * costs.step_s(*work, 1) / SERVING_FACTOR for name, work in STEPS.items()}
     assert ours_ms == pytest.approx(dict(zip(STEPS, times_ms, strict=True)), rel=error)
+
+
+def test_sparse_attention_pays_for_a_long_context_only_in_its_indexers(tmp_path):
+    def further_tokens_s(name, tensor, is_dp):
+        """What 32 streams' step takes more at 64,000 tokens than at 4,000."""
+        model = identify(configure(tmp_path, name))
+        settings = WorkerSettings(device="cuda", tensor_parallel=tensor, attention_dp=is_dp)
+        costs = Estimated(model, "h200", 8).costs(settings, model.layout(2, 32, Shard()))
+        long_s, short_s = (costs.step_s(32, 32, 32 * tokens, 0, 1) for tokens in (64_000, 4000))
+        return long_s - short_s
+
+    sparse_s = further_tokens_s("deepseek-v3.2", 8, False)
+    # With 16 heads on a rank, both only wait for memory.
+    assert sparse_s / further_tokens_s("deepseek-v3.1", 8, False) == pytest.approx(128 / 576)
+    assert further_tokens_s("deepseek-v3.2", 4, False) == pytest.approx(sparse_s)
+    assert further_tokens_s("deepseek-v3.2", 8, True) == pytest.approx(sparse_s / 8)
+    assert further_tokens_s("glm-5.2-fp8", 8, False) == pytest.approx(sparse_s * 21 / 61)

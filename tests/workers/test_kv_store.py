@@ -68,6 +68,7 @@ def filled(filled_once, tmp_path):
         ("llama", {"tensor_parallel": 4}, PP2),
         ("gemma3_text", PP2, TP2 | {"attention_dp": True}),
         ("deepseek_v3", TP2, {}),
+        ("glm_moe_dsa", PP2, TP2),
         ("nemotron_h", {}, TP2 | PP2),
     ],
 )

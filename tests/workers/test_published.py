@@ -55,9 +55,8 @@ def configure(folder, name, **changes):
 def shortened(name):
     config = PUBLISHED[name]["config"]
     text = config.get("text_config", config)
-    lists = {
-        key: text[key][:LAYERS] for key in ("layer_types", "hybrid_override_pattern") if key in text
-    }
+    by_layer = "layer_types", "hybrid_override_pattern", "mlp_layer_types", "indexer_types"
+    lists = {key: text[key][:LAYERS] for key in by_layer if key in text}
     return lists | {"num_hidden_layers": LAYERS}
 
 
@@ -131,7 +130,9 @@ def test_at_its_real_sizes_every_published_weight_is_used_or_knowingly_skipped(n
     (tmp_path / "model.safetensors").unlink()
 
 
-@pytest.mark.parametrize("name", ["deepseek-v3.1", "glm-4.7", "qwen3-next-80b"])
+@pytest.mark.parametrize(
+    "name", ["deepseek-v3.1", "deepseek-v3.2", "glm-4.7", "glm-5-fp8", "qwen3-next-80b"]
+)
 def test_every_published_weight_of_an_mtp_head_is_used(name, tmp_path):
     """A head's layer has the shapes of the fourth, which in each has experts and attention."""
     tensors = tensors_of(name, tmp_path, num_hidden_layers=4)
@@ -183,6 +184,8 @@ def test_published_lengths_and_cache_sizes(tmp_path):
 
     (latent,) = architecture("deepseek-v3.1").layout(2, 1, Shard()).groups
     assert latent.page_bytes == 61 * 576 * 2
+    indexed, sharing = architecture("glm-5.2-fp8").layout(2, 1, Shard()).groups
+    assert (indexed.page_bytes, sharing.page_bytes) == (21 * (576 + 128) * 2, 57 * 576 * 2)
     phi = architecture("phi-4-mini")
     assert (phi.short_positions, phi.max_positions) == (4096, 131072)
     yarn = architecture("r1-0528-qwen3-8b-yarn", max_position_embeddings=32768)
@@ -195,6 +198,11 @@ def test_published_lengths_and_cache_sizes(tmp_path):
     [
         ("deepseek-v3.1", "scoring_func", "softmax"),
         ("deepseek-v3.1", "topk_method", "group_limited_greedy"),
+        ("deepseek-v3.2", "indexer_rope_interleave", True),
+        ("deepseek-v3.2", "index_topk", 0),
+        ("glm-5-fp8", "rope_interleave", False),
+        ("glm-5-fp8", "indexer_types", ["shared"] * 78),
+        ("glm-5-fp8", "indexer_types", ["full", "pooled"] * 39),
         ("kimi-k2-instruct", "moe_layer_freq", 2),
         ("minimax-m2.7", "attn_type_list", [0, 1]),
         ("minimax-m2.7", "shared_intermediate_size", 512),

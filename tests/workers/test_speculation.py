@@ -65,7 +65,13 @@ def test_no_bit_of_an_answer_changes(family, drafter, settings):
 
 @pytest.mark.parametrize(
     ("family", "kind"),
-    [("deepseek_v3", "MTP"), ("qwen3_next", "MTP"), ("llama", "Eagle3"), ("llama", "speculators")],
+    [
+        ("deepseek_v3", "MTP"),
+        ("glm_moe_dsa", "MTP"),
+        ("qwen3_next", "MTP"),
+        ("llama", "Eagle3"),
+        ("llama", "speculators"),
+    ],
 )
 def test_a_head_drafts_what_its_trainer_does_from_a_transferred_or_cached_prompt(family, kind):
     (folder, speculation), (_, draft) = served(family, kind), heads.trained(family, kind)

@@ -160,6 +160,21 @@ class Kernels(Protocol):
         The latent dims of `queries` are `plain_queries` times `heads.keys`. Either may be used.
         """
 
+    def choose_tokens(
+        self, queries: Tensor, weights: Tensor, pages: Pages, spans: Spans, count: int
+    ) -> Tensor:
+        """The int32 positions of each row's `count` best tokens, up to its own, in rising order.
+
+        A token's score is the sum over the heads of their float32 `weights` times the ReLU of their
+        query times its key. Of equal scores the earlier wins. A row that sees too few tokens fills
+        up with its own position. The pages are latent ones, and all their dims are the key.
+        """
+
+    def attend_chosen(
+        self, queries: Tensor, pages: Pages, spans: Spans, scale: float, chosen: Tensor
+    ) -> Tensor:
+        """As `attend` over latent pages, but only to the tokens from `choose_tokens`, once each."""
+
     def convolve(
         self, x: Tensor, weight: Tensor, bias: Tensor, states: Tensor, spans: Spans
     ) -> Tensor:

@@ -147,6 +147,30 @@ def attend_latent(
     return linear_each(mixed.transpose(0, 1), heads.values).transpose(0, 1).flatten(1).contiguous()
 
 
+def choose_tokens(
+    queries: Tensor, weights: Tensor, pages: Pages, spans: Spans, count: int
+) -> Tensor:
+    chosen = spans.positions[:, None].repeat(1, count)
+    for rows, table in _each(spans):
+        for row in range(rows.start, rows.stop):
+            keys = _latents(pages, table, torch.arange(int(spans.positions[row]) + 1))
+            scores = weights[row] @ F.relu(queries[row] @ keys.T)
+            best = scores.argsort(descending=True, stable=True)[:count]
+            chosen[row, : len(best)] = best.sort().values
+    return chosen
+
+
+def attend_chosen(
+    queries: Tensor, pages: Pages, spans: Spans, scale: float, chosen: Tensor
+) -> Tensor:
+    out = torch.empty_like(queries)
+    for rows, table in _each(spans):
+        for row in range(rows.start, rows.stop):
+            latents = _latents(pages, table, chosen[row].unique())
+            out[row] = (queries[row] @ latents.T * scale).softmax(1) @ latents
+    return out[..., pages.key_only :].flatten(1)
+
+
 def convolve(x: Tensor, weight: Tensor, bias: Tensor, states: Tensor, spans: Spans) -> Tensor:
     out = torch.empty_like(x)
     for rows, state in _recurrent(states, spans):
@@ -237,6 +261,11 @@ def sample(logits: Tensor, draws: Tensor, masks: Tensor, samplers: Samplers, out
 def _cached(x: Tensor, pages: Pages) -> Tensor:
     is_fp8 = pages.keys.itemsize == 1
     return (x.clamp(-FP8_LARGEST, FP8_LARGEST) if is_fp8 else x).to(pages.keys.dtype)
+
+
+def _latents(pages: Pages, table: Tensor, positions: Tensor) -> Tensor:
+    block_tokens = pages.values.shape[2]
+    return pages.values[table[positions // block_tokens], 0, positions % block_tokens].float()
 
 
 def _recurrent(states: Tensor, spans: Spans) -> Iterator[tuple[slice, Tensor]]:

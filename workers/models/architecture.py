@@ -24,6 +24,8 @@ class Size(NamedTuple):
     chosen: int = 0  # of those, that one token uses
     pair_flops: int = 0  # for one token to attend to another
     experts: int = 0  # that the routed weights are divided among
+    chosen_tokens: int = 0  # the most that a token attends to, if an indexer chooses them
+    index_flops: int = 0  # for its indexer to score one token for another, on every rank
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,8 @@ class Architecture:
     logit_scale: float = 1.0
     logit_cap: float | None = None
     is_one_stage: bool = False  # Its layers share more than the residual stream.
+    # If a layer may attend to the tokens that an earlier one chose, how many those are.
+    shared_choices: int = 0
     # Set if a head drafts from its hidden states: the sublayers whose inputs it also returns.
     taps: tuple[int, ...] | None = None
 

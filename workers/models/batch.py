@@ -21,4 +21,5 @@ class Batch:
         self.rows = rows
         self.hooks = hooks
         self.tokens = self.embedded = torch.empty(0)  # The first stage sets them.
+        self.chosen = torch.empty(0)  # for each of this rank's rows, by the last indexer
         self.angles: dict[Rope, Tensor] = {}

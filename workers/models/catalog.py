@@ -21,6 +21,7 @@ FAMILIES = {
     **dict.fromkeys(("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"), "qwen3_next"),
     **dict.fromkeys(("mixtral", "minimax_m2"), "mixtral"),
     **dict.fromkeys(("deepseek_v3", "kimi_k2", "glm4_moe"), "deepseek_v3"),
+    **dict.fromkeys(("deepseek_v32", "glm_moe_dsa"), "deepseek_v32"),
     "gpt_oss": "gpt_oss",
     "gemma3_text": "gemma3",
     "gemma4_text": "gemma4",
@@ -44,6 +45,7 @@ MULTIMODAL = (
 )
 # A family that has any others lists them as `LAYER_TYPES`.
 _LAYER_TYPES = {"full_attention", "sliding_attention", "linear_attention", "mlp", "moe"}
+_LAYER_TYPES |= {"indexed_attention"}
 
 
 @dataclass(frozen=True)

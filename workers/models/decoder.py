@@ -62,9 +62,14 @@ class Decoder:
         model = self._model
         residual = torch.zeros(len(tokens), model.hidden, device=tokens.device)
         tapped = {index: torch.zeros_like(residual) for index in model.taps or ()}
+        own_rows = len(batch.spans[0].positions)
+        passes_choices = model.shared_choices > 0 and own_rows > 0
         if ranks.parallel.stage:
             for each in (residual, *tapped.values()):
                 ranks.from_previous_stage(each)
+            if passes_choices:
+                batch.chosen = tokens.new_zeros(own_rows, model.shared_choices, dtype=torch.int32)
+                ranks.from_previous_stage(batch.chosen)
             x = torch.zeros_like(residual, dtype=self._dtype)
         else:
             x = self._enter(tokens, batch)
@@ -87,6 +92,8 @@ class Decoder:
         if not ranks.parallel.is_last_stage:
             for each in (residual.add_(x), *tapped.values()):
                 ranks.to_next_stage(each)
+            if passes_choices:
+                ranks.to_next_stage(batch.chosen)
             return residual
         hidden = kernels.add_norm(x, residual, self._final_norm, model.eps)
         tapped[len(model.sublayers)] = residual

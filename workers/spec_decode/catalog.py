@@ -12,7 +12,7 @@ from workers.models.architecture import Sublayer, require
 from workers.models.catalog import Model
 from workers.settings import DecodingType, SetupError
 
-_MTP_FAMILIES = ("deepseek_v3", "qwen3_next")
+_MTP_FAMILIES = ("deepseek_v3", "deepseek_v32", "qwen3_next")
 # Qwen3-Next's names for the parts of an MTP head, with DeepSeek-V3's, which are the ones we use
 _QWEN_NAMES = {
     "fc": "eh_proj",
@@ -47,7 +47,7 @@ def _mtp(target: Model, folder: Path) -> tuple[Model, tuple[int, ...]]:
     config = copy.deepcopy(catalog.read_config(folder).get_text_config())
     family = catalog.FAMILIES[config.model_type]
     layer = f"model.layers.{config.num_hidden_layers}."
-    if family not in _MTP_FAMILIES or (family == "deepseek_v3" and not config.num_mtp_layers):
+    if family not in _MTP_FAMILIES or not getattr(config, "num_nextn_predict_layers", 1):
         raise SetupError(
             "this model has no MTP head of the kinds that we read, which are DeepSeek-V3's, GLM's "
             "and Qwen3-Next's. Use NGram, DraftTarget or Eagle3."

@@ -9,12 +9,14 @@ from workers.kernels.cpu import amx, jit, simd
 from workers.kernels.cpu.attention import attend
 from workers.kernels.cpu.elementwise import activate, add_norm, norm_heads
 from workers.kernels.cpu.experts import linear_each, mix_experts
+from workers.kernels.cpu.indexer import choose_tokens
 from workers.kernels.cpu.jit import use_threads
 from workers.kernels.cpu.latent_attention import attend_latent
 from workers.kernels.cpu.mamba import convolve, delta_rule, scan
 from workers.kernels.cpu.matmul import activation_dtype, embed, linear, pack, repack
 from workers.kernels.cpu.rotation import rotate_and_store
 from workers.kernels.cpu.sampler import sample
+from workers.kernels.cpu.sparse_attention import attend_chosen
 from workers.kernels.cpu.tape import capture
 from workers.kernels.reference import route
 
@@ -28,8 +30,10 @@ __all__ = [
     "activation_dtype",
     "add_norm",
     "attend",
+    "attend_chosen",
     "attend_latent",
     "capture",
+    "choose_tokens",
     "convolve",
     "delta_rule",
     "embed",

@@ -9,12 +9,14 @@ from workers.kernels.cuda.attention import attend
 from workers.kernels.cuda.delta_rule import delta_rule
 from workers.kernels.cuda.elementwise import activate, add_norm, norm_heads, rotate_and_store
 from workers.kernels.cuda.experts import linear_each, mix_experts
+from workers.kernels.cuda.indexer import choose_tokens
 from workers.kernels.cuda.latent_attention import attend_latent
 from workers.kernels.cuda.mamba import convolve, scan
 from workers.kernels.cuda.matmul import activation_dtype, embed, linear, pack
 from workers.kernels.cuda.repacking import repack
 from workers.kernels.cuda.routing import route
 from workers.kernels.cuda.sampler import sample
+from workers.kernels.cuda.sparse_attention import attend_chosen
 
 KEYS_BY_TOKEN = True  # The tensor cores want both operands contiguous along the summed axis.
 
@@ -24,7 +26,9 @@ __all__ = [
     "activation_dtype",
     "add_norm",
     "attend",
+    "attend_chosen",
     "attend_latent",
+    "choose_tokens",
     "convolve",
     "delta_rule",
     "embed",

@@ -1,5 +1,6 @@
 """DeepSeek-V3 and Kimi K2, and GLM-4.5, which has their experts but ordinary attention."""
 
+from collections.abc import Callable, Container
 from typing import Any
 
 from workers.gating import Routing
@@ -13,15 +14,24 @@ from workers.models.mixers.moe import Experts
 
 
 def describe(config: Any) -> Architecture:
+    def own_attention(index: int, prefix: str) -> Mixer:
+        if config.model_type != "glm4_moe":
+            return latent_attention(config, prefix)
+        norms = Norms.HEADS if config.use_qk_norm else None
+        return attention(config, index, qkv_bias=config.attention_bias, norms=norms)
+
+    return with_experts(config, own_attention, range(config.first_k_dense_replace))
+
+
+def with_experts(
+    config: Any, attention_of: Callable[[int, str], Mixer], dense: Container[int]
+) -> Architecture:
+    """`attention_of` gets a layer's number and prefix. A `dense` layer has an MLP for experts."""
     require(config, hidden_act="silu", moe_layer_freq=1)
 
     def mixers(index: int, layer: str) -> tuple[Mixer, Mixer]:
-        if config.model_type == "glm4_moe":
-            norms = Norms.HEADS if config.use_qk_norm else None
-            first: Mixer = attention(config, index, qkv_bias=config.attention_bias, norms=norms)
-        else:
-            first = _latent_attention(config, f"{layer}.self_attn")
-        if index < config.first_k_dense_replace:
+        first = attention_of(index, f"{layer}.self_attn")
+        if index in dense:
             return first, Mlp(f"{layer}.mlp", config.intermediate_size)
         width = config.moe_intermediate_size
         shared_experts = config.n_shared_experts
@@ -33,10 +43,14 @@ def describe(config: Any) -> Architecture:
         return first, Experts(f"{layer}.mlp", count, width, routing, shared=shared)
 
     # The layers past the last one predict further tokens.
-    spare = "|".join(str(config.num_hidden_layers + n) for n in range(config.num_mtp_layers or 0))
+    spare = "|".join(str(config.num_hidden_layers + n) for n in range(mtp_heads(config)))
     sublayers = blocks(config.num_hidden_layers, mixers)
     skipped = (rf"layers\.({spare})\.", None)
     return Architecture.of(config, sublayers, config.rms_norm_eps, renames=(skipped,))
+
+
+def mtp_heads(config: Any) -> int:
+    return getattr(config, "num_nextn_predict_layers", 1) or 0
 
 
 def corrected_routing(config: Any) -> Routing:
@@ -51,7 +65,7 @@ def corrected_routing(config: Any) -> Routing:
     )
 
 
-def _latent_attention(config: Any, prefix: str) -> LatentAttention:
+def latent_attention(config: Any, prefix: str) -> LatentAttention:
     require(config, attention_bias=None)
     given = config.rope_parameters
     scale = config.qk_head_dim**-0.5
@@ -67,5 +81,5 @@ def _latent_attention(config: Any, prefix: str) -> LatentAttention:
         value_dim=config.v_head_dim,
         rope=rope.describe(config, config.qk_rope_head_dim),
         scale=scale,
-        is_interleaved=bool(config.rope_interleave),
+        is_interleaved=bool(getattr(config, "rope_interleave", True)),
     )

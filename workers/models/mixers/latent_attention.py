@@ -100,6 +100,24 @@ class LatentAttentionLayer(StatefulLayer):
         self._pages = Pages(latents.mT, latents, key_only=spec.rope_dim)
 
     def mix(self, x: Tensor, batch: Batch) -> Tensor:
+        absorbed, plain = self._absorb_and_store(x, self._compress(x, batch), batch)
+        matrices = LatentHeads(self._keys.matrix, self._values.matrix)
+        mixed = self._kernels.attend_latent(
+            absorbed, plain, self._pages, batch.spans[self._group], self._spec.scale, matrices
+        )
+        return self._out(mixed, batch)
+
+    def _compress(self, x: Tensor, batch: Batch) -> Tensor:
+        """What the queries are made from."""
+        if self._to_rank:
+            x = self._to_rank(x, batch)
+            self._kernels.norm_heads(x, self._query_norm, _EPS)
+        return x
+
+    def _absorb_and_store(
+        self, x: Tensor, compressed: Tensor, batch: Batch
+    ) -> tuple[Tensor, Tensor]:
+        """Cache the step's latent vectors. Returns the absorbed queries, and their plain dims."""
         kernels = self._kernels
         spec = self._spec
         spans = batch.spans[self._group]
@@ -107,10 +125,7 @@ class LatentAttentionLayer(StatefulLayer):
         plain = spec.plain_dim
         turned = spec.rope_dim
         kernels.norm_heads(latent, self._latent_norm, _EPS)
-        if self._to_rank:
-            x = self._to_rank(x, batch)
-            kernels.norm_heads(x, self._query_norm, _EPS)
-        queries = self._queries(x, batch).view(len(x), -1, plain + turned)
+        queries = self._queries(compressed, batch).view(len(x), -1, plain + turned)
         # The queries, and the latent vector as one more head, each with its turned dims first.
         heads = queries.new_empty(len(x), queries.shape[1] + 1, latent.shape[1])
         heads[:, :-1, :turned] = queries[..., plain:]
@@ -119,8 +134,4 @@ class LatentAttentionLayer(StatefulLayer):
         absorbed = kernels.rotate_and_store(
             heads.flatten(1), self._angles(batch), self._pages, spans
         )
-        matrices = LatentHeads(self._keys.matrix, self._values.matrix)
-        mixed = kernels.attend_latent(
-            absorbed, queries[..., :plain], self._pages, spans, spec.scale, matrices
-        )
-        return self._out(mixed, batch)
+        return absorbed, queries[..., :plain]

@@ -1,0 +1,65 @@
+"""Compiles sparse attention's kernels for Hopper, at the sizes of DeepSeek-V3.2 and GLM-5.
+
+TRITON_INTERPRET=0 python -m tests.gpu.compile_sparse
+"""
+
+import re
+import subprocess
+import tempfile
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from tests.gpu.compile import BF16, FP8, SHARED_BYTES
+from workers.kernels import Pages, Spans, cuda
+from workers.kernels.cuda import choices
+
+
+def launch_all(rows, count, width):
+    shapes = [count + 1], [rows], [count, width], [count]
+    spans = Spans(*(torch.zeros(shape, dtype=torch.int32) for shape in shapes))
+    for index_heads, cached in [(32, FP8), (64, BF16)]:
+        parts = torch.empty(2, 32 * 704, dtype=cached).split([32 * 576, 32 * 128], dim=1)
+        views = [part.unflatten(1, (1, 32, -1)) for part in parts]
+        latents, keys = (Pages(view.mT, view, 64) for view in views)
+        queries = torch.empty(rows, index_heads, 128, dtype=BF16)
+        chosen = cuda.choose_tokens(queries, torch.empty(rows, index_heads), keys, spans, 2048)
+    cuda.attend_chosen(torch.empty(rows, 128, 576, dtype=BF16), latents, spans, 0.1, chosen)
+
+
+def main():
+    driver = SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", 90, 32),
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+    )
+    triton.runtime.driver.set_active(driver)
+    compiled = {}
+
+    def only_compile(*arguments, run=triton.JITFunction.run, **options):
+        kernel = run(*arguments, **options | {"warmup": True})
+        compiled[kernel.hash] = kernel
+
+    triton.JITFunction.run = only_compile
+    choices.choose = lambda problem, candidates, make_trial: candidates[-1]
+    launch_all(1, 1, 5120)
+    warm = len(compiled)
+    for shape in [(64, 64, 5120), (33, 3, 7), (1100, 16, 32_768)]:
+        launch_all(*shape)
+    assert len(compiled) == warm, "a new size of batch was compiled anew"
+    assert {"_score", "_keep_best", "_list_tokens"} < {each.name for each in compiled.values()}
+    for kernel in compiled.values():
+        with tempfile.NamedTemporaryFile(buffering=0) as cubin:
+            cubin.write(kernel.asm["cubin"])
+            command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name]
+            usage = re.search(r"REG:\d+ STACK:(\d+)", subprocess.check_output(command, text=True))
+        print(kernel.name, kernel.metadata.shared, usage[0], "wgmma" in kernel.asm["ptx"])
+        assert int(usage[1]) == 0 or kernel.name == "_attend", "its registers spill"
+        assert kernel.metadata.shared <= SHARED_BYTES[90]
+        assert kernel.name != "_score" or "wgmma" in kernel.asm["ptx"]
+
+
+if __name__ == "__main__":
+    main()
