@@ -14,7 +14,7 @@ from workers.arena import Arena
 from workers.kernels import LatentHeads, Pages
 from workers.models.architecture import Mixer, Size
 from workers.models.batch import Batch
-from workers.models.layer import Angles, Layer, StatefulLayer
+from workers.models.layer import Angles, Growth, Layer, StatefulLayer
 from workers.models.loader import ALL, Loader, Rows, elements
 from workers.models.mixers.attention import cache_scales
 from workers.models.rope import Rope
@@ -33,6 +33,7 @@ class LatentAttention(Mixer):
     rope: Rope
     scale: float
     is_interleaved: bool  # RoPE turns neighbouring dims together, not the two halves.
+    growth: tuple[float, int] | None = None  # the rate and the period of a `Growth`
 
     def load(self, loader: Loader) -> Layer:
         return LatentAttentionLayer(self, loader)
@@ -64,6 +65,7 @@ class LatentAttentionLayer(StatefulLayer):
         heads = loader.parallel.shard.heads(spec.heads)
         plain = spec.plain_dim
         self._angles = Angles(spec.rope, loader)
+        self._growth = Growth(*spec.growth, loader) if spec.growth else None
         turned = torch.arange(spec.rope_dim)
         turned = turned.view(-1, 2).T.flatten() if spec.is_interleaved else turned
         self._to_rank = None
@@ -126,6 +128,8 @@ class LatentAttentionLayer(StatefulLayer):
         turned = spec.rope_dim
         kernels.norm_heads(latent, self._latent_norm, _EPS)
         queries = self._queries(compressed, batch).view(len(x), -1, plain + turned)
+        if self._growth:
+            self._growth(queries.flatten(1), spans.positions)
         # The queries, and the latent vector as one more head, each with its turned dims first.
         heads = queries.new_empty(len(x), queries.shape[1] + 1, latent.shape[1])
         heads[:, :-1, :turned] = queries[..., plain:]
