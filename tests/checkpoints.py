@@ -169,6 +169,13 @@ FAMILIES["glm_moe_dsa"] = _INDEXED | {
     "indexer_types": ["full", "full", "shared"],
     "rope_parameters": {"rope_type": "default", "rope_theta": 500.0},
 }
+FAMILIES["mistral4"] = FAMILIES["deepseek_v3"] | {
+    "head_dim": 20,
+    "n_group": 1,
+    "topk_group": 1,
+    "routed_scaling_factor": 1.0,
+    "rope_parameters": FAMILIES["deepseek_v3"]["rope_parameters"] | {"llama_4_scaling_beta": 0.5},
+}
 _FOLDERS = tempfile.TemporaryDirectory(prefix="disagg-checkpoints-")
 
 
@@ -190,7 +197,8 @@ def tiny(family, seed=0):
 
 
 def auto_class(config):
-    if hasattr(config, "vision_config"):
+    """transformers lists Mistral 4's text model among the multimodal ones."""
+    if hasattr(config, "vision_config") or config.model_type == "mistral4":
         return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM
 

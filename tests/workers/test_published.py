@@ -219,6 +219,8 @@ def test_published_lengths_and_cache_sizes(tmp_path):
         ("mimo-v2-flash", "hybrid_layer_pattern", [0, 1] * 24),
         ("mimo-v2-flash", "rope_theta", 10_000_000),
         ("mimo-v2-flash", "add_full_attention_sink_bias", True),
+        ("mistral-small-4", "n_group", 4),
+        ("mistral-small-4", "routed_scaling_factor", 2.5),
         ("phi-4-mini", "lm_head_bias", True),
         ("qwen3-32b-fp8", "dual_chunk_attention_config", {"chunk_size": 262144}),
     ],

@@ -185,3 +185,19 @@ def test_mimo_has_blocks_that_span_a_heads_key_and_value_in_its_full_attention(t
     model.weights["model.mtp.layers.0.eh_proj.weight"] = torch.ones(48, 96)
     model.config["quantization_config"] = FP8_BLOCKS
     model.check()
+
+
+def test_mistral_small_4_has_a_scale_for_each_tensor_and_each_expert_of_a_stack(tmp_path):
+    text = keys_of("mistral4", model_type="mistral4")
+    tower = TOWER | {"model_type": "pixtral"}
+    config = multimodal("mistral3", text, vision_config=tower, tie_word_embeddings=False)
+    model = Published(tmp_path, config)
+    for name in model.names(r"language_model.*_proj(_with_mqa)?\.weight"):
+        model.to_fp8(name, f"{name}_scale_inv", (None, None))
+        model.weights[f"{name}_scale_inv"] = model.weights[f"{name}_scale_inv"].squeeze()
+        model.weights[name.replace("weight", "activation_scale")] = torch.tensor(1.0)
+    for name in model.names(r"\.experts\.(gate_up|down)_proj$"):
+        model.to_fp8(name, f"{name}_scale_inv", (None, None))
+        model.weights[f"{name}_activation_scale"] = torch.ones(9)
+    model.config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": None}
+    model.check()

@@ -27,7 +27,8 @@ PAIRS = {
     "tp2pp2-dp2": (layout(tp=2, pp=2), layout(tp=2, dp=True)),
     "dp3-dp2pp2": (layout(tp=3, dp=True), layout(tp=2, pp=2, dp=True)),
 }
-IN_PUBLISHED_FORMS = ("llama4_text", "hy_v3", "mimo_v2_flash")  # That file has a pair for each.
+# test_published_forms.py has a pair for each of these.
+IN_PUBLISHED_FORMS = ("llama4_text", "hy_v3", "mimo_v2_flash", "mistral4")
 IN_TURN = [
     family for family in FAMILIES if family not in ("gemma4_text-small", *IN_PUBLISHED_FORMS)
 ]

@@ -28,6 +28,7 @@ FAMILIES = {
     "hy_v3": "hy_v3",
     "llama4_text": "llama4",
     "mimo_v2_flash": "mimo_v2_flash",
+    "mistral4": "mistral4",
     "nemotron_h": "nemotron_h",
     "granitemoehybrid": "granite_hybrid",
 }

@@ -30,7 +30,8 @@ _RENAMES: tuple[tuple[str, str | None], ...] = (
     ("^__metadata__$|rotary_emb", None),
     ("(inv_freq|position_ids|causal_mask|masked_bias|attn.bias|embed_scale|_extra_state)$", None),
     # Activations are never rounded by a stored scale. In attention, only the KV cache is rounded.
-    (r"\.(input|output|activation|q|prob)_(global_)?scale$|_input_scale$|_bmm_quantizer", None),
+    (r"\.(input|output|activation|q|prob)_(global_)?scale$", None),
+    ("_(input|activation)_scale$|_bmm_quantizer", None),
     (r"\.(input|output|[qkv])_zero_point$|\.[kv]_proj\.[kv]_bias$", None),
     # All but the text model of a multimodal checkpoint.
     (rf"^(model\.)?({_TOWERS})\.", None),
