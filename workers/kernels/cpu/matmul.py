@@ -14,7 +14,7 @@ from torch import Tensor
 
 from workers.kernels.cpu import amx, integer, simd, widen
 from workers.kernels.cpu.amx import matmul as on_amx
-from workers.kernels.cpu.jit import Array, Kernel, even_part, kernel
+from workers.kernels.cpu.jit import Array, Kernel, even_part, fit_threads, kernel
 from workers.kernels.cpu.runs import Runs, launch_runs
 from workers.kernels.cpu.simd import (
     BFLOAT16,
@@ -26,13 +26,13 @@ from workers.kernels.cpu.simd import (
     store,
 )
 from workers.kernels.cpu.tape import launch
+from workers.kernels.cpu.work_items import FEW_ROWS, panels_per_item, take_item
 from workers.quantization import matrices
 from workers.quantization.matrices import Matrix, Quantized
 
 # A few rows are bound by memory, and take each panel in short runs while a later run is fetched.
-_FEW_ROWS = 24
 _SHORT_RUN = 64
-# More are bound by arithmetic. A block of them stays in the second-level cache for all the panels.
+# More are bound by arithmetic. A block of them stays in the second-level cache for several panels.
 _BLOCK_ROWS = 264
 _BLOCK_DEPTH = 768
 _ROOM = _BLOCK_DEPTH * TILE_COLUMNS
@@ -98,7 +98,7 @@ def _vector_product(x: Tensor, matrix: Matrix, starts: Tensor | None) -> Tensor:
     format_ = simd.PAIRS if run == 2 else simd.FORMATS[matrix.data.dtype]
     x = to_bfloat16(x) if run == 2 and simd.HAS_PAIR_DOT else x
     out = torch.empty(len(x), panels * TILE_COLUMNS)
-    launch_runs(_product(format_), x, out, [matrix.data], starts, depth, panels)
+    launch_runs(_product(format_), x, out, [matrix.data], starts, depth, panels, fit_threads())
     return out
 
 
@@ -131,11 +131,13 @@ def _product(format_: int) -> Kernel:
     wide_format = FLOAT32 if is_narrow else format_
 
     @kernel(format_, parallel=True)
-    def product(rows: int, x: int, out: int, weights: int, depth: int, panels: int) -> None:
+    def product(
+        rows: int, x: int, out: int, weights: int, depth: int, panels: int, threads: int
+    ) -> None:
         def one_panel(a: _Rows, b: int, c: _Rows, shape: _Rows, add: bool, following: int) -> None:
             """As `multiply`. The same part of the next panel lies at `following`."""
             rows, depth = shape
-            if rows <= _FEW_ROWS:
+            if rows <= FEW_ROWS:
                 for k in range(0, depth, _SHORT_RUN):
                     at = b + k * line
                     run = min(_SHORT_RUN, depth - k)
@@ -157,15 +159,21 @@ def _product(format_: int) -> Kernel:
 
         stride = 4 * TILE_COLUMNS * panels
         height = even_part(rows, _BLOCK_ROWS)
-        run = depth if rows <= _FEW_ROWS else even_part(depth, _BLOCK_DEPTH // vectors)
-        for row in range(0, rows, height):
-            for k in range(0, depth, run):
-                for panel in prange(panels):
-                    a = (x + step * (row * depth + k), step * depth)
-                    b = weights + (panel * depth + k) * line
-                    c = out + row * stride + 4 * TILE_COLUMNS * panel, stride
-                    shape = min(height, rows - row), min(run, depth - k)
-                    one_panel(a, b, c, shape, k > 0, b + depth * line)
+        run = depth if rows <= FEW_ROWS else even_part(depth, _BLOCK_DEPTH // vectors)
+        width = panels_per_item(panels, threads, rows)
+        taken = np.empty(1, np.int64)
+        taken[0] = 0
+        for _ in prange(threads):
+            row, first, end = take_item(taken, height, panels, width)
+            while row < rows:
+                for k in range(0, depth, run):
+                    for panel in range(first, end):
+                        a = (x + step * (row * depth + k), step * depth)
+                        b = weights + (panel * depth + k) * line
+                        c = out + row * stride + 4 * TILE_COLUMNS * panel, stride
+                        shape = min(height, rows - row), min(run, depth - k)
+                        one_panel(a, b, c, shape, k > 0, b + depth * line)
+                row, first, end = take_item(taken, height, panels, width)
 
     return product
 
@@ -187,7 +195,7 @@ def _widen_and_multiply(
     """Quantized weights are widened a run at a time, for all the rows of a block."""
     stride = 4 * TILE_COLUMNS * panels
     height = even_part(rows, _BLOCK_ROWS)
-    run, block = (widen.STEP, depth) if rows <= _FEW_ROWS else (_BLOCK_DEPTH, _BLOCK_DEPTH)
+    run, block = (widen.STEP, depth) if rows <= FEW_ROWS else (_BLOCK_DEPTH, _BLOCK_DEPTH)
     ahead = simd.SPREAD_BYTES if block >= depth else word_bytes
     for row in range(0, rows, height):
         for begin in range(0, depth, block):

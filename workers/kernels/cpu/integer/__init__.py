@@ -17,15 +17,16 @@ from workers.kernels.cpu.integer import on_amx
 from workers.kernels.cpu.integer.instructions import IS_USABLE, LINE_BYTES
 from workers.kernels.cpu.integer.rounding import PAIR_BYTES, round_run
 from workers.kernels.cpu.integer.tile import most_rows, multiply_tile
-from workers.kernels.cpu.jit import Kernel, even_part, kernel
+from workers.kernels.cpu.jit import Kernel, even_part, fit_threads, kernel
 from workers.kernels.cpu.runs import launch_runs
 from workers.kernels.cpu.simd import TILE_COLUMNS
+from workers.kernels.cpu.work_items import panels_per_item, take_item
 from workers.quantization import Code
 from workers.quantization.matrices import Quantized
 from workers.quantization.online import to_int8
 
 _LONGEST_RUN = on_amx.RUN
-_BLOCK_BYTES = 1 << 20  # of the rows, which stay in the second-level cache for all the panels
+_BLOCK_BYTES = 1 << 20  # of the rows, which stay in the second-level cache from panel to panel
 
 
 def takes(matrix: Quantized) -> bool:
@@ -48,7 +49,7 @@ def product(x: Tensor, matrix: Quantized, starts: Tensor | None) -> Tensor:
     row_bytes = (-(-(inputs + runs * PAIR_BYTES) // 64) | 1) * 64
     rounded = torch.empty(rows + on_amx.ROWS, row_bytes, dtype=torch.uint8)
     out = torch.empty(rows, panels * TILE_COLUMNS)
-    more = rounded.data_ptr(), row_bytes, runs, panels, *widen.describe(matrix)
+    more = rounded.data_ptr(), row_bytes, runs, panels, *widen.describe(matrix), fit_threads()
     launch_runs(
         _product(int(matrix.code), run), x, out, [matrix.data, matrix.scales], starts, *more
     )
@@ -75,6 +76,7 @@ def _product(code: int, run: int) -> Kernel:
         group: int,
         word_bytes: int,
         scale_bytes: int,
+        threads: int,
     ) -> None:
         for number in prange(rows * runs):
             start = rounded + np.int64(number) // runs * row_bytes
@@ -83,25 +85,34 @@ def _product(code: int, run: int) -> Kernel:
             round_run(code, run, x + 4 * run * number, start + run * place, pair)
         stride = 4 * TILE_COLUMNS * panels
         height = even_part(rows, max(32, _BLOCK_BYTES // row_bytes))
-        for first in range(0, rows, height):
+
+        def one_panel(first: int, panel: int) -> None:
             count = min(height, rows - first)
             a = rounded + first * row_bytes
-            for panel in prange(panels):
-                at = np.int64(panel)
-                b = words + at * word_bytes, scales + at * scale_bytes, group // run, runs
-                c = out + first * stride + 4 * TILE_COLUMNS * at
-                if fits_amx and count > 2 * tile_rows:
-                    on_amx.multiply(is_packed, (a, row_bytes, count), b, (c, stride), word_bytes)
-                    continue
-                # One tile fetches a little ahead. Several share the fetching of the next panel.
-                parts = -(-count // tile_rows)
-                ahead = b[0] + (simd.SPREAD_BYTES if parts == 1 else word_bytes)
-                for part in range(parts):
-                    row = count * part // parts
-                    end = count * (part + 1) // parts
-                    fetch = ahead + word_bytes * part // parts, -(-LINE_BYTES // parts)
-                    some = (a + row * row_bytes, row_bytes, end - row)
-                    sums = (c + row * stride, stride)
-                    multiply_tile(code, run, some, b, sums, fetch)
+            b = words + panel * word_bytes, scales + panel * scale_bytes, group // run, runs
+            c = out + first * stride + 4 * TILE_COLUMNS * panel
+            if fits_amx and count > 2 * tile_rows:
+                on_amx.multiply(is_packed, (a, row_bytes, count), b, (c, stride), word_bytes)
+                return
+            # One tile fetches a little ahead. Several share the fetching of the next panel.
+            parts = -(-count // tile_rows)
+            ahead = b[0] + (simd.SPREAD_BYTES if parts == 1 else word_bytes)
+            for part in range(parts):
+                row = count * part // parts
+                end = count * (part + 1) // parts
+                fetch = ahead + word_bytes * part // parts, -(-LINE_BYTES // parts)
+                some = (a + row * row_bytes, row_bytes, end - row)
+                sums = (c + row * stride, stride)
+                multiply_tile(code, run, some, b, sums, fetch)
+
+        width = panels_per_item(panels, threads, rows)
+        taken = np.empty(1, np.int64)
+        taken[0] = 0
+        for _ in prange(threads):
+            first_row, first_panel, end_panel = take_item(taken, height, panels, width)
+            while first_row < rows:
+                for panel in range(first_panel, end_panel):
+                    one_panel(first_row, panel)
+                first_row, first_panel, end_panel = take_item(taken, height, panels, width)
 
     return multiply
