@@ -17,9 +17,6 @@ _STEPS_OF_A_MISS = 50  # A wait of this many steps costs as much as a missed goa
 # A user who sets an ITL goal accepts steps of that length. So a stream is then charged for only
 # this many of its gaps between tokens, and not for its whole answer.
 _GAPS_WITHIN_THE_GOAL = 2.5
-# A user who sets a TTFT goal accepts that wait, so it is discounted to cost one miss. The discount
-# has a limit, or a goal of an hour would let prompts queue beside idle workers.
-_MOST_TTFT_DISCOUNT = 10
 # A forecast is uncertain. Between these shares of its goal, a request goes from safe to late.
 _TTFT_RISK = 0.5, 1.0
 _ITL_RISK = 1.0, 1.2  # Prefill is paced to the goal, so a step of that very length is safe.
@@ -201,11 +198,7 @@ class Weighing:
         return wait_s / (_STEPS_OF_A_MISS * self._lone_step_s)
 
     def _ttft_cost(self, ttft_s: float) -> float:
-        goal_s = self._ttft_goal_s
-        if goal_s is None:
-            return self._wait_cost(ttft_s)
-        discount = min(max(1, self._wait_cost(goal_s)), _MOST_TTFT_DISCOUNT)
-        return self._wait_cost(ttft_s) / discount + _risk(ttft_s, goal_s, *_TTFT_RISK)
+        return self._wait_cost(ttft_s) + _risk(ttft_s, self._ttft_goal_s, *_TTFT_RISK)
 
     def _next_prompt_cost(self, worker: Forecast) -> float:
         queued = worker.with_prefill(self._usual.uncached, self._usual.length)
@@ -245,6 +238,8 @@ def _with_share(forecast: Forecast, share: float, worker: WorkerHandle) -> Forec
     return forecast.with_decoding_share(max(share, decoding_now))
 
 
-def _risk(time_s: float, goal_s: float, safe: float, late: float) -> float:
+def _risk(time_s: float, goal_s: float | None, safe: float, late: float) -> float:
     """The chance that a request misses a goal, from 0 to 1."""
+    if goal_s is None:
+        return 0.0
     return min(1, max(0, (time_s / goal_s - safe) / (late - safe)))

@@ -127,14 +127,6 @@ def test_streams_are_slowed_sooner_to_keep_a_ttft_goal(ttft_goal_s, expected):
     assert reason(dispatcher, 300, 100) == expected
 
 
-@pytest.mark.parametrize(("ttft_goal_s", "expected"), [(None, "context_busy"), (30, "split")])
-def test_streams_are_not_made_late_to_shorten_a_wait_within_the_ttft_goal(ttft_goal_s, expected):
-    dispatcher, workers = measured(itl_goal_s=0.012, ttft_goal_s=ttft_goal_s)
-    workers["generation-0"].streams = 2
-    workers["context-0"].prefill_tokens = 2500
-    assert reason(dispatcher, 50, 100) == expected
-
-
 def test_prompts_that_need_no_decode_are_shared_though_no_decode_is_ever_timed():
     dispatcher, workers = measured(itl_goal_s=0.011)
     workers["context-0"].status = timed(COST, decode_step_s=0)
