@@ -129,7 +129,7 @@ def main(capability, dtype="bfloat16"):
     for shape in [(256, 16, 16), (64, 64, 33), (33, 3, 2)]:
         launch_all(is_hopper, getattr(torch, dtype), *shape)
     assert len(compiled) == warm, "a new size of batch was compiled anew"
-    assert len({kernel.name for kernel in compiled.values()}) == (19 if is_hopper else 17)
+    assert len({kernel.name for kernel in compiled.values()}) == (20 if is_hopper else 17)
     for kernel in compiled.values():
         with tempfile.NamedTemporaryFile() as file:
             file.write(kernel.asm["cubin"])

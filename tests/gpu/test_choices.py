@@ -13,18 +13,21 @@ from tests.gpu.hardware import DEVICE, needs_gpu
 from tests.gpu.test_kernels import HALF, close, there
 from tests.workers.test_kernels import FP8, dense, quantized, spans
 from workers.gating import SILU
-from workers.kernels import Pages, cuda, reference
+from workers.kernels import Pages, Ssm, cuda, reference
 from workers.kernels.cuda import (
     attention,
     choices,
     experts,
     libraries,
+    mamba,
+    mamba_kernel,
     matmul,
     product_tiles,
     scaled_mm,
 )
 from workers.kernels.cuda.attention_kernel import AttentionCall
 from workers.kernels.cuda.product_kernel import Runs
+from workers.kernels.cuda.recurrence_kernel import RecurrenceCall
 from workers.models.loader import _stacked
 from workers.quantization import Code
 from workers.quantization.matrices import Matrix
@@ -160,6 +163,22 @@ def test_a_trial_passes_a_right_kernel_and_not_one_that_misplaces_its_result(
 
     monkeypatch.setattr(module, kernel, wrong)
     assert trial.error(candidate) > 0.5
+
+
+def test_a_trial_of_the_scan_fails_segments_that_forget_what_came_before(monkeypatch):
+    one = torch.ones(1)
+    ssm = Ssm(-one, one, -3 * one, (0.0, torch.inf), torch.zeros(1, 1, 16, 16))
+    inputs, steps, gates = (torch.zeros(1, width, dtype=HALF) for width in (48, 1, 16))
+    trial = mamba.trial(there(RecurrenceCall(inputs, steps, ssm, None, gates)), 256)
+    assert trial.error(mamba.IN_SEGMENTS) < 0.005
+    carry = mamba_kernel._carry.run
+
+    def forgetting(*arguments, **options):
+        carry(*arguments, **options)
+        options["checkpoints"].zero_()
+
+    monkeypatch.setattr(mamba_kernel._carry, "run", forgetting)
+    assert trial.error(mamba.IN_SEGMENTS) > 0.02
 
 
 @pytest.mark.parametrize("group", [128, 512])

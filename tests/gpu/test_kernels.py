@@ -23,7 +23,9 @@ from tests.workers.test_kernels import (
 )
 from workers.gating import Routing
 from workers.kernels import LatentHeads, Pages, Ssm, cuda, reference
-from workers.kernels.cuda import invariant, latent_attention
+from workers.kernels.cuda import invariant, latent_attention, mamba, recurrence
+from workers.kernels.cuda.mamba_kernel import ScanTile
+from workers.kernels.cuda.recurrence_kernel import RecurrenceCall
 from workers.quantization import Code
 from workers.quantization.matrices import Matrix
 
@@ -264,6 +266,27 @@ def test_mamba_starts_from_zero_and_goes_on_from_its_slot(dtype, heads, groups, 
         expected = reference.scan(xbc.cpu().float(), steps.float(), gates.float(), ssm, where)
         close(y, expected, tolerance)
         close(our_ssm.states, ssm.states, tolerance)
+
+
+@pytest.mark.parametrize(
+    "positions",
+    [
+        [range(64), range(3, 100), range(0), range(9, 41), range(7, 8), range(33)],
+        [range(5, 6), range(4, 36), range(2, 68), range(0)],
+    ],
+    ids=["from a segment's edge", "from within a segment"],
+)
+def test_a_scan_in_segments_is_the_scan_of_each_whole_span(positions):
+    constants = -torch.rand(2) / 20, torch.randn(2), torch.randn(2), (0.05, 1.5)
+    ssm = Ssm(*constants, torch.zeros(1, 2, 8, 12))
+    like = RecurrenceCall(torch.zeros(1, 40), torch.zeros(1, 2), ssm, None, torch.zeros(1, 24))
+    call = recurrence.random_call(like, positions)
+    ours = there(call)
+    y = mamba.run(ours, ScanTile(chunk=16, dims=32, warps=4, segment=32))
+    filled = [number for number, each in enumerate(positions) if each]
+    where = spans([positions[number] for number in filled], [[number] for number in filled])
+    close(y, reference.scan(call.inputs, call.steps, call.gates, call.ssm, where), 5e-4)
+    close(ours.ssm.states, call.ssm.states, 5e-4)
 
 
 @pytest.mark.parametrize(("rows", "outputs", "inputs"), [(3, 70, 33), (1100, 130, 64)])

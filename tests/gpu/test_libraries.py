@@ -23,6 +23,7 @@ from workers.kernels import Pages, Ssm
 from workers.kernels.cuda import attention, libraries, repacking
 from workers.kernels.cuda.attention_kernel import AttentionCall
 from workers.kernels.cuda.libraries import fla, flashinfer, humming
+from workers.kernels.cuda.recurrence_kernel import RecurrenceCall
 from workers.models.loader import _stacked
 from workers.quantization import Code
 
@@ -56,7 +57,8 @@ def runnable_fla(monkeypatch):
 @needs(fla)
 def test_fla_goes_on_from_each_slot_beside_decodes_and_drafts(runnable_fla):
     def run(vkq, steps, ssm, where):
-        return delta_rule.run(vkq, steps, ssm, where, "triton" if where.is_decoding else fla.NAME)
+        call = RecurrenceCall(vkq, steps, ssm, where)
+        return delta_rule.run(call, "triton" if where.is_decoding else fla.NAME)
 
     check_delta_rule(SimpleNamespace(delta_rule=run), there, HALF, 32, 32, 0.03)
 
@@ -65,7 +67,8 @@ def test_fla_goes_on_from_each_slot_beside_decodes_and_drafts(runnable_fla):
 def test_fla_passes_its_trial(runnable_fla):
     rates = -torch.rand(2)
     ssm = Ssm(rates, 0 * rates, torch.randn(2), (0.0, torch.inf), torch.zeros(1, 2, 32, 32))
-    trial = delta_rule._trial(there(torch.zeros(1, 128, dtype=HALF)), there(ssm), 256)
+    like = RecurrenceCall(torch.zeros(1, 128, dtype=HALF), torch.zeros(1, 4, dtype=HALF), ssm, None)
+    trial = delta_rule.trial(there(like), 256)
     assert trial.error("triton") < 0.01 and trial.error(fla.NAME) < 0.01
 
 

@@ -6,12 +6,13 @@ What varies from step to step is kept out of a kernel's specialization, so no re
 """
 
 from workers.kernels.cuda.attention import attend
+from workers.kernels.cuda.convolution import convolve
 from workers.kernels.cuda.delta_rule import delta_rule
 from workers.kernels.cuda.elementwise import activate, add_norm, norm_heads, rotate_and_store
 from workers.kernels.cuda.experts import linear_each, mix_experts
 from workers.kernels.cuda.indexer import choose_tokens
 from workers.kernels.cuda.latent_attention import attend_latent
-from workers.kernels.cuda.mamba import convolve, scan
+from workers.kernels.cuda.mamba import scan
 from workers.kernels.cuda.matmul import activation_dtype, embed, linear, pack
 from workers.kernels.cuda.repacking import repack
 from workers.kernels.cuda.routing import route

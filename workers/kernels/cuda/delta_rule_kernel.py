@@ -1,4 +1,4 @@
-"""The gated delta rule, launched as Mamba's scan is: all spans at once, and a long one by chunks.
+"""The gated delta rule, in the terms of `recurrence_kernel`.
 
 What a token writes depends on what the tokens before it in its chunk wrote. That is a triangular
 system of equations, which a few small matrix products solve.
@@ -9,53 +9,41 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from workers.kernels import Spans, Ssm
-from workers.kernels.cuda.mamba import find_span, locate, softplus
-from workers.kernels.cuda.tiles import padded
+from workers.kernels.cuda.recurrence_kernel import (
+    KEYS,
+    QUERIES,
+    RecurrenceCall,
+    Share,
+    find_slot,
+    find_span,
+    kept_between,
+    load_group,
+    load_values,
+    read_chunk,
+    softplus,
+    state_offsets,
+    store_rows,
+    write_chunk,
+)
 
 _DIMS_AT_ONCE = 16
 CHUNK = 16  # A longer one would not fit in registers.
 
 
-def launch(
-    vkq: Tensor,
-    steps: Tensor,
-    ssm: Ssm,
-    spans: Spans,
-    chunk: int,
-    shortest: int,
-    longest: int,
-    out: Tensor,
-) -> None:
-    """Advance the spans that have from `shortest` to `longest` tokens, and fill their rows."""
-    _, heads, size, dim = ssm.states.shape
-    part = min(_DIMS_AT_ONCE, padded(dim))
-    _delta_rule[len(spans.block_tables), heads, triton.cdiv(dim, part)](
-        vkq,
-        steps,
-        ssm.rates,
-        ssm.step_bias,
-        ssm.states,
-        out,
-        **locate(ssm.states, spans),
-        HEADS=heads,
-        GROUPS=(vkq.shape[1] - heads * dim) // (2 * size),
-        SIZE=size,
-        DIM=dim,
-        SIDE=padded(size),
-        PART=part,
-        CHUNK=chunk,
-        SHORTEST=shortest,
-        LONGEST=longest,
-        PRECISION="ieee" if vkq.dtype == torch.float32 else "tf32",
+def launch(call: RecurrenceCall, share: Share, out: Tensor) -> None:
+    """Advance the share's spans, and fill their rows."""
+    _delta_rule[call.grid(len(call.spans.block_tables), _DIMS_AT_ONCE)](
+        **call.arguments(share, _DIMS_AT_ONCE),
+        out=out,
+        PRECISION="ieee" if call.inputs.dtype == torch.float32 else "tf32",
         num_stages=1,
-        num_warps=4 if chunk == 1 else 8,
+        num_warps=4 if share.chunk == 1 else 8,
     )
 
 
 @triton.jit(do_not_specialize=["table_width"])
 def _delta_rule(
-    vkq: tl.tensor,
+    inputs: tl.tensor,
     steps: tl.tensor,
     rates: tl.tensor,
     step_bias: tl.tensor,
@@ -80,61 +68,48 @@ def _delta_rule(
 ) -> None:
     span = tl.program_id(0)
     head = tl.program_id(1)
-    start, draft, end, is_elsewhere = find_span(starts, drafted, SHORTEST, LONGEST)
+    start, draft, end, is_elsewhere = find_span(starts, drafted, span, SHORTEST, LONGEST)
     if is_elsewhere:
         return
-    t = tl.arange(0, CHUNK)
-    n = tl.arange(0, SIDE)
-    d = tl.program_id(2) * PART + tl.arange(0, PART)[None, :]
-    slot = states + tl.load(tables + span * table_width).to(tl.int64) * PAGE
-    state_at = slot + (head * SIZE + n[:, None]) * DIM + d
-    in_state = (n < SIZE)[:, None] & (d < DIM)
+    offsets, in_state = state_offsets(SIZE, DIM, SIDE, PART)
+    state_at = find_slot(states, tables, table_width, span, PAGE) + offsets
     state = tl.load(state_at, in_state & (tl.load(positions + start) > 0), 0.0)
     saved = state
     rate = tl.load(rates + head)
     bias = tl.load(step_bias + head)
-    k_column = HEADS * DIM + head // (HEADS // GROUPS) * SIZE + n[None, :]
+    t = tl.arange(0, CHUNK)
     for first in range(start, end, CHUNK):
         row = (first + t).to(tl.int64)
         real = first + t < end
-        line = vkq + row[:, None] * (HEADS * DIM + 2 * GROUPS * SIZE)
-        in_v = real[:, None] & (d < DIM)
-        in_k = real[:, None] & (n < SIZE)[None, :]
-        v = tl.load(line + head * DIM + d, in_v, 0.0).to(tl.float32)
-        k = _unit(line + k_column, in_k)
-        q = _unit(line + k_column + GROUPS * SIZE, in_k)
+        v = load_values(inputs, row, real, HEADS, GROUPS, SIZE, DIM, PART)
+        k = _unit(load_group(inputs, row, real, KEYS, HEADS, GROUPS, SIZE, DIM, SIDE))
+        q = _unit(load_group(inputs, row, real, QUERIES, HEADS, GROUPS, SIZE, DIM, SIDE))
         both = steps + row * 2 * HEADS + head
-        step = tl.where(real, softplus(tl.load(both, real, 0.0).to(tl.float32) + bias) * rate, 0.0)
+        step = softplus(tl.load(both, real, 0.0).to(tl.float32) + bias)
+        decays = tl.where(real, step * rate, 0.0)
         strength = tl.sigmoid(tl.load(both + HEADS, real, 0.0).to(tl.float32))[:, None]
-        whole = tl.sum(step)
         if CHUNK == 1:
-            state *= tl.exp(whole)
+            state *= tl.exp(tl.sum(decays))
             state += tl.trans(k) * (v - tl.sum(tl.trans(k) * state, 0)[None, :]) * strength
             y = tl.sum(tl.trans(q) * state, 0)[None, :]
-        else:
-            decay = tl.cumsum(step, 0)
-            kept = tl.exp(
-                tl.where(t[:, None] >= t[None, :], decay[:, None] - decay[None, :], -1e30)
-            )
-            carried = tl.exp(decay)[:, None]
-            overlaps = tl.dot(k, tl.trans(k), input_precision=PRECISION) * kept * strength
-            asked = (v - tl.dot(k, state, input_precision=PRECISION) * carried) * strength
-            news = tl.dot(_solve(overlaps, t, PRECISION), asked, input_precision=PRECISION)
-            scores = tl.dot(q, tl.trans(k), input_precision=PRECISION) * kept
-            y = tl.dot(q, state, input_precision=PRECISION) * carried
-            y = tl.dot(scores, news, y, input_precision=PRECISION)
-            left = news * tl.exp(whole - decay)[:, None]
-            state = tl.dot(tl.trans(k), left, state * tl.exp(whole), input_precision=PRECISION)
-        tl.store(out + (row[:, None] * HEADS + head) * DIM + d, y * SIZE**-0.5, in_v)
-        if CHUNK == 1:
             saved = tl.where(first < draft, state, saved)
+        else:
+            decayed = tl.cumsum(decays, 0)
+            overlaps = tl.dot(k, tl.trans(k), input_precision=PRECISION)
+            overlaps = overlaps * kept_between(decayed) * strength
+            known = tl.dot(k, state, input_precision=PRECISION) * tl.exp(decayed)[:, None]
+            asked = (v - known) * strength
+            news = tl.dot(_solve(overlaps, t, PRECISION), asked, input_precision=PRECISION)
+            y = read_chunk(state, q, k, news, decayed, PRECISION)
+            state = write_chunk(state, k, news, decayed, tl.sum(decays), PRECISION)
+        store_rows(out, y * SIZE**-0.5, row, real, HEADS, DIM, PART)
     tl.debug_barrier()
     tl.store(state_at, saved if CHUNK == 1 else state, in_state)
 
 
 @triton.jit
-def _unit(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    x = tl.load(pointers, mask, 0.0).to(tl.float32)
+def _unit(rows: tl.tensor) -> tl.tensor:
+    x = rows.to(tl.float32)
     return x * tl.rsqrt(tl.sum(x * x, 1) + 1e-6)[:, None]
 
 

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from workers.kernels import Spans, Ssm
-from workers.kernels.cuda.mamba import find_span, locate
+from workers.kernels.cuda.recurrence_kernel import find_slot, find_span, locate
 from workers.kernels.cuda.work_list import ENDLESS
 
 NAME: Final = "fla"
@@ -76,10 +76,10 @@ def _copy_state(
     AT_ONCE: tl.constexpr,
 ) -> None:
     span = tl.program_id(0).to(tl.int64)
-    start, _, _, is_elsewhere = find_span(starts, drafted, 2, LONGEST)
+    start, _, _, is_elsewhere = find_span(starts, drafted, span, 2, LONGEST)
     at = tl.program_id(1) * AT_ONCE + tl.arange(0, AT_ONCE)
     in_array = array + span * SIZE + at
-    in_slot = states + tl.load(tables + span * table_width).to(tl.int64) * PAGE + at
+    in_slot = find_slot(states, tables, table_width, span, PAGE) + at
     if SAVES:
         if not is_elsewhere:
             tl.store(in_slot, tl.load(in_array, at < SIZE), at < SIZE)
