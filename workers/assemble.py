@@ -240,7 +240,7 @@ def _open_gpu(ranks: Collectives, resources: RankResources) -> "Gpu":
     if lacking and ranks.parallel.rank == 0:
         reason = gpu.fabric_obstacle or "another rank's GPU has none"
         log.warning("use_fabric_memory is set, but the cache is in ordinary memory: %s.", reason)
-    ranks.use_nccl()
+    ranks.use_nccl(gpu.torch_device)
     return gpu
 
 

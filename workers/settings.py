@@ -29,7 +29,7 @@ class RankResources:
 
     threads: int
     memory_bytes: int
-    gpu_share: float = 1.0  # of the one GPU that it sees
+    gpu_share: float = 1.0  # of its GPU
     weight_sharers: int = 1  # on a CPU, how many ranks map the same copy of its weights
 
 

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 class RankLocation:
     node_id: str  # Ray's
     process: ProcessId
+    gpus: tuple[str, ...]  # those that Ray gave it, as CUDA_VISIBLE_DEVICES names them
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,23 @@ def probe_gpus() -> tuple[str | None, float]:
     return None, gpu.free_share()
 
 
+def show_gpus(own: RankLocation, ranks: Sequence[RankLocation]) -> None:
+    """Make a rank's GPU its GPU 0, even where Ray is told to hide none. Call it before CUDA starts.
+
+    Symmetric memory must also see the worker's other GPUs. They come after, so that no thread or
+    library takes a context on one by default.
+    """
+    from workers.kernels.pin import SYMMETRIC_MEMORY, pinned_backend
+
+    visible = [*own.gpus]
+    if pinned_backend() == SYMMETRIC_MEMORY:
+        neighbours = [rank for rank in ranks if rank.node_id == own.node_id and rank != own]
+        visible += [gpu for rank in neighbours for gpu in rank.gpus]
+        # torch would take ranks that are each on their GPU 0 to be sharing one.
+        os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(visible)
+
+
 class RankActor:
     def __init__(self) -> None:
         machine.allow_more_files()
@@ -54,11 +72,14 @@ class RankActor:
         """Call this first, so that a freeze in any later call can be detected."""
         import ray
 
-        node_id = ray.get_runtime_context().get_node_id()
-        return RankLocation(node_id, processes.identify(os.getpid()))
+        context = ray.get_runtime_context()
+        gpus = tuple(context.get_accelerator_ids()["GPU"])
+        self._location = RankLocation(context.get_node_id(), processes.identify(os.getpid()), gpus)
+        return self._location
 
     @machine.blaming_memory()
-    def handshake(self) -> Handshake:
+    def handshake(self, ranks: Sequence[RankLocation]) -> Handshake:
+        """`ranks` are all of its worker's."""
         import ray
         from ray._private.utils import estimate_available_memory
 
@@ -66,6 +87,8 @@ class RankActor:
         machine.use_interface_of(host)
         # This loads torch, while the routers' forker reads the model's config.
         with imports.uncollected():
+            if self._location.gpus:
+                show_gpus(self._location, ranks)
             from workers.parallel.collectives import is_one_machine
             from workers.worker import RankProcess
 

@@ -72,7 +72,9 @@ class Replica:
                 f"{self.name}: Ray did not start it on {', '.join(self.nodes)} in {_PLACING_S} s. "
                 "Has something else just taken the room?"
             ) from None
-        self.handshakes = await self._watched(actor.handshake.remote() for actor in self._actors)
+        self.handshakes = await self._watched(
+            actor.handshake.remote(self._locations) for actor in self._actors
+        )
 
     async def load(
         self, served: Description, settings: WorkerSettings, shares: list[RankResources]

@@ -149,7 +149,8 @@ class Nccl:
     def __getattr__(self, name):
         def collective(*arguments):
             streams.launch(lambda: getattr(self._group, name)(*arguments).wait())
-            streams.current_stream().flush()  # A peer may be waiting, and no event need follow.
+            if stream := streams.current_stream():
+                stream.flush()  # A peer may be waiting, and no event need follow.
             return types.SimpleNamespace(wait=lambda: None)
 
         return collective

@@ -12,7 +12,7 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
-# A rank sees only its own GPU.
+# A rank's own GPU is the first that it sees.
 ORDINAL = 0
 
 

@@ -3,6 +3,7 @@
 import copy
 import functools
 import ipaddress
+import logging
 from dataclasses import replace
 
 import torch
@@ -10,9 +11,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._C._distributed_c10d import PrefixStore, Store
 
-from workers.parallel.communicator import Communicator, join_by_gloo, join_by_nccl
+from workers.kernels.pin import SYMMETRIC_MEMORY, pinned_backend
+from workers.parallel.communicator import Communicator, join_by_gloo, join_by_nccl, nccl_group
 from workers.parallel.state import ParallelState, cut
 from workers.parallel.unix_sockets import UnixCommunicator
+
+log = logging.getLogger(__name__)
 
 
 def is_one_machine(host: str) -> bool:
@@ -33,12 +37,11 @@ class Collectives:
         self._all = self._pipeline = self._join("all", parallel.rank, parallel.settings.ranks)
         self._stage = self._join(f"stage {parallel.stage}", parallel.index, width)
 
-    def use_nccl(self) -> None:
+    def use_nccl(self, device: torch.device) -> None:
         """Exchange the model's tensors between GPUs."""
         parallel = self.parallel
         if self._width > 1:
-            store = PrefixStore(f"nccl stage {parallel.stage}", self._store)
-            self._stage = join_by_nccl(store, parallel.index, self._width)
+            self._stage = self._join_stage_of_gpus(device)
         if parallel.settings.pipeline_parallel > 1:
             store = PrefixStore("nccl all", self._store)
             self._pipeline = join_by_nccl(store, parallel.rank, parallel.settings.ranks)
@@ -88,6 +91,29 @@ class Collectives:
 
     def on_any_rank(self, flags: list[bool]) -> list[bool]:
         return [value < 0 for value in self.all_reduce_min([-flag for flag in flags])]
+
+    def _join_stage_of_gpus(self, device: torch.device) -> Communicator:
+        index = self.parallel.index
+        store = PrefixStore(f"nccl stage {self.parallel.stage}", self._store)
+        # Ranks on several machines may have been given different environments.
+        is_asked = self.on_any_rank([pinned_backend() == SYMMETRIC_MEMORY])[0]
+        if not is_asked:
+            return join_by_nccl(store, index, self._width)
+
+        from workers.parallel import symmetric_memory  # It loads Triton.
+
+        store.set(f"host {index}", self.host)
+        hosts = {store.get(f"host {each}") for each in range(self._width)}
+        is_invariant = self.parallel.settings.batch_invariant
+        if len(hosts) == 1 and self._width in symmetric_memory.WIDTHS and not is_invariant:
+            nccl = nccl_group(store, index, self._width)
+            return symmetric_memory.SymmetricCommunicator(nccl, store, index, self._width, device)
+        if index == 0:
+            log.warning(
+                "All-reduces use NCCL. Symmetric memory needs 2, 4 or 8 tensor-parallel ranks on "
+                "one machine, and no batch_invariant."
+            )
+        return join_by_nccl(store, index, self._width)
 
     def _join(self, name: str, rank: int, size: int) -> Communicator | None:
         if size == 1:

@@ -69,5 +69,9 @@ def join_by_gloo(store: Store, rank: int, size: int, host: str) -> Communicator:
 
 def join_by_nccl(store: Store, rank: int, size: int) -> Communicator:
     """Between GPUs, in the order of the caller's stream."""
+    return TorchCommunicator(nccl_group(store, rank, size), rank, size)
+
+
+def nccl_group(store: Store, rank: int, size: int) -> Any:
     nccl = dist.ProcessGroupNCCL
-    return TorchCommunicator(nccl(store, rank, size, nccl.Options()), rank, size)
+    return nccl(store, rank, size, nccl.Options())

@@ -13,7 +13,6 @@ import functools
 import hashlib
 import logging
 import math
-import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,6 +24,7 @@ import triton
 from torch import Tensor
 
 from workers.kernels.cuda import libraries
+from workers.kernels.pin import SYMMETRIC_MEMORY, pinned_backend
 from workers.settings import SetupError
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 Candidate = TypeVar("Candidate")
 _Tried = TypeVar("_Tried", contravariant=True)
 
-_BACKENDS = "torch", "triton", *libraries.DISTRIBUTIONS
+_BACKENDS = "torch", "triton", *libraries.DISTRIBUTIONS, SYMMETRIC_MEMORY
 
 # A share of the result's norm. Rounding to bfloat16 makes about 0.003, and a wrong kernel far more.
 _LARGEST_ERROR = 0.015
@@ -83,7 +83,7 @@ def choose(
 
 def pinned(candidates: Sequence[Candidate]) -> Sequence[Candidate]:
     """Those of the back end that the user has asked for, if it has any."""
-    backend = os.environ.get("DISAGG_CUDA_KERNELS", "")
+    backend = pinned_backend()
     if backend and backend not in _BACKENDS:
         raise SetupError(f"DISAGG_CUDA_KERNELS is {backend!r}. It may be {', '.join(_BACKENDS)}.")
     if backend in libraries.DISTRIBUTIONS and backend not in libraries.installed():
@@ -126,6 +126,12 @@ def kept_choices() -> list[Choice]:
 
 def relative_error(result: Tensor, expected: Tensor) -> float:
     return float((result.float() - expected).norm() / expected.norm().clamp(min=1e-30))
+
+
+def fault_of(error: float) -> str | None:
+    """Why a candidate with this relative error cannot be used, if it cannot."""
+    is_wrong = math.isnan(error) or error > _LARGEST_ERROR
+    return f"its result is wrong by {error:.1%}" if is_wrong else None
 
 
 def gpu_name() -> str:
@@ -174,8 +180,8 @@ class _Unfit(Exception):
 def _check(trial: Trial[Candidate], candidate: Candidate) -> None:
     with _trying(str(candidate)):
         error = trial.error(candidate)
-    if math.isnan(error) or error > _LARGEST_ERROR:
-        raise _Unfit(f"its result is wrong by {error:.1%}")
+    if fault := fault_of(error):
+        raise _Unfit(fault)
 
 
 @contextlib.contextmanager
