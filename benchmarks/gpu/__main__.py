@@ -1,4 +1,4 @@
-"""Prints each row of a table as it is measured, and exits with 1 if any misses its target.
+"""Prints each row of a table as it is measured. Exits with 1 after an error or a missed target.
 
 It writes 32 GB to a temporary folder.
 """
@@ -7,7 +7,8 @@ import argparse
 import os
 import sys
 import tempfile
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
@@ -50,8 +51,24 @@ def _wanted_cases() -> list[cases.Case]:
     return wanted
 
 
+def print_rows(bench: cases.Bench, wanted: Sequence[cases.Case]) -> bool:
+    """Returns whether any case failed or missed a target. Time on a GPU is short, so it goes on."""
+    has_missed = False
+    for case in wanted:
+        try:
+            for figure in case(bench):
+                speed = f"{figure.speed:.0%} of {figure.against}"
+                target = "" if figure.target is None else f"{figure.target:.0%}"
+                print(f"| {figure.name} | {figure.measured} | {speed} | {target} |", flush=True)
+                has_missed |= figure.is_missed
+        except (Exception, SystemExit) as error:
+            traceback.print_exc()
+            print(f"| {case.__name__} | failed: {type(error).__name__} | | |", flush=True)
+            has_missed = True
+    return has_missed
+
+
 def main() -> bool:
-    """Returns whether any target was missed."""
     wanted = _wanted_cases()
     if reason := gpu.obstacle():
         sys.exit(f"this benchmark needs a GPU, but {reason}.")
@@ -60,16 +77,8 @@ def main() -> bool:
     speeds = f"{bytes_per_s / 1e9:.0f} GB/s, {flops_per_s / 1e12:.0f} TFLOP/s"
     print(f"{torch.cuda.get_device_name()}, {speeds}, torch {torch.__version__}")
     print("\n| Figure | Measured | Speed | Target |\n|---|---|---|---|", flush=True)
-    has_missed = False
     with tempfile.TemporaryDirectory() as folder:
-        bench = cases.Bench(Path(folder), bytes_per_s, flops_per_s)
-        for case in wanted:
-            for figure in case(bench):
-                speed = f"{figure.speed:.0%} of {figure.against}"
-                target = "" if figure.target is None else f"{figure.target:.0%}"
-                print(f"| {figure.name} | {figure.measured} | {speed} | {target} |", flush=True)
-                has_missed |= figure.is_missed
-    return has_missed
+        return print_rows(cases.Bench(Path(folder), bytes_per_s, flops_per_s), wanted)
 
 
 if __name__ == "__main__":

@@ -91,7 +91,8 @@ class Bench:
     def against_usual(
         self, label: str, times: Times, targets: Sequence[float | None]
     ) -> Iterator[Figure]:
-        assert self.usual is not None
+        if self.usual is None:  # That case has failed.
+            return
         rows = self._names(label), vars(times).values(), vars(self.usual).values(), targets
         for name, took_s, usual_s, target in zip(*rows, strict=True):
             yield Figure(name, _ms(took_s), usual_s / took_s, "bfloat16", target)

@@ -87,9 +87,11 @@ def engine(folder: Path, **changes: Any) -> Iterator[Send]:
     (rank,) = load(folder, settings, events.put)
     print(f"The worker took {time.perf_counter() - start_s:.0f} s to start.", flush=True)
     gc.freeze()  # as a worker does
-    with closing(rank):
-        yield _Worker(rank, settings, events, identify(folder).architecture.vocabulary).send
-    gc.unfreeze()
+    try:
+        with closing(rank):
+            yield _Worker(rank, settings, events, identify(folder).architecture.vocabulary).send
+    finally:
+        gc.unfreeze()
 
 
 @contextmanager

@@ -7,6 +7,7 @@ import pytest
 import transformers
 
 from benchmarks.gpu import cases, drivers, models
+from benchmarks.gpu.__main__ import print_rows
 from tests.gpu.hardware import needs_no_gpu
 from workers.models.catalog import identify
 
@@ -30,6 +31,22 @@ def test_the_floor_counts_the_experts_that_a_token_uses():
     # Qwen3-30B-A3B's published 3.3 billion active parameters include both tables.
     tables = 2 * 151_936 * 2048
     assert 4 * models.layer_parameters(models.QWEN_EXPERTS) + tables == pytest.approx(3.3e9, 0.02)
+
+
+def test_a_case_that_fails_costs_no_other_its_rows(tmp_path, capsys):
+    def broken(bench):
+        raise RuntimeError("a kernel crashed")
+
+    def sound(bench):
+        yield cases.Figure("a step", "1 ms", 0.9, "the floor", 0.85)
+
+    bench = cases.Bench(tmp_path, 1e9, 1e9)
+    assert print_rows(bench, [broken, sound])
+    assert capsys.readouterr().out.splitlines() == [
+        "| broken | failed: RuntimeError | | |",
+        "| a step | 1 ms | 90% of the floor | 85% |",
+    ]
+    assert not print_rows(bench, [sound])
 
 
 @pytest.mark.server

@@ -65,6 +65,13 @@ def test_a_later_start_times_nothing_unless_the_winner_has_gone_wrong(timed):
     assert decide(candidates, error=lambda candidate: 2 - candidate[0]) == (2, 0.0)
 
 
+def test_every_start_logs_the_winner_and_the_candidates_that_failed(timed, caplog):
+    caplog.set_level("INFO")
+    for _ in range(2):
+        decide([(2, 0.0), (1, 0.5)])
+    assert caplog.text.count("not (1, 0.5): its result is wrong") == 2
+
+
 def test_a_damaged_choice_is_made_again(timed, tmp_path):
     decide([(2, 0.0), (1, 0.0)])
     (path,) = tmp_path.glob("*/*.json")

@@ -97,6 +97,7 @@ def decide(problem: str, candidates: Sequence[Candidate], trial: Trial[Candidate
     if kept := _read(path):
         with contextlib.suppress(_Unfit):
             _check(trial, by_name[kept.winner])
+            _log(kept)
             return by_name[kept.winner]
 
     times_s = {}
@@ -112,10 +113,14 @@ def decide(problem: str, candidates: Sequence[Candidate], trial: Trial[Candidate
         reasons = "; ".join(f"{name}: {why}" for name, why in failures.items())
         raise SetupError(f"no kernel for {problem} works on this GPU ({reasons}).")
     choice = Choice(gpu_name(), problem, times_s, failures)
-    log.log(logging.INFO if failures else logging.DEBUG, "Kernel for %s", choice.summary)
+    _log(choice)
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(msgspec.json.encode(choice))
     return by_name[choice.winner]
+
+
+def _log(choice: Choice) -> None:
+    log.log(logging.INFO if choice.failures else logging.DEBUG, "Kernel for %s", choice.summary)
 
 
 def kept_choices() -> list[Choice]:
