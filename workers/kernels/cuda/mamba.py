@@ -10,8 +10,8 @@ from workers.kernels.cuda import recurrence
 from workers.kernels.cuda.mamba_kernel import ScanTile, launch
 from workers.kernels.cuda.recurrence_kernel import RecurrenceCall, shares
 
-# Products in true float32 use no tensor cores, and so many more registers.
-_PLAIN = ScanTile(chunk=16, dims=32, warps=4)
+# For single tokens, and for float32. Neither uses the tensor cores, so both need many registers.
+_PLAIN = ScanTile(chunk=16, dims=32, warps=8)
 WHOLE = ScanTile(chunk=32, dims=32, warps=4)  # It fits any GPU.
 IN_SEGMENTS = ScanTile(chunk=64, dims=64, warps=8, segment=256)
 
