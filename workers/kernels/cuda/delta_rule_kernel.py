@@ -88,8 +88,9 @@ def _delta_rule(
         step = softplus(tl.load(both, real, 0.0).to(tl.float32) + bias)
         decays = tl.where(real, step * rate, 0.0)
         strength = tl.sigmoid(tl.load(both + HEADS, real, 0.0).to(tl.float32))[:, None]
+        decayed_by_end = tl.sum(decays)
         if CHUNK == 1:
-            state *= tl.exp(tl.sum(decays))
+            state *= tl.exp(decayed_by_end)
             state += tl.trans(k) * (v - tl.sum(tl.trans(k) * state, 0)[None, :]) * strength
             y = tl.sum(tl.trans(q) * state, 0)[None, :]
             saved = tl.where(first < draft, state, saved)
@@ -101,7 +102,7 @@ def _delta_rule(
             asked = (v - known) * strength
             news = tl.dot(_solve(overlaps, t, PRECISION), asked, input_precision=PRECISION)
             y = read_chunk(state, q, k, news, decayed, PRECISION)
-            state = write_chunk(state, k, news, decayed, tl.sum(decays), PRECISION)
+            state = write_chunk(state, k, news, decayed, decayed_by_end, PRECISION)
         store_rows(out, y * SIZE**-0.5, row, real, HEADS, DIM, PART)
     tl.debug_barrier()
     tl.store(state_at, saved if CHUNK == 1 else state, in_state)

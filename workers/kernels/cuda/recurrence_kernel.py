@@ -145,8 +145,8 @@ def load_values(
 ) -> tl.tensor:
     """This program's part of some rows' values. With no GROUPS, a row has nothing else."""
     d = _dims(PART)
-    at = row[:, None] * (HEADS * DIM + 2 * GROUPS * SIZE) + tl.program_id(1) * DIM + d
-    return tl.load(inputs + at, real[:, None] & (d < DIM), 0.0).to(tl.float32)
+    line = inputs + row[:, None] * (HEADS * DIM + 2 * GROUPS * SIZE)
+    return tl.load(line + tl.program_id(1) * DIM + d, real[:, None] & (d < DIM), 0.0).to(tl.float32)
 
 
 @triton.jit
@@ -163,9 +163,9 @@ def load_group(
 ) -> tl.tensor:
     """The KEYS or the QUERIES of the head's group, in the model's dtype."""
     n = tl.arange(0, SIDE)[None, :]
-    column = HEADS * DIM + (WHICH * GROUPS + tl.program_id(1) // (HEADS // GROUPS)) * SIZE + n
-    at = row[:, None] * (HEADS * DIM + 2 * GROUPS * SIZE) + column
-    return tl.load(inputs + at, real[:, None] & (n < SIZE), 0.0)
+    line = inputs + row[:, None] * (HEADS * DIM + 2 * GROUPS * SIZE)
+    key = line + (HEADS * DIM + tl.program_id(1) // (HEADS // GROUPS) * SIZE + n)
+    return tl.load(key + WHICH * GROUPS * SIZE, real[:, None] & (n < SIZE), 0.0)
 
 
 @triton.jit
