@@ -176,6 +176,19 @@ FAMILIES["mistral4"] = FAMILIES["deepseek_v3"] | {
     "routed_scaling_factor": 1.0,
     "rope_parameters": FAMILIES["deepseek_v3"]["rope_parameters"] | {"llama_4_scaling_beta": 0.5},
 }
+FAMILIES["kimi_linear"] = {
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_heads": 4,
+    "linear_head_dim": 12,
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 24,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 12,
+    "v_head_dim": 20,
+    "num_experts": 6,
+    "num_experts_per_token": 2,
+    "moe_intermediate_size": 24,
+}
 _FOLDERS = tempfile.TemporaryDirectory(prefix="disagg-checkpoints-")
 
 
@@ -209,10 +222,10 @@ def randomized(config, seed=0):
     model = auto_class(config).from_config(config)
     buffers = [each for each in model.named_buffers() if each[0].endswith(("_bias", "_scalar"))]
     for name, weight in [*model.named_parameters(), *buffers]:
-        if weight.dim() > 1:
-            weight.data.normal_(0, 1.5 * weight.shape[-1] ** -0.5)
-        elif name.endswith(("A_log", "dt_bias")):
+        if name.endswith(("A_log", "dt_bias")):
             weight.data.uniform_(-3, 0)  # slow decay, so that the state matters for long
+        elif weight.dim() > 1:
+            weight.data.normal_(0, 1.5 * weight.shape[-1] ** -0.5)
         else:
             weight.data.add_(torch.randn_like(weight) * 0.2)
     return model

@@ -88,6 +88,8 @@ def launch_all(is_hopper, dtype, rows, count, width):
     cuda.attend_latent(queries, new(rows, 128, 128), pages, spans, 0.1, heads)
     ssm = Ssm(wide(32), wide(32), wide(32), (0.0, torch.inf), wide(2, 32, 128, 128))
     cuda.delta_rule(new(rows, 8192), new(rows, 64), ssm, spans)
+    ssm = Ssm(wide(32), wide(32), wide(32, 128), (0.0, torch.inf), wide(2, 32, 128, 128))
+    cuda.delta_rule(new(rows, 12288), new(rows, 4128), ssm, spans)
     xbc = cuda.convolve(new(rows, 12288), wide(4, 12288), wide(12288), wide(2, 12288, 3), spans)
     ssm = Ssm(wide(128), wide(128), wide(128), (0.0, torch.inf), wide(2, 128, 128, 80))
     cuda.scan(xbc, new(rows, 128), new(rows, 10240), ssm, spans)

@@ -193,6 +193,10 @@ def test_the_delta_rule_starts_from_zero_and_goes_on_from_its_slot(dtype, size, 
     on_cpu.check_delta_rule(cuda, there, dtype, size, dim, 2e-2 if dtype == HALF else 1e-4)
 
 
+def test_the_delta_rule_takes_a_decay_for_each_dim():
+    on_cpu.check_delta_rule(cuda, there, torch.float32, 12, 12, 1e-4, by_dim=True)
+
+
 @pytest.mark.parametrize(
     ("dtype", "heads", "kv_heads", "block", "dim", "window"),
     [

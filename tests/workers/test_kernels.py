@@ -415,9 +415,11 @@ def test_long_spans_of_latent_attention_are_expanded_unless_it_must_be_invariant
     assert torch.equal(cpu.attend_latent(*last, ours), absorbed[-1:])
 
 
-def check_delta_rule(kernels, there, dtype, size, dim, tolerance):
+def check_delta_rule(kernels, there, dtype, size, dim, tolerance, by_dim=False):
     rates, states = -torch.rand(4) / 4, torch.full((4, 4, size, dim), torch.nan)
-    theirs = Ssm(rates, 0 * rates, torch.randn(4), (0.0, torch.inf), states)
+    bias = torch.randn(4, size) if by_dim else torch.randn(4)
+    widths = 4 * (dim + size), bias.numel() + 4
+    theirs = Ssm(rates, 0 * rates, bias, (0.0, torch.inf), states)
     ours = there(dataclasses.replace(theirs, states=states.clone()))
     for ranges, drafted in (
         ([range(70), range(1)], None),
@@ -425,8 +427,8 @@ def check_delta_rule(kernels, there, dtype, size, dim, tolerance):
         ([range(72, 73), range(20, 21)], None),
     ):
         where = spans(ranges, [[3], [1]], drafted)
-        vkq, steps = (torch.randn(len(where.positions), n).to(dtype) for n in (4 * (dim + size), 8))
-        vkq[5:30], steps[5:30, 4:] = vkq[0], 5  # Keys that repeat are the hardest to solve for.
+        vkq, steps = (torch.randn(len(where.positions), n).to(dtype) for n in widths)
+        vkq[5:30], steps[5:30, -4:] = vkq[0], 5  # Keys that repeat are the hardest to solve for.
         y = kernels.delta_rule(there(vkq), there(steps), ours, there(where)).cpu().float()
         close(y, reference.delta_rule(vkq.float(), steps.float(), theirs, where), tolerance)
         close(ours.states.cpu(), states, tolerance)
@@ -435,3 +437,4 @@ def check_delta_rule(kernels, there, dtype, size, dim, tolerance):
 @pytest.mark.parametrize(("size", "dim"), [(8, 12), (128, 128)])
 def test_the_delta_rule_starts_from_zero_and_goes_on_from_its_slot(size, dim):
     check_delta_rule(cpu, same, torch.float32, size, dim, 1e-4)
+    check_delta_rule(cpu, same, torch.float32, size, dim, 1e-4, by_dim=True)

@@ -221,6 +221,8 @@ def test_published_lengths_and_cache_sizes(tmp_path):
         ("mimo-v2-flash", "add_full_attention_sink_bias", True),
         ("mistral-small-4", "n_group", 4),
         ("mistral-small-4", "routed_scaling_factor", 2.5),
+        ("kimi-linear-48b", "mla_use_nope", False),
+        ("kimi-linear-48b", "attn_res_block_size", 12),
         ("phi-4-mini", "lm_head_bias", True),
         ("qwen3-32b-fp8", "dual_chunk_attention_config", {"chunk_size": 262144}),
     ],

@@ -201,3 +201,14 @@ def test_mistral_small_4_has_a_scale_for_each_tensor_and_each_expert_of_a_stack(
         model.weights[f"{name}_activation_scale"] = torch.ones(9)
     model.config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": None}
     model.check()
+
+
+def test_kimi_linear_has_a_convolution_for_each_projection_and_lists_of_layers(tmp_path):
+    model = Published(tmp_path, configured("kimi_linear"))
+    model.names(r"self_attn\.q_conv1d\.weight")
+    model.names(r"block_sparse_moe\.experts\.0\.w1\.")
+    for key in ("layer_types", "mlp_layer_types", "linear_num_heads", "linear_head_dim"):
+        del model.config[key]
+    linear = {"kda_layers": [1, 3], "full_attn_layers": [2], "num_heads": 4, "head_dim": 12}
+    model.config |= {"linear_attn_config": linear, "first_k_dense_replace": 1}
+    model.check()

@@ -28,7 +28,7 @@ PAIRS = {
     "dp3-dp2pp2": (layout(tp=3, dp=True), layout(tp=2, pp=2, dp=True)),
 }
 # test_published_forms.py has a pair for each of these.
-IN_PUBLISHED_FORMS = ("llama4_text", "hy_v3", "mimo_v2_flash", "mistral4")
+IN_PUBLISHED_FORMS = ("llama4_text", "hy_v3", "mimo_v2_flash", "mistral4", "kimi_linear")
 IN_TURN = [
     family for family in FAMILIES if family not in ("gemma4_text-small", *IN_PUBLISHED_FORMS)
 ]

@@ -58,9 +58,14 @@ class Ssm:
 
     rates: Tensor  # A: the state decays by exp(rate * step)
     skips: Tensor  # D; the delta rule has none
-    step_bias: Tensor
+    step_bias: Tensor  # [head], or for the delta rule perhaps [head, state dim]
     step_limits: tuple[float, float]
     states: Tensor  # [slot, head, state dim, head dim]
+
+    @property
+    def decays_by_dim(self) -> bool:
+        """Whether each of a head's state dims has a step of its own."""
+        return self.step_bias.dim() == 2
 
 
 # The columns of `Samplers.settings`. They are float32 before TOP_K. From DRAFT on come the row's
@@ -193,8 +198,8 @@ class Kernels(Protocol):
     def delta_rule(self, vkq: Tensor, steps: Tensor, ssm: Ssm, spans: Spans) -> Tensor:
         """As `scan`, but a token first takes from its value what the state has for its key.
 
-        Keys and queries are normalized. A row of `steps` has a step for each head, and then the
-        logit of how strongly each writes.
+        Keys and queries are normalized. A row of `steps` has a step for each of `ssm.step_bias`,
+        and then the logit of how strongly each head writes.
         """
 
     def sample(

@@ -209,12 +209,13 @@ def delta_rule(vkq: Tensor, steps: Tensor, ssm: Ssm, spans: Spans) -> Tensor:
     both = vkq[:, heads * dim :].unflatten(1, (2, -1, size))
     both = both * (both.square().sum(3, keepdim=True) + 1e-6).rsqrt()
     k, q = both.repeat_interleave(heads // both.shape[2], dim=2).unbind(1)
-    decays = (F.softplus(steps[:, :heads] + ssm.step_bias) * ssm.rates).exp()
-    strengths = steps[:, heads:].sigmoid()
+    own_steps = steps[:, :-heads].unflatten(1, (heads, -1)) + ssm.step_bias.view(heads, -1)
+    decays = (F.softplus(own_steps) * ssm.rates[:, None]).exp()
+    strengths = steps[:, -heads:].sigmoid()
     out = torch.empty_like(v)
     for rows, state in _recurrent(ssm.states, spans):
         for t in range(rows.start, rows.stop):
-            state *= decays[t, :, None, None]
+            state *= decays[t, :, :, None]
             news = (v[t] - torch.einsum("hn,hnd->hd", k[t], state)) * strengths[t, :, None]
             state += k[t, :, :, None] * news[:, None]
             out[t] = torch.einsum("hn,hnd->hd", q[t], state) * size**-0.5

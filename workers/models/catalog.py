@@ -26,6 +26,7 @@ FAMILIES = {
     "gemma3_text": "gemma3",
     "gemma4_text": "gemma4",
     "hy_v3": "hy_v3",
+    "kimi_linear": "kimi_linear",
     "llama4_text": "llama4",
     "mimo_v2_flash": "mimo_v2_flash",
     "mistral4": "mistral4",

@@ -19,6 +19,7 @@ from workers.kernels.cpu.simd import address, pointer, registers
 from workers.kernels.cpu.tape import launch
 
 _CHANNELS_AT_ONCE = 512
+_NO_DECAYS = torch.empty(0, 0, 0)
 
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor, states: Tensor, spans: Spans) -> Tensor:
@@ -41,7 +42,12 @@ def scan(xbc: Tensor, steps: Tensor, gates: Tensor, ssm: Ssm, spans: Spans) -> T
 def delta_rule(vkq: Tensor, steps: Tensor, ssm: Ssm, spans: Spans) -> Tensor:
     _, heads, size, dim = ssm.states.shape
     out = torch.empty(len(vkq), heads * dim)
-    arrays = (each.numpy() for each in (vkq, steps, ssm.rates, ssm.step_bias, out))
+    dim_decays = _NO_DECAYS
+    if ssm.decays_by_dim:
+        by_dim = steps[:, :-heads].double().view(-1, heads, size).add_(ssm.step_bias)
+        dim_decays = torch.nn.functional.softplus(by_dim).mul_(ssm.rates[:, None]).exp_().float()
+    tensors = vkq, steps, ssm.rates, ssm.step_bias.flatten(), dim_decays, out
+    arrays = (each.numpy() for each in tensors)
     fit_threads()
     launch(_delta_rule(size, dim), *arrays, *_locate(ssm.states, spans))
     return out
@@ -178,6 +184,7 @@ def _delta_rule(size: int, dim: int) -> Kernel:
         steps: Array,
         rates: Array,
         step_bias: Array,
+        dim_decays: Array,  # [row, head, state dim], unless a head has one decay
         out: Array,
         slots: Array,
         starts: Array,
@@ -206,10 +213,17 @@ def _delta_rule(size: int, dim: int) -> Kernel:
                     v = vkq[row, first:]
                     k = vkq[row, k_at:]
                     q = vkq[row, k_at + groups * size :]
-                    step = np.logaddexp(0.0, steps[row, head] + step_bias[head])
-                    decay = np.float32(np.exp(step * rates[head]))
+                    if len(dim_decays):
+                        decay = np.float32(1)
+                        for n in range(size):
+                            kept = dim_decays[row, head, n]
+                            for i in range(part):
+                                state[n * part + i] *= kept
+                    else:
+                        step = np.logaddexp(0.0, steps[row, head] + step_bias[head])
+                        decay = np.float32(np.exp(step * rates[head]))
                     of_k = _unit_factor(k, size)
-                    strength = sigmoid(steps[row, heads + head]) * of_k
+                    strength = sigmoid(steps[row, steps.shape[1] - heads + head]) * of_k
                     for i in range(part):
                         news[i] = y[i] = 0
                     for n in range(size):

@@ -19,8 +19,9 @@ def delta_rule(
 ) -> Tensor:
     call = RecurrenceCall(vkq, steps, ssm, spans)
     has_choice = fla.NAME in libraries.installed() and vkq.dtype != torch.float32
-    if invariant or spans.is_decoding or not has_choice:
-        return run(call, _OURS, invariant)
+    by_token = invariant or ssm.decays_by_dim  # Chunks need one decay for a head.
+    if by_token or spans.is_decoding or not has_choice:
+        return run(call, _OURS, by_token)
     return run(call, recurrence.choose("delta rule", call, [_OURS, fla.NAME], trial))
 
 

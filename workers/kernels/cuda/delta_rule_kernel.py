@@ -35,6 +35,7 @@ def launch(call: RecurrenceCall, share: Share, out: Tensor) -> None:
     _delta_rule[call.grid(len(call.spans.block_tables), _DIMS_AT_ONCE)](
         **call.arguments(share, _DIMS_AT_ONCE),
         out=out,
+        BY_DIM=call.ssm.decays_by_dim,
         PRECISION="ieee" if call.inputs.dtype == torch.float32 else "tf32",
         num_stages=1,
         num_warps=4 if share.chunk == 1 else 8,
@@ -64,8 +65,12 @@ def _delta_rule(
     CHUNK: tl.constexpr,
     SHORTEST: tl.constexpr,
     LONGEST: tl.constexpr,
+    BY_DIM: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
+    """With a decay for each of the state's dims, it can only go token by token."""
+    tl.static_assert(CHUNK == 1 or not BY_DIM)
+    STEPS: tl.constexpr = SIZE if BY_DIM else 1  # for each head
     span = tl.program_id(0)
     head = tl.program_id(1)
     start, draft, end, is_elsewhere = find_span(starts, drafted, span, SHORTEST, LONGEST)
@@ -76,7 +81,10 @@ def _delta_rule(
     state = tl.load(state_at, in_state & (tl.load(positions + start) > 0), 0.0)
     saved = state
     rate = tl.load(rates + head)
-    bias = tl.load(step_bias + head)
+    own = head
+    if BY_DIM:
+        own = head * SIZE + tl.minimum(tl.arange(0, SIDE), SIZE - 1)
+    bias = tl.load(step_bias + own)
     t = tl.arange(0, CHUNK)
     for first in range(start, end, CHUNK):
         row = (first + t).to(tl.int64)
@@ -84,13 +92,14 @@ def _delta_rule(
         v = load_values(inputs, row, real, HEADS, GROUPS, SIZE, DIM, PART)
         k = _unit(load_group(inputs, row, real, KEYS, HEADS, GROUPS, SIZE, DIM, SIDE))
         q = _unit(load_group(inputs, row, real, QUERIES, HEADS, GROUPS, SIZE, DIM, SIDE))
-        both = steps + row * 2 * HEADS + head
-        step = softplus(tl.load(both, real, 0.0).to(tl.float32) + bias)
+        line = steps + row * HEADS * (STEPS + 1)
+        step = softplus(tl.load(line + own, real, 0.0).to(tl.float32) + bias)
         decays = tl.where(real, step * rate, 0.0)
-        strength = tl.sigmoid(tl.load(both + HEADS, real, 0.0).to(tl.float32))[:, None]
+        logit = tl.load(line + HEADS * STEPS + head, real, 0.0)
+        strength = tl.sigmoid(logit.to(tl.float32))[:, None]
         decayed_by_end = tl.sum(decays)
         if CHUNK == 1:
-            state *= tl.exp(decayed_by_end)
+            state *= tl.exp(decays[:, None] if BY_DIM else decayed_by_end)
             state += tl.trans(k) * (v - tl.sum(tl.trans(k) * state, 0)[None, :]) * strength
             y = tl.sum(tl.trans(q) * state, 0)[None, :]
             saved = tl.where(first < draft, state, saved)

@@ -9,7 +9,7 @@ from workers.models.mixers.attention import Norms
 from workers.models.mixers.moe import Experts
 from workers.settings import SetupError
 
-_RENAMES = (
+EXPERT_RENAMES = (
     (r"\.block_sparse_moe\.", ".mlp."),
     (r"\.mlp\.e_score", ".mlp.gate.e_score"),
     (r"\.w1\.", ".gate_proj."),
@@ -32,4 +32,4 @@ def describe(config: Any) -> Architecture:
         return attention(config, index, norms=Norms.WHOLE if is_minimax else None), experts
 
     sublayers = blocks(config.num_hidden_layers, mixers)
-    return Architecture.of(config, sublayers, config.rms_norm_eps, renames=_RENAMES)
+    return Architecture.of(config, sublayers, config.rms_norm_eps, renames=EXPERT_RENAMES)
