@@ -26,7 +26,7 @@ from workers.kernels.cpu.simd import (
     store,
 )
 from workers.kernels.cpu.tape import launch
-from workers.kernels.cpu.work_items import FEW_ROWS, panels_per_item, take_item
+from workers.kernels.cpu.work_items import FEW_ROWS, first_item, next_item
 from workers.quantization import matrices
 from workers.quantization.matrices import Matrix, Quantized
 
@@ -160,11 +160,11 @@ def _product(format_: int) -> Kernel:
         stride = 4 * TILE_COLUMNS * panels
         height = even_part(rows, _BLOCK_ROWS)
         run = depth if rows <= FEW_ROWS else even_part(depth, _BLOCK_DEPTH // vectors)
-        width = panels_per_item(panels, threads, rows)
+        sizes = rows, height, panels, threads
         taken = np.empty(1, np.int64)
         taken[0] = 0
-        for _ in prange(threads):
-            row, first, end = take_item(taken, height, panels, width)
+        for turn in prange(panels):
+            row, first, end = first_item(np.int64(turn), taken, sizes)
             while row < rows:
                 for k in range(0, depth, run):
                     for panel in range(first, end):
@@ -173,7 +173,7 @@ def _product(format_: int) -> Kernel:
                         c = out + row * stride + 4 * TILE_COLUMNS * panel, stride
                         shape = min(height, rows - row), min(run, depth - k)
                         one_panel(a, b, c, shape, k > 0, b + depth * line)
-                row, first, end = take_item(taken, height, panels, width)
+                row, first, end = next_item(taken, sizes)
 
     return product
 

@@ -20,7 +20,7 @@ from workers.kernels.cpu.integer.tile import most_rows, multiply_tile
 from workers.kernels.cpu.jit import Kernel, even_part, fit_threads, kernel
 from workers.kernels.cpu.runs import launch_runs
 from workers.kernels.cpu.simd import TILE_COLUMNS
-from workers.kernels.cpu.work_items import panels_per_item, take_item
+from workers.kernels.cpu.work_items import first_item, next_item
 from workers.quantization import Code
 from workers.quantization.matrices import Quantized
 from workers.quantization.online import to_int8
@@ -105,14 +105,14 @@ def _product(code: int, run: int) -> Kernel:
                 sums = (c + row * stride, stride)
                 multiply_tile(code, run, some, b, sums, fetch)
 
-        width = panels_per_item(panels, threads, rows)
+        sizes = rows, height, panels, threads
         taken = np.empty(1, np.int64)
         taken[0] = 0
-        for _ in prange(threads):
-            first_row, first_panel, end_panel = take_item(taken, height, panels, width)
+        for turn in prange(panels):
+            first_row, first_panel, end_panel = first_item(np.int64(turn), taken, sizes)
             while first_row < rows:
                 for panel in range(first_panel, end_panel):
                     one_panel(first_row, panel)
-                first_row, first_panel, end_panel = take_item(taken, height, panels, width)
+                first_row, first_panel, end_panel = next_item(taken, sizes)
 
     return multiply
