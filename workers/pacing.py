@@ -13,6 +13,7 @@ _SHARE_NEAR_THE_GOAL = 0.05
 _SHARE_FAR_PAST_THE_GOAL = 0.25
 _FAR_PAST = 1.25  # times the goal
 _NEWTON_ROUNDS = 5
+LEAST_CHUNK_TOKENS = 2  # A span of one token would be a decode.
 
 
 def spare_s(decode_s: float, itl_goal_s: float | None) -> float:
@@ -43,7 +44,8 @@ class Pacing:
         least_s = self.decode_s + self.mixed_s
         if least_s > _FAR_PAST * self.itl_goal_s:
             return spare_s(least_s + self.unread_experts_s, self.itl_goal_s)
-        return self._tokens_part_s(spare_s(least_s, self.itl_goal_s))
+        tokens_s = self._tokens_part_s(spare_s(least_s, self.itl_goal_s))
+        return max(tokens_s, LEAST_CHUNK_TOKENS * self.token_s)
 
     def overhead_s(self, chunk_s: float) -> float:
         """What a chunk adds to the step besides its tokens' time. A short one reads few experts."""

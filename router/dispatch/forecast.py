@@ -124,11 +124,10 @@ class Forecast:
     def paced_share(self) -> float:
         """The share of its time that it can give to prompts' tokens, within its ITL goal."""
         pacing = self._pacing
-        goal_s = self.settings.itl_goal_s
-        if goal_s and pacing.decode_s + pacing.mixed_s >= goal_s:
-            return 0.0
         chunk_s = pacing.chunk_s
-        return chunk_s / (pacing.decode_s + pacing.overhead_s(chunk_s) + chunk_s)
+        rest_s = pacing.decode_s + pacing.overhead_s(chunk_s)
+        goal_s = self.settings.itl_goal_s or rest_s + chunk_s
+        return max(0, 1 - rest_s / goal_s)
 
     @property
     def _fullness(self) -> float:

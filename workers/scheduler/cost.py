@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from workers.pacing import DEFAULT_GOAL, Pacing, spare_s
+from workers.pacing import DEFAULT_GOAL, LEAST_CHUNK_TOKENS, Pacing, spare_s
 from workers.scheduler.cost_fit import TimedKind, fit
 from workers.step_cost import StepCost
 from workers.steps import Forward
@@ -133,7 +133,7 @@ class CostModel:
             tokens = self._tokens_in(chunk_s, start)
         # The fit says little of steps that are far larger than any that it has seen.
         most = 4 * max(self._largest_mixed_step, self._first_chunk_tokens)
-        return max(2, min(int(tokens), most))
+        return max(LEAST_CHUNK_TOKENS, min(int(tokens), most))
 
     def slowest_step_s(self, decode_s: float) -> float:
         """How long prefill or drafts may make a step whose decoding alone would take so long."""

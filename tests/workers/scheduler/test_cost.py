@@ -6,7 +6,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from workers.pacing import DEFAULT_GOAL
+from workers.pacing import DEFAULT_GOAL, Pacing
 from workers.scheduler.cost import CostModel
 from workers.step_cost import StepCost
 from workers.steps import Forward
@@ -86,6 +86,11 @@ def test_a_goal_that_leaves_no_time_to_read_all_experts_is_kept_from_the_first_c
         model.observe(decode, experts.step_s(streams, streams * length))
     steps_s = [step_s for _, step_s in prefill(model, experts, 4096)]
     assert 0.95 * goal_s < max(steps_s) < 1.02 * goal_s
+
+
+def test_routers_foresee_no_chunk_shorter_than_a_worker_runs():
+    pacing = Pacing(4.7e-3, 5e-3, 0, unread_experts_s=10e-3, chosen_share=1 / 16, token_s=6e-6)
+    assert pacing.chunk_s == 2 * pacing.token_s
 
 
 def test_a_batch_that_was_never_timed_is_foreseen_to_read_only_the_experts_that_are_left():
