@@ -278,6 +278,7 @@ FORMATS = {
         separator=",^",
         closer="]",
         herald="<|python_start|>",
+        telltale="<|header_end|>",
     ),
     "Llama 4": replace(
         LLAMA3,

@@ -245,7 +245,7 @@ LLAMA4 = {
         '{"name": "dig.up", "parameters": {}}<|python_end|>',
     ),
     "Llama 4 in Python": (
-        '[probe(key="v")]',
+        '<|header_start|>assistant<|header_end|>\n\n[probe(key="v")]',
         '[dig(key="1"), dig.up()]',
         '<|python_start|>[dig(key="1"),dig.up()]',
     ),
@@ -263,6 +263,11 @@ def test_llama4_calls_only_at_the_start_of_its_answer(name, tmp_path):
         assert model.say(answer.replace("1", "2"), tools=tools(True), tool_choice=choice) is None
     for text in ("[1, 2]", "[dig it]", 'dig(key="1")', f"Write {answers[0]}"):
         assert model.say(text, tools=tools(True)) == (text, [], "stop")
+
+
+def test_another_templates_python_list_is_not_taken_for_llama4s(tmp_path):
+    model = Model(tmp_path, writing('<tool_call>[probe(key="v")]</tool_call>'), [], [])
+    assert model.tokenizer.template.own_format is None
 
 
 def test_hy3_has_its_own_tags_for_thinking_and_its_own_word_for_none(tmp_path):
