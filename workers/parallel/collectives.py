@@ -96,8 +96,7 @@ class Collectives:
         index = self.parallel.index
         store = PrefixStore(f"nccl stage {self.parallel.stage}", self._store)
         # Ranks on several machines may have been given different environments.
-        is_asked = self.on_any_rank([pinned_backend() == SYMMETRIC_MEMORY])[0]
-        if not is_asked:
+        if self.on_any_rank([pinned_backend() != SYMMETRIC_MEMORY])[0]:
             return join_by_nccl(store, index, self._width)
 
         from workers.parallel import symmetric_memory  # It loads Triton.
