@@ -48,7 +48,7 @@ class Spans:
 
     @property
     def is_decoding(self) -> bool:
-        """Whether no span has more than one row. In any other step the two counts differ."""
+        """Whether no span has more than one row. Only then are there as many rows as spans."""
         return len(self.positions) == len(self.block_tables)
 
 

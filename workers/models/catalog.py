@@ -47,7 +47,6 @@ MULTIMODAL = (
 )
 # A family that has any others lists them as `LAYER_TYPES`.
 _LAYER_TYPES = {"full_attention", "sliding_attention", "linear_attention", "mlp", "moe"}
-_LAYER_TYPES |= {"indexed_attention"}
 
 
 @dataclass(frozen=True)

@@ -206,7 +206,8 @@ class Weight:
         of_keys = self._need(*_SCALES, where=Projection(pair.keys))
         key_blocks = -(-pair.key_dim // side)
         blocks_if_alone = -(-pair.heads * pair.key_dim // side)
-        if not of_keys.shape[:1] == (pair.heads * key_blocks,) != (blocks_if_alone,):
+        has_blocks_per_head = of_keys.shape[:1] == (pair.heads * key_blocks,)
+        if not has_blocks_per_head or pair.heads * key_blocks == blocks_if_alone:
             return None
         of_values = self._need(*_SCALES, where=Projection(pair.values))
         value_blocks = -(-(pair.key_dim + pair.value_dim) // side) - key_blocks

@@ -8,6 +8,8 @@ from workers.models.families import deepseek_v3
 from workers.models.mixers.sparse_attention import Indexer, SparseAttention
 from workers.settings import SetupError
 
+LAYER_TYPES = ("indexed_attention",)
+
 
 def describe(config: Any) -> Architecture:
     is_glm = config.model_type == "glm_moe_dsa"
