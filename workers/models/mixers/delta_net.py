@@ -20,11 +20,37 @@ class DeltaNet(Recurrent):
         return DeltaNetLayer(self, loader)
 
 
-class DeltaNetLayer(StatefulLayer):
-    def __init__(self, spec: DeltaNet, loader: Loader) -> None:
+class DeltaRuleLayer(StatefulLayer):
+    """What Gated DeltaNet and Kimi Delta Attention share. A subclass loads these weights."""
+
+    _taps: Tensor
+    _no_bias: Tensor
+    _norm: Tensor
+    _rates: Tensor
+    _step_bias: Tensor
+
+    def __init__(self, spec: Recurrent, loader: Loader) -> None:
         self._spec = spec
         self._kernels = loader.kernels
         self._eps = loader.architecture.eps
+
+    def bind(self, arena: Arena, layer: int) -> None:
+        self._group = arena.layout.group_of(layer)
+        self._inputs, states = self._spec.views(arena, layer)
+        self._ssm = Ssm(self._rates, 0 * self._rates, self._step_bias, (0.0, torch.inf), states)
+
+    def _advance(self, vkq: Tensor, steps: Tensor, batch: Batch) -> Tensor:
+        """Convolve the values, keys and queries, run the delta rule, and norm each head."""
+        spans = batch.spans[self._group]
+        vkq = self._kernels.convolve(vkq, self._taps, self._no_bias, self._inputs, spans)
+        y = self._kernels.delta_rule(vkq, steps, self._ssm, spans)
+        self._kernels.norm_heads(y, self._norm, self._eps)
+        return y
+
+
+class DeltaNetLayer(DeltaRuleLayer):
+    def __init__(self, spec: DeltaNet, loader: Loader) -> None:
+        super().__init__(spec, loader)
         name = spec.prefix
         shard = loader.parallel.shard
         heads = shard.heads(spec.heads)
@@ -66,17 +92,7 @@ class DeltaNetLayer(StatefulLayer):
         self._rates = -loader.vector(f"{name}.A_log", spec.heads)[ours["a"]].exp()
         self._step_bias = loader.vector(f"{name}.dt_bias", spec.heads)[ours["a"]].clone()
 
-    def bind(self, arena: Arena, layer: int) -> None:
-        self._group = arena.layout.group_of(layer)
-        self._inputs, states = self._spec.views(arena, layer)
-        self._ssm = Ssm(self._rates, 0 * self._rates, self._step_bias, (0.0, torch.inf), states)
-
     def mix(self, x: Tensor, batch: Batch) -> Tensor:
-        kernels = self._kernels
-        spans = batch.spans[self._group]
-        vkq = self._vkq(x, batch)
-        vkq = kernels.convolve(vkq, self._taps, self._no_bias, self._inputs, spans)
-        y = kernels.delta_rule(vkq, self._steps(x, batch), self._ssm, spans)
-        kernels.norm_heads(y, self._norm, self._eps)
-        gated = kernels.activate(torch.cat([self._gate(x, batch), y], dim=1), SILU)
+        y = self._advance(self._vkq(x, batch), self._steps(x, batch), batch)
+        gated = self._kernels.activate(torch.cat([self._gate(x, batch), y], dim=1), SILU)
         return self._out(gated, batch)

@@ -5,13 +5,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from workers.arena import Arena
 from workers.gating import SIGMOID
-from workers.kernels import Ssm
 from workers.models.architecture import Size
 from workers.models.batch import Batch
-from workers.models.layer import Layer, StatefulLayer
+from workers.models.layer import Layer
 from workers.models.loader import ALL, Loader, Rows, elements
+from workers.models.mixers.delta_net import DeltaRuleLayer
 from workers.models.mixers.mamba import Recurrent
 
 
@@ -27,11 +26,9 @@ class KimiDelta(Recurrent):
         return Size(hidden * (4 * inner + self.heads) + 2 * self.head_dim * (hidden + inner))
 
 
-class KimiDeltaLayer(StatefulLayer):
+class KimiDeltaLayer(DeltaRuleLayer):
     def __init__(self, spec: KimiDelta, loader: Loader) -> None:
-        self._spec = spec
-        self._kernels = loader.kernels
-        self._eps = loader.architecture.eps
+        super().__init__(spec, loader)
         name = spec.prefix
         dim = spec.head_dim
         inner = spec.heads * dim
@@ -53,18 +50,9 @@ class KimiDeltaLayer(StatefulLayer):
         self._rates = -log_rates[elements(heads)].exp()
         self._step_bias = loader.vector(f"{name}.dt_bias", inner)[ours].view(-1, dim).clone()
 
-    def bind(self, arena: Arena, layer: int) -> None:
-        self._group = arena.layout.group_of(layer)
-        self._inputs, states = self._spec.views(arena, layer)
-        self._ssm = Ssm(self._rates, 0 * self._rates, self._step_bias, (0.0, torch.inf), states)
-
     def mix(self, x: Tensor, batch: Batch) -> Tensor:
-        kernels = self._kernels
-        spans = batch.spans[self._group]
-        vkq = kernels.convolve(self._vkq(x, batch), self._taps, self._no_bias, self._inputs, spans)
         steps = self._steps(self._narrow_steps(x, batch), batch)
         steps = torch.cat([steps, self._strengths(x, batch)], dim=1)
-        y = kernels.delta_rule(vkq, steps, self._ssm, spans)
-        kernels.norm_heads(y, self._norm, self._eps)
+        y = self._advance(self._vkq(x, batch), steps, batch)
         gates = self._gates(self._narrow_gates(x, batch), batch)
-        return self._out(kernels.activate(torch.cat([gates, y], dim=1), SIGMOID), batch)
+        return self._out(self._kernels.activate(torch.cat([gates, y], dim=1), SIGMOID), batch)
