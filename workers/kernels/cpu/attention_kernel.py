@@ -13,7 +13,7 @@ from numba import prange
 
 from workers.kernels.cpu import simd
 from workers.kernels.cpu.block_product import Pair, multiply
-from workers.kernels.cpu.jit import Array, inline, kernel
+from workers.kernels.cpu.jit import Array, array_address, inline, kernel
 from workers.kernels.cpu.simd import exp, maximum
 
 _TILE_QUERIES = 96
@@ -89,12 +89,14 @@ def attend(
             return int(table[block] * page_bytes + head * head_stride)
 
         def scores_of(block: int) -> Pair:
-            return _address(scores) + 4 * (block * block_tokens - origin), scores.strides[0]
+            return array_address(scores) + 4 * (block * block_tokens - origin), scores.strides[0]
 
         for block in range(first, last + 1):
             at = keys + offset(block)
             if key_only:
-                at = _turn_block(element_bytes, at, _address(rooms[thread, 1]), block_tokens, dim)
+                at = _turn_block(
+                    element_bytes, at, array_address(rooms[thread, 1]), block_tokens, dim
+                )
             following = keys + offset(block + 1) if block < last else values + offset(first)
             fetch = following, element_bytes * block_tokens * dim
             shape = count, dim
@@ -127,14 +129,14 @@ def attend(
         next_item[0] = first_item
         for thread in prange(threads):
             number = begin
-            item = simd.take_number(_address(next_item))
+            item = simd.take_number(array_address(next_item))
             while item < tiles[end, _FIRST_ITEM]:
                 while tiles[number + 1, _FIRST_ITEM] <= item:
                     number += 1
                 tile = tiles[number]
                 segment = tile[_FIRST_SEGMENT] + item - tile[_FIRST_ITEM]
                 do_item(thread, tile, segment, parts[item - first_item])
-                item = simd.take_number(_address(next_item))
+                item = simd.take_number(array_address(next_item))
         for merged in prange(begin, end):
             merge(tiles[merged], parts[tiles[merged, _FIRST_ITEM] - first_item :])
         begin = end
@@ -242,16 +244,11 @@ def _merge(parts: Array, query: int, skipped: int, scale: float, sink: float, ou
 
 
 @inline
-def _address(array: Array) -> int:
-    return int(np.int64(array.ctypes.data))
-
-
-@inline
 def _aligned(array: Array) -> int:
     """The address of its first whole cache line."""
-    return (_address(array) + 63) // 64 * 64
+    return (array_address(array) + 63) // 64 * 64
 
 
 @inline
 def _rows_of(array: Array) -> Pair:
-    return _address(array), array.strides[0]
+    return array_address(array), array.strides[0]

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from workers.kernels import Pages, Spans
 from workers.kernels.cpu import native, simd
-from workers.kernels.cpu.jit import Array, inline, kernel
+from workers.kernels.cpu.jit import Array, array_address, inline, kernel
 from workers.kernels.cpu.simd import FLOAT32, TILE_COLUMNS, address, maximum, pointer, registers
 from workers.kernels.cpu.tape import launch
 
@@ -109,9 +109,9 @@ def _choose(
                     keys + table[at] * page_bytes,
                     keys + table[min(at + 1, last)] * page_bytes,
                     block_tokens,
-                    _address(transposed),
-                    _address(weights[row]),
-                    _address(scores[row - first]) + 4 * at * block_tokens,
+                    array_address(transposed),
+                    array_address(weights[row]),
+                    array_address(scores[row - first]) + 4 * at * block_tokens,
                 )
                 native.call_with(score_block, operands)
         for ranked in prange(first, end):
@@ -148,8 +148,3 @@ def _count_above(scores: Array, bar: int) -> int:
     for i in range(len(scores)):
         count = np.int32(count + (scores[i] > narrow))
     return int(count)
-
-
-@inline
-def _address(array: Array) -> int:
-    return int(np.int64(array.ctypes.data))

@@ -87,3 +87,8 @@ def fit_threads() -> int:
 def even_part(total: int, most: int) -> int:
     """The size of the fewest parts, of at most `most`, that are about equal."""
     return -(-total // -(-total // most)) if total else 1
+
+
+@inline
+def array_address(array: Array) -> int:
+    return int(np.int64(array.ctypes.data))

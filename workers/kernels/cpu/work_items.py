@@ -8,10 +8,8 @@ A kernel loops with `prange` over the panels. In each turn it does the `first_it
 `next_item`, until the item's row is past the last.
 """
 
-import numpy as np
-
 from workers.kernels.cpu import simd
-from workers.kernels.cpu.jit import Array, inline
+from workers.kernels.cpu.jit import Array, array_address, inline
 
 FEW_ROWS = 24
 _MOST_PANELS = 4
@@ -36,6 +34,6 @@ def next_item(taken: Array, sizes: Sizes) -> Item:
         return rows, 0, 0
     width = max(1, min(_MOST_PANELS, panels // (_ITEMS_PER_THREAD * threads)))
     across = -(-panels // width)
-    item = simd.take_number(np.int64(taken.ctypes.data))
+    item = simd.take_number(array_address(taken))
     first_panel = item % across * width
     return item // across * height, first_panel, min(panels, first_panel + width)
