@@ -188,7 +188,7 @@ def _mistral(*heads: str, call_id: str = "") -> Format:
 # A model's format is the first of these that can read a call as its chat template writes it.
 FORMATS = {
     "Hermes": HERMES,
-    # No newline stands around its values, so one that does is the value's own.
+    # Unlike Qwen3-Coder, it puts no newlines around a value, so none is stripped from one.
     "MiMo": replace(_QWEN3_CODER, arguments=_QWEN3_TAGS, telltale="<parameter=key>v</"),
     "Qwen3-Coder": _QWEN3_CODER,
     "Hy3": _hy3(":opensource"),

@@ -45,7 +45,7 @@ MULTIMODAL = (
     "qwen3_vl",
     "qwen3_vl_moe",
 )
-# A family that has any others lists them as `LAYER_TYPES`.
+# Any config may have these `layer_types`. A family's module lists further ones as `LAYER_TYPES`.
 _LAYER_TYPES = {"full_attention", "sliding_attention", "linear_attention", "mlp", "moe"}
 
 

@@ -41,13 +41,13 @@ def _starts_of_pieces(spans: Spans, chunk_tokens: int) -> Tensor:
     rows = len(spans.positions)
     count = len(spans.block_tables)
     most_cuts = count + rows // chunk_tokens
-    if count + most_cuts == rows:  # That would say that every piece has one row.
+    # With as many pieces as rows, `Spans.is_decoding` would take each piece to have one row.
+    if count + most_cuts == rows:
         most_cuts += 1
     numbers = torch.arange(rows, dtype=torch.int32, device=spans.starts.device)
     end = spans.starts[-1:]
-    begins_span = (
-        spans.starts[torch.searchsorted(spans.starts, numbers).clamp_(max=count)] == numbers
-    )
+    next_spans = torch.searchsorted(spans.starts, numbers).clamp_(max=count)
+    begins_span = spans.starts[next_spans] == numbers
     begins_piece = begins_span | (spans.positions % chunk_tokens == 0)
     wanted = torch.arange(1, count + most_cuts + 2, device=numbers.device)
     found = torch.searchsorted(begins_piece.cumsum(0), wanted, out_int32=True)

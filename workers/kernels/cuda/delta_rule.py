@@ -25,13 +25,13 @@ def delta_rule(
     return run(call, recurrence.choose("delta rule", call, [_OURS, fla.NAME], trial))
 
 
-def run(call: RecurrenceCall, backend: str, invariant: bool = False) -> Tensor:
+def run(call: RecurrenceCall, backend: str, by_token: bool = False) -> Tensor:
     if backend == fla.NAME:
         out = fla.delta_rule(call.inputs, call.steps, call.ssm, call.spans)
         launch(call, SINGLE_TOKENS, out)
         return out
     out = call.new_result()
-    for share in shares(call.spans, CHUNK, invariant):
+    for share in shares(call.spans, CHUNK, by_token):
         launch(call, share, out)
     return out
 

@@ -34,9 +34,9 @@ class Share:
 SINGLE_TOKENS = Share(chunk=1, shortest=1, longest=1)
 
 
-def shares(spans: Spans, chunk: int, invariant: bool) -> list[Share]:
-    """If `invariant`, every span goes token by token, so that no chunk's edge changes a sum."""
-    if invariant:
+def shares(spans: Spans, chunk: int, by_token: bool) -> list[Share]:
+    """If `by_token`, every span goes token by token, so that no chunk's edge changes a sum."""
+    if by_token:
         return [Share(chunk=1, shortest=1, longest=ENDLESS)]
     if spans.is_decoding:
         return [SINGLE_TOKENS]

@@ -26,7 +26,7 @@ def describe(config: Any) -> Architecture:
 def with_experts(
     config: Any, attention_of: Callable[[int, str], Mixer], dense: Container[int]
 ) -> Architecture:
-    """`attention_of` gets a layer's number and prefix. A `dense` layer has an MLP for experts."""
+    """`attention_of` gets a layer's number and prefix. The layers in `dense` have no experts."""
     require(config, hidden_act="silu", moe_layer_freq=1)
 
     def mixers(index: int, layer: str) -> tuple[Mixer, Mixer]:
