@@ -78,7 +78,7 @@ class ImageSupply:
                 self._let_go(claim)
         self._is_short_of_slots = False
         for sequence, claim in self._waiting():
-            self._hold(claim)
+            self._hold(sequence, claim)
             if claim.is_met:
                 claim.is_waiting = False
                 sequence.become(SequenceStatus.WAITING)
@@ -96,7 +96,7 @@ class ImageSupply:
             return True
         claim = _Claim([(self._cache.image_key(each, request.salt), each) for each in needed])
         self.claims[sequence] = claim
-        self._hold(claim)
+        self._hold(sequence, claim)
         if not claim.is_met:
             claim.is_waiting = True
             sequence.become(SequenceStatus.LOADING)
@@ -190,12 +190,27 @@ class ImageSupply:
         spans = is_claimant.nonzero()[0].tolist()
         return [(span, self._table.sequence[rows[span]]) for span in spans]
 
-    def _hold(self, claim: _Claim) -> None:
+    def _hold(self, sequence: Sequence, claim: _Claim) -> None:
         """Once a claim has been refused, no later one gets any slots."""
-        if not (claim.held or self._is_short_of_slots):
-            sizes = {key: image.tokens for key, image in claim.images}
-            claim.held = self.features.hold_all(sizes) or {}
-            self._is_short_of_slots = not claim.held
+        if claim.held or self._is_short_of_slots:
+            return
+        sizes = {key: image.tokens for key, image in claim.images}
+        held = self.features.hold_all(sizes)
+        while held is None and (later := self._next_to_give_way(sequence)):
+            self._drop(later)
+            self.unclaimed.append(later)
+            held = self.features.hold_all(sizes)
+        claim.held = held or {}
+        self._is_short_of_slots = not claim.held
+
+    def _next_to_give_way(self, earlier: Sequence) -> Sequence | None:
+        """The last of the later sequences that have their features, but no KV blocks yet.
+
+        Blocks go in order, so it might get none until `earlier` has run.
+        """
+        met = [each for each, claim in self.claims.items() if not claim.is_waiting]
+        later = [each for each in met if each.lease is None and each.priority > earlier.priority]
+        return max(later, key=lambda each: each.priority, default=None)
 
     def _let_go(self, claim: _Claim) -> None:
         for features in claim.held.values():

@@ -4,6 +4,7 @@ import itertools
 
 from tests.simulator import model
 from transceiver.layout import Layout
+from workers.images.cache import NO_IMAGES
 from workers.kv.manager import KVCacheManager
 from workers.kv.sizing import size_pools
 from workers.parallel.state import ParallelState
@@ -19,14 +20,15 @@ _DEFAULTS = {"max_batch_size": 4, "max_num_tokens": 16, "tokens_per_block": 4}
 
 
 class Driver:
-    def __init__(self, cache_tokens=256, window=None, **settings):
+    def __init__(self, cache_tokens=256, window=None, pool=NO_IMAGES, **settings):
         settings = WorkerSettings(**_DEFAULTS | settings)
         size = settings.tokens_per_block
         shard = ParallelState(0, settings, model.LAYERS).shard
         layout = Layout((model.group([0], size, window=window),), size, shard)
         sizes = size_pools(layout, settings, cache_tokens, longest=4096)
         self.cache = KVCacheManager(layout, sizes, settings, model.fingerprint(layout))
-        self.scheduler = (Speculator if settings.speculation else Scheduler)(self.cache, settings)
+        kind = Speculator if settings.speculation else Scheduler
+        self.scheduler = kind(self.cache, settings, None, pool)
         self.table = self.scheduler.table
         self._numbers = itertools.count()
 
