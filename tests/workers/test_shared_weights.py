@@ -9,6 +9,7 @@ import torch
 
 from workers.kernels import cpu
 from workers.models import panels
+from workers.models.mapping import HUGE_PAGE_BYTES
 from workers.models.shared_weights import shared_weights
 from workers.quantization.matrices import Matrix
 
@@ -76,3 +77,12 @@ def test_a_matrix_that_is_packed_in_blocks_is_the_same_and_all_of_it_is_checked(
     assert (type(placed), placed.outputs) == (type(expected), expected.outputs)
     torch.testing.assert_close(placed.tensors, expected.tensors, rtol=0, atol=0)
     assert len(matrix.blocks) > 2 and sum(map(len, checked)) == len(whole)
+
+
+def test_weights_that_fill_huge_pages_keep_every_byte():
+    """A byte is written at the end of each huge page, before the weights are."""
+    key = uuid.uuid4().hex
+    weight = torch.full((HUGE_PAGE_BYTES * 3 // 4,), 255, dtype=torch.uint8)
+    _, first = load(key, lambda: Matrix(weight, 1, None))
+    _, second = load(key, make=None)
+    assert all(torch.equal(each, weight) for each in first + second)

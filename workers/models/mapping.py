@@ -1,15 +1,21 @@
 """Stretches of addresses that stay where they are, while the file that they show changes."""
 
 import ctypes
+import errno
 import mmap
 import os
 import weakref
 
-_MAP_FIXED = 0x10  # Linux's own number, which Python does not name
+HUGE_PAGE_BYTES = 2 << 20
+
+# Linux's own numbers, which Python does not name
+_MAP_FIXED = 0x10
+_MADV_COLLAPSE = 25
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
 class OpenFile:
@@ -45,3 +51,11 @@ class Window(mmap.mmap):
         if _libc.mmap(self.address, len(self), access, flags, *source) != self.address:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         self.file = file
+
+    def make_huge(self, start: int) -> bool:
+        """Ask that a stretch of the file be one huge page, for every process that maps it.
+
+        Something must have been written in the stretch. Returns whether to try further ones.
+        """
+        failed = _libc.madvise(self.address + start, HUGE_PAGE_BYTES, _MADV_COLLAPSE)
+        return not failed or ctypes.get_errno() == errno.EAGAIN
