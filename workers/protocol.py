@@ -489,7 +489,7 @@ class Report(Struct, frozen=True, omit_defaults=True, dict=True):
     prefilling: list[str] = []  # the requests whose prefill has just begun
     others: Load | None = None  # what other routers have asked of it, if that has changed
     is_snapshot: bool = False  # `cached` is all that it has
-    slotless: list[str] = []  # the requests whose KV cache has just arrived, to a full batch
+    slotless: list[str] = []  # the requests whose KV cache has just arrived, and that must wait
     # Each comes with the number of `single_tokens` that go before it.
     stream_tokens: list[tuple[int, StreamTokens]] = []
     on_disk: dict[bytes, bool] = {}  # the disk names that it has stored (true) or evicted
@@ -515,6 +515,8 @@ class Submit(Struct, frozen=True, tag=True):
     request: Request
     prefiller: Peer | None = None
     sharing: Sharing = Sharing()
+    # If it is part of a burst, its stream may wait up to this long from now for the others'.
+    burst_s: float = 0.0
 
 
 class Cancel(Struct, frozen=True, tag=True):
@@ -534,6 +536,7 @@ class Ping(Struct, frozen=True, tag=True):
     address: str
     dispatches: bool = True  # The supervisor only watches.
     publishes: bool = False  # whether it publishes KV events
+    is_server_idle: bool = False  # Only the supervisor says so.
 
 
 class ListDisk(Struct, frozen=True, tag=True):

@@ -399,7 +399,8 @@ class Dispatcher:
             request = request.without_rules()
         self._assign(attempt, plan)
         prefiller = plan.prefiller.peer if plan.prefiller else None
-        return [Post(plan.decoder.peer, Submit(request, prefiller, plan.sharing))]
+        burst_s = 0.0 if job.has_begun else plan.burst_s  # A stream never waits for a prompt.
+        return [Post(plan.decoder.peer, Submit(request, prefiller, plan.sharing, burst_s))]
 
     def _images_as_sent(self, job: Job, plan: Plan | None) -> tuple[Image, ...]:
         if not (job.images and plan):

@@ -7,6 +7,7 @@ import logging
 import random
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from router.dispatch.disk_index import DiskIndex
 from router.dispatch.dispatcher import Dispatcher
@@ -89,7 +90,8 @@ class HealthMonitor:
         """Call this every `PING_S`."""
         settings = self._registry.settings
         workers = list(self._living.values())
-        pings = self.broadcast(self._ping) + self._list_disks()
+        is_idle = self._supervises and not any(worker.streams for worker in workers)
+        pings = self.broadcast(replace(self._ping, is_server_idle=is_idle)) + self._list_disks()
         lost = []
         missed = {name for worker in workers if worker.is_responsive for name in worker.unreached}
         for worker in workers:

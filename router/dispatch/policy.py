@@ -55,6 +55,7 @@ class Plan:
     clears_prefiller: bool = False  # The prefiller's own streams should first migrate away.
     sharing: Sharing = dataclasses.field(default_factory=Sharing)
     patience_s: float = math.inf  # If its decoder has not prefilled it by then, it is split.
+    burst_s: float = 0.0  # as in `Submit`
 
 
 class Policy:
@@ -208,6 +209,9 @@ class Policy:
         context = pair.context
         self._usual.note_prompt(demand, pair)
         weighing = Weighing(demand, self._usual, pair, self._settings.ttft_goal_s)
+        if burst_s := weighing.burst_s():
+            uncached = demand.uncached_on_context
+            return Plan(generation, context, uncached, Reason.SPLIT, burst_s=burst_s)
         ways = [Way.SPLIT, Way.ON_GENERATION]
         if _can_decode(context, demand, adapter) and not weighing.must_keep_roles():
             ways.append(Way.ON_CONTEXT)

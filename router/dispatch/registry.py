@@ -102,7 +102,7 @@ class WorkerHandle:
         """Waiting for another worker's prefill is not work."""
         if self.role is Role.ENCODE:
             return self.is_responsive and self.status.running > 0
-        return self.is_responsive and (self.prefill_tokens > 0 or self.streams > self.grants)
+        return self.is_responsive and (self.prefill_tokens > 0 or self.streams > self.prompts)
 
     @property
     def state(self) -> State:

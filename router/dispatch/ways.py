@@ -28,6 +28,8 @@ _NEXT_PROMPT = 0.5  # the chance that another prompt comes soon enough to be aff
 # or if the generation worker is nearly full.
 _SECOND_BATCH = 0.6
 _NEVER_IDLE_STREAMS = 2  # With so many on average, a worker has no time in which to lend its cores.
+# A burst's streams wait for each other for at most this many times as long as one then decodes.
+_LONGEST_BURST = 2
 _MOST_PREFILL_LOAD = 0.8  # of the time that pacing leaves for prefill. Queues grow near 1.
 _REMEMBERED = 32  # about how many requests make up the usual one
 
@@ -58,6 +60,11 @@ class Pair:
     context: WorkerHandle
     generation_per_context: float  # the ratio of the roles' numbers
     shares_cores: bool  # whether a worker with no work lends its cores to the other
+
+    @property
+    def only_prefills(self) -> bool:
+        """Whether nothing decodes, and any prefill is the context worker's."""
+        return not (self.generation.is_busy or self.context.streams)
 
 
 @dataclass
@@ -101,6 +108,8 @@ class Weighing:
         self._usual = usual
         self._generation_per_context = pair.generation_per_context
         self._shares_cores = pair.shares_cores
+        self._may_join_burst = pair.shares_cores and pair.only_prefills
+        self._may_join_burst &= pair.generation.free_batch_slots >= demand.samples
         self._decoding_now = pair.generation.streams - pair.generation.prompts
         self._ttft_goal_s = ttft_goal_s
         self._answer = min(demand.most_answer, usual.answer)
@@ -134,6 +143,24 @@ class Weighing:
         idle = copy.copy(self)
         idle._context = replace(self._context.without_requests(), queued_s=0)
         return idle.cost(Way.ON_GENERATION) <= idle.cost(Way.SPLIT)
+
+    def burst_s(self) -> float:
+        """How long its stream may wait for the other prompts of a burst, or 0 if it is in none.
+
+        It pays to prefill them all on all the cores, if their streams would otherwise keep the
+        generation worker from ever lending its own.
+        """
+        if not self._may_join_burst:
+            return 0.0
+        demand = self._demand
+        decoding_s = (self._answer - 1) * self._lone_step_s
+        own_s = self._context.prefill_s(demand.uncached_on_context, demand.length)
+        longest_s = _LONGEST_BURST * decoding_s
+        if self._ttft_goal_s:
+            longest_s = min(longest_s, _TTFT_RISK[0] * self._ttft_goal_s)
+        pays = decoding_s > _NEVER_IDLE_STREAMS * own_s
+        is_in_time = self._context.queued_s + own_s < longest_s
+        return longest_s if pays and is_in_time and not self.is_prompt_short() else 0.0
 
     def must_keep_roles(self) -> bool:
         """Whether prompts would pile up, if the context workers had to pace them beside streams.

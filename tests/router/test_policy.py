@@ -154,6 +154,51 @@ def test_an_idle_generation_worker_takes_prompts_only_if_its_cores_are_not_lent(
     assert reasons.count(Reason.SPLIT) == split
 
 
+def burst_s(dispatcher, length=50, answer=51):
+    *_, post = dispatcher.submit(Job([1] * length, Sampling(answer), 1, id), [0])
+    return post.message.burst_s
+
+
+def test_a_burst_is_prefilled_together_for_up_to_twice_as_long_as_an_answer_takes():
+    dispatcher, _ = measured(is_on_cluster=False)
+    waits_s = [burst_s(dispatcher, 200) for _ in range(6)]
+    assert waits_s == pytest.approx([1.1] * 5 + [0])
+
+
+def test_a_burst_waits_for_at_most_half_of_the_ttft_goal():
+    dispatcher, _ = measured(is_on_cluster=False, ttft_goal_s=1)
+    assert [burst_s(dispatcher, 200) for _ in range(3)] == [0.5, 0.5, 0]
+
+
+def test_no_stream_waits_for_a_prompt_that_is_long_beside_its_answer():
+    dispatcher, _ = measured(is_on_cluster=False)
+    assert burst_s(dispatcher, 200) and not burst_s(dispatcher, 300)
+
+
+def test_there_is_no_burst_unless_the_generation_worker_has_lent_its_cores():
+    assert not burst_s(measured()[0], 200)
+    dispatcher, _ = measured(is_on_cluster=False)
+    begin(dispatcher)
+    assert not burst_s(dispatcher, 200)
+
+
+def test_a_stream_that_goes_on_after_a_pause_is_in_no_burst():
+    dispatcher, _ = measured(is_on_cluster=False)
+    job = Job([1] * 200, Sampling(51), 1, id)
+    job.outputs[0].append(7)
+    (post,) = dispatcher.submit(job, [0])
+    assert post.message.prefiller and not post.message.burst_s
+
+
+def test_a_worker_whose_samples_all_wait_for_a_prefill_lends_its_cores():
+    dispatcher = cluster(1)
+    post, _ = submit(dispatcher, n=3)
+    generation = dispatcher.registry.workers["generation-0"]
+    assert not generation.is_busy
+    report(dispatcher, Token(post.message.request.id, 0, 0, 7))
+    assert generation.is_busy
+
+
 def test_a_prompt_that_needs_no_decode_still_counts_the_streams_that_would_pace_it():
     dispatcher, workers = measured(itl_goal_s=0.02)
     for _ in range(8):

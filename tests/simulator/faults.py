@@ -68,7 +68,7 @@ def a_block_is_freed_under_a_queued_step(wrap):
                 requests._cache.release(step.orphaned.pop())
 
 
-@symptom(WRONG, seed=23)
+@symptom(WRONG, seed=161)
 def granted_blocks_are_freed_on_a_timer(wrap):
     @wrap(Receiver)
     def tick(real, receiver, now):
@@ -95,7 +95,7 @@ def a_failed_reservation_keeps_a_part(wrap):
         return pages
 
 
-@symptom("a request starves", seed=8)
+@symptom("a request starves", seed=489)
 def split_requests_run_ahead_of_an_earlier_local_one(wrap):
     @wrap(WaitingQueue)
     def next_to_receive(real, queue, running, pausable, *arguments):

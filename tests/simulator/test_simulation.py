@@ -19,7 +19,7 @@ def quiet():
 def test_every_answer_is_right_and_everything_drains():
     seen = sum(map(simulate, range(500)), Counter())
     happenings = ["writes", "failed transfers", "preemptions", "moved streams", "role changes"]
-    happenings += ["accepted", "rejected", "overlapped drafts", "early writes"]
+    happenings += ["accepted", "rejected", "overlapped drafts", "early writes", "waits for a burst"]
     happenings += ["hits: device", "hits: host", "hits: peer", "hits: disk", "disk errors"]
     happenings += ["holders lost", *STORE_FAULTS]
     happenings += ["images encoded", "images encoded for peers", "paced slices", "encoders lost"]

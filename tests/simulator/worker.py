@@ -121,6 +121,7 @@ class Worker(Process):
         self.early_writes = 0  # of a step's first bands, while it runs
         self.overlapped_drafts = 0  # steps that took draws from one with drafts, unseen by the host
         self.paced_slices = 0
+        self.waited_for_burst = set()
         self._last_forward = None
         self._spec = spec
         ranks = _ranks(world.scenario, spec)
@@ -185,6 +186,7 @@ class Worker(Process):
                     self._disk.submit(command)
                 case _ if isinstance(command, ImageWork):
                     self._tower.submit(command)
+        self.waited_for_burst.update(self.engine._kv_receiver._burst.arrived)
         self._fairness.check(self.engine.receiver.is_open, self.engine.transfers_in_flight)
         self._drive()
 

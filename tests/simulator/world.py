@@ -6,6 +6,8 @@ import math
 import random
 from collections import Counter
 
+from msgspec.structs import replace
+
 from disagg.plan.network import Clock, Network
 from router.dispatch.dispatcher import Job, Terms
 from router.dispatch.registry import WorkerHandle
@@ -18,7 +20,7 @@ from tests.simulator.images import BROKEN
 from tests.simulator.router import Router
 from tests.simulator.scenario import Scenario
 from tests.simulator.worker import EncodeWorker, Worker
-from workers.protocol import PING_S, Encode, Fetch, Load, ResetCache, Role, RouterGone
+from workers.protocol import PING_S, Encode, Fetch, Load, ResetCache, Role, RouterGone, Submit
 
 _PATIENCE_S = 300
 _HELD = ("running", "waiting", "blocks_in_use", "slots_in_use", "transfers_in_flight")
@@ -103,6 +105,7 @@ class World:
         if seed % 13 in (7, 11, 12):
             scenario.add_adapters()
         self.scenario = scenario
+        self._has_bursts = seed % 5 == 3
         self.network = Network(self.clock, self.rng, scenario.latency_s)
         self.mount = Mount(scenario)
         self._supervisor = Router(self, "supervisor", supervises=True)
@@ -166,7 +169,7 @@ class World:
     def send(self, posts, source="supervisor"):
         for post in posts:
             target = self.workers[post.peer.address]
-            self.network.send(source, target.name, target.receive, post.message)
+            self.network.send(source, target.name, target.receive, self._in_burst(post.message))
             chance = self.scenario.holder_faults if isinstance(post.message, Fetch) else 0
             if chance and self.rng.random() < chance:
                 self._seen["holders lost"] += 1
@@ -181,6 +184,14 @@ class World:
                 self.plan(0.1 * self.rng.random(), self._strike, fault, target.name)
         if source == "supervisor":
             self._publish()
+
+    def _in_burst(self, message):
+        """The real policy finds no burst worth waiting for, since these answers are short."""
+        if not (self._has_bursts and isinstance(message, Submit) and message.prefiller):
+            return message
+        if len(message.request.tokens) > message.request.prompt_tokens:
+            return message
+        return replace(message, burst_s=self.rng.choice([0, 0.1, 2, 10 * _PATIENCE_S]))
 
     def replace_router(self, old):
         self._seen["routers replaced"] += 1
@@ -370,6 +381,7 @@ class World:
             seen["paced slices"] += worker.paced_slices
             seen["writes"] += status.bytes_received
             seen["early writes"] += worker.early_writes
+            seen["waits for a burst"] += len(worker.waited_for_burst)
             seen["overlapped drafts"] += worker.overlapped_drafts
             seen["failed transfers"] += status.transfers_failed
             seen["disk errors"] += status.disk_errors

@@ -12,11 +12,20 @@ from torch import Tensor
 from workers.kernels import Kernels, cpu
 from workers.kernels.cpu import invariant, tape
 
+_MADV_POPULATE_WRITE = 23  # Linux's own number, which Python does not name
+
 
 def host_memory(size: int) -> Tensor:
     """The system backs a page only once it is written, so an unused KV cache costs nothing."""
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     return torch.frombuffer(memory, dtype=torch.uint8)
+
+
+def prefault(memory: Tensor) -> None:
+    """Have the system back it now. Linux before 5.14 refuses, and backs it as it is written."""
+    lead = memory.data_ptr() % mmap.PAGESIZE
+    address = ctypes.c_void_p(memory.data_ptr() - lead)
+    ctypes.CDLL(None).madvise(address, ctypes.c_size_t(lead + memory.nbytes), _MADV_POPULATE_WRITE)
 
 
 def keep_freed_memory() -> None:

@@ -59,7 +59,9 @@ class Intake:
         yield from self._rule_book.add(request)
         request = self._rule_book.with_kept_rules(request)
         if self._can_run(request):
-            self._share(self._scheduler.submit(request, prefiller), message.sharing, now)
+            sequence = self._scheduler.submit(request, prefiller)
+            sequence.burst_ends_s = now + message.burst_s
+            self._share(sequence, message.sharing, now)
         else:
             yield from _faults(request)
 

@@ -1,8 +1,11 @@
 """The generation worker's half of a KV transfer: a split request waits for blocks, then decodes."""
 
+from collections.abc import Iterator
+
 from msgspec.structs import replace
 
 from transceiver.messages import Endpoint, Progress
+from workers.engine.burst import Burst
 from workers.engine.outbox import Command
 from workers.kv.inbound import Effects, Ended, Inbound, InboundEnd
 from workers.protocol import Peer, Post, Retry, TransferStatus
@@ -23,16 +26,17 @@ class KVReceiver:
         self._scheduler = scheduler
         self._requests = scheduler.requests
         self._sequences: dict[str, Sequence] = {}  # by transfer, until its pages are safe
+        self._burst = Burst(scheduler)
         self._slotless: list[str] = []
 
     def __len__(self) -> int:
-        return len(self._sequences)
+        return len(self._sequences) + len(self._burst.arrived)
 
     def grant(self, endpoints: list[Endpoint], now: float) -> list[Post]:
         """Reserve blocks for waiting prompts, in order, and ask their context workers to begin."""
         if not self._inbound.receiver.is_open:
             return []
-        while sequence := self._scheduler.next_to_receive(self._sequences.values()):
+        while sequence := self._scheduler.next_to_receive(self._with_blocks()):
             connector = self._inbound.new_connector()
             lease = self._scheduler.admission.reserve_from(connector, sequence)
             if lease is None:
@@ -54,8 +58,11 @@ class KVReceiver:
 
     def cancel(self, sequence: Sequence, now: float) -> list[Command]:
         """End a sequence that is receiving, and call its transfer off."""
-        name = next(name for name, each in self._sequences.items() if each is sequence)
         self._requests.end(sequence)
+        if sequence in self._burst.arrived:
+            del self._burst.arrived[sequence]
+            return []
+        name = next(name for name, each in self._sequences.items() if each is sequence)
         return self.apply(self._inbound.abort(name), now)
 
     def lose(self, peer: Peer, has_exited: bool, now: float) -> list[Command]:
@@ -78,18 +85,26 @@ class KVReceiver:
             if not isinstance(effect, Ended):
                 commands.append(effect)
             elif effect.transfer in self._sequences:
-                commands += self._end(effect)
+                commands += self._end(effect, now)
             else:
                 self._loader.end_fetch(effect, now)
         return commands
 
+    def resume_burst(self, now: float) -> None:
+        for sequence, tokens in self._burst.take_due(self._sequences.values(), now).items():
+            self._requests.resume(sequence, tokens)
+
     def take_slotless(self) -> list[str]:
-        """The requests whose KV cache has arrived to a full batch, since the last call."""
+        """The requests whose KV cache has arrived since the last call, and that must wait."""
         slotless = self._slotless
         self._slotless = []
         return slotless
 
-    def _end(self, ended: Ended) -> list[Command]:
+    def _with_blocks(self) -> Iterator[Sequence]:
+        yield from self._sequences.values()
+        yield from self._burst.arrived
+
+    def _end(self, ended: Ended, now: float) -> list[Command]:
         sequence = self._sequences[ended.transfer]
         if ended.ending is not InboundEnd.FAILED:
             del self._sequences[ended.transfer]
@@ -97,12 +112,15 @@ class KVReceiver:
             return []
         # A token that ends its sample goes out at once. Others wait for their step.
         commands: list[Command] = [token for token in ended.tokens if token.finish]
-        if ended.ending is InboundEnd.ARRIVED:
+        if ended.ending is not InboundEnd.ARRIVED:
+            commands.append(self._retry(sequence))  # The router ignores samples that have ended.
+        elif now < sequence.burst_ends_s:
+            self._burst.arrived[sequence] = ended.tokens
+            self._slotless.append(sequence.request.id)
+        else:
             self._requests.resume(sequence, ended.tokens)
             if self._scheduler.table.is_full:
                 self._slotless.append(sequence.request.id)
-        else:
-            commands.append(self._retry(sequence))  # The router ignores samples that have ended.
         return commands
 
     def _retry(self, sequence: Sequence) -> Retry:

@@ -31,6 +31,7 @@ from workers.kv.copies import Copied
 from workers.kv.disk.commands import DiskEvent
 from workers.kv.inbound import Inbound
 from workers.kv.manager import KVCacheManager
+from workers.kv.prefault import Prefaulter
 from workers.kv.sizing import Sizes
 from workers.parallel.acks import Pong, RankAcks, Tick
 from workers.protocol import Post, Report, Status, Tier, WorkerInfo
@@ -85,6 +86,7 @@ class Engine:
         self._unreached: list[str] = []
         self._acks = RankAcks(settings.ranks, settings.dp_size)
         self._balancer = Balancer(settings)
+        self._prefaulter = Prefaulter(layout, self.cache.stores, settings)
 
         self._lender = Lender(self._sender, self.cache)
         costs = self.scheduler.costs
@@ -110,6 +112,7 @@ class Engine:
         outbox = Outbox()
         for event in events:
             self._handle(event, outbox, now)
+        self._kv_receiver.resume_burst(now)
         self._images.before_steps(outbox, now)
         self._launch_steps(outbox, now)
         self._images.after_steps(outbox, not self._in_flight, now)
@@ -183,6 +186,7 @@ class Engine:
 
     def forget_cached(self) -> None:
         """Forget the blocks and images' features that are in memory."""
+        self._prefaulter.is_due = False  # The cache's memory may be about to be given back.
         self.cache.forget_all()
         self.scheduler.images.features.forget_all()
 
@@ -209,6 +213,7 @@ class Engine:
             for request_id in step.prefilling:
                 outbox.news_of(request_id).prefilling.append(request_id)
             self._kv_sender.watch(step)
+            self._prefaulter.is_due = True
             outbox.work += self._balancer.before_step()
             outbox.work.append(step.forward)
             # Penalties and grammars need the tokens that fed the step, so it may be sampled later.
@@ -265,6 +270,8 @@ class Engine:
                 outbox.send(self._intake.cancel(event, now))
             case protocol.Ping():
                 self._routers.hear(event)
+                if event.is_server_idle and self.is_idle:
+                    outbox.send(self._prefaulter.commands())
             case protocol.CheckAdapter():
                 self._adapter_reads.check(event, outbox)
             case protocol.RouterGone(router):

@@ -11,6 +11,7 @@ from workers.images.commands import ImageWork
 from workers.kv.copies import Copy
 from workers.kv.disk.commands import DiskCommand
 from workers.kv.disk.writer import StoreNews
+from workers.kv.prefault import Prefault
 from workers.parallel.acks import Tick
 from workers.protocol import (
     DiskListing,
@@ -25,7 +26,7 @@ from workers.protocol import (
 from workers.steps import Compile, Forward, Release, Sample
 
 _ForExecutor = Forward | Sample | Copy | Compile | Release | ExpertCommand | AdapterCommand
-_ForEveryRank = _ForExecutor | Write | Reopen | Unmap | Tick | DiskCommand
+_ForEveryRank = _ForExecutor | Prefault | Write | Reopen | Unmap | Tick | DiskCommand
 Work = _ForEveryRank | ImageWork | Order
 Command = Work | Post | Retry | Token
 

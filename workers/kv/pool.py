@@ -1,5 +1,6 @@
 """The pages of one group: a free list, reference counts, and the LRU index for prefix caching."""
 
+import itertools
 from collections import OrderedDict
 from collections.abc import Iterable
 
@@ -37,6 +38,10 @@ class BlockPool:
 
     def pages(self, extent: int) -> range:
         return range(extent * self.pages_per_extent, (extent + 1) * self.pages_per_extent)
+
+    def next_free(self, most: int) -> list[int]:
+        """The free pages that `take` will hand out first."""
+        return list(itertools.islice(reversed(self._free), most))
 
     def take(self) -> tuple[int, bytes | None]:
         """Hold a page for new contents. Also returns the key of an only copy that this evicts."""

@@ -23,8 +23,10 @@ from workers.adapters.commands import (
 )
 from workers.arena import Arena
 from workers.devices import Device, StreamEvent
+from workers.devices.cpu import prefault
 from workers.experts.commands import ExpertCommand, ExpertCounts
 from workers.kv.copies import Copied, Copy, Route
+from workers.kv.prefault import Prefault
 from workers.models.decoder import Decoder
 from workers.parallel.collectives import Collectives
 from workers.protocol import NO_TOKEN, Finish
@@ -56,7 +58,7 @@ from workers.steps import (
 )
 from workers.vocabulary import Vocabulary
 
-Command = Forward | Sample | Copy | Compile | Release | ExpertCommand | AdapterCommand
+Command = Forward | Sample | Copy | Prefault | Compile | Release | ExpertCommand | AdapterCommand
 Reply = Sampled | SampledShare | BandsComputed | Copied | Compiled | ExpertCounts | AdapterRead
 _Launch = Future[StreamEvent | None]
 
@@ -120,6 +122,7 @@ class Executor:
         if self.images:
             self._runners[0].images = self.images
             batch.rope_shifts = self._steps.submit(self.images.new_rope_shifts).result()
+        self._arena = arena
         self._routes = {
             Route.WITHIN: (arena, arena),
             Route.TO_HOST: (arena, host),
@@ -168,6 +171,8 @@ class Executor:
                 work = self._last_forward
             case Sample():
                 work = self._steps.submit(self._sample_and_report, command)
+            case Prefault():
+                work = self._steps.submit(self._prefault, command)
             case Compile():
                 work = self._compiles.submit(self._compile, command)
             case Release():
@@ -296,6 +301,11 @@ class Executor:
                 logprobs = logits.log_softmax(1)
                 reads.append(pack_logprobs(logprobs, targets, prompt.alternatives, self._device))
         return reads
+
+    def _prefault(self, command: Prefault) -> None:
+        if command.dp_rank == self._ranks.parallel.dp_rank:
+            for page in command.pages:
+                prefault(self._arena.page(command.group, page))
 
     def _compile(self, command: Compile) -> None:
         if self._sampler and self._sampler.masker:

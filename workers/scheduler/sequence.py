@@ -66,6 +66,7 @@ class Sequence:
     sources: list[Source] = field(default_factory=list)  # that it has yet to try
     may_ask_disk: bool = False
     admitted_s: float = 0.0
+    burst_ends_s: float = 0.0  # Until then, it may wait for the other prompts of its `Burst`.
     prompt_logprobs: list[bytes | None] = field(default_factory=list)  # each chunk's, packed
     # The token that its prefiller sampled. It is reported as the step for the next one begins.
     handed_over: Token | None = None
