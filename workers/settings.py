@@ -61,6 +61,11 @@ class Speculation:
         """Whether the drafter has weights and a KV cache."""
         return self.kind is not DecodingType.NGRAM
 
+    @property
+    def is_head(self) -> bool:
+        """Whether the drafter reads the target's hidden states."""
+        return self.has_model and self.kind is not DecodingType.DRAFT_TARGET
+
 
 @dataclass(frozen=True)
 class Balancing:

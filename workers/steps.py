@@ -76,6 +76,8 @@ class Forward(Struct, frozen=True, tag=True):
     encode: EncodeSlice | None = None  # to run first
     padded_to: tuple[int, int] | None = None  # tokens and spans, if it is a DP rank's share
     adapter_slots: Ints | None = None  # by row, not by span; None if no span has an adapter
+    # Whether the only hidden states to be read are those of each span's last token and its draft.
+    reads_only_ends: bool = False
 
     @classmethod
     def of(

@@ -35,6 +35,7 @@ class Batch:
         self.tokens = torch.empty(0)
         self.embedded = torch.empty(0)  # Only the first stage sets it.
         self.chosen = torch.empty(0)  # for each of this rank's rows, by the last indexer
+        self.read_rows: Tensor | None = None  # if only these rows' hidden states will be read
         self.images: ImageRows | None = None
         self.adapters: BatchAdapters | None = None  # if any row has one
         self.rope_positions: Tensor | None = None  # with M-RoPE: [this rank's row, axis]

@@ -82,7 +82,9 @@ class Decoder:
             normed = sublayer.read(residual, batch)
             if index in tapped:
                 tapped[index].copy_(streams)
-            x = residual.pending = ranks.all_reduce(sublayer.mixer(normed, batch))
+            is_last = index == len(model.sublayers) - 1
+            mix = sublayer.mixer.as_last if is_last else sublayer.mixer
+            x = residual.pending = ranks.all_reduce(mix(normed, batch))
             if index in batch.hooks:
                 batch.hooks[index]()
             if sublayer.post_norm is not None:

@@ -87,6 +87,10 @@ class Layer:
         """This rank's partial result, which the caller all-reduces."""
         raise NotImplementedError
 
+    def as_last(self, x: Tensor, batch: Batch) -> Tensor:
+        """As a call, for a model's last sublayer. Only the batch's `read_rows` need be right."""
+        return self(x, batch)
+
 
 class StatefulLayer(Layer):
     """Under attention data parallelism, it mixes only the rows whose state is on this rank."""

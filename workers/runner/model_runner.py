@@ -10,11 +10,12 @@ from workers.devices import Device
 from workers.models.decoder import Decoder
 from workers.runner.band_reports import BandReports
 from workers.runner.batch import PersistentBatch, pack, unpack
+from workers.runner.draws import hidden_rows
 from workers.runner.graphs import Capture, ForwardPass, Graphs
 from workers.runner.image_feed import ImageFeed
 from workers.runner.sampler import Prepared, ReadLogprobs, Sampler
 from workers.settings import WorkerSettings
-from workers.steps import Forward
+from workers.steps import Forward, draft_lengths
 
 # Logits for a whole prompt, or for every sample of a batch, would take gigabytes.
 LOGITS_AT_ONCE = 256
@@ -60,6 +61,9 @@ class ModelRunner:
         tokens, batch = self.batch.inputs(packed, shape, hooks)
         if self.images and step.image_runs:
             batch.images = self.images.rows_of(step, self.batch.is_ours)
+        if step.reads_only_ends and len(step.tokens) > len(step.rows):
+            ends = hidden_rows(step.counts, draft_lengths(step), np.arange(len(step.rows)))
+            batch.read_rows = self._device.upload(ends)
         return model(tokens, batch)
 
     def logits(self, hidden: Tensor, rows: Tensor) -> Tensor | None:

@@ -62,6 +62,7 @@ class Scheduler:
         self._outputs = Outputs(self.requests, cache)
         # In a pipeline, a token is sampled on the last stage and needed on the first.
         self._can_run_ahead = settings.pipeline_parallel == 1
+        self._has_draft_head = bool(settings.speculation and settings.speculation.is_head)
 
     @property
     def draft_counts(self) -> tuple[int, int]:
@@ -186,6 +187,7 @@ class Scheduler:
         tokens = np.where(is_pending, pending_token(pending), table.last_token[rows])
         is_usual = table.is_stream[rows] & (starts + 1 >= table.length[rows])
         only_decodes = True
+        reads_only_ends = not self._has_draft_head
         if unusual_spans := (~is_usual).nonzero()[0].tolist():
             tokens = tokens.repeat(counts)
             ends = counts.cumsum()
@@ -196,10 +198,19 @@ class Scheduler:
                     tokens[ends[span] - counts[span] : ends[span]] = known
                 goes_on_here = sequence.outbound is None and stop >= len(sequence.tokens)
                 only_decodes &= goes_on_here and not table.is_prefilling(sequence)
+                reads_only_ends &= not sequence.needs_prompt_logprobs
 
         table.scheduled[rows] = stops
         step = Step(
-            forward=Forward(rows, starts, counts, tokens, forward.new_rows, forward.new_blocks),
+            forward=Forward(
+                rows=rows,
+                starts=starts,
+                counts=counts,
+                tokens=tokens,
+                new_rows=forward.new_rows,
+                new_blocks=forward.new_blocks,
+                reads_only_ends=reads_only_ends,
+            ),
             sequences=sequences,
             rows=rows,
             occupants=table.occupant[rows],

@@ -41,3 +41,9 @@ class MlpLayer(Layer):
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         activated = self._kernels.activate(self._up(x, batch), self._activation)
         return self._down(activated, batch)
+
+    def as_last(self, x: Tensor, batch: Batch) -> Tensor:
+        if batch.read_rows is None or batch.adapters:
+            return self(x, batch)
+        read = self(x[batch.read_rows], batch)
+        return read.new_zeros(x.shape).index_copy_(0, batch.read_rows, read)
