@@ -88,9 +88,12 @@ def busy_s(cores: list[int], except_for: Iterable[int]) -> float:
 
 
 def pin(pid: int, cores: list[int]) -> None:
-    """Confine every thread of a process. It, or any of its threads, may exit meanwhile."""
+    """Confine every thread of a process. It, or any of its threads, may exit meanwhile.
+
+    The main thread comes last. A rank that sees its change then gives each thread one of the cores.
+    """
     with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-        for thread in os.listdir(f"/proc/{pid}/task"):
+        for thread in reversed(os.listdir(f"/proc/{pid}/task")):
             with contextlib.suppress(ProcessLookupError):
                 os.sched_setaffinity(int(thread), cores)
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from workers.kernels import Kernels, cpu
 from workers.kernels.cpu import invariant, tape
+from workers.kernels.cpu.threads import allow_pinning
 
 _MADV_POPULATE_WRITE = 23  # Linux's own number, which Python does not name
 
@@ -67,6 +68,7 @@ class Cpu:
 
     def start_stream(self) -> None:
         """The thread is the stream."""
+        allow_pinning()
 
     def prepare_step(self) -> None:
         cpu.use_threads(self.threads)

@@ -10,7 +10,6 @@ from workers.kernels.cpu.attention import attend
 from workers.kernels.cpu.elementwise import activate, add_norm, norm_heads
 from workers.kernels.cpu.experts import linear_each, mix_experts
 from workers.kernels.cpu.indexer import choose_runs, choose_tokens
-from workers.kernels.cpu.jit import use_threads
 from workers.kernels.cpu.latent_attention import attend_latent
 from workers.kernels.cpu.mamba import convolve, delta_rule, scan
 from workers.kernels.cpu.matmul import activation_dtype, embed, linear, pack, repack
@@ -20,6 +19,7 @@ from workers.kernels.cpu.sampler import sample
 from workers.kernels.cpu.sparse_attention import attend_chosen
 from workers.kernels.cpu.streams import remix_streams
 from workers.kernels.cpu.tape import capture
+from workers.kernels.cpu.threads import use_threads
 from workers.kernels.reference import route
 
 # All that decides what `pack` gives.

@@ -7,9 +7,9 @@ from torch import Tensor
 from workers.kernels import Pages, Spans
 from workers.kernels.cpu import amx, attention_kernel, block_product, pairs, simd
 from workers.kernels.cpu.amx import attention as amx_attention
-from workers.kernels.cpu.jit import fit_threads
 from workers.kernels.cpu.paging import locate
 from workers.kernels.cpu.tape import launch
+from workers.kernels.cpu.threads import fit_threads
 
 _NO_WINDOW = 2**31
 _NO_SINKS = np.empty(0, np.float32)

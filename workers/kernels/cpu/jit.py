@@ -1,15 +1,13 @@
-"""How the CPU kernels are compiled, cached and threaded."""
+"""How the CPU kernels are compiled and cached."""
 
 import hashlib
 import os
-import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numba
 import numpy as np
-import torch
 
 from workers import compile_cache
 
@@ -48,32 +46,6 @@ def kernel(*constants: object, parallel: bool = False) -> Callable[[Kernel], Ker
         return compiled
 
     return compile_
-
-
-class _Threads(threading.local):
-    most = 1
-    now = 0
-
-
-_threads = _Threads()
-
-
-def use_threads(most: int) -> None:
-    """Let the kernels that this thread calls use so many cores."""
-    _threads.most = min(most, numba.config.NUMBA_NUM_THREADS)
-    fit_threads()
-    # Numba's start resets this. Were torch to start a second pool, OpenMP would count more threads
-    # than cores, and put ours to sleep after every kernel.
-    torch.set_num_threads(1)
-
-
-def fit_threads() -> int:
-    """A core that was lent to us may be taken back in mid-step. Returns the most that we use."""
-    count = min(_threads.most, len(os.sched_getaffinity(0)))
-    if count != _threads.now:
-        _threads.now = count
-        numba.set_num_threads(count)
-    return _threads.most
 
 
 @inline

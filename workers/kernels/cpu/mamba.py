@@ -14,9 +14,10 @@ from torch import Tensor
 
 from workers.kernels import Spans, Ssm
 from workers.kernels.cpu.elementwise import sigmoid
-from workers.kernels.cpu.jit import Array, Kernel, fit_threads, inline, kernel
+from workers.kernels.cpu.jit import Array, Kernel, inline, kernel
 from workers.kernels.cpu.simd import address, pointer, registers
 from workers.kernels.cpu.tape import launch
+from workers.kernels.cpu.threads import fit_threads
 
 _CHANNELS_AT_ONCE = 512
 _NO_DECAYS = torch.empty(0, 0, 0)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from workers.kernels.cpu import amx, integer, shorts, simd, widen
 from workers.kernels.cpu.amx import matmul as on_amx
-from workers.kernels.cpu.jit import Array, Kernel, even_part, fit_threads, kernel
+from workers.kernels.cpu.jit import Array, Kernel, even_part, kernel
 from workers.kernels.cpu.runs import Runs, launch_runs
 from workers.kernels.cpu.simd import (
     BFLOAT16,
@@ -26,6 +26,7 @@ from workers.kernels.cpu.simd import (
     store,
 )
 from workers.kernels.cpu.tape import launch
+from workers.kernels.cpu.threads import fit_threads
 from workers.kernels.cpu.work_items import (
     FEW_ROWS,
     block_height,

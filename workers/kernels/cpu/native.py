@@ -5,6 +5,7 @@ kernel, and meanwhile the other threads fall asleep. This file relies on how Num
 so Numba's version is pinned.
 """
 
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,13 +15,13 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from workers.kernels.cpu.jit import Array, fit_threads, kernel
+from workers.kernels.cpu.jit import Array, kernel
+from workers.kernels.cpu.threads import CORE_WORDS, fit_threads
 
 # On x86-64 and Arm, integers and floats travel apart, and a function ignores any that are spare.
 _WORDS = 94
 _FLOATS = 4
 _WORD = ir.IntType(64)
-_CORE_WORDS = 16  # of a `cpu_set_t`
 _affinity = types.ExternalFunction("sched_getaffinity", types.int32(*[types.intp] * 3))
 _addresses: dict[tuple[object, ...], int] = {}  # by a kernel and the kinds of its arguments
 
@@ -66,27 +67,29 @@ def encode(function: Any, arguments: Sequence[Any]) -> Array:
 
 def join(calls: Sequence[Array]) -> Callable[[], None]:
     every = np.array(calls)
-    _run(every[:0], np.zeros(_CORE_WORDS, np.int64))  # No request should wait for this to compile.
+    pid = os.getpid()
+    # No request should wait for this to compile.
+    _run(every[:0], pid, np.zeros(CORE_WORDS, np.int64))
 
     def run() -> None:
-        cores = np.zeros(_CORE_WORDS, np.int64)
-        done = _run(every, cores)
+        cores = np.zeros(CORE_WORDS, np.int64)
+        done = _run(every, pid, cores)
         while done < len(every):
             fit_threads()
-            done += _run(every[done:], cores)
+            done += _run(every[done:], pid, cores)
 
     return run
 
 
 @kernel()
-def _run(calls: Array, cores: Array) -> int:
-    """Returns how many it made. It stops if the affinity is not `cores`, and updates that.
+def _run(calls: Array, pid: int, cores: Array) -> int:
+    """Returns how many it made. It stops if the rank's cores are not `cores`, and updates that.
 
     Two threads on one core would each spin through a time slice at every kernel's end.
     """
     now = np.zeros_like(cores)
     for row in range(len(calls)):
-        _affinity(0, now.nbytes, now.ctypes.data)
+        _affinity(pid, now.nbytes, now.ctypes.data)
         for word in range(len(now)):
             if now[word] != cores[word]:
                 for each in range(len(now)):

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from workers import kernels as k
 from workers.kernels import Samplers
-from workers.kernels.cpu.jit import Array, fit_threads, inline, kernel
+from workers.kernels.cpu.jit import Array, inline, kernel
 from workers.kernels.cpu.simd import exp, maximum
+from workers.kernels.cpu.threads import fit_threads
 
 _F = np.float32
 _RUN = 256  # A search looks at single tokens only in runs that could hold what it seeks.

@@ -17,9 +17,10 @@ from workers.kernels.cpu.integer import on_amx
 from workers.kernels.cpu.integer.instructions import IS_USABLE, LINE_BYTES
 from workers.kernels.cpu.integer.rounding import PAIR_BYTES, round_run
 from workers.kernels.cpu.integer.tile import most_rows, multiply_tile
-from workers.kernels.cpu.jit import Kernel, fit_threads, kernel
+from workers.kernels.cpu.jit import Kernel, kernel
 from workers.kernels.cpu.runs import launch_runs
 from workers.kernels.cpu.simd import TILE_COLUMNS
+from workers.kernels.cpu.threads import fit_threads
 from workers.kernels.cpu.work_items import block_height, first_item, new_counters, next_item
 from workers.quantization import Code
 from workers.quantization.matrices import Quantized

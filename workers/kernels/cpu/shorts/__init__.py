@@ -14,7 +14,7 @@ from numba import prange
 from torch import Tensor
 
 from workers.kernels.cpu import simd
-from workers.kernels.cpu.jit import even_part, fit_threads, inline, kernel
+from workers.kernels.cpu.jit import even_part, inline, kernel
 from workers.kernels.cpu.runs import launch_runs
 from workers.kernels.cpu.shorts.rounding import (
     EXPONENT_SHIFT,
@@ -25,6 +25,7 @@ from workers.kernels.cpu.shorts.rounding import (
 )
 from workers.kernels.cpu.shorts.tile import WEIGHTS_BYTES, multiply_tile
 from workers.kernels.cpu.simd import TILE_COLUMNS, TILE_ROWS
+from workers.kernels.cpu.threads import fit_threads
 from workers.kernels.cpu.work_items import (
     FEW_ROWS,
     block_height,
