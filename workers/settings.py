@@ -84,7 +84,7 @@ class WorkerSettings:
     quantization: QuantizationName | None = None  # to apply to an ordinary checkpoint as it loads
     fp8_cache: bool = False
     max_batch_size: int = 64
-    max_num_tokens: int = 256
+    max_num_tokens: int = 512
     max_seq_len: int | None = None
     overlap: bool = True
     cache_tokens: int | None = None

@@ -163,7 +163,7 @@ def test_sizes_follow_the_device_unless_they_are_set(read):
         worker = read(f"model: m\n{text}").worker(Role.GENERATION, *where)
         return worker.max_batch_size, worker.max_num_tokens
 
-    assert (sizes("", "cpu"), sizes("", "cuda")) == ((64, 256), (256, 8192))
+    assert (sizes("", "cpu"), sizes("", "cuda")) == ((64, 512), (256, 8192))
     assert sizes("", "cuda", True) == (64, 8192)
     assert sizes("max_batch_size: 100\nmax_num_tokens: 500", "cuda", True) == (100, 500)
 
