@@ -1,4 +1,4 @@
-"""Each of a step's threads keeps to one of the rank's cores, whatever the supervisor makes those."""
+"""Each of a step's threads keeps to one of the rank's cores, even as those change."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor

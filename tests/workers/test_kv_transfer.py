@@ -8,7 +8,16 @@ from tests.checkpoints import prompt, tiny
 from tests.rig import BLOCK, Rig, is_decode_step
 from transceiver.layout import MOST_BANDS
 from transceiver.messages import Progress, Write, Written
-from workers.protocol import Finish, Prefill, Report, Retry, Standing, Status, TransferStatus
+from workers.protocol import (
+    Finish,
+    PeerGone,
+    Prefill,
+    Report,
+    Retry,
+    Standing,
+    Status,
+    TransferStatus,
+)
 from workers.settings import TransferMode
 from workers.steps import BandsComputed, Forward, Sampled
 
@@ -291,3 +300,17 @@ def test_a_light_tenants_prompt_takes_one_step_and_the_floods_steps_stay_short()
         rig.check(chat)
         longest = [max(step.counts) for step in rig.seen("context", Forward)]
     assert 24 in longest and max(longest[longest.index(24) + 1 :]) == 4
+
+
+def test_a_prefill_that_comes_after_its_decoder_has_exited_is_dropped():
+    """Nothing would end it, if it had to wait for an image from a router that has gone too."""
+    with Rig(tiny("llama")) as rig:
+        rig.hold = holding(Prefill)
+        ask = rig.ask(prompt(20))
+        rig.run(lambda: rig.held)
+        ((_, prefill),) = rig.held
+        context = rig.engines["context"]
+        context.turn([PeerGone(prefill.receiver), prefill], now=0)
+        assert context.is_idle
+        rig.held.clear()
+        rig.cancel(ask)

@@ -67,6 +67,8 @@ class Intake:
 
     def prefill(self, message: Prefill, now: float) -> Iterator[Command]:
         """If this worker refuses, the decoder does the prefill itself."""
+        if message.receiver in self.exited_peers:
+            return  # The message was on its way, and no one is left to call the transfer off.
         if self._rule_book.lacks(message.request):
             yield from self._sender.refuse(message, "the request's rules did not arrive")
             return
