@@ -10,11 +10,11 @@ from transceiver.layout import Layout
 from workers.kv.store import BlockStore
 from workers.settings import WorkerSettings
 
-_AHEAD_BYTES = 64 << 20  # of a rank's memory
+_AHEAD_BYTES = 64 << 20  # for each DP rank, in pages of all its shards together
 
 
 class Prefault(Struct, frozen=True, tag=True):
-    """It changes no page's contents, so the pages may be taken and written meanwhile."""
+    """Back these pages with memory. Their contents stay, so they may be written meanwhile."""
 
     dp_rank: int
     group: int
@@ -25,8 +25,9 @@ class Prefaulter:
     def __init__(self, layout: Layout, stores: list[BlockStore], settings: WorkerSettings) -> None:
         self.is_due = True  # whether pages may have been taken since the last time
         self._stores = stores if settings.device == "cpu" else []
-        self._pool_bytes = _AHEAD_BYTES // len(layout.groups)
-        self._page_bytes = layout.page_bytes
+        pool_bytes = _AHEAD_BYTES // len(layout.groups)
+        # Not `layout.page_bytes`: those are the first stage's, which may have no layer of a group.
+        self._pages_ahead = [pool_bytes // group.page_bytes for group in layout.groups]
 
     def commands(self) -> list[Prefault]:
         """For the pages that each pool will hand out next."""
@@ -34,11 +35,7 @@ class Prefaulter:
             return []
         self.is_due = False
         return [
-            Prefault(store.dp_rank, group, pool.next_free(self._pages_ahead(group)))
+            Prefault(store.dp_rank, group, pool.next_free(self._pages_ahead[group]))
             for store in self._stores
             for group, pool in enumerate(store.pools)
         ]
-
-    def _pages_ahead(self, group: int) -> int:
-        """A pipeline stage may have no layer of a group, and its pages then have no bytes."""
-        return self._pool_bytes // max(1, self._page_bytes[group])

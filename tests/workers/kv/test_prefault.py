@@ -5,9 +5,14 @@ import pytest
 
 from tests.checkpoints import prompt, tiny
 from tests.rig import Rig
+from tests.simulator import model
+from transceiver.layout import Group, Layout, Part, Shard
 from workers.kv import prefault
-from workers.kv.prefault import Prefault
+from workers.kv.manager import KVCacheManager
+from workers.kv.prefault import Prefault, Prefaulter
+from workers.kv.sizing import size_pools
 from workers.protocol import Ping, Post
+from workers.settings import WorkerSettings
 
 pytestmark = pytest.mark.server
 
@@ -63,3 +68,15 @@ def test_it_is_not_done_to_a_cache_that_may_have_been_given_back(rig):
     rig.engines["generation"].forget_cached()
     ping(rig)
     assert not rig.seen("generation", Prefault)
+
+
+def test_a_pool_that_the_first_stage_has_no_layer_of_is_not_backed_whole():
+    """The engine has the first stage's layout, in which that pool's pages have no bytes."""
+    settings = WorkerSettings(tokens_per_block=16, pipeline_parallel=2)
+    parts = (Part("keys", 1, 1 << 20),)
+    groups = Group((0,), parts, window=32), Group((1,), parts)
+    layout = Layout(groups, 16, Shard(end_layer=1))
+    sizes = size_pools(layout, settings, quota_tokens=1 << 14, longest=4096)
+    cache = KVCacheManager(layout, sizes, settings, model.fingerprint(layout))
+    commands = Prefaulter(layout, cache.stores, settings).commands()
+    assert [len(each.pages) for each in commands] == [32, 32]
