@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from tests.checkpoints import prompt, tiny
 from tests.rig import Rig
-from workers.protocol import Load, PeerSilent, Ping, Post, Prefill, Submit
+from workers.protocol import Load, PeerSilent, Ping, Post, Prefill, Standing, Submit
 from workers.steps import Forward
 
 pytestmark = pytest.mark.server
@@ -86,3 +86,19 @@ def test_a_stream_that_is_cancelled_as_it_waits_frees_its_blocks(burst):
     rig.drain()
     assert not first.received
     rig.check(second)
+
+
+def test_an_urgent_request_does_not_wait_for_a_less_urgent_prompt():
+    with BurstRig(tiny("llama")) as rig:
+        urgent = rig.ask(prompt(20, 0), standing=Standing(priority=-1))
+        usual = rig.ask(prompt(30, 1))
+        rig.hold = lambda _, event: (
+            isinstance(event, Prefill) and event.request.tokens == usual.prompt
+        )
+        rig.run(lambda: rig.held and rig.status("generation").bytes_received)
+        rig.run(lambda: rig.status("generation").transfers_in_flight == 1)
+        assert rig.seen("generation", Forward)
+        rig.release()
+        rig.finish()
+        rig.check(urgent)
+        rig.check(usual)

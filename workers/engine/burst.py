@@ -30,5 +30,8 @@ class Burst:
     def _should_wait(self, receiving: Iterable[Sequence], now: float) -> bool:
         has_other_work = self._scheduler.running or self._scheduler.waiting
         may_all_wait = all(now < each.burst_ends_s for each in self.arrived)
-        more_will_come = any(now < each.burst_ends_s and not each.is_finished for each in receiving)
-        return more_will_come and may_all_wait and not has_other_work
+        to_come = [each for each in receiving if now < each.burst_ends_s and not each.is_finished]
+        # No request waits for a prompt that its client has made less urgent.
+        most_urgent = min(each.request.standing.priority for each in self.arrived)
+        awaits_more = any(each.request.standing.priority <= most_urgent for each in to_come)
+        return awaits_more and may_all_wait and not has_other_work
