@@ -489,7 +489,7 @@ class Report(Struct, frozen=True, omit_defaults=True, dict=True):
     prefilling: list[str] = []  # the requests whose prefill has just begun
     others: Load | None = None  # what other routers have asked of it, if that has changed
     is_snapshot: bool = False  # `cached` is all that it has
-    slotless: list[str] = []  # the requests whose KV cache has just arrived, and that must wait
+    requeued: list[str] = []  # the requests whose KV cache has just arrived, and that must wait
     # Each comes with the number of `single_tokens` that go before it.
     stream_tokens: list[tuple[int, StreamTokens]] = []
     on_disk: dict[bytes, bool] = {}  # the disk names that it has stored (true) or evicted

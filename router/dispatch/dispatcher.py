@@ -153,7 +153,7 @@ class Dispatcher:
         for name in report.prefilling:
             if (attempt := self._attempts.get(name)) and attempt.leg:
                 attempt.job.path.note_prefill(attempt.leg)
-        for name in report.slotless:
+        for name in report.requeued:
             if (attempt := self._attempts.get(name)) and attempt.leg:
                 attempt.job.path.note_transfer_end(attempt.leg)
         for token in report.tokens:

@@ -180,7 +180,7 @@ def test_a_wait_on_a_worker_that_died_before_it_began_is_not_the_queue():
 def test_a_wait_for_a_batch_slot_after_the_transfer_is_the_queue_and_needs_no_prefiller():
     story = Story()
     story.at(5).token("context-0", 0, prefill_s=3)
-    story.at(6).health.receive(Report("generation-0", None, [], [], slotless=[story.name()]))
+    story.at(6).health.receive(Report("generation-0", None, [], [], requeued=[story.name()]))
     story.at(7).kill("context-0")
     story.at(20).token("generation-0", 0, prefill_s=3)
     story.at(21).token("generation-0", 1, finish=Finish.STOP)

@@ -27,7 +27,7 @@ class KVReceiver:
         self._requests = scheduler.requests
         self._sequences: dict[str, Sequence] = {}  # by transfer, until its pages are safe
         self._burst = Burst(scheduler)
-        self._slotless: list[str] = []
+        self._requeued: list[str] = []
 
     def __len__(self) -> int:
         return len(self._sequences) + len(self._burst.arrived)
@@ -94,11 +94,11 @@ class KVReceiver:
         for sequence, tokens in self._burst.take_due(self._sequences.values(), now).items():
             self._requests.resume(sequence, tokens)
 
-    def take_slotless(self) -> list[str]:
+    def take_requeued(self) -> list[str]:
         """The requests whose KV cache has arrived since the last call, and that must wait."""
-        slotless = self._slotless
-        self._slotless = []
-        return slotless
+        requeued = self._requeued
+        self._requeued = []
+        return requeued
 
     def _with_blocks(self) -> Iterator[Sequence]:
         yield from self._sequences.values()
@@ -116,11 +116,11 @@ class KVReceiver:
             commands.append(self._retry(sequence))  # The router ignores samples that have ended.
         elif now < sequence.burst_ends_s:
             self._burst.arrived[sequence] = ended.tokens
-            self._slotless.append(sequence.request.id)
+            self._requeued.append(sequence.request.id)
         else:
             self._requests.resume(sequence, ended.tokens)
             if self._scheduler.table.is_full:
-                self._slotless.append(sequence.request.id)
+                self._requeued.append(sequence.request.id)
         return commands
 
     def _retry(self, sequence: Sequence) -> Retry:

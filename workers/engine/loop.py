@@ -122,8 +122,8 @@ class Engine:
         self._store.drive_disk(outbox, now)
         outbox.send(self.cache.copies.flush())
         outbox.send(self.scheduler.adapters.flush())
-        for request_id in self._kv_receiver.take_slotless():
-            outbox.news_of(request_id).slotless.append(request_id)
+        for request_id in self._kv_receiver.take_requeued():
+            outbox.news_of(request_id).requeued.append(request_id)
         if outbox.has_pong or self._unreached:
             self._unreached = self.receiver.unreached(now) + self._encoders.receiver.unreached(now)
         reports = self._routers.report(self.status(), outbox, self._unreached, now)

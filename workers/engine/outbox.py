@@ -39,7 +39,7 @@ class News:
     stream_tokens: list[tuple[int, StreamTokens]] = field(default_factory=list)
     retries: list[Retry] = field(default_factory=list)
     prefilling: list[str] = field(default_factory=list)
-    slotless: list[str] = field(default_factory=list)
+    requeued: list[str] = field(default_factory=list)
     disk_listings: list[DiskListing] = field(default_factory=list)
     wanted_images: list[WantedImage] = field(default_factory=list)
     adapter_checks: dict[str, str] = field(default_factory=dict)

@@ -111,7 +111,7 @@ class Routers:
                 prefilling=news.prefilling,
                 others=others if tells_others else None,
                 is_snapshot=router.is_new,
-                slotless=news.slotless,
+                requeued=news.requeued,
                 on_disk=on_disk,
                 disk_listings=news.disk_listings,
                 block_texts=block_texts if router.ping.publishes else [],
