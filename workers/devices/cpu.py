@@ -23,7 +23,7 @@ def host_memory(size: int) -> Tensor:
 
 
 def prefault(memory: Tensor) -> None:
-    """Have the system back it now. Linux before 5.14 refuses, and backs it as it is written."""
+    """Have the system back this memory now. Linux before 5.14 refuses, which does no harm."""
     lead = memory.data_ptr() % mmap.PAGESIZE
     address = ctypes.c_void_p(memory.data_ptr() - lead)
     ctypes.CDLL(None).madvise(address, ctypes.c_size_t(lead + memory.nbytes), _MADV_POPULATE_WRITE)

@@ -88,7 +88,7 @@ class Layer:
         raise NotImplementedError
 
     def as_last(self, x: Tensor, batch: Batch) -> Tensor:
-        """As a call, for a model's last sublayer. Only the batch's `read_rows` need be right."""
+        """Run as a model's last sublayer. Rows outside `batch.read_rows` may be left as zeros."""
         return self(x, batch)
 
 

@@ -107,9 +107,10 @@ class SharedWeights:
         return self._segment_start + start
 
     def _make_huge_pages(self, start: int) -> None:
-        """Of the stretches that end in the bytes just taken. Steps are then up to 5% quicker.
+        """Make a huge page of each stretch of the file that ends in the bytes just taken.
 
-        Once the weights were written, the system would have to copy them for this.
+        Steps are then up to 5% quicker. If this came after the weights were written, the system
+        would have to copy them.
         """
         for page in range(start // HUGE_PAGE_BYTES, self._used // HUGE_PAGE_BYTES):
             if self._makes_huge_pages:
