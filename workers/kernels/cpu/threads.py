@@ -19,6 +19,9 @@ from workers.kernels.cpu.jit import Array, kernel
 
 CORE_WORDS = 16  # of a `cpu_set_t`
 
+# Where TBB is installed, Numba prefers it. But it may give one thread several turns of a `prange`.
+numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
+
 _set_affinity = types.ExternalFunction("sched_setaffinity", types.int32(*[types.intp] * 3))
 
 
