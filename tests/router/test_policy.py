@@ -85,7 +85,9 @@ def test_a_short_prompt_is_prefilled_where_it_decodes_and_a_long_one_is_split():
 
 
 def test_what_is_long_follows_the_measured_costs():
-    dispatcher, _ = measured(cost=StepCost(0.01, 0.00001))
+    dispatcher, workers = measured(cost=StepCost(0.01, 0.00001))
+    for worker in workers.values():
+        configure(worker, max_num_tokens=256)
     begin(dispatcher)
     assert reason(dispatcher, 500) is Reason.SHORT_PROMPT
 
