@@ -23,7 +23,12 @@ _TRANSLATION_DEPTH = 4000
 
 def _reply() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    job, texts, options = json.load(sys.stdin.buffer)
+    # The router may be killed at any moment. This process then ends with no traceback in the log.
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    try:
+        job, texts, options = json.load(sys.stdin.buffer)
+    except json.JSONDecodeError:
+        sys.exit(1)
     replies = _compile(texts) if job == "compile" else _translate(job, texts, options)
     print(json.dumps(replies))
 
