@@ -28,7 +28,7 @@ _NEXT_PROMPT = 0.5  # the chance that another prompt comes soon enough to be aff
 # or if the generation worker is nearly full.
 _SECOND_BATCH = 0.6
 _NEVER_IDLE_STREAMS = 2  # With so many on average, a worker has no time in which to lend its cores.
-# A burst's streams wait for each other for at most this many times as long as one then decodes.
+# A burst's time limit, as a multiple of the time that one answer takes to decode.
 _LONGEST_BURST = 2
 _MOST_PREFILL_LOAD = 0.8  # of the time that pacing leaves for prefill. Queues grow near 1.
 _REMEMBERED = 32  # about how many requests make up the usual one
@@ -145,10 +145,10 @@ class Weighing:
         return idle.cost(Way.ON_GENERATION) <= idle.cost(Way.SPLIT)
 
     def burst_s(self) -> float:
-        """How long its stream may wait for the other prompts of a burst, or 0 if it is in none.
+        """How long this request's stream may wait for a burst's other prompts. 0 if it may not.
 
-        It pays to prefill them all on all the cores, if their streams would otherwise keep the
-        generation worker from ever lending its own.
+        Waiting pays if an answer takes much longer than a prefill. Without it, the generation
+        worker would decode throughout the burst, and never lend its cores to the prefills.
         """
         if not self._may_join_burst:
             return 0.0

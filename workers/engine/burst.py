@@ -20,7 +20,10 @@ class Burst:
         self._scheduler = scheduler
 
     def take_due(self, receiving: Iterable[Sequence], now: float) -> dict[Sequence, list[Token]]:
-        """All that have arrived, or none of them. `receiving` are those that have yet to."""
+        """The sequences that may begin to decode now: all that are held here, or none.
+
+        `receiving` are the sequences whose KV cache is still on its way.
+        """
         if not self.arrived or self._should_wait(receiving, now):
             return {}
         due = self.arrived

@@ -25,8 +25,10 @@ from workers.protocol import (
 )
 from workers.steps import Compile, Forward, Release, Sample
 
-_ForExecutor = Forward | Sample | Copy | Compile | Release | ExpertCommand | AdapterCommand
-_ForEveryRank = _ForExecutor | Prefault | Write | Reopen | Unmap | Tick | DiskCommand
+_ForExecutor = (
+    Forward | Sample | Copy | Prefault | Compile | Release | ExpertCommand | AdapterCommand
+)
+_ForEveryRank = _ForExecutor | Write | Reopen | Unmap | Tick | DiskCommand
 Work = _ForEveryRank | ImageWork | Order
 Command = Work | Post | Retry | Token
 
